@@ -1,0 +1,90 @@
+"""Make the checkout's `.venv` from hashed requirements, then run the tool in it. Standard library only."""
+
+from __future__ import annotations
+
+import fcntl
+import importlib.util
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+from vllm_kiln import paths
+from vllm_kiln.errors import INTERRUPTED, KilnError, UnavailableError, last_lines
+from vllm_kiln.files import file_sha256
+from vllm_kiln.redaction import redact
+
+_RUN = "import sys; sys.path.insert(0, sys.argv.pop(1)); from vllm_kiln.{} import run; run()"
+
+
+def main() -> None:
+    try:
+        python = ensure_environment(paths.DATA / ".venv", paths.REQUIREMENTS)
+    except KeyboardInterrupt:
+        sys.exit(INTERRUPTED)
+    except (KilnError, OSError) as error:
+        print(f"error: {redact(str(error))}", file=sys.stderr)
+        sys.exit(error.exit_code if isinstance(error, KilnError) else UnavailableError.exit_code)
+    os.environ["KILN_COMMAND"] = f"python {sys.argv[0]}"
+    os.execv(python, [str(python), "-I", "-c", _RUN.format("cli.main"), str(paths.DATA), *sys.argv[1:]])
+
+
+def ensure_environment(folder: Path, requirements: Path) -> Path:
+    """Return the Python of an environment that holds exactly `requirements`."""
+    python, stamp, wanted = folder / "bin/python", folder / "requirements.sha256", file_sha256(requirements)
+
+    def is_ready() -> bool:
+        return python.exists() and stamp.exists() and stamp.read_text() == wanted
+
+    if not is_ready():
+        with folder.with_name(".venv.lock").open("w") as guard:
+            fcntl.flock(guard, fcntl.LOCK_EX)
+            if not is_ready():
+                print(f"Setting up {folder} (first run only)", file=sys.stderr)
+                _install(folder, requirements)
+                stamp.write_text(wanted)
+    return python
+
+
+def _install(folder: Path, requirements: Path) -> None:
+    _run([sys.executable, "-m", "venv", "--clear", "--without-pip", str(folder)], "Install python3-venv.")
+    python = str(folder / "bin/python")
+    if subprocess.run([python, "-m", "ensurepip"], capture_output=True, check=False).returncode == 0:
+        pip_path = []
+    elif (pip := importlib.util.find_spec("pip")) and pip.origin:
+        # Debian ships ensurepip apart from Python; the system's pip can fill the environment instead.
+        (folder / "pip").symlink_to(Path(pip.origin).parent)
+        pip_path = [str(folder)]
+    else:
+        raise UnavailableError("This Python has neither pip nor ensurepip.", "Install python3-venv.")
+    _run(
+        [python, "-c", _RUN.format("bootstrap"), str(paths.DATA), str(requirements)],
+        "Check the network, or name a mirror, proxy or CA bundle in kiln.toml (docs/site-settings.md).",
+        {**os.environ, "PYTHONPATH": os.pathsep.join(pip_path)},
+    )
+
+
+def _run(command: list[str], remedy: str, environment: dict[str, str] | None = None) -> None:
+    result = subprocess.run(command, capture_output=True, text=True, env=environment, check=False)
+    if result.returncode:
+        output = last_lines(result.stdout + result.stderr, 8)
+        raise UnavailableError(f"The tool's own environment could not be set up:\n{output}", remedy)
+
+
+def run() -> None:
+    """Inside the new environment, where even Python 3.10 can read TOML: hand the site's settings to pip."""
+    from vllm_kiln.site.settings import activate_site
+
+    try:
+        site = activate_site()
+    except KilnError as error:
+        sys.exit(str(error))
+    options = {
+        "PIP_INDEX_URL": site.python_index,
+        "PIP_EXTRA_INDEX_URL": " ".join(site.extra_python_indexes),
+        "PIP_FIND_LINKS": " ".join(site.find_links),
+        "PIP_TRUSTED_HOST": " ".join(site.insecure_hosts),
+    }
+    os.environ.update({name: value for name, value in options.items() if value}, PIP_USER="0")
+    install = ["install", "--quiet", "--no-input", "--no-deps", "--require-hashes", "-r", sys.argv[1]]
+    os.execv(sys.executable, [sys.executable, "-m", "pip", *install])

@@ -1,0 +1,1 @@
+"""Device files: their keys, and how they are found and combined."""

@@ -1,0 +1,135 @@
+"""Find devices by name, and follow their `extends` chains."""
+
+from __future__ import annotations
+
+import fnmatch
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from vllm_kiln import paths
+from vllm_kiln.devices.consistency import inconsistencies
+from vllm_kiln.devices.merging import merge
+from vllm_kiln.devices.reading import read_spec
+from vllm_kiln.devices.schema import Spec
+from vllm_kiln.errors import UsageError, suggestion
+
+FILE_NAME = "device.toml"
+DEEPEST_CHAIN = 16
+_IMAGE_NAME = re.compile(r"[a-z0-9]+([._-][a-z0-9]+)*")
+
+
+@dataclass(frozen=True)
+class Device:
+    name: str
+    spec: Spec
+    chain: tuple[Path, ...]
+    """Its own file, then each parent's."""
+    own_patches: frozenset[str]
+    """Entries of `vllm.patches` that its own file lists. They must fit; inherited ones may be out of range."""
+
+    @property
+    def file(self) -> Path:
+        return self.chain[0]
+
+    @property
+    def built_in(self) -> bool:
+        return self.file.parent.parent == paths.BUILT_IN_DEVICES
+
+
+def _loose(name: str) -> str:
+    return re.sub(r"[\s._-]", "", name.lower())
+
+
+class Catalog:
+    """The built-in devices beneath the user's folders. A device may extend the one whose name it takes."""
+
+    def __init__(self, user_folders: Sequence[Path] = ()) -> None:
+        self._files: dict[str, list[Path]] = {}
+        self._read: dict[Path, tuple[Spec, list[str]]] = {}
+        for folder in dict.fromkeys((paths.BUILT_IN_DEVICES, *(folder.resolve() for folder in user_folders))):
+            for file in _device_files(folder):
+                same_name = self._files.setdefault(_loose(file.parent.name), [])
+                if same_name and same_name[0].parent.parent == folder:
+                    raise UsageError(
+                        f"{same_name[0].parent} and {file.parent} name the same device.",
+                        "Case and punctuation do not tell devices apart. Rename one folder.",
+                    )
+                same_name.insert(0, file)
+
+    def names(self) -> list[str]:
+        return sorted(files[0].parent.name.lower() for files in self._files.values())
+
+    def select(self, selectors: Iterable[str]) -> list[Device]:
+        """Take names, globs and `all`, each possibly a comma-separated list."""
+        names: list[str] = []
+        for selector in (part.strip() for group in selectors for part in group.split(",") if part.strip()):
+            pattern = "*" if selector.lower() == "all" else selector.lower()
+            matches = [n for n in self.names() if fnmatch.fnmatchcase(n, pattern) or _loose(n) == _loose(pattern)]
+            if not matches:
+                raise UsageError(
+                    f"There is no device {selector!r}.{suggestion(selector, self.names())}",
+                    f"The devices are: {', '.join(self.names())}. Add a folder of your own with --images.",
+                )
+            names += matches
+        if not names:
+            raise UsageError("--device names no device.", f"The devices are: {', '.join(self.names())}.")
+        devices, problems = [], []
+        for name in dict.fromkeys(names):
+            try:
+                devices.append(self.load(name))
+            except UsageError as error:
+                problems.append(str(error))
+        if problems:
+            raise UsageError("\n".join(dict.fromkeys(problems)))
+        return devices
+
+    def load(self, name: str) -> Device:
+        chain, problems = self._chain(self._files[_loose(name)][0])
+        name = chain[0].parent.name.lower()
+        if not _IMAGE_NAME.fullmatch(name) or len(name) > 64:
+            problems.append(f"{chain[0].parent}: rename the folder: up to 64 letters and digits, joined by - or _.")
+        spec = Spec()
+        for file in [] if problems else reversed(chain):
+            found: list[str] = []
+            spec = merge(spec, self._read[file][0], found)
+            problems += [f"{file}: {problem}" for problem in found]
+        problems = problems or [f"{chain[0]}: {problem}" for problem in inconsistencies(spec)]
+        if problems:
+            raise UsageError("\n".join(problems))
+        return Device(name, spec, tuple(chain), frozenset(self._read[chain[0]][0].vllm.patches))
+
+    def _chain(self, file: Path) -> tuple[list[Path], list[str]]:
+        chain, problems = [], []
+        while True:
+            chain.append(file)
+            if file not in self._read:
+                self._read[file] = read_spec(file)
+            spec, found = self._read[file]
+            problems += found
+            if not spec.extends:
+                return chain, problems
+            candidates = self._files.get(_loose(spec.extends), [])
+            if file in candidates[:-1]:
+                candidates = candidates[candidates.index(file) + 1 :]
+            if not candidates:
+                problem = f"there is no device {spec.extends!r}.{suggestion(spec.extends, self.names())}"
+            elif candidates[0] in chain:
+                cycle = " -> ".join(link.parent.name for link in (*chain, candidates[0]))
+                problem = f"these devices form a cycle: {cycle}. Remove one link."
+            elif len(chain) == DEEPEST_CHAIN:
+                problem = f"the chain from {chain[0].parent.name} is deeper than {DEEPEST_CHAIN} files. Shorten it."
+            else:
+                file = candidates[0]
+                continue
+            return chain, [*problems, f"{file}: extends: {problem}"]
+
+
+def _device_files(folder: Path) -> list[Path]:
+    if not folder.is_dir():
+        raise UsageError(f"--images {folder}: there is no such folder.", f"Give the one that holds NAME/{FILE_NAME}.")
+    files = sorted(folder.glob(f"*/{FILE_NAME}"))
+    if not files and (folder / FILE_NAME).is_file():
+        return [folder / FILE_NAME]
+    return files

@@ -1,0 +1,57 @@
+"""Every failure that a user can meet, with its exit code."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterable
+
+INTERRUPTED = 130
+
+
+class KilnError(Exception):
+    """What went wrong, and what to do about it."""
+
+    exit_code = 4
+
+    def __init__(self, problem: str, remedy: str = "") -> None:
+        super().__init__(problem)
+        self.problem = problem
+        self.remedy = remedy
+
+    def __str__(self) -> str:
+        return f"{self.problem}\n{self.remedy}" if self.remedy else self.problem
+
+
+class UsageError(KilnError):
+    """A bad command line, device file, lock or setting."""
+
+    exit_code = 2
+
+
+class UnavailableError(KilnError):
+    """Something that the user must supply or start: an engine, a base image, the network, disk space."""
+
+    exit_code = 3
+
+
+class BuildError(KilnError):
+    """A build step, the audit or a patch failed."""
+
+    exit_code = 4
+
+
+class SmokeError(KilnError):
+    """The image did not serve correct answers, or not at the required level."""
+
+    exit_code = 5
+
+
+def suggestion(typed: str, known: Iterable[str]) -> str:
+    """Return " Did you mean ...?" for the nearest known name, or nothing."""
+    nearest = difflib.get_close_matches(typed.lower(), list(known), n=1)
+    return f" Did you mean {nearest[0]!r}?" if nearest else ""
+
+
+def last_lines(output: str, count: int = 20) -> str:
+    lines = [line.rstrip() for line in output.splitlines() if line.strip()]
+    return "\n".join(f"  | {line[:300]}" for line in lines[-count:])

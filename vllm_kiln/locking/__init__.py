@@ -1,0 +1,1 @@
+"""Locks: every file that a build adds, by name, version and hash."""

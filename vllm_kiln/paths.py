@@ -1,0 +1,27 @@
+"""Where the tool's own data and its cache are."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+PACKAGE = Path(__file__).resolve().parent
+INSTALLED = (PACKAGE / "data").is_dir()
+DATA = PACKAGE / "data" if INSTALLED else PACKAGE.parent
+
+BUILT_IN_DEVICES = DATA / "images"
+TEMPLATES = DATA / "templates"
+PLUGIN = DATA / "plugin"
+BUILT_IN_PATCHES = PLUGIN / "patches"
+IN_IMAGE_SCRIPTS = PACKAGE / "in_image"
+REQUIREMENTS = DATA / "requirements.txt"
+
+
+def cache_folder(*parts: str) -> Path:
+    """Return a folder in the tool's cache, creating it."""
+    root = os.environ.get("KILN_CACHE_DIR")
+    if not root:
+        root = os.path.join(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "vllm-kiln")
+    folder = Path(root).absolute().joinpath(*parts)
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder

@@ -1,0 +1,1 @@
+"""From a device to its Dockerfile and build context."""

@@ -1,0 +1,1 @@
+"""The smoke test: serve from an image, and judge its answers."""
