@@ -1,0 +1,9 @@
+"""Prints the audit as JSON. The verdict is in the output, never in the exit code."""
+
+import json
+
+from .checks import run
+from .image import Image
+
+if __name__ == "__main__":
+    print(json.dumps({"format": 1, "checks": run(Image())}, indent=2))

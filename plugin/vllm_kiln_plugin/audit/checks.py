@@ -1,0 +1,34 @@
+"""The list of checks, and how one is run."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from ..manifest import ManifestError
+from . import files, hygiene, packages
+from .image import Image, Verdict
+
+CHECKS: dict[str, Callable[[Image], Verdict]] = {
+    "vllm": packages.vllm,
+    "packages": packages.locked,
+    "forbidden": packages.forbidden,
+    "protected": files.protected,
+    "requirements": packages.requirements,
+    "source-patches": files.source_patches,
+    "plugin": files.plugin,
+    "hygiene": hygiene.hygiene,
+}
+
+
+def run(image: Image) -> list[dict[str, str]]:
+    return [{"name": name, **_verdict(check, image)._asdict()} for name, check in CHECKS.items()]
+
+
+def _verdict(check: Callable[[Image], Verdict], image: Image) -> Verdict:
+    try:
+        return check(image)
+    except ManifestError as error:
+        return Verdict("failed", str(error))
+    except Exception as error:
+        # A damaged image can break a check in any way; the other checks still have something to say.
+        return Verdict("failed", f"the check broke: {type(error).__name__}: {error}")

@@ -1,0 +1,81 @@
+"""Checks that files are as the build left them."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+from pathlib import Path
+
+from .. import manifest
+from ..source_patches import record
+from .image import PLUGIN, Image, Verdict, judge, listed, matches, same_version
+
+_ENTRY_POINT = ("vllm.platform_plugins", "kiln_portable", "vllm_kiln_plugin.portable:platform")
+_STARTUP_LINE = "import vllm_kiln_plugin.startup"
+
+
+def protected(image: Image) -> Verdict:
+    recorded = manifest.protected_packages(image.home)
+    patterns = image.spec["python"]["protected"]
+    problems = [
+        f"{name} is protected, but the base had no files of it"
+        for name in image.versions
+        if matches(name, patterns) and not recorded.get(name, {}).get("files")
+    ]
+    patched = {os.path.realpath(path) for path in record.patched_files(image.home)} if _patches(image) else ()
+    for name, package in recorded.items():
+        found = image.versions.get(name)
+        if found is None or not same_version(found, package["version"]):
+            problems.append(
+                f"{name} {package['version']} was {f'replaced by {found}' if found else 'removed'}"
+            )
+            continue
+        changed = [
+            path
+            for path, digest in package["files"].items()
+            if _sha256(path) != digest and os.path.realpath(path) not in patched
+        ]
+        if changed:
+            problems.append(f"{name} has changed, missing or unreadable files: {listed(changed)}")
+    count = sum(len(package["files"]) for package in recorded.values())
+    unchanged = f"{count} files of {listed(list(recorded))} are unchanged"
+    return judge(problems, unchanged if recorded else "the image has no protected package")
+
+
+def source_patches(image: Image) -> Verdict:
+    if not _patches(image):
+        return Verdict("passed", "the device declares none, and none is recorded")
+    results = record.verify(image.home)
+    recorded = {result.id for result in results}
+    problems = [f"{name} is not recorded" for name in image.spec["vllm"]["patches"] if name not in recorded]
+    problems += [f"{result.id}: {result.detail}" for result in results if result.status == "failed"]
+    return judge(problems, listed([f"{result.id}: {result.status}" for result in results]) or "none")
+
+
+def plugin(image: Image) -> Verdict:
+    distribution = image.installed.get(PLUGIN)
+    if distribution is None:
+        return Verdict("failed", f"{PLUGIN} is not installed")
+    problems = []
+    if _ENTRY_POINT not in [(point.group, point.name, point.value) for point in distribution.entry_points]:
+        problems.append(f"{PLUGIN} lacks its {_ENTRY_POINT[1]} entry point in {_ENTRY_POINT[0]}")
+    hook = Path(str(distribution.locate_file("vllm_kiln_plugin.pth")))
+    if not hook.is_file() or _STARTUP_LINE not in hook.read_text().splitlines():
+        problems.append(f"{hook} is missing, or lacks the line `{_STARTUP_LINE}`")
+    return judge(problems, f"{PLUGIN} {distribution.version}, with its entry point and start-up hook")
+
+
+def _patches(image: Image) -> bool:
+    """Whether any are declared or recorded. A build with no patches need not write the record."""
+    return bool(image.spec["vllm"]["patches"]) or (image.home / "source-patches.json").exists()
+
+
+def _sha256(path: str) -> str | None:
+    digest = hashlib.sha256()
+    try:
+        with open(path, "rb") as file:
+            while block := file.read(2**20):
+                digest.update(block)
+    except OSError:
+        return None
+    return digest.hexdigest()

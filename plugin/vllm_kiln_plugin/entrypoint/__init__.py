@@ -1,0 +1,11 @@
+"""The image's entrypoint: `vllm serve` with the device's defaults. It imports neither torch nor vLLM."""
+
+
+class StartError(Exception):
+    """The server cannot start. The message holds the cause and the remedy."""
+
+    exit_code = 3
+
+
+class UsageError(StartError):
+    exit_code = 2

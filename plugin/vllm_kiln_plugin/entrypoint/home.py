@@ -1,0 +1,63 @@
+"""Gives any UID a name and a home that it can write to, on a read-only root too."""
+
+from __future__ import annotations
+
+import os
+import pwd
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+
+from . import StartError
+
+
+def settle(environment: Mapping[str, str]) -> dict[str, str]:
+    """The variables to change."""
+    scratch = Path(environment.get("TMPDIR") or "/tmp")
+    if not _writable(scratch):
+        raise StartError(
+            f"UID {os.getuid()} cannot write to {scratch}, which vLLM needs. "
+            f"Add --tmpfs {scratch} to docker run, or mount an emptyDir there in Kubernetes."
+        )
+    changes = _user_name(environment)
+    home = Path(environment.get("HOME") or "/nonexistent")
+    cache = home / ".cache"
+    if _writable(home) and (_writable(cache) or not os.path.lexists(cache)):
+        return changes
+    fallback = scratch / f"vllm-kiln-home-{os.getuid()}"
+    fallback.mkdir(mode=0o700, exist_ok=True)
+    changes["HOME"] = str(fallback)
+    if "XDG_CACHE_HOME" not in environment:
+        changes |= {name: str(path) for name, path in _mounted(cache, environment) if name not in environment}
+    return changes
+
+
+def _mounted(cache: Path, environment: Mapping[str, str]) -> list[tuple[str, Path]]:
+    """Caches under the old home. Docker makes the parents of a mount as root, so this case is common."""
+    folders = [("VLLM_CACHE_ROOT", cache / "vllm"), ("MODELSCOPE_CACHE", cache / "modelscope/hub")]
+    found = [(name, path) for name, path in folders if _writable(path)]
+    hugging_face = cache / "huggingface"
+    if _writable(hugging_face):
+        found.append(("HF_HOME", hugging_face))
+    elif "HF_HOME" not in environment:
+        # HF_HOME itself must stay writable, for a model's own code and for download logs.
+        parts = [("HF_HUB_CACHE", hugging_face / "hub"), ("HF_TOKEN_PATH", hugging_face / "token")]
+        found += [(name, path) for name, path in parts if os.access(path, os.R_OK)]
+    return found
+
+
+def _user_name(environment: Mapping[str, str]) -> dict[str, str]:
+    """torch calls `getpass.getuser`, which fails with neither a variable nor a passwd entry."""
+    try:
+        pwd.getpwuid(os.getuid())
+    except KeyError:
+        return {name: "kiln" for name in ("USER", "LOGNAME") if not environment.get(name)}
+    return {}
+
+
+def _writable(folder: Path) -> bool:
+    try:
+        with tempfile.TemporaryFile(dir=folder):
+            return True
+    except OSError:
+        return False

@@ -1,0 +1,92 @@
+"""Decides vLLM's arguments and environment. Whatever the user set wins."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from packaging.version import Version
+
+from .. import portable
+from . import arguments
+from .limits import Limits
+
+GIB = 2**30
+MIB = 2**20
+PORTABLE_PLUGIN = "kiln_portable"
+PORTABLE_KV_CACHE_SHARE = 0.25
+
+
+@dataclass
+class Launch:
+    command: arguments.Command
+    environment: dict[str, str]
+    notes: list[str] = field(default_factory=list)
+
+
+def plan(
+    words: Sequence[str], environment: Mapping[str, str], spec: dict[str, Any], limits: Limits
+) -> Launch:
+    launch = Launch(arguments.parse(words).over(spec["serve"]["args"]), dict(environment))
+    share = spec["serve"]["kv_cache_share"]
+    if environment.get(portable.SWITCH) == "1":
+        _make_portable(launch)
+        share = share or PORTABLE_KV_CACHE_SHARE
+    # Only a server that computes on the CPU has a share.
+    if share and not launch.command.has("help"):
+        release = Version(spec["vllm"]["version"]).release
+        _size_kv_cache(launch, share, limits, release)
+        _fit_threads(launch, limits, release)
+    return launch
+
+
+def _make_portable(launch: Launch) -> None:
+    launch.command = launch.command.over(portable.SERVE_ARGUMENTS)
+    launch.environment = portable.ENVIRONMENT | launch.environment
+    if "VLLM_PLUGINS" in launch.environment:
+        names = [*filter(None, launch.environment["VLLM_PLUGINS"].split(",")), PORTABLE_PLUGIN]
+        launch.environment["VLLM_PLUGINS"] = ",".join(dict.fromkeys(names))
+
+
+def _workers(command: arguments.Command) -> int:
+    replicas = command.number("data-parallel-size-local", 0, 0) or command.number("data-parallel-size", 1)
+    return replicas * command.number("tensor-parallel-size", 1) * command.number("pipeline-parallel-size", 1)
+
+
+def _size_kv_cache(launch: Launch, share: float, limits: Limits, release: tuple[int, ...]) -> None:
+    command = launch.command
+    chosen = command.has("kv-cache-memory-bytes") or command.has("gpu-memory-utilization")
+    if chosen or launch.environment.get("VLLM_CPU_KVCACHE_SPACE") or limits.memory_bytes is None:
+        return
+    size = max(MIB, int(limits.memory_bytes * share / _workers(command)) // MIB * MIB)
+    rounding = ""
+    # The flag dates from 0.11, but the CPU worker of 0.18 still ignores it.
+    if release >= (0, 23):
+        launch.environment.pop("VLLM_CPU_KVCACHE_SPACE", None)
+        launch.command = command.over(["--kv-cache-memory-bytes", str(size)])
+        setting = "--kv-cache-memory-bytes"
+    else:
+        size = max(GIB, size // GIB * GIB)
+        launch.environment["VLLM_CPU_KVCACHE_SPACE"] = str(size // GIB)
+        setting, rounding = "VLLM_CPU_KVCACHE_SPACE", ", in whole GiB"
+    launch.notes.append(
+        f"KV cache: {size / GIB:.2f} GiB per worker, from {share:.0%} of the {limits.memory_bytes / GIB:.2f} GiB"
+        f" that this container can use{rounding}. Set {setting} to change it."
+    )
+
+
+def _fit_threads(launch: Launch, limits: Limits, release: tuple[int, ...]) -> None:
+    """vLLM and torch start a thread per visible core, and a quota then stalls them all at each barrier."""
+    environment = launch.environment
+    if limits.cpu_quota is None or "VLLM_CPU_OMP_THREADS_BIND" in environment:
+        return
+    # Binding would replace the thread count with the number of cores.
+    environment["VLLM_CPU_OMP_THREADS_BIND"] = "nobind" if release >= (0, 18) else "all"
+    if not environment.get("OMP_NUM_THREADS"):
+        threads = max(1, int(limits.cpu_quota / _workers(launch.command)))
+        environment["OMP_NUM_THREADS"] = str(threads)
+        launch.notes.append(
+            f"Threads: {threads} per worker, for a CPU quota of {limits.cpu_quota:g}."
+            " Set OMP_NUM_THREADS to change it."
+        )

@@ -1,0 +1,42 @@
+"""The folder in which a running server describes itself, for the health check and the smoke test."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+
+from ..healthcheck import state_folder
+from . import StartError, UsageError
+from .arguments import Command
+
+
+def start(command: Command, environment: Mapping[str, str]) -> dict[str, str]:
+    """Replace the last run's state. Returns the variables that make the server's processes report."""
+    port = command.number("port", 8000)
+    if port > 65535:
+        raise UsageError(f"--port must be at most 65535, not {port}.")
+    server = {
+        "format": 1,
+        "host": command.value("host") or "0.0.0.0",
+        "port": port,
+        "tls": command.has("ssl-certfile"),
+        "uds": command.value("uds"),
+        "arguments": command.words(masked=True),
+    }
+    folder = Path(state_folder(environment)).absolute()
+    try:
+        (folder / "processes").mkdir(parents=True, exist_ok=True)
+        # Only our own files go: KILN_STATE_DIR may name a folder that holds the user's too.
+        for stale in (folder / "processes").glob("[0-9]*.json*"):
+            stale.unlink()
+        partial = folder / "server.json.part"
+        partial.write_text(json.dumps(server))
+        partial.replace(folder / "server.json")
+    except OSError as error:
+        raise StartError(
+            f"cannot write to {folder}: {error.strerror}. "
+            "Add --tmpfs /tmp to docker run, or set KILN_STATE_DIR to a writable folder."
+        ) from error
+    return {"KILN_STATE_DIR": str(folder), "KILN_SERVER_PID": str(os.getpid())}

@@ -1,0 +1,50 @@
+"""What the build recorded about this image, under /opt/kiln."""
+
+from __future__ import annotations
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+FORMAT = 1
+LAYERS = ("base", "dependencies", "vllm")
+
+
+class ManifestError(Exception):
+    """A record is absent, damaged or of another format."""
+
+
+def home() -> Path:
+    return Path(os.environ.get("KILN_HOME") or "/opt/kiln")
+
+
+def read(path: Path, key: str) -> dict[str, Any]:
+    """The table under `key` in a versioned record."""
+    remedy = "Rebuild the image, and mount nothing over that folder."
+    try:
+        record = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise ManifestError(f"cannot read {path}: {getattr(error, 'strerror', error)}. {remedy}") from error
+    if not isinstance(record, dict) or record.get("format") != FORMAT:
+        raise ManifestError(f"{path} is not in format {FORMAT}. {remedy}")
+    table = record.get(key)
+    if not isinstance(table, dict):
+        raise ManifestError(f'{path} has no "{key}" table. {remedy}')
+    return table
+
+
+def spec(folder: Path) -> dict[str, Any]:
+    return read(folder / "device.json", "spec")
+
+
+def locked_packages(folder: Path) -> dict[str, str]:
+    """The version of every package that the lock installed. A later layer replaces an earlier one's."""
+    packages: dict[str, str] = {}
+    for layer in LAYERS:
+        packages |= read(folder / "installed" / f"{layer}.json", "packages")
+    return packages
+
+
+def protected_packages(folder: Path) -> dict[str, Any]:
+    return read(folder / "protected.json", "packages")
