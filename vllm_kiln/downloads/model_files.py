@@ -1,0 +1,104 @@
+"""Which of a model's files serving needs, and whether a folder has them whole."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from vllm_kiln.files import file_sha256, value_sha256, write_atomically
+from vllm_kiln.paths import cache_folder
+
+# In order of preference: only the first format that is present is used.
+_WEIGHT_FORMATS = (
+    r"model(-\d+-of-\d+)?\.safetensors|model\.safetensors\.index\.json",
+    r".*\.safetensors(\.index\.json)?",
+    r"pytorch_model(-\d+-of-\d+)?\.bin|pytorch_model\.bin\.index\.json",
+)
+_INDEX = ".index.json"
+_SUPPORT = (".json", ".txt", ".model", ".jinja", ".tiktoken", ".py")
+_TOKENIZER = re.compile(r"tokenizer\.json|vocab\.(json|txt)|.*\.(model|tiktoken)")
+_LFS_POINTER = b"version https://git-lfs"
+
+
+def needed(names: Iterable[str]) -> list[str]:
+    top = sorted(name for name in names if "/" not in name and not name.startswith("."))
+    support = [name for name in top if name.endswith(_SUPPORT) and not name.endswith(_INDEX)]
+    for pattern in _WEIGHT_FORMATS:
+        weights = [name for name in top if re.fullmatch(pattern, name)]
+        if any(map(_is_weights, weights)):
+            return support + weights
+    return support
+
+
+def needed_in(folder: Path) -> list[str]:
+    return needed(path.name for path in folder.iterdir() if not path.is_dir())
+
+
+def absent_parts(names: list[str]) -> Iterator[str]:
+    if "config.json" not in names:
+        yield "it has no config.json"
+    if not any(map(_is_weights, names)):
+        yield "it has no weights (*.safetensors or pytorch_model.bin)"
+    if not any(map(_TOKENIZER.fullmatch, names)):
+        yield "it has no tokenizer"
+
+
+def problems_in(folder: Path) -> list[str]:
+    names = needed_in(folder)
+    damage = [f"{name} {problem}" for name in names if (problem := _damage(folder / name))]
+    return [*absent_parts(names), *damage]
+
+
+def content_revision(folder: Path) -> str:
+    """A digest of the files that serving reads. Weights are large, so it is remembered by their `stat`."""
+    stats = {name: (folder / name).stat() for name in needed_in(folder)}
+    state = {name: (s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for name, s in stats.items()}
+    memo = cache_folder("models", "digests-1") / value_sha256([str(folder), state])
+    if not memo.exists():
+        write_atomically(memo, "sha256:" + value_sha256({name: file_sha256(folder / name) for name in stats}))
+    return memo.read_text(encoding="utf-8")
+
+
+def has_chat_template(folder: Path) -> bool:
+    if (folder / "chat_template.jinja").exists() or (folder / "chat_template.json").exists():
+        return True
+    config = folder / "tokenizer_config.json"
+    return config.exists() and bool(json.loads(config.read_bytes()).get("chat_template"))
+
+
+def _is_weights(name: str) -> bool:
+    return name.endswith((".safetensors", ".bin"))
+
+
+def _damage(path: Path) -> str:
+    try:
+        with path.open("rb") as stream:
+            start = stream.read(len(_LFS_POINTER))
+        if start == _LFS_POINTER:
+            return "is a Git LFS pointer (run `git lfs pull`)"
+        if path.suffix == ".safetensors" and not _is_whole_safetensors(path):
+            return "is cut short or damaged"
+        if path.name in ("config.json", "tokenizer_config.json"):
+            json.loads(path.read_bytes()).keys()
+        if path.name.endswith(_INDEX):
+            shards = set(json.loads(path.read_bytes())["weight_map"].values())
+            if missing := sorted(shard for shard in shards if not (path.parent / shard).exists()):
+                return f"names {missing[0]}, which is missing"
+    except OSError as error:
+        return f"cannot be read ({error.strerror})"
+    except (ValueError, KeyError, TypeError, AttributeError):
+        return "is damaged"
+    return ""
+
+
+def _is_whole_safetensors(path: Path) -> bool:
+    size = path.stat().st_size
+    with path.open("rb") as stream:
+        header_size = int.from_bytes(stream.read(8), "little")
+        if not 0 < header_size <= min(size - 8, 100_000_000):
+            return False
+        header = json.loads(stream.read(header_size))
+    ends = [tensor["data_offsets"][1] for name, tensor in header.items() if name != "__metadata__"]
+    return bool(8 + header_size + max(ends, default=0) <= size)

@@ -1,0 +1,133 @@
+"""Fetch from Hugging Face and ModelScope. Their clients are slow to import, so that happens on use."""
+
+from __future__ import annotations
+
+import errno
+import glob
+import os
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+
+from vllm_kiln.downloads import model_files
+from vllm_kiln.errors import KilnError, UnavailableError, UsageError
+from vllm_kiln.progress import Progress
+
+_LISTING_SECONDS = 15
+_FORMS = "A model is `org/name[@revision]`, `modelscope://org/name[@revision]` or a folder."
+
+
+class HubUnreachableError(UnavailableError):
+    """The hub gave no verdict on the model, so a cached copy may stand in."""
+
+
+def from_hugging_face(repository: str, revision: str, progress: Progress) -> tuple[Path, str]:
+    """Return the model's folder and its commit."""
+    from huggingface_hub import HfApi
+    from huggingface_hub.utils.tqdm import disable_progress_bars
+
+    api = HfApi(endpoint=os.environ.get("HF_ENDPOINT"))
+    try:
+        info = api.model_info(repository, revision=revision or None, timeout=_LISTING_SECONDS)
+        names = _servable(repository, (file.rfilename for file in info.siblings or ()))
+        with disable_progress_bars():
+            for number, name in enumerate(names, 1):
+                progress.activity(f"{name} ({number} of {len(names)})")
+                path = api.hf_hub_download(repository, name, revision=info.sha)
+    except KilnError:
+        raise
+    except Exception as error:  # Its HTTP library, and so its transport errors, differ between releases.
+        raise _explain_hugging_face(error, repository, revision) from None
+    return Path(path).parent, str(info.sha)
+
+
+def in_hugging_face_cache(repository: str, revision: str) -> tuple[Path, str] | None:
+    """Find a copy that any program has left in the hub client's cache."""
+    from huggingface_hub import try_to_load_from_cache
+
+    config = try_to_load_from_cache(repository, "config.json", revision=revision or None)
+    return (Path(config).parent, Path(config).parent.name) if isinstance(config, str) else None
+
+
+def from_modelscope(repository: str, revision: str, progress: Progress) -> tuple[Path, str]:
+    """Return the model's folder, and its digest: this hub does not say which commit a branch is at."""
+    try:
+        from modelscope_hub import HubApi
+    except ImportError:
+        raise UnavailableError(
+            "modelscope:// models need ModelScope's client, which is not installed.",
+            f"Install it with `{sys.executable} -m pip install modelscope-hub`, or give --model a folder.",
+        ) from None
+    try:
+        api = HubApi()
+        listing = api.list_repo_files(repository, "model", revision=revision or None)
+        names = _servable(repository, (file.path for file in listing if not file.is_dir))
+        progress.activity(f"{len(names)} files")
+        patterns = [glob.escape(name) for name in names]
+        folder = api.download_repo(repository, "model", revision=revision or None, allow_patterns=patterns)
+    except KilnError:
+        raise
+    except Exception as error:
+        raise _explain_modelscope(error, repository, revision) from None
+    return Path(folder), model_files.content_revision(Path(folder))
+
+
+def _servable(repository: str, listing: Iterable[str]) -> list[str]:
+    names = model_files.needed(listing)
+    if absent := list(model_files.absent_parts(names)):
+        raise UsageError(
+            f"The model {repository} cannot be tested: {'; '.join(absent)}.",
+            "Choose a text-generation model in the transformers format.",
+        )
+    return names
+
+
+def _explain_hugging_face(error: Exception, repository: str, revision: str) -> KilnError:
+    from huggingface_hub import errors
+
+    status = getattr(getattr(error, "response", None), "status_code", None)
+    if isinstance(error, errors.HFValidationError):
+        return UsageError(f"{repository!r} is not a model's name.", _FORMS)
+    if isinstance(error, errors.GatedRepoError):
+        return UnavailableError(
+            f"The model {repository} is gated.",
+            "Accept its terms on its Hugging Face page, then set HF_TOKEN or run `hf auth login`.",
+        )
+    if isinstance(error, errors.RevisionNotFoundError):
+        return UsageError(
+            f"The model {repository} has no revision {revision!r}.", "Give a commit, tag or branch."
+        )
+    if isinstance(error, errors.RepositoryNotFoundError) or status == 404:
+        return UsageError(
+            f"There is no folder {repository}, and Hugging Face has no such model.",
+            f"{_FORMS} A private one needs HF_TOKEN.",
+        )
+    if status in (401, 403):
+        return UnavailableError(
+            f"Hugging Face refused the model {repository} (HTTP {status}).",
+            "Check the name, HF_TOKEN, and that your mirror or proxy allows this model.",
+        )
+    return _unreachable(error, "Hugging Face", repository, "HF_ENDPOINT")
+
+
+def _explain_modelscope(error: Exception, repository: str, revision: str) -> KilnError:
+    from modelscope_hub import errors
+
+    if isinstance(error, (errors.NotExistError, errors.InvalidParameter)):
+        wanted = f"{repository}@{revision}" if revision else repository
+        return UsageError(f"ModelScope has no model {wanted}.", f"{_FORMS} A private one needs a token.")
+    if isinstance(error, (errors.AuthenticationError, errors.PermissionDeniedError)):
+        remedy = "Ask for access on its page, and set MODELSCOPE_API_TOKEN."
+        return UnavailableError(f"ModelScope refused the model {repository}.", remedy)
+    return _unreachable(error, "ModelScope", repository, "MODELSCOPE_ENDPOINT")
+
+
+def _unreachable(error: Exception, hub: str, repository: str, mirror_variable: str) -> KilnError:
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EACCES, errno.EROFS):
+        remedy = "Free some space, or move the cache with HF_HOME or MODELSCOPE_CACHE."
+        return UnavailableError(f"The model {repository} cannot be stored: {error}", remedy)
+    reason = (str(error).strip() or type(error).__name__).splitlines()[0]
+    return HubUnreachableError(
+        f"The model {repository} could not be fetched from {hub}: {reason}",
+        f"Check the network, name a mirror in {mirror_variable}, or give --model a folder.",
+    )

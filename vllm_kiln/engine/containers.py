@@ -1,0 +1,204 @@
+"""Containers with no network, which never outlive the code that started them."""
+
+from __future__ import annotations
+
+import io
+import tarfile
+import threading
+import time
+import uuid
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import docker
+from docker.errors import APIError, NotFound
+from docker.types import Mount
+
+from vllm_kiln.engine.client import ENGINE_ERRORS
+from vllm_kiln.errors import UnavailableError
+
+_POLL_SECONDS = 0.2
+_LOG_LINES = 20_000
+
+
+class Deadline:
+    def __init__(self, seconds: float) -> None:
+        self.seconds = seconds
+        self._end = time.monotonic() + seconds
+
+    @property
+    def remaining(self) -> float:
+        return max(0.0, self._end - time.monotonic())
+
+
+@dataclass(frozen=True)
+class Launch:
+    """What to run. With no `entrypoint`, the image's own takes the arguments."""
+
+    image_id: str
+    purpose: str
+    arguments: Sequence[str]
+    entrypoint: str = ""
+    environment: Mapping[str, str] = field(default_factory=dict)
+    read_only_mounts: Mapping[str, Path] = field(default_factory=dict)
+    shared_memory: str | None = None
+
+
+@dataclass(frozen=True)
+class Output:
+    """What a command printed. `exit_code` is None if it did not run to its end."""
+
+    exit_code: int | None
+    stdout: str = ""
+    stderr: str = ""
+
+
+class Container:
+    def __init__(self, client: docker.DockerClient, name: str) -> None:
+        self._api: Any = client.api
+        self.name = name
+
+    def start(self) -> str:
+        """Start it. If the image's command cannot be run at all, return the engine's reason."""
+        try:
+            self._api.start(self.name)
+        except APIError as error:
+            if self._state()["ExitCode"] not in (126, 127):
+                raise
+            return str(error.explanation)
+        return ""
+
+    def exit_code(self) -> int | None:
+        state = self._state()
+        return None if state["Running"] else int(state["ExitCode"])
+
+    def ran_out_of_memory(self) -> bool:
+        return bool(self._state()["OOMKilled"])
+
+    def wait(self, deadline: Deadline) -> int | None:
+        while (code := self.exit_code()) is None and deadline.remaining:
+            time.sleep(_POLL_SECONDS)
+        return code
+
+    def signal(self, name: str) -> None:
+        try:
+            self._api.kill(self.name, name)
+        except APIError:
+            if self.exit_code() is None:
+                raise
+
+    def logs(self, *, stdout: bool = True, stderr: bool = True, lines: int = _LOG_LINES) -> str:
+        return _text(self._api.logs(self.name, stdout=stdout, stderr=stderr, tail=lines))
+
+    def health_command(self) -> list[str]:
+        config = self._api.inspect_container(self.name)["Config"]
+        kind, *command = (config.get("Healthcheck") or {}).get("Test") or ["NONE"]
+        return {"CMD": command, "CMD-SHELL": ["/bin/sh", "-c", *command]}.get(kind, [])
+
+    def execute(
+        self,
+        command: Sequence[str],
+        deadline: Deadline,
+        environment: Mapping[str, str] | None = None,
+        while_waiting: Callable[[], None] = lambda: None,
+    ) -> Output:
+        """Run a command inside. The engine has no time limit for that, so a thread does the waiting."""
+        results: list[Output | Exception] = []
+
+        def run() -> None:
+            try:
+                handle = self._api.exec_create(self.name, list(command), environment=dict(environment or {}))
+                stdout, stderr = self._api.exec_start(handle, demux=True)
+                results.append(
+                    Output(self._api.exec_inspect(handle)["ExitCode"], _text(stdout), _text(stderr))
+                )
+            except APIError as error:  # Most often, the container has stopped.
+                results.append(Output(None, stderr=str(error.explanation)))
+            except Exception as error:
+                results.append(error)
+
+        thread = threading.Thread(target=run, daemon=True)
+        thread.start()
+        while thread.is_alive() and deadline.remaining:
+            while_waiting()
+            thread.join(min(1.0, deadline.remaining))
+        result = results[0] if results else Output(None)
+        if isinstance(result, Exception):
+            raise result
+        return result
+
+    def read_file(self, path: str) -> bytes | None:
+        try:
+            chunks, _ = self._api.get_archive(self.name, path)
+        except NotFound:
+            return None
+        with tarfile.open(fileobj=io.BytesIO(b"".join(chunks))) as archive:
+            member = archive.next()
+            stream = archive.extractfile(member) if member and member.isfile() else None
+            return stream.read() if stream else None
+
+    def _state(self) -> dict[str, Any]:
+        return dict(self._api.inspect_container(self.name)["State"])
+
+
+@contextmanager
+def created(client: docker.DockerClient, launch: Launch, *, keep: bool = False) -> Iterator[Container]:
+    # Named before it exists, so that an interrupt in the middle of the request leaves nothing behind.
+    name = f"kiln-{launch.purpose}-{uuid.uuid4().hex[:12]}"
+    try:
+        _create(client.api, name, launch)
+        yield Container(client, name)
+    finally:
+        if not keep:
+            with suppress(*ENGINE_ERRORS):
+                client.api.remove_container(name, force=True, v=True)
+
+
+def run_to_end(client: docker.DockerClient, launch: Launch, deadline: Deadline) -> Output:
+    with created(client, launch) as container:
+        if reason := container.start():
+            return Output(127, stderr=reason)
+        code = container.wait(deadline)
+        return Output(code, container.logs(stderr=False), container.logs(stdout=False))
+
+
+def read_image_file(client: docker.DockerClient, image_id: str, path: str) -> bytes | None:
+    with created(client, Launch(image_id, "read", (), entrypoint="never-started")) as container:
+        return container.read_file(path)
+
+
+def _create(api: Any, name: str, launch: Launch) -> None:
+    mounts = launch.read_only_mounts.items()
+    host_config = api.create_host_config(
+        network_mode="none",
+        mounts=[Mount(target, str(source), type="bind", read_only=True) for target, source in mounts],
+        shm_size=launch.shared_memory,
+        # The engine's default log driver may be one that cannot be read back.
+        log_config={"type": "json-file"},
+    )
+    try:
+        api.create_container(
+            launch.image_id,
+            list(launch.arguments),
+            name=name,
+            entrypoint=[launch.entrypoint] if launch.entrypoint else None,
+            environment=dict(launch.environment),
+            labels={"io.vllm-kiln.purpose": launch.purpose},
+            healthcheck={"test": ["NONE"]} if launch.entrypoint else None,
+            host_config=host_config,
+            use_config_proxy=False,
+        )
+    except APIError as error:
+        if "bind source path does not exist" not in str(error):
+            raise
+        raise UnavailableError(
+            f"The engine cannot see this machine's files: {error.explanation}",
+            "Run on the engine's host, or keep the model (HF_HOME) at a path that both sides share.",
+        ) from None
+
+
+def _text(output: bytes | None) -> str:
+    return (output or b"").decode(errors="replace")

@@ -1,0 +1,144 @@
+"""What was proved about an image, and the report that holds it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from datetime import datetime, timezone
+from pathlib import Path
+from typing import Literal, get_args
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+
+from vllm_kiln import __version__
+from vllm_kiln.errors import UsageError
+from vllm_kiln.files import write_atomically
+from vllm_kiln.redaction import redact
+
+Level = Literal["none", "static", "cpu", "device"]
+LEVELS: tuple[Level, ...] = get_args(Level)
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(frozen=True, defer_build=True, protected_namespaces=())
+
+
+class Check(Record):
+    name: str
+    status: Literal["passed", "failed", "skipped"]
+    detail: str = ""
+
+    @field_validator("detail")
+    @classmethod
+    def _without_secrets(cls, detail: str) -> str:
+        return redact(detail)
+
+
+def passed(name: str, detail: str) -> Check:
+    return Check(name=name, status="passed", detail=detail)
+
+
+def failed(name: str, detail: str) -> Check:
+    return Check(name=name, status="failed", detail=detail)
+
+
+def skipped(name: str, reason: str) -> Check:
+    return Check(name=name, status="skipped", detail=reason)
+
+
+def failures(checks: Sequence[Check]) -> list[Check]:
+    return [check for check in checks if check.status == "failed"]
+
+
+class Answer(Record):
+    prompt: str
+    text: str
+
+
+class Host(Record):
+    cpu: str
+    architecture: str
+    cores: int
+    cpu_features: list[str]
+
+
+class Diagnosis(Record):
+    """Where to look after a failure. It names local paths, so it is never stored."""
+
+    stage: Literal["audit", "smoke"]
+    log: Path
+    command: str
+
+
+class ImageEvidence(Record):
+    format: Literal[1] = 1
+    device: str
+    image: str = ""
+    id: str = ""
+    rehearsal: bool = False
+    evidence: Level = "none"
+    checks: list[Check] = []
+    size: int = 0
+    platform: str = ""
+    answer: Answer | None = None
+    model: str = ""
+    model_revision: str = ""
+    serve_flags: list[str] = []
+    platform_class: str = ""
+    dtype: str = ""
+    tensor_parallel_size: int | None = None
+    host: Host | None = None
+    tool_version: str = __version__
+    base_digest: str = ""
+    lock: str = ""
+    commit: str = ""
+    time: datetime = Field(default_factory=lambda: datetime.now(timezone.utc).replace(microsecond=0))
+    timings: dict[str, float] = {}
+    reused: bool = False
+    diagnosis: Diagnosis | None = Field(default=None, exclude=True)
+
+
+class Report(Record):
+    # pydantic's own `schema` attribute is in the way of a field of that name.
+    schema_version: Literal[1] = Field(default=1, alias="schema")
+    images: list[ImageEvidence]
+
+
+def level_of(audit: Sequence[Check], smoke: Sequence[Check]) -> Level:
+    if failures([*audit, *smoke]) or not any(check.status == "passed" for check in audit):
+        return "none"
+    correct = any(check.name == "correctness" and check.status == "passed" for check in smoke)
+    return "cpu" if correct else "static"
+
+
+def not_built(device: str, detail: str) -> ImageEvidence:
+    return ImageEvidence(device=device, checks=[failed("build", detail)])
+
+
+def write_report(path: Path, report: Report) -> None:
+    text = report.model_dump_json(by_alias=True, indent=2) + "\n"
+    try:
+        if path.exists() and not path.is_file():
+            path.write_text(text, encoding="utf-8")  # A pipe or /dev/stdout must not be replaced.
+        else:
+            write_atomically(path.resolve(), text)
+    except OSError as error:
+        problem = f"The report {path} cannot be written: {error.strerror}."
+        raise UsageError(problem, "Give --report a file in a folder that you can write to.") from None
+
+
+def read_report(path: Path) -> Report:
+    try:
+        return Report.model_validate_json(path.read_bytes())
+    except OSError as error:
+        raise UsageError(f"The report {path} cannot be read: {error.strerror}.") from None
+    except ValidationError as error:
+        raise UsageError(
+            f"{path} is not a report of schema 1: {first_problem(error)}.",
+            "Write it again with --report, or use the version of vllm-kiln that wrote it.",
+        ) from None
+
+
+def first_problem(error: ValidationError) -> str:
+    problem = error.errors()[0]
+    key = ".".join(map(str, problem["loc"]))
+    return f"{key}: {problem['msg']}" if key else problem["msg"]

@@ -1,0 +1,78 @@
+"""Runs beside the server and talks to it. Standard library only; it judges nothing.
+
+The job is JSON in KILN_JOB, and the result is the last line printed.
+"""
+
+from __future__ import annotations
+
+import glob
+import http.client
+import json
+import os
+import ssl
+import time
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+STATE = "/tmp/vllm-kiln"
+LARGEST_BODY = 1 << 20
+LOOPBACK = {"": "127.0.0.1", "0.0.0.0": "127.0.0.1", "::": "::1"}
+
+
+def read_json(path: str) -> Any:
+    with open(path, encoding="utf-8") as stream:
+        return json.load(stream)
+
+
+def connect(seconds: float) -> http.client.HTTPConnection:
+    """http.client, unlike urllib, knows nothing of proxy variables."""
+    server = read_json(f"{STATE}/server.json")
+    host = server["host"] or ""
+    host, port = LOOPBACK.get(host, host), int(server["port"])
+    if any(argument.startswith(("--ssl-certfile", "--ssl_certfile")) for argument in server["arguments"]):
+        # The certificate names the public host, and this connection never leaves the container.
+        context = ssl.create_default_context()
+        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+        return http.client.HTTPSConnection(host, port, timeout=seconds, context=context)
+    return http.client.HTTPConnection(host, port, timeout=seconds)
+
+
+def send(job: dict[str, Any], path: str, body: Any, seconds: float) -> dict[str, Any]:
+    headers = {"Content-Type": "application/json"}
+    if key := job["api_key"] or os.environ.get("VLLM_API_KEY"):
+        headers["Authorization"] = f"Bearer {key}"
+    try:
+        connection = connect(max(seconds, 0.1))
+        connection.request("POST" if body else "GET", path, json.dumps(body) if body else None, headers)
+        response = connection.getresponse()
+        return {"status": response.status, "body": response.read(LARGEST_BODY).decode(errors="replace")}
+    except (OSError, ValueError, http.client.HTTPException) as error:
+        return {"status": 0, "body": f"{type(error).__name__}: {error}"}
+
+
+def wait_until_healthy(job: dict[str, Any]) -> dict[str, Any]:
+    end = time.monotonic() + job["seconds"]
+    while True:
+        health = send(job, "/health", None, min(5, end - time.monotonic()))
+        if health["status"] == 200:
+            return {"health": health, "models": send(job, "/v1/models", None, end - time.monotonic())}
+        if time.monotonic() >= end:
+            return {"health": health}
+        time.sleep(0.25)
+
+
+def send_together(job: dict[str, Any]) -> list[dict[str, Any]]:
+    with ThreadPoolExecutor(len(job["requests"])) as pool:
+        return list(
+            pool.map(lambda one: send(job, one["path"], one["body"], job["seconds"]), job["requests"])
+        )
+
+
+def read_processes(job: dict[str, Any]) -> list[Any]:
+    return [read_json(path) for path in sorted(glob.glob(f"{STATE}/processes/*.json"))]
+
+
+if __name__ == "__main__":
+    given = json.loads(os.environ["KILN_JOB"])
+    actions = {"wait": wait_until_healthy, "send": send_together, "processes": read_processes}
+    print("\n" + json.dumps(actions[given["action"]](given)))

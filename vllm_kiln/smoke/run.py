@@ -1,0 +1,213 @@
+"""The smoke test: start the image as a user would, question it, stop it, and score what it said."""
+
+from __future__ import annotations
+
+import json
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+
+import docker
+
+from vllm_kiln.downloads import model_files
+from vllm_kiln.downloads.models import Model
+from vllm_kiln.engine.containers import Container, Deadline, Launch, created, run_to_end
+from vllm_kiln.evidence import Answer, Check, failed, passed, skipped
+from vllm_kiln.progress import Progress, StepLog
+from vllm_kiln.smoke import questions, verdicts
+from vllm_kiln.smoke.correctness import Score, judge_correctness
+from vllm_kiln.smoke.mounts import MODEL, model_mounts
+from vllm_kiln.smoke.options import SmokeOptions, flag_value
+from vllm_kiln.smoke.replies import BadReplyError, Reply
+from vllm_kiln.smoke.server import Server, ServerLostError, last_words, printed_json, script
+
+CHECKS = ("health", *questions.QUESTIONS, "platform", "long-prompt", "healthcheck", "shutdown", "correctness")
+OFFLINE = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "HF_HUB_OFFLINE": "1"}
+_NO_PLUGINS = {"VLLM_PLUGINS": "", "KILN_PATCHES": "off", "TORCH_DEVICE_BACKEND_AUTOLOAD": "0"}
+
+
+@dataclass(frozen=True)
+class SmokePlan:
+    image_id: str
+    model: Model
+    options: SmokeOptions
+    image_arguments: tuple[str, ...]  # The entrypoint adds these by itself.
+    smoke_arguments: tuple[str, ...]
+    platform_class: str
+
+    @property
+    def arguments(self) -> list[str]:
+        chosen = [*self.smoke_arguments, *self.options.vllm_arguments]
+        own_template = flag_value([*self.image_arguments, *chosen], "--chat-template")
+        if not own_template and not model_files.has_chat_template(self.model.folder):
+            chosen += ["--chat-template", questions.MINIMAL_CHAT_TEMPLATE]
+        return [*chosen, "--return-tokens-as-token-ids"]
+
+    def flag(self, *names: str) -> str | None:
+        return flag_value([*self.image_arguments, *self.arguments], *names)
+
+
+@dataclass
+class Findings:
+    checks: list[Check] = field(default_factory=list)
+    replies: list[Reply] = field(default_factory=list)
+    processes: list[verdicts.ProcessReport] = field(default_factory=list)
+
+    @property
+    def config(self) -> verdicts.EngineConfig:
+        return verdicts.engine_config(self.processes)
+
+    @property
+    def answer(self) -> Answer | None:
+        texts = [reply.text or reply.reasoning for reply in self.replies if reply.question == questions.CHAT]
+        return Answer(prompt=questions.CHAT.prompt, text=texts[0]) if texts else None
+
+
+def run_smoke(client: docker.DockerClient, plan: SmokePlan, log: StepLog, progress: Progress) -> Findings:
+    findings = Findings()
+    with model_mounts(plan.model.folder) as mounts:
+        deadline = Deadline(plan.options.timeout)
+        parallel = plan.flag("--tensor-parallel-size", "-tp") not in (None, "1")
+        launch = Launch(
+            plan.image_id,
+            "smoke",
+            [MODEL, *plan.arguments],
+            environment=OFFLINE,
+            read_only_mounts=mounts,
+            shared_memory="4g" if parallel else None,
+        )
+        with created(client, launch, keep=plan.options.keep) as container:
+            try:
+                server = Server(container, deadline, plan.flag("--api-key") or "", progress)
+                lost = _Interview(server, container, plan, findings).conduct()
+            finally:
+                log.write(container.logs())
+                if plan.options.keep:
+                    progress.note(f"Kept the container {container.name}; `docker rm -f` removes it.")
+        if findings.replies and not lost:
+            progress.activity("Scoring the answers with plain transformers")
+            findings.checks.append(_score(client, plan, findings, mounts, deadline, log))
+    done = {check.name for check in findings.checks}
+    reason = f"the {lost} check failed" if lost else "there was no answer to score"
+    findings.checks += [skipped(name, reason) for name in CHECKS if name not in done]
+    return findings
+
+
+@dataclass
+class _Interview:
+    """The checks that need the server running."""
+
+    server: Server
+    container: Container
+    plan: SmokePlan
+    findings: Findings
+
+    def conduct(self) -> str:
+        """Return the name of the check during which the server was lost, if it was."""
+        steps: dict[str, Callable[[], Check]] = {
+            "health": self._health,
+            **{name: partial(self._questions, name) for name in questions.QUESTIONS},
+            "platform": self._platform,
+            "long-prompt": self._long_prompts,
+            "healthcheck": self._healthcheck,
+            "shutdown": self._shutdown,
+        }
+        for name, step in steps.items():
+            try:
+                self.findings.checks.append(step())
+            except (BadReplyError, ServerLostError) as error:
+                self.findings.checks.append(failed(name, str(error)))
+                if isinstance(error, ServerLostError):
+                    return name
+        return ""
+
+    def _ask(self, asked: Sequence[questions.Question]) -> list[Reply]:
+        replies = self.server.ask(asked)
+        self.findings.replies += replies
+        return replies
+
+    def _health(self) -> Check:
+        started = time.monotonic()
+        self.server.start()
+        return passed("health", f"ready after {time.monotonic() - started:.0f} s")
+
+    def _questions(self, name: str) -> Check:
+        return verdicts.judge_replies(name, self._ask(questions.QUESTIONS[name]))
+
+    def _platform(self) -> Check:
+        self.findings.processes = self.server.processes()
+        return verdicts.judge_platform(self.findings.processes, self.plan.platform_class)
+
+    def _long_prompts(self) -> Check:
+        block_size, context = self.findings.config.block_size, self.findings.config.max_model_len
+        if not block_size or not context:
+            return failed("long-prompt", "no process reported the block size and the context's length")
+        asked = questions.long_questions(block_size, context)
+        if not asked:
+            return skipped(
+                "long-prompt", f"a context of {context} has no room beyond a block of {block_size}"
+            )
+        replies = [reply for question in asked for reply in self._ask([question])]
+        return verdicts.judge_long_prompts(replies, block_size)
+
+    def _healthcheck(self) -> Check:
+        output = self.server.run_healthcheck()
+        if output is None:
+            return skipped("healthcheck", "the image has no HEALTHCHECK")
+        if output.exit_code != 0:
+            return failed("healthcheck", f"the image's HEALTHCHECK failed: {last_words(output)}")
+        return passed("healthcheck", "the image's HEALTHCHECK succeeds")
+
+    def _shutdown(self) -> Check:
+        if (code := self.container.exit_code()) is not None:
+            return failed("shutdown", f"the server exited with code {code} before it was asked to")
+        started = time.monotonic()
+        self.container.signal("SIGTERM")
+        code = self.container.wait(Deadline(verdicts.STOP_SECONDS))
+        return verdicts.judge_stop(code, time.monotonic() - started)
+
+
+def reference_job(plan: SmokePlan, replies: Sequence[Reply], dtype: str) -> dict[str, object]:
+    return {
+        "model": MODEL,
+        "dtype": dtype,
+        "chat_template": plan.flag("--chat-template"),
+        "trust_remote_code": plan.flag("--trust-remote-code") is not None,
+        "items": [
+            {
+                "prompt": reply.question.prompt,
+                "chat": reply.question.chat,
+                "tokens": [step.token for step in reply.steps],
+                "asked": [list(step.logprobs) for step in reply.steps],
+            }
+            for reply in replies
+        ],
+    }
+
+
+def _score(
+    client: docker.DockerClient,
+    plan: SmokePlan,
+    findings: Findings,
+    mounts: Mapping[str, Path],
+    deadline: Deadline,
+    log: StepLog,
+) -> Check:
+    dtype = findings.config.dtype
+    if not dtype:
+        return failed("correctness", "no process reported its dtype, which the tolerance depends on")
+    job = json.dumps(reference_job(plan, findings.replies, dtype))
+    environment = {**OFFLINE, **_NO_PLUGINS, "HF_HUB_DISABLE_PROGRESS_BARS": "1", "KILN_JOB": job}
+    launch = Launch(
+        plan.image_id, "reference", ["-c", script("reference_scores")], "python", environment, mounts
+    )
+    output = run_to_end(client, launch, deadline)
+    if output.exit_code is None:
+        return failed("correctness", f"the deadline of {deadline.seconds:g} s passed while the reference ran")
+    scores = printed_json(output)
+    if output.exit_code or not scores:
+        log.write(f"--- the reference ---\n{output.stdout}{output.stderr}")
+        return failed("correctness", f"the reference could not score the answers: {last_words(output)}")
+    return judge_correctness(findings.replies, [Score.model_validate(score) for score in scores], dtype)

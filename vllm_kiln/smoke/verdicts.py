@@ -1,0 +1,79 @@
+"""Judge everything that needs no reference."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from vllm_kiln.evidence import Check, Record, failed, passed
+from vllm_kiln.smoke.replies import Reply
+
+ROLES = ("front-end", "engine-core", "worker")
+STOP_SECONDS = 10  # What `docker stop` allows before it kills.
+_ENDED_BY_SIGTERM = 143
+
+
+class EngineConfig(Record):
+    dtype: str | None = None
+    block_size: int | None = None
+    max_model_len: int | None = None
+    tensor_parallel_size: int | None = None
+    device_type: str | None = None
+
+
+class ProcessReport(Record):
+    pid: int
+    roles: list[str]
+    platform: str | None = None
+    config: EngineConfig | None = None
+
+
+def engine_config(processes: Sequence[ProcessReport]) -> EngineConfig:
+    """Merge what the processes say. A worker has the last word, because it settles the block size."""
+    settings = {}
+    for process in sorted(processes, key=lambda process: "worker" in process.roles):
+        settings.update(process.config.model_dump(exclude_none=True) if process.config else {})
+    if "dtype" in settings:
+        settings["dtype"] = settings["dtype"].removeprefix("torch.")
+    return EngineConfig(**settings)
+
+
+def judge_platform(processes: Sequence[ProcessReport], expected: str) -> Check:
+    if silent := [role for role in ROLES if not any(role in process.roles for process in processes)]:
+        return failed("platform", f"no report from: {', '.join(silent)}. The plugin did not run there")
+    serving = [process for process in processes if process.roles]
+    expected = expected or serving[0].platform or "a named platform"
+    for process in serving:
+        if process.platform != expected:
+            return failed(
+                "platform", f"the {' and '.join(process.roles)} runs on {process.platform}, not {expected}"
+            )
+    return passed("platform", f"{expected} in the front end, engine core and worker")
+
+
+def judge_replies(name: str, replies: Sequence[Reply]) -> Check:
+    tokens = sum(len(reply.steps) for reply in replies)
+    if len(replies) == 1:
+        return passed(name, f"{tokens} tokens: {replies[0].text!r}")
+    if not replies[0].question.sampled:
+        return passed(name, f"{len(replies)} requests at once, {tokens} tokens")
+    # Requests with a seed and without take different paths through the sampler.
+    for seeded, kind in ((True, "different seeds"), (False, "no seed")):
+        texts = [reply.text for reply in replies if (reply.question.seed is not None) == seeded]
+        if len(texts) > 1 and len(set(texts)) == 1:
+            return failed(name, f"samples with {kind} are all {texts[0]!r}")
+    return passed(name, f"{len({reply.text for reply in replies})} different texts in {len(replies)} samples")
+
+
+def judge_long_prompts(replies: Sequence[Reply], block_size: int) -> Check:
+    shortest = min(reply.prompt_tokens for reply in replies)
+    verdict = passed if shortest > block_size else failed
+    return verdict("long-prompt", f"prompts of {shortest} tokens or more, in cache blocks of {block_size}")
+
+
+def judge_stop(exit_code: int | None, seconds: float) -> Check:
+    if exit_code is None:
+        return failed(
+            "shutdown", f"still running {STOP_SECONDS} s after SIGTERM, so `docker stop` would kill it"
+        )
+    verdict = passed if exit_code in (0, _ENDED_BY_SIGTERM) else failed
+    return verdict("shutdown", f"exit code {exit_code}, {seconds:.1f} s after SIGTERM")
