@@ -9,12 +9,13 @@ import glob
 import http.client
 import json
 import os
+import socket
 import ssl
 import time
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-STATE = "/tmp/vllm-kiln"
+STATE = os.environ.get("KILN_STATE_DIR") or "/tmp/vllm-kiln"
 LARGEST_BODY = 1 << 20
 LOOPBACK = {"": "127.0.0.1", "0.0.0.0": "127.0.0.1", "::": "::1"}
 
@@ -27,14 +28,20 @@ def read_json(path: str) -> Any:
 def connect(seconds: float) -> http.client.HTTPConnection:
     """http.client, unlike urllib, knows nothing of proxy variables."""
     server = read_json(f"{STATE}/server.json")
-    host = server["host"] or ""
-    host, port = LOOPBACK.get(host, host), int(server["port"])
-    if any(argument.startswith(("--ssl-certfile", "--ssl_certfile")) for argument in server["arguments"]):
+    host = LOOPBACK.get(server["host"], server["host"])
+    connection = http.client.HTTPConnection(host, server["port"], seconds)
+    if server.get("uds"):
+        connection.sock = socket.socket(socket.AF_UNIX)
+        connection.sock.settimeout(seconds)
+        connection.sock.connect(server["uds"])
+    else:
+        connection.connect()
+    if server.get("tls"):
         # The certificate names the public host, and this connection never leaves the container.
-        context = ssl.create_default_context()
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
         context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
-        return http.client.HTTPSConnection(host, port, timeout=seconds, context=context)
-    return http.client.HTTPConnection(host, port, timeout=seconds)
+        connection.sock = context.wrap_socket(connection.sock)
+    return connection
 
 
 def send(job: dict[str, Any], path: str, body: Any, seconds: float) -> dict[str, Any]:

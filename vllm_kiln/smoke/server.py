@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 from pydantic import ValidationError
@@ -30,13 +32,10 @@ def script(name: str) -> str:
 
 
 def printed_json(output: Output) -> Any:
-    """The last line that is JSON, or None. Libraries and vendors' hooks print their own lines around it."""
-    for line in reversed(output.stdout.split("\n")):
-        if line.startswith(("{", "[")):
-            try:
-                return json.loads(line)
-            except ValueError:
-                continue
+    """The last JSON value that starts a line, or None. Libraries print their own lines around it."""
+    for start in reversed(list(re.finditer(r"^[{\[]", output.stdout, re.MULTILINE))):
+        with suppress(ValueError):
+            return json.JSONDecoder().raw_decode(output.stdout, start.start())[0]
     return None
 
 
