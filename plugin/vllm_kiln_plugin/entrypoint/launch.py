@@ -71,8 +71,9 @@ def _size_kv_cache(launch: Launch, share: float, limits: Limits, release: tuple[
         launch.environment["VLLM_CPU_KVCACHE_SPACE"] = str(size // GIB)
         setting, rounding = "VLLM_CPU_KVCACHE_SPACE", ", in whole GiB"
     launch.notes.append(
-        f"KV cache: {size / GIB:.2f} GiB per worker, from {share:.0%} of the {limits.memory_bytes / GIB:.2f} GiB"
-        f" that this container can use{rounding}. Set {setting} to change it."
+        f"KV cache: {size / GIB:.2f} GiB per worker, from {share:.0%} of the"
+        f" {limits.memory_bytes / GIB:.2f} GiB that this container can use{rounding}."
+        f" Set {setting} to change it."
     )
 
 
