@@ -1,0 +1,53 @@
+"""The command line: `apply PLAN.json` and `describe FILE...`."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import os
+import sys
+from pathlib import Path
+
+from .applying import apply_plan
+from .errors import PatchError
+from .patch_files import load_patches
+from .plans import load_plan
+
+
+def _apply(plan: Path) -> None:
+    for entry in apply_plan(load_plan(plan), Path(os.environ.get("KILN_HOME") or "/opt/kiln")):
+        print(f"{entry.id}: {entry.status} ({entry.detail})")
+        for notice in entry.patch().notices:
+            print(f"{entry.id}: {notice}")
+
+
+def _describe(files: list[str]) -> None:
+    patches = [
+        {"file": file, **patch.header(), "paths": patch.paths, "notices": patch.notices}
+        for file, patch in zip(files, load_patches([Path(file) for file in files]), strict=True)
+    ]
+    print(json.dumps({"format": 1, "patches": patches}, indent=2))
+
+
+def main(arguments: list[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="python -m vllm_kiln_plugin.source_patches")
+    verbs = parser.add_subparsers(dest="verb", required=True)
+    verbs.add_parser("apply", help="patch the installed packages").add_argument("plan", type=Path)
+    verbs.add_parser("describe", help="print what patch files hold, as JSON").add_argument("files", nargs="+")
+    options = parser.parse_args(arguments)
+    try:
+        if options.verb == "apply":
+            _apply(options.plan)
+        else:
+            _describe(options.files)
+    except PatchError as error:
+        print(error, file=sys.stderr)
+        return error.exit_code
+    except OSError as error:
+        print(f"Cannot patch: {error}. Check the permissions and the free space.", file=sys.stderr)
+        return 1
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

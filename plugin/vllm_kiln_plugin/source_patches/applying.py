@@ -1,0 +1,106 @@
+"""Applies a plan to the installed packages, and records it."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from pathlib import Path
+
+from .errors import MisfitError, MissingError
+from .installed import Contents, contents_to_write, find_folder, find_version
+from .patch_files import Patch
+from .plans import Plan, PlannedPatch
+from .record import RECORD_NAME, Entry, read_record, render_record, verify
+from .trees import Tree, revert_patch, try_patch
+from .writing import replace_files
+
+
+def fails_build(status: str, in_range: bool, inherited: bool) -> bool:
+    """Only an inherited patch may be skipped, and only when it is out of range or already upstream."""
+    if not in_range or status == "upstream":
+        return not inherited
+    return status in ("missing", "conflict")
+
+
+def _settle(planned: PlannedPatch, patch: Patch | None, tree: Tree, version: str) -> Entry:
+    if patch is None:
+        status, detail = "out-of-range", f"it is for {planned.target} {planned.ranges}"
+    else:
+        status, detail = try_patch(patch, tree)
+    if fails_build(status, patch is not None, planned.inherited):
+        remedy = {
+            "out-of-range": "Widen its Versions, add a file for this version, or remove it from the device.",
+            "upstream": "Remove it from the device.",
+        }.get(status, "Make the diff again from this version, or remove it from the device.")
+        raise MisfitError(f"Patch {planned.id} does not fit {planned.target} {version}: {detail}. {remedy}")
+    patch = patch or planned.variants[0]
+    return Entry(
+        **patch.header(),
+        sha256=patch.sha256,
+        status="applied" if status == "ok" else status,
+        detail=detail or f"changes {', '.join(patch.paths)}",
+        folder=str(tree.folder),
+        version=version,
+        files={path: tree.sha256(path) for path in patch.paths} if status == "ok" else {},
+        text=patch.text,
+    )
+
+
+def _entry_for(planned: PlannedPatch, tree: Tree, version: str, earlier: Entry | None) -> Entry:
+    """`earlier` is what an earlier run recorded under this id, if the files still bear it out."""
+    patch = planned.variant_for(version)
+    if earlier and (earlier.folder, earlier.version) == (str(tree.folder), version):
+        is_same = earlier.sha256 == (patch or planned.variants[0]).sha256
+        if is_same and (earlier.status == "applied" or planned.inherited):
+            return earlier
+        if earlier.status == "applied":
+            # Under later patches the old edition may not come out; the new one must then fit on top.
+            with suppress(MisfitError):
+                revert_patch(earlier.patch(), tree)
+    return _settle(planned, patch, tree, version)
+
+
+def _installed_tree(planned: PlannedPatch) -> Tree:
+    folder = find_folder(planned.target)
+    if folder is None:
+        raise MissingError(
+            f"Patch {planned.id} is for the package {planned.target}, which is not installed. "
+            "Install it, or correct the patch's Target."
+        )
+    return Tree(folder)
+
+
+def apply_plan(plan: Plan, home: Path) -> list[Entry]:
+    """Returns the entries of the plan's patches. On any error, no file has changed."""
+    recorded = read_record(home)
+    entries = {entry.id: entry for entry in recorded}
+    sound = {result.id: entries[result.id] for result in verify(home) if result.status != "failed"}
+    trees: dict[str, Tree] = {}
+    modes: dict[Path, int] = {}
+    for planned in plan.patches:
+        if planned.target not in trees:
+            trees[planned.target] = _installed_tree(planned)
+        tree = trees[planned.target]
+        version = plan.versions.get(planned.target) or find_version(planned.target)
+        entry = _entry_for(planned, tree, version, sound.get(planned.id))
+        if entry is not sound.get(planned.id):
+            entries.pop(planned.id, None)  # The record keeps the order in which patches went in.
+            entries[planned.id] = entry
+            modes |= _new_modes(entry.patch(), tree)
+    contents: Contents = {}
+    for tree in trees.values():
+        contents |= contents_to_write(tree)
+    if not recorded or list(entries.values()) != recorded:
+        contents[home / RECORD_NAME] = render_record(list(entries.values()))
+    replace_files(contents, modes)
+    return [entries[planned.id] for planned in plan.patches]
+
+
+def _new_modes(patch: Patch, tree: Tree) -> dict[Path, int]:
+    """A file that moves keeps its mode; a new one is executable if the diff says so."""
+    modes = {}
+    for change in patch.changes:
+        if change.new and change.old and tree.file(change.old).exists():
+            modes[tree.file(change.new)] = tree.file(change.old).stat().st_mode & 0o777
+        elif change.new and change.mode.endswith("755"):
+            modes[tree.file(change.new)] = 0o755
+    return modes

@@ -1,0 +1,113 @@
+"""Places hunks in a text: at any line offset, but never with fuzz."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from .errors import MisfitError
+
+_OPPOSITE = {"+": "-", "-": "+", " ": " "}
+
+
+def decode(data: bytes) -> str:
+    return data.decode("utf-8", "surrogateescape")
+
+
+def encode(text: str) -> bytes:
+    return text.encode("utf-8", "surrogateescape")
+
+
+def split_lines(text: str) -> list[str]:
+    """Unlike str.splitlines, and like diff, breaks only at line feeds."""
+    return re.findall(r"[^\n]*\n|[^\n]+", text)
+
+
+@dataclass(frozen=True)
+class Hunk:
+    heading: str
+    old_index: int
+    new_index: int
+    lines: tuple[str, ...]  # Each starts with " ", "-" or "+".
+
+    @property
+    def old(self) -> list[str]:
+        return [line[1:] for line in self.lines if line[0] != "+"]
+
+    @property
+    def new(self) -> list[str]:
+        return [line[1:] for line in self.lines if line[0] != "-"]
+
+    def reverse(self) -> Hunk:
+        lines = tuple(_OPPOSITE[line[0]] + line[1:] for line in self.lines)
+        return Hunk(self.heading, self.new_index, self.old_index, lines)
+
+
+def _places(hunk: Hunk, lines: list[str], first: int, expected: int) -> list[int]:
+    old = hunk.old
+    last = len(lines) - len(old)
+    leads, trails = hunk.lines[0][0] == " ", hunk.lines[-1][0] == " "
+    candidates: Sequence[int] = range(first, last + 1)
+    # Context on one side only means that the hunk sits at that edge of the file.
+    if not old:
+        candidates = [expected]
+    elif leads and not trails:
+        candidates = [last]
+    elif trails and not leads and hunk.old_index == 0:
+        candidates = [0]
+    return [at for at in candidates if first <= at <= last and lines[at : at + len(old)] == old]
+
+
+def locate(hunks: Sequence[Hunk], text: str) -> list[int]:
+    """The index of the line at which each hunk starts."""
+    lines = split_lines(text.replace("\r\n", "\n"))
+    found: list[int] = []
+    first = offset = 0
+    for number, hunk in enumerate(hunks, 1):
+        expected = hunk.old_index + offset
+        places = _places(hunk, lines, first, expected)
+        if not places:
+            present = set(lines)
+            gone = next((line for line in hunk.old if line not in present), None)
+            cause = f"the file has no line {gone.rstrip()!r}" if gone else "the lines around it have changed"
+            raise MisfitError(f"hunk {number} of {len(hunks)} ({hunk.heading}) does not fit: {cause}")
+        _, at = min((abs(place - expected), place) for place in places)
+        found.append(at)
+        first, offset = at + len(hunk.old), at - hunk.old_index
+    return found
+
+
+def apply_hunks(hunks: Sequence[Hunk], text: str) -> str:
+    """Kept lines keep their endings, and added ones follow the file's first line."""
+    lines = split_lines(text)
+    ending = "\r\n" if lines and lines[0].endswith("\r\n") else "\n"
+    result: list[str] = []
+    position = 0
+    for hunk, at in zip(hunks, locate(hunks, text), strict=True):
+        result += lines[position:at]
+        position = at
+        for line in hunk.lines:
+            if line[0] == "+":
+                result.append(line[1:].replace("\n", ending))
+                continue
+            if line[0] == " ":
+                result.append(lines[position])
+            position += 1
+    return "".join(result + lines[position:])
+
+
+def _fit(hunks: Sequence[Hunk], text: str) -> tuple[int, int] | None:
+    """Lower is better: nearest to the stated lines, then most lines matched."""
+    try:
+        places = locate(hunks, text)
+    except MisfitError:
+        return None
+    distance = sum(abs(at - hunk.old_index) for hunk, at in zip(hunks, places, strict=True))
+    return distance, -sum(len(hunk.old) for hunk in hunks)
+
+
+def is_applied(hunks: Sequence[Hunk], text: str) -> bool:
+    """In repetitive code a diff can fit both ways; then the better fit decides."""
+    forward, backward = _fit(hunks, text), _fit([hunk.reverse() for hunk in hunks], text)
+    return backward is not None and (forward is None or backward < forward)

@@ -1,0 +1,189 @@
+"""A patch file: its header, and the part of its diff that belongs to the target package."""
+
+from __future__ import annotations
+
+import codecs
+import hashlib
+import re
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+
+from packaging.specifiers import InvalidSpecifier, SpecifierSet
+from packaging.version import InvalidVersion, Version
+
+from .diffs import FileChange, parse_diff
+from .errors import PatchError
+from .hunks import decode, encode
+
+_KEYS = ("format", "id", "target", "versions", "reason", "remove-when", "upstream")
+_NEVER_INSTALLED = {"benchmark", "benchmarks", "doc", "docs", "examples", "test", "tests"}
+_NATIVE_FOLDERS = {"cmake", "csrc", "rust"}
+_NOT_PACKAGES = _NEVER_INSTALLED | _NATIVE_FOLDERS | {"ci", "docker", "requirements", "scripts", "tools"}
+_NATIVE_FILE = re.compile(r"(\.(c|cc|cpp|cu|cuh|cxx|h|hip|hpp|pyx|rs|cmake)|CMakeLists\.txt)$")
+
+
+@dataclass(frozen=True)
+class Patch:
+    id: str
+    target: str
+    versions: str
+    reason: str
+    remove_when: str
+    upstream: str
+    text: str
+    changes: tuple[FileChange, ...]  # Their paths start with the target's name.
+    notices: tuple[str, ...]
+
+    @property
+    def sha256(self) -> str:
+        return hashlib.sha256(encode(self.text)).hexdigest()
+
+    @property
+    def paths(self) -> list[str]:
+        return sorted({path for change in self.changes for path in change.paths})
+
+    def header(self) -> dict[str, str]:
+        keys = ("id", "target", "versions", "reason", "remove_when", "upstream")
+        return {key: getattr(self, key) for key in keys}
+
+    def covers(self, version: str) -> bool:
+        if not self.versions:
+            return True
+        try:
+            return SpecifierSet(self.versions).contains(Version(version).public, prereleases=True)
+        except InvalidVersion:
+            raise PatchError(
+                f"Patch {self.id} is for {self.target} {self.versions}, but that package's version is "
+                f"{version or 'unknown'}. Install it with a valid version, or remove the Versions line."
+            ) from None
+
+
+def _read_header(text: str) -> dict[str, str]:
+    preamble = re.split(r"^(?:diff |--- |From |commit |Index: )", text, maxsplit=1, flags=re.MULTILINE)[0]
+    block = re.sub(r"^#.*\n", "", preamble, flags=re.MULTILINE).strip().partition("\n\n")[0]
+    fields = [line.partition(":") for line in re.sub(r"\n[ \t]+", " ", block).split("\n")]
+    if not any(colon and key.lower() in _KEYS for key, colon, _ in fields):
+        return {}
+    header: dict[str, str] = {}
+    for key, colon, value in fields:
+        if not colon or key.lower() not in _KEYS:
+            known = ", ".join(name.title() for name in _KEYS)
+            raise PatchError(f"{key!r} is not a header key. Use {known}, and indent a value's further lines.")
+        if key.lower() in header:
+            raise PatchError(f"the header gives {key} twice. Remove one.")
+        header[key.lower()] = value.strip()
+    return header
+
+
+def _check_header(header: dict[str, str], patch_id: str) -> None:
+    if header.get("format", "1") != "1":
+        raise PatchError(f"it has Format {header['format']}, and only 1 is known. Upgrade vllm-kiln.")
+    if header.get("id", patch_id) != patch_id:
+        raise PatchError(f"its Id is {header['id']!r}, but its name says {patch_id!r}. Make them agree.")
+    if not header.get("target", "vllm").isidentifier():
+        raise PatchError(f"Target {header['target']!r} is not an import name such as vllm or vllm_ascend.")
+    try:
+        SpecifierSet(header.get("versions", ""))
+    except InvalidSpecifier:
+        raise PatchError(f"Versions {header['versions']!r} is not a range such as >=0.32,<0.33.") from None
+
+
+def _check_path(path: str) -> None:
+    if {"", ".", ".."} & set(path.split("/")) or re.search(r"[\\\x00-\x1f]", path):
+        raise PatchError(
+            f"the path {path!r} reaches outside the package, or is not plain. Use paths such as vllm/envs.py."
+        )
+
+
+def _infer_target(paths: list[str]) -> str:
+    folders = {path.partition("/")[0] for path in paths if "/" in path}
+    packages = sorted(folder for folder in folders - _NOT_PACKAGES if folder.isidentifier())
+    if len(packages) > 1:
+        raise PatchError(f"it changes {' and '.join(packages)}. Split it, or name one in a `Target:` line.")
+    return packages[0] if packages else ""
+
+
+def _drop(path: str) -> str:
+    top = PurePosixPath(path).parts[0]
+    if top in _NATIVE_FOLDERS or (top not in _NEVER_INSTALLED and _NATIVE_FILE.search(path)):
+        raise PatchError(
+            f"{path} needs compiling, which a patch to an installed package cannot do. "
+            "Build from a source tree that has the change."
+        )
+    return f"Dropped {path}, which is outside the package."
+
+
+def _select(changes: list[FileChange], target: str) -> tuple[list[FileChange], list[str]]:
+    kept, notices = [], []
+    for change in changes:
+        inside = [path.startswith(f"{target}/") for path in change.paths]
+        if not any(inside):
+            notices += [_drop(path) for path in change.paths]
+        elif not all(inside):
+            raise PatchError(
+                f"it moves {change.old} to {change.new}, across the package's edge. Use `git diff --no-renames`."
+            )
+        elif change.unsupported:
+            raise PatchError(
+                f"{change.paths[0]} is {change.unsupported}, which cannot be patched. Remove it."
+            )
+        else:
+            if change.mode and change.old:
+                notices.append(f"Ignored the new mode of {change.new}.")
+            if change.old != change.new or any(hunk.old != hunk.new for hunk in change.hunks):
+                kept.append(change)
+    if not kept:
+        raise PatchError(
+            f"it changes nothing in {target or 'a package'}. It needs a changed line, in a path that starts "
+            f"with the package's folder, as in {target or 'vllm'}/envs.py."
+        )
+    return kept, list(dict.fromkeys(notices))
+
+
+def parse_patch(text: str, patch_id: str) -> Patch:
+    header = _read_header(text)
+    _check_header(header, patch_id)
+    changes = parse_diff(text)
+    paths = [path for change in changes for path in change.paths]
+    for path in paths:
+        _check_path(path)
+    target = header.get("target") or _infer_target(paths)
+    kept, notices = _select(changes, target)
+    return Patch(
+        id=patch_id,
+        target=target,
+        versions=header.get("versions", ""),
+        reason=header.get("reason", ""),
+        remove_when=header.get("remove-when", ""),
+        upstream=header.get("upstream", ""),
+        text=text,
+        changes=tuple(kept),
+        notices=tuple(notices),
+    )
+
+
+def load_patch(path: Path) -> Patch:
+    name = path.stem if path.suffix in (".patch", ".diff") else path.name
+    try:
+        data = path.read_bytes()
+        # PowerShell's `>` writes UTF-16.
+        is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        text = data.decode("utf-16", "replace") if is_wide else decode(data).removeprefix("\ufeff")
+        return parse_patch(text.replace("\r\n", "\n"), name.partition("@")[0])
+    except OSError as error:
+        raise PatchError(f"{path}: cannot be read ({error.strerror}).") from None
+    except PatchError as error:
+        raise PatchError(f"{path}: {error}") from None
+
+
+def load_patches(paths: list[Path]) -> list[Patch]:
+    """Reports every file's problem together."""
+    patches, problems = [], []
+    for path in paths:
+        try:
+            patches.append(load_patch(path))
+        except PatchError as error:
+            problems.append(str(error))
+    if problems:
+        raise PatchError("\n".join(problems))
+    return patches
