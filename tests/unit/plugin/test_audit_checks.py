@@ -65,8 +65,8 @@ def audit(tmp_path, monkeypatch):
 
 def test_a_sound_image_passes(audit):
     assert audit({}) == {}
-    assert audit({"site/torch.so": "patched"}, patched=["site/torch.so"]) == {}
     assert audit(package("torch", "2", "x") | {"site/torch-0.dist-info/INSTALLER": "conda\n"}) == {}
+    assert audit({"site/torch.so": "patched"}, patched=["site/torch.so"]) == {}
 
 
 @pytest.mark.parametrize(
