@@ -1,0 +1,41 @@
+"""vLLM's native CPU operators in plain PyTorch, so that a vLLM with no CPU kernels serves on a CPU.
+
+vLLM imports this module in every process and only logs an import error, so it needs neither torch nor vLLM.
+"""
+
+from __future__ import annotations
+
+import os
+
+SWITCH = "KILN_PORTABLE"
+PLATFORM_CLASS = "vllm.platforms.cpu.CpuPlatform"
+
+ENVIRONMENT: dict[str, str] = {
+    # A vendor's torch backend would look for its driver as soon as torch is imported.
+    "TORCH_DEVICE_BACKEND_AUTOLOAD": "0",
+    # The sampler calls torch.compile even in eager mode, and that needs a C++ compiler.
+    "TORCHDYNAMO_DISABLE": "1",
+    # Keeps a lone worker in the engine's process: a faster start, and no queue too big for a 64 MB /dev/shm.
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+    # The second model runner is written in Triton.
+    "VLLM_USE_V2_MODEL_RUNNER": "0",
+}
+
+# The adapter settles eager mode and custom operators itself, so that the Python API gets them too.
+SERVE_ARGUMENTS: tuple[str, ...] = ()
+
+
+def platform() -> str | None:
+    """The `vllm.platform_plugins` entry point. Inert unless portable mode is switched on."""
+    if os.environ.get(SWITCH) != "1":
+        return None
+    for name, value in ENVIRONMENT.items():
+        os.environ.setdefault(name, value)
+    try:
+        from .adapters import activate
+
+        activate()
+    except Exception as error:
+        # vLLM swallows any Exception from a platform plugin and carries on with another platform.
+        raise SystemExit(f"vllm-kiln: portable mode ({SWITCH}=1) cannot start: {error}") from error
+    return PLATFORM_CLASS

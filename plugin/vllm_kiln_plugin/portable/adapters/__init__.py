@@ -1,0 +1,29 @@
+"""One adapter for each vLLM generation: a module whose `install()` binds the kernels to that generation."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import importlib.metadata
+
+from ..errors import UnsupportedError
+
+_ADAPTER_BY_SERIES = {"0.32": "v0_32"}
+
+
+@functools.cache
+def activate() -> None:
+    """Install the adapter for the installed vLLM, once in each process."""
+    name = adapter_name(importlib.metadata.version("vllm"))
+    importlib.import_module(f"{__name__}.{name}").install()
+
+
+def adapter_name(vllm_version: str) -> str:
+    series = ".".join(vllm_version.split(".")[:2])
+    if series not in _ADAPTER_BY_SERIES:
+        supported = ", ".join(f"{known}.x" for known in _ADAPTER_BY_SERIES)
+        raise UnsupportedError(
+            f"The portable kernels have no adapter for vLLM {vllm_version}. "
+            f"Use vLLM {supported}, or an image with native kernels."
+        )
+    return _ADAPTER_BY_SERIES[series]

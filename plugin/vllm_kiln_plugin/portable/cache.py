@@ -1,0 +1,53 @@
+"""The paged key-value cache. Keys and values are each [blocks, kv heads, block size, head size]."""
+
+from __future__ import annotations
+
+import torch
+
+
+def slots_of(
+    block_table: torch.Tensor, requests: torch.Tensor, positions: torch.Tensor, block_size: int
+) -> torch.Tensor:
+    """The slot (block * block size + offset) that holds each position of each request."""
+    return block_table[requests, positions // block_size].long() * block_size + positions % block_size
+
+
+def write(
+    key_cache: torch.Tensor,
+    value_cache: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    slots: torch.Tensor,
+) -> None:
+    """Store [tokens, kv heads, head size] keys and values. Padding has a negative slot, or none."""
+    count = min(len(slots), len(key))
+    key, value, slots = key[:count], value[:count], slots[:count]
+    if count and slots.min() < 0:
+        real = slots >= 0
+        key, value, slots = key[real], value[real], slots[real]
+    block_size = key_cache.shape[2]
+    blocks, offsets = slots // block_size, slots % block_size
+    key_cache[blocks, :, offsets] = key
+    value_cache[blocks, :, offsets] = value
+
+
+class Reader:
+    """Copies fixed slots out of any cache laid out like `cache`, so that all layers share one index."""
+
+    def __init__(self, cache: torch.Tensor, slots: torch.Tensor) -> None:
+        blocks, heads, block_size, head_size = cache.shape
+        if cache.stride(3) != 1 or any(stride % head_size for stride in cache.stride()[:3]):
+            raise ValueError(f"A cache with strides {cache.stride()} is not made of whole head vectors.")
+        per_block, per_head, per_token = (stride // head_size for stride in cache.stride()[:3])
+        token_rows = slots // block_size * per_block + slots % block_size * per_token
+        rows = token_rows[:, None, :] + torch.arange(heads)[:, None] * per_head
+        last_row = (blocks - 1) * per_block + (heads - 1) * per_head + (block_size - 1) * per_token
+        self._rows = rows.flatten()
+        self._table_shape = (last_row + 1, head_size)
+        self._result_shape = (*rows.shape, head_size)
+
+    def read(self, cache: torch.Tensor) -> torch.Tensor:
+        """[requests, kv heads, tokens, head size], for slots of shape [requests, tokens]."""
+        # Seen as a table of head vectors, the cache is gathered by one row copy for each.
+        table = cache.as_strided(self._table_shape, (self._table_shape[1], 1))
+        return table.index_select(0, self._rows).view(self._result_shape)
