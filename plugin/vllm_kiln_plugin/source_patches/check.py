@@ -88,7 +88,7 @@ def _check(planned: PlannedPatch, version: str, built: Tree, tried: Tree, baseli
 def check_plan(
     plan: Plan, releases: Mapping[str, tuple[Path, str]], baselines: Mapping[str, Path] | None = None
 ) -> list[Finding]:
-    """`releases` maps each target to its package folder and version; `baselines` to a folder to compare with."""
+    """`releases` maps each target to its package folder and version; `baselines` to an older folder."""
     trees = {
         target: (Tree(folder), Tree(folder)) for target, (folder, _) in releases.items() if folder.is_dir()
     }

@@ -11,7 +11,7 @@ from .hunks import Hunk, decode, encode, split_lines
 
 _HUNK = re.compile(r"@@ -(\d{1,9})(?:,(\d{1,9}))? \+(\d{1,9})(?:,(\d{1,9}))? @@")
 _GIT_FIELD = re.compile(
-    r"((?:old|new|new file|deleted file) mode|(?:rename|copy) (?:from|to)|(?:dis)?similarity index|index) (.*)"
+    r"((?:old|new|new file|deleted file) mode|(?:rename|copy) (?:from|to)|(?:\w+ )?index) (.*)"
 )
 _BINARY = re.compile(r"GIT binary patch$|Binary files .* differ$")
 _EPOCH = re.compile(r"1970-01-01 |1969-12-31 ")

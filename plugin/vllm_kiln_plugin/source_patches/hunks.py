@@ -110,4 +110,6 @@ def _fit(hunks: Sequence[Hunk], text: str) -> tuple[int, int] | None:
 def is_applied(hunks: Sequence[Hunk], text: str) -> bool:
     """In repetitive code a diff can fit both ways; then the better fit decides."""
     forward, backward = _fit(hunks, text), _fit([hunk.reverse() for hunk in hunks], text)
+    if forward and not all(hunk.new for hunk in hunks):
+        return False  # A deletion without context can be undone anywhere, which proves nothing.
     return backward is not None and (forward is None or backward < forward)

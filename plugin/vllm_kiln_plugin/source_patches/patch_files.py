@@ -121,7 +121,8 @@ def _select(changes: list[FileChange], target: str) -> tuple[list[FileChange], l
             notices += [_drop(path) for path in change.paths]
         elif not all(inside):
             raise PatchError(
-                f"it moves {change.old} to {change.new}, across the package's edge. Use `git diff --no-renames`."
+                f"it moves {change.old} to {change.new}, in or out of the package."
+                " Use `git diff --no-renames`."
             )
         elif change.unsupported:
             raise PatchError(

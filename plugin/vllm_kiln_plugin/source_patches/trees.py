@@ -98,7 +98,10 @@ def is_upstream(patch: Patch, tree: Tree) -> bool:
             _undo(change, trial)
             continue
         is_python = change.new is not None and change.new.endswith(".py")
-        if not is_python or not holds_results(change.hunks, trial.read(change.paths[-1]) or ""):
+        lacks_context = change.old is not None and not all(hunk.old for hunk in change.hunks)
+        if not is_python or lacks_context:
+            return False
+        if not holds_results(change.hunks, trial.read(change.paths[-1]) or ""):
             return False
         if (
             change.old
