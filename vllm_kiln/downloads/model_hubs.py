@@ -51,15 +51,17 @@ def in_hugging_face_cache(repository: str, revision: str) -> tuple[Path, str] | 
 
 def from_modelscope(repository: str, revision: str, progress: Progress) -> tuple[Path, str]:
     """Return the model's folder, and its digest: this hub does not say which commit a branch is at."""
+    # Unless told not to, the client asks Alibaba Cloud's metadata service for its region, on any machine.
+    os.environ.setdefault("MODELSCOPE_DOWNLOAD_INTRA_CLOUD", "false")
     try:
-        from modelscope_hub import HubApi
+        from modelscope_hub import HubApi, HubConfig
     except ImportError:
         raise UnavailableError(
             "modelscope:// models need ModelScope's client, which is not installed.",
             f"Install it with `{sys.executable} -m pip install modelscope-hub`, or give --model a folder.",
         ) from None
     try:
-        api = HubApi()
+        api = HubApi(HubConfig())
         listing = api.list_repo_files(repository, "model", revision=revision or None)
         names = _servable(repository, (file.path for file in listing if not file.is_dir))
         progress.activity(f"{len(names)} files")

@@ -26,6 +26,8 @@ from vllm_kiln.smoke.server import Server, ServerLostError, last_words, printed_
 CHECKS = ("health", *questions.QUESTIONS, "platform", "long-prompt", "healthcheck", "shutdown", "correctness")
 OFFLINE = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "HF_HUB_OFFLINE": "1"}
 _NO_PLUGINS = {"VLLM_PLUGINS": "", "KILN_PATCHES": "off", "TORCH_DEVICE_BACKEND_AUTOLOAD": "0"}
+# On a busy host, threads that spin while they wait make the reference several times slower.
+_UNOBTRUSIVE = {"OMP_WAIT_POLICY": "PASSIVE", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
 
 
 @dataclass(frozen=True)
@@ -199,7 +201,7 @@ def _score(
     if not dtype:
         return failed("correctness", "no process reported its dtype, which the tolerance depends on")
     job = json.dumps(reference_job(plan, findings.replies, dtype))
-    environment = {**OFFLINE, **_NO_PLUGINS, "HF_HUB_DISABLE_PROGRESS_BARS": "1", "KILN_JOB": job}
+    environment = {**OFFLINE, **_NO_PLUGINS, **_UNOBTRUSIVE, "KILN_JOB": job}
     launch = Launch(
         plan.image_id, "reference", ["-c", script("reference_scores")], "python", environment, mounts
     )

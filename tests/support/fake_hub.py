@@ -1,0 +1,71 @@
+"""A loopback server with enough of Hugging Face's and ModelScope's HTTP APIs for their real clients."""
+
+import hashlib
+import json
+import re
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import parse_qs, unquote, urlsplit
+
+_HEADER = json.dumps({"w": {"dtype": "U8", "shape": [4], "data_offsets": [0, 4]}}).encode()
+WEIGHTS = len(_HEADER).to_bytes(8, "little") + _HEADER + b"abcd"
+SERVABLE = {"config.json": b"{}", "tokenizer.json": b"{ }", "model.safetensors": WEIGHTS}
+NOT_NEEDED = {"README.md": b"#", "pytorch_model.bin": b"bin", "onnx/config.json": b"[]", "m.onnx": b"onnx"}
+
+
+class FakeHub(ThreadingHTTPServer):
+    """It holds `org/model`; `org/gated` is refused."""
+
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.files = {**SERVABLE, **NOT_NEEDED}
+        self.commit = "a" * 40
+        self.address = f"http://127.0.0.1:{self.server_port}"
+        threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
+
+    def stop(self):
+        self.shutdown()
+        self.server_close()
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        url = urlsplit(self.path)
+        path, query, files = unquote(url.path), parse_qs(url.query), self.server.files
+        revision = re.search(r"/revision/(.+)", path)
+        if "org/gated" in path:
+            self.reply(403, {}, "GatedRepo")
+        elif "org/model" not in path:
+            self.reply(404, {}, "RepoNotFound")
+        elif revision and revision[1] not in ("main", self.server.commit):
+            self.reply(404, {}, "RevisionNotFound")
+        elif path.startswith("/api/models/"):
+            siblings = [{"rfilename": name} for name in files]
+            self.reply(200, {"id": "org/model", "sha": self.server.commit, "siblings": siblings})
+        elif path.endswith("/repo/files"):
+            listing = [
+                {"Path": name, "Type": "blob", "Size": len(data), "Sha256": hashlib.sha256(data).hexdigest()}
+                for name, data in files.items()
+            ]
+            self.reply(200, {"Code": 200, "Success": True, "Data": {"Files": listing}})
+        elif name := query.get("FilePath", re.findall(r"/resolve/\w+/(.+)", path)):
+            self.reply(200, files[name[0]])
+        else:
+            self.reply(404, {})
+
+    do_HEAD = do_GET
+
+    def reply(self, status, content, error_code=""):
+        data = content if isinstance(content, bytes) else json.dumps(content).encode()
+        self.send_response(status)
+        self.send_header("Content-Length", str(len(data)))
+        self.send_header("ETag", hashlib.sha256(data).hexdigest())
+        self.send_header("X-Repo-Commit", self.server.commit)
+        if error_code:
+            self.send_header("X-Error-Code", error_code)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(data)
+
+    def log_message(self, *_):
+        pass

@@ -1,0 +1,195 @@
+import json
+import os
+import sys
+
+import huggingface_hub.constants
+import pytest
+
+from support.fake_hub import NOT_NEEDED, SERVABLE, WEIGHTS, FakeHub
+from vllm_kiln.downloads import model_files
+from vllm_kiln.downloads.models import fetch_model
+from vllm_kiln.errors import UnavailableError, UsageError
+from vllm_kiln.progress import Progress
+from vllm_kiln.smoke.mounts import model_mounts
+
+HUBS = pytest.mark.parametrize("prefix", ["", "modelscope://"])
+
+
+@pytest.fixture(autouse=True)
+def hub(tmp_path, monkeypatch):
+    server = FakeHub()
+    settings = {
+        "KILN_CACHE_DIR": tmp_path / "cache",
+        "HF_ENDPOINT": server.address,
+        "MODELSCOPE_ENDPOINT": server.address,
+        "MODELSCOPE_CACHE": tmp_path / "modelscope",
+        "MODELSCOPE_HOME": tmp_path / "modelscope-home",
+        "MODELSCOPE_API_MAX_RETRIES": 1,
+        "MODELSCOPE_REPO_TREE_PAGE_MAX_ATTEMPTS": 1,
+        # Otherwise the client asks a cloud's metadata service which region it is in.
+        "MODELSCOPE_DOWNLOAD_INTRA_CLOUD": "false",
+        "no_proxy": "127.0.0.1",
+        # A request to anything but the fake ends at a closed port here.
+        "https_proxy": "http://127.0.0.1:9",
+    }
+    for name, value in settings.items():
+        monkeypatch.setenv(name, str(value))
+    monkeypatch.setattr(huggingface_hub.constants, "ENDPOINT", server.address)
+    template = server.address + "/{repo_id}/resolve/{revision}/{filename}"
+    monkeypatch.setattr(huggingface_hub.constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "hf"))
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_DISABLE_TELEMETRY", True)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+    yield server
+    server.stop()
+
+
+@pytest.fixture
+def folder(tmp_path):
+    path = tmp_path / "my model"
+    path.mkdir()
+    for name, content in SERVABLE.items():
+        (path / name).write_bytes(content)
+        (path / name).chmod(0o644)
+    return path
+
+
+def fetch(name):
+    return fetch_model(str(name), Progress())
+
+
+@HUBS
+def test_only_what_serving_needs_is_fetched(prefix):
+    model = fetch(f"{prefix}org/model")
+    assert model.name == f"{prefix}org/model"
+    assert {name: (model.folder / name).read_bytes() for name in SERVABLE} == SERVABLE
+    assert not any((model.folder / name).exists() for name in NOT_NEEDED)
+
+
+@HUBS
+def test_a_pinned_model_needs_no_client_the_second_time(prefix, hub, monkeypatch):
+    first = fetch(f"{prefix}org/model@{hub.commit}")
+    monkeypatch.setitem(sys.modules, "huggingface_hub", None)
+    monkeypatch.setitem(sys.modules, "modelscope_hub", None)
+    assert fetch(f"{prefix}org/model@{hub.commit}") == first
+    assert first.revision == hub.commit
+
+
+def test_a_pinned_model_that_lost_a_file_is_fetched_again(hub):
+    weights = fetch(f"org/model@{hub.commit}").folder / "model.safetensors"
+    weights.unlink()
+    fetch(f"org/model@{hub.commit}")
+    assert weights.read_bytes() == WEIGHTS
+
+
+@HUBS
+def test_an_unpinned_model_follows_the_hub_and_survives_its_absence(prefix, hub):
+    first = fetch(f"{prefix}org/model")
+    hub.commit, hub.files["config.json"] = "b" * 40, b'{"new": 1}'
+    second = fetch(f"{prefix}org/model")
+    assert second.revision != first.revision
+    hub.stop()
+    assert fetch(f"{prefix}org/model") == second
+
+
+def test_a_hugging_face_cache_filled_by_others_serves_offline(hub, monkeypatch, tmp_path):
+    first = fetch("org/model")
+    hub.stop()
+    monkeypatch.setenv("KILN_CACHE_DIR", str(tmp_path / "another"))
+    assert fetch(f"org/model@{hub.commit}") == first
+    with pytest.raises(UnavailableError, match=r"(?s)could not be fetched.*HF_ENDPOINT"):
+        fetch("org/other")
+
+
+@pytest.mark.parametrize(
+    ("name", "kind", "message"),
+    [
+        ("org/absent", UsageError, "no such model"),
+        ("org/model@v9", UsageError, "no revision 'v9'"),
+        ("org/gated", UnavailableError, "HF_TOKEN"),
+        ("modelscope://org/absent", UsageError, "ModelScope has no model"),
+        ("modelscope://org/gated", UnavailableError, "MODELSCOPE_API_TOKEN"),
+        ("./absent", UsageError, "neither an existing folder"),
+        ("org/model@", UsageError, "neither an existing folder"),
+        ("org/a--b", UsageError, "not a model's name"),
+        (__file__, UsageError, "is a file"),
+    ],
+)
+def test_a_model_that_cannot_be_had_is_explained(name, kind, message):
+    with pytest.raises(kind, match=message):
+        fetch(name)
+
+
+def test_a_missing_modelscope_client_is_explained(monkeypatch):
+    monkeypatch.setitem(sys.modules, "modelscope_hub", None)
+    with pytest.raises(UnavailableError, match="pip install modelscope-hub"):
+        fetch("modelscope://org/model")
+
+
+@HUBS
+def test_a_repository_without_weights_is_refused(prefix, hub):
+    del hub.files["model.safetensors"], hub.files["pytorch_model.bin"]
+    with pytest.raises(UsageError, match="no weights"):
+        fetch(f"{prefix}org/model")
+
+
+@pytest.mark.parametrize(
+    ("chosen", "others"),
+    [
+        (["model-1-of-2.safetensors", "model.safetensors.index.json"], ["consolidated.safetensors"]),
+        (["weights.safetensors"], ["pytorch_model.bin", "pytorch_model.bin.index.json"]),
+        (["pytorch_model.bin"], ["training_args.bin", "model.safetensors.index.json", "tf_model.h5"]),
+    ],
+)
+def test_one_weight_format_is_chosen(chosen, others):
+    assert model_files.needed(chosen + others) == chosen
+
+
+def test_a_folders_revision_follows_its_content_and_is_hashed_once(folder, monkeypatch):
+    first = fetch(folder)
+    assert first.name == "my model"
+    with monkeypatch.context() as patch:
+        patch.delattr(model_files, "file_sha256")
+        assert fetch(folder) == first
+    os.utime(folder / "model.safetensors", (1, 1))
+    assert fetch(folder) == first
+    (folder / "model.safetensors").write_bytes(WEIGHTS[:-1] + b"!")
+    assert fetch(folder).revision != first.revision
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("config.json", None, "no config.json"),
+        ("tokenizer.json", None, "no tokenizer"),
+        ("tokenizer_config.json", b"[", "tokenizer_config.json is damaged"),
+        ("model.safetensors", WEIGHTS[:-1], "cut short"),
+        ("model.safetensors", b"version https://git-lfs.github.com/spec/v1", "git lfs pull"),
+        (
+            "model.safetensors.index.json",
+            json.dumps({"weight_map": {"w": "x"}}).encode(),
+            "x, which is missing",
+        ),
+    ],
+)
+def test_an_incomplete_folder_is_explained(folder, name, content, message):
+    if content is None:
+        (folder / name).unlink()
+    else:
+        (folder / name).write_bytes(content)
+    with pytest.raises(UsageError, match=message):
+        fetch(folder)
+
+
+def test_mounts_follow_links_and_copy_only_private_files(folder, tmp_path):
+    (folder / "config.json").rename(tmp_path / "blob")
+    (folder / "config.json").symlink_to("../blob")
+    (folder / "model.safetensors").chmod(0o600)
+    with model_mounts(folder) as mounts:
+        copy = mounts["/model/model.safetensors"]
+        assert mounts["/model/config.json"] == tmp_path / "blob"
+        assert copy.read_bytes() == WEIGHTS
+        assert (copy.stat().st_mode & 0o777, copy.parent.stat().st_mode & 0o777) == (0o444, 0o700)
+    assert not copy.exists()
+    assert (folder / "model.safetensors").stat().st_mode & 0o777 == 0o600
