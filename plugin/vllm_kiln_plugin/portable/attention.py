@@ -41,12 +41,13 @@ def paged_attention(
     """Fill `output`, which like `query` is [tokens, heads, head size]. The step's keys are already cached."""
     plan = batch.plan(key_cache, scoring.window)
     by_kv_head = (key_cache.shape[1], -1)
-    output, query = output.unflatten(1, by_kv_head), query.unflatten(1, by_kv_head)
+    # Always float32: without a BLAS for 16-bit floats, PyTorch's attention is some 20 times slower in them.
+    output, query = output.unflatten(1, by_kv_head), query.float().unflatten(1, by_kv_head)
     for decodes in plan.decodes:
-        key, value = decodes.reader.read(key_cache), decodes.reader.read(value_cache)
-        output[decodes.rows] = _decode(query[decodes.rows], key, value, decodes, scoring)
+        key, value = decodes.reader.read(key_cache).float(), decodes.reader.read(value_cache).float()
+        output[decodes.rows] = _decode(query[decodes.rows], key, value, decodes, scoring).to(output.dtype)
     for prefill in plan.prefills:
-        key, value = prefill.reader.read(key_cache), prefill.reader.read(value_cache)
+        key, value = prefill.reader.read(key_cache).float(), prefill.reader.read(value_cache).float()
         rows = slice(prefill.request.first_row, prefill.request.first_row + prefill.request.query_count)
         _prefill(output[rows], query[rows], key, value, prefill, scoring)
 
@@ -125,16 +126,16 @@ def _unfused(
     per_head: tuple[int, ...],
     scoring: Scoring,
 ) -> torch.Tensor:
-    """Attention step by step in float32. `per_head` lines a [heads] vector up with the scores."""
-    scores = (query.float() * scoring.scale) @ key.float().mT
+    """Attention step by step. `per_head` lines a [heads] vector up with the scores."""
+    scores = (query * scoring.scale) @ key.mT
     if scoring.soft_cap is not None:
         scores.div_(scoring.soft_cap).tanh_().mul_(scoring.soft_cap)
     if scoring.alibi_slopes is not None:
         scores -= scoring.alibi_slopes.view(per_head) * distance.abs()
     if visible is not None:
         scores.masked_fill_(~visible, -torch.inf)
-    result = scores.softmax(-1) @ value.float()
+    result = scores.softmax(-1) @ value
     if scoring.sinks is not None:
         # The share of the weight that the sink leaves to the real keys.
         result *= (scores.logsumexp(-1, keepdim=True) - scoring.sinks.view(per_head)).sigmoid()
-    return result.to(query.dtype)
+    return result

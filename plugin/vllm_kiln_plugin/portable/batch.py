@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 import torch
 
@@ -71,7 +72,7 @@ class Batch:
     ) -> None:
         self._requests = [
             Request(index, start, stop - start, key_counts[index], causal[index])
-            for index, (start, stop) in enumerate(zip(query_starts, query_starts[1:], strict=False))
+            for index, (start, stop) in enumerate(pairwise(query_starts))
             if stop > start and key_counts[index] > 0
         ]
         self._block_table = block_table

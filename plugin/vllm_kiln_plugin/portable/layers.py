@@ -2,13 +2,37 @@
 
 from __future__ import annotations
 
+import functools
+
 import torch
 from torch.nn import functional
 
+# From this many rows on, widening a weight to float32 costs less than PyTorch's fallback for 16-bit floats.
+WIDEN_FROM_ROWS = 16
+# The most elements of a weight that are held in float32 at once.
+WIDEN_LIMIT = 1 << 21
+
 
 def linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-    # On CPUs with AMX, vLLM has widened the bias to float32.
-    return functional.linear(x, weight, None if bias is None else bias.to(x.dtype))
+    if x.shape[:-1].numel() < WIDEN_FROM_ROWS or has_fast_matmul(weight.dtype):
+        return functional.linear(x, weight, bias)
+    output = x.new_empty((*x.shape[:-1], len(weight)))
+    wide = x.float()
+    step = max(1, WIDEN_LIMIT // weight.shape[1])
+    for start in range(0, len(weight), step):
+        part = slice(start, start + step)
+        part_bias = None if bias is None else bias[part].float()
+        output[..., part] = functional.linear(wide, weight[part].float(), part_bias)
+    return output
+
+
+@functools.cache
+def has_fast_matmul(dtype: torch.dtype) -> bool:
+    """Whether this CPU multiplies such matrices through BLAS or oneDNN."""
+    probe = {torch.bfloat16: "_is_mkldnn_bf16_supported", torch.float16: "_is_mkldnn_fp16_supported"}
+    if dtype not in probe:
+        return True
+    return bool(torch.backends.mkldnn.is_available() and getattr(torch.ops.mkldnn, probe[dtype])())
 
 
 def gelu_tanh(output: torch.Tensor, x: torch.Tensor) -> None:
@@ -16,4 +40,4 @@ def gelu_tanh(output: torch.Tensor, x: torch.Tensor) -> None:
 
 
 def gelu_sigmoid(output: torch.Tensor, x: torch.Tensor) -> None:
-    torch.mul(x, (1.702 * x).sigmoid(), out=output)
+    output.copy_(x * (1.702 * x.float()).sigmoid())

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from types import ModuleType
+from typing import Any
 
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
@@ -23,12 +23,19 @@ _batch_by_step = WeakIdKeyDictionary()
 def install() -> None:
     register("_C", _OPERATORS)
     when_imported("vllm.platforms.cpu", _adapt_platform)
+    when_imported("vllm.model_executor.layers.utils", _adapt_linear_layers)
 
 
-def _adapt_platform(module: ModuleType) -> None:
+def _adapt_platform(module: Any) -> None:
     # A native library would define the same operators again, which aborts the process.
     module.CpuPlatform.import_kernels = classmethod(lambda cls: None)
     module.CpuPlatform.apply_config_platform_defaults = classmethod(lambda cls, config: configure(config))
+
+
+def _adapt_linear_layers(module: Any) -> None:
+    # On CPUs with AMX, vLLM would repack small weights for a native kernel and drop the originals.
+    module.check_cpu_sgl_kernel = lambda n, k, dtype: False
+    module.cpu_unquantized_gemm = lambda layer, x, weight, bias=None: layers.linear(x, weight, bias)
 
 
 def _compute_slot_mapping(
@@ -89,12 +96,6 @@ def _attention(
     paged_attention(output, query, key_cache, value_cache, batch, scoring)
 
 
-def _weight_packed_linear(
-    output: torch.Tensor, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, is_vnni: bool
-) -> None:
-    output.copy_(layers.linear(x, weight, bias))
-
-
 def _require_plain_cache(key_cache: torch.Tensor, activations: torch.Tensor) -> None:
     if key_cache.dtype != activations.dtype:
         raise UnsupportedError(
@@ -122,11 +123,6 @@ _OPERATORS: dict[str, Callable[..., object]] = {
     " Tensor? dynamic_causal, float k_scale, float v_scale, str kv_cache_dtype) -> ()": _attention,
     "greedy_argmax(Tensor logits) -> Tensor": sampling.greedy,
     "fused_gumbel_argmax(Tensor logits, Tensor seeds) -> Tensor": sampling.gumbel,
-    # On CPUs with AMX, vLLM packs small weights. Here a packed weight is the weight itself.
-    "convert_weight_packed(Tensor(a) weight) -> Tensor(a)": lambda weight: weight.detach(),
-    "weight_packed_linear(Tensor(a!) output, Tensor x, Tensor weight, Tensor? bias, bool is_vnni) -> ()": (
-        _weight_packed_linear
-    ),
     "gelu_new(Tensor(a!) output, Tensor x) -> ()": layers.gelu_tanh,
     "gelu_fast(Tensor(a!) output, Tensor x) -> ()": layers.gelu_tanh,
     "gelu_quick(Tensor(a!) output, Tensor x) -> ()": layers.gelu_sigmoid,

@@ -1,0 +1,86 @@
+import importlib.metadata
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import portable_harness  # noqa: F401
+import pytest
+import torch
+
+from vllm_kiln_plugin import portable
+from vllm_kiln_plugin.portable import adapters
+
+
+def run_python(code, **environment):
+    return subprocess.run(
+        [sys.executable, "-c", code],
+        env=os.environ | environment,
+        cwd=Path(__file__).parent,
+        capture_output=True,
+        text=True,
+        check=False,
+    )
+
+
+def test_vllm_runs_on_its_own_cpu_platform():
+    from vllm.platforms import current_platform
+
+    kind = type(current_platform)
+    assert portable.platform() == f"{kind.__module__}.{kind.__name__}" == "vllm.platforms.cpu.CpuPlatform"
+
+
+@pytest.mark.parametrize("switch", ["", "0"])
+def test_without_the_switch_nothing_is_imported(switch):
+    code = (
+        "import sys, vllm_kiln_plugin.portable as p; print(p.platform(), {'torch', 'vllm'} & {*sys.modules})"
+    )
+    assert run_python(code, KILN_PORTABLE=switch).stdout == "None set()\n"
+
+
+@pytest.mark.parametrize("version", ["0.32.0", "0.32.1+cpu", "0.32.0rc1"])
+def test_a_release_series_shares_an_adapter(version):
+    assert adapters.adapter_name(version) == "v0_32"
+
+
+def test_an_unknown_vllm_stops_the_process_through_vllms_own_detection(monkeypatch):
+    from vllm.platforms import resolve_current_platform_cls_qualname
+
+    monkeypatch.setattr(importlib.metadata, "version", lambda name: "0.3.2")
+    monkeypatch.setattr(adapters, "activate", adapters.activate.__wrapped__)
+    with pytest.raises(SystemExit, match=r"no adapter for vLLM 0\.3\.2\. Use vLLM .*0\.32\.x"):
+        resolve_current_platform_cls_qualname()
+
+
+def test_vllms_slot_mapping_fallback_takes_the_arguments_of_its_kernel():
+    from vllm.utils.cpu_triton_utils import _compute_slot_mapping_kernel_impl
+
+    starts, positions = torch.tensor([0, 2, 2, 3], dtype=torch.int32), torch.tensor([15, 16, 3])
+    table, slots = torch.tensor([[4, 2], [0, 0], [7, 0]], dtype=torch.int32), torch.full((4,), -1)
+    _compute_slot_mapping_kernel_impl(3, 4, starts, positions, table, 2, slots, KV_CACHE_BLOCK_SIZE=16)
+    assert slots.tolist() == [79, 32, 115, -1]
+
+
+WITHOUT_VECTOR_UNITS = """
+import torch
+from vllm_kiln_plugin.portable import attention, batch, cache, layers
+
+assert torch.backends.cpu.get_cpu_capability() == "DEFAULT"
+torch.manual_seed(0)
+for dtype in (torch.float32, torch.bfloat16, torch.float16):
+    query, key, value = torch.randn(3, 41, 2, 32).to(dtype)
+    caches, output = torch.zeros(2, 3, 2, 16, 32, dtype=dtype), torch.empty_like(query)
+    cache.write(*caches, key, value, torch.arange(41))
+    step = batch.Batch([0, 40, 41], [40, 41], [True, True], torch.tensor([[0, 1, 2]] * 2))
+    attention.paged_attention(output, query, *caches, step, attention.Scoring(0.2))
+    weights = (torch.einsum("qhd,khd->hqk", query.double(), key.double()) * 0.2).exp().tril()
+    exact = torch.einsum("hqk,khd->qhd", weights / weights.sum(-1, keepdim=True), value.double())
+    torch.testing.assert_close(output, exact.to(dtype))
+    product = layers.linear(query[:, 0], key[:, 0], None)
+    torch.testing.assert_close(product, (query[:, 0].double() @ key[:, 0].double().T).to(dtype))
+"""
+
+
+def test_the_kernels_with_pytorchs_vector_code_turned_off():
+    result = run_python(WITHOUT_VECTOR_UNITS, ATEN_CPU_CAPABILITY="default", ONEDNN_MAX_CPU_ISA="SSE41")
+    assert result.returncode == 0, result.stderr
