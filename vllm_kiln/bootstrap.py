@@ -18,18 +18,22 @@ _RUN = "import sys; sys.path.insert(0, sys.argv.pop(1)); from vllm_kiln.{} impor
 
 
 def main() -> None:
+    python = _environment_or_exit(paths.DATA / ".venv", paths.REQUIREMENTS)
+    os.environ["KILN_COMMAND"] = f"python {sys.argv[0]}"
+    os.execv(python, [str(python), "-I", "-c", _RUN.format("cli.main"), str(paths.DATA), *sys.argv[1:]])
+
+
+def _environment_or_exit(folder: Path, requirements: Path) -> Path:
     try:
-        python = ensure_environment(paths.DATA / ".venv", paths.REQUIREMENTS)
+        return _ensure_environment(folder, requirements)
     except KeyboardInterrupt:
         sys.exit(INTERRUPTED)
     except (KilnError, OSError) as error:
         print(f"error: {redact(str(error))}", file=sys.stderr)
         sys.exit(error.exit_code if isinstance(error, KilnError) else UnavailableError.exit_code)
-    os.environ["KILN_COMMAND"] = f"python {sys.argv[0]}"
-    os.execv(python, [str(python), "-I", "-c", _RUN.format("cli.main"), str(paths.DATA), *sys.argv[1:]])
 
 
-def ensure_environment(folder: Path, requirements: Path) -> Path:
+def _ensure_environment(folder: Path, requirements: Path) -> Path:
     """Return the Python of an environment that holds exactly `requirements`."""
     python, stamp, wanted = folder / "bin/python", folder / "requirements.sha256", file_sha256(requirements)
 
@@ -88,3 +92,7 @@ def run() -> None:
     os.environ.update({name: value for name, value in options.items() if value}, PIP_USER="0")
     install = ["install", "--quiet", "--no-input", "--no-deps", "--require-hashes", "-r", sys.argv[1]]
     os.execv(sys.executable, [sys.executable, "-m", "pip", *install])
+
+
+if __name__ == "__main__":
+    _environment_or_exit(Path(sys.argv[1]).absolute(), Path(sys.argv[2]))

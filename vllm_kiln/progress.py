@@ -43,7 +43,9 @@ class Progress:
 
 
 def new_log_path(subject: str, kind: str) -> Path:
-    return cache_folder("logs", subject) / f"{time.strftime('%Y%m%d-%H%M%S')}-{kind}-{uuid.uuid4().hex[:4]}.log"
+    return (
+        cache_folder("logs", subject) / f"{time.strftime('%Y%m%d-%H%M%S')}-{kind}-{uuid.uuid4().hex[:4]}.log"
+    )
 
 
 class StepLog:

@@ -45,7 +45,9 @@ def read_text(path: Path) -> str:
     except OSError as error:
         raise UsageError(f"{path}: cannot be read: {error.strerror}.") from None
     if len(content) > LARGEST_FILE:
-        raise UsageError(f"{path}: larger than 1 MB.", "It should be a few lines of TOML. Is it the right file?")
+        raise UsageError(
+            f"{path}: larger than 1 MB.", "It should be a few lines of TOML. Is it the right file?"
+        )
     is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
         text = content.decode("utf-16" if is_utf16 else "utf-8-sig")

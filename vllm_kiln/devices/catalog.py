@@ -66,7 +66,9 @@ class Catalog:
         names: list[str] = []
         for selector in (part.strip() for group in selectors for part in group.split(",") if part.strip()):
             pattern = "*" if selector.lower() == "all" else selector.lower()
-            matches = [n for n in self.names() if fnmatch.fnmatchcase(n, pattern) or _loose(n) == _loose(pattern)]
+            matches = [
+                n for n in self.names() if fnmatch.fnmatchcase(n, pattern) or _loose(n) == _loose(pattern)
+            ]
             if not matches:
                 raise UsageError(
                     f"There is no device {selector!r}.{suggestion(selector, self.names())}",
@@ -89,7 +91,9 @@ class Catalog:
         chain, problems = self._chain(self._files[_loose(name)][0])
         name = chain[0].parent.name.lower()
         if not _IMAGE_NAME.fullmatch(name) or len(name) > 64:
-            problems.append(f"{chain[0].parent}: rename the folder: up to 64 letters and digits, joined by - or _.")
+            problems.append(
+                f"{chain[0].parent}: rename the folder: up to 64 letters and digits, joined by - or _."
+            )
         spec = Spec()
         for file in [] if problems else reversed(chain):
             found: list[str] = []
@@ -119,7 +123,9 @@ class Catalog:
                 cycle = " -> ".join(link.parent.name for link in (*chain, candidates[0]))
                 problem = f"these devices form a cycle: {cycle}. Remove one link."
             elif len(chain) == DEEPEST_CHAIN:
-                problem = f"the chain from {chain[0].parent.name} is deeper than {DEEPEST_CHAIN} files. Shorten it."
+                problem = (
+                    f"the chain from {chain[0].parent.name} is deeper than {DEEPEST_CHAIN} files. Shorten it."
+                )
             else:
                 file = candidates[0]
                 continue
@@ -128,7 +134,9 @@ class Catalog:
 
 def _device_files(folder: Path) -> list[Path]:
     if not folder.is_dir():
-        raise UsageError(f"--images {folder}: there is no such folder.", f"Give the one that holds NAME/{FILE_NAME}.")
+        raise UsageError(
+            f"--images {folder}: there is no such folder.", f"Give the one that holds NAME/{FILE_NAME}."
+        )
     files = sorted(folder.glob(f"*/{FILE_NAME}"))
     if not files and (folder / FILE_NAME).is_file():
         return [folder / FILE_NAME]

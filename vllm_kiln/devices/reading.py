@@ -58,7 +58,11 @@ def _nearest_key(location: tuple[int | str, ...]) -> str:
     keys = _all_keys(Spec, ())
     if nearest := suggestion(typed, (key[-1] for key in keys if list(key[:-1]) == table)):
         return nearest
-    homes = [f"under [{'.'.join(key[:-1])}]" if key[:-1] else "above the first table" for key in keys if key[-1] == typed]
+    homes = [
+        f"under [{'.'.join(key[:-1])}]" if key[:-1] else "above the first table"
+        for key in keys
+        if key[-1] == typed
+    ]
     return f" It belongs {' or '.join(homes)}." if homes else " docs/device-file.md lists the keys."
 
 
@@ -72,6 +76,10 @@ def _all_keys(model: type[BaseModel], prefix: tuple[str, ...]) -> list[tuple[str
 
 
 def _tables_in(annotation: Any) -> list[type[BaseModel]]:
-    if typing.get_origin(annotation) is None and isinstance(annotation, type) and issubclass(annotation, BaseModel):
+    if (
+        typing.get_origin(annotation) is None
+        and isinstance(annotation, type)
+        and issubclass(annotation, BaseModel)
+    ):
         return [annotation]
     return [table for argument in typing.get_args(annotation) for table in _tables_in(argument)]

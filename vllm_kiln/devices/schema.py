@@ -76,7 +76,9 @@ class Smoke(Table):
 
 def _path_left_alone(variables: dict[str, str]) -> dict[str, str]:
     if "PATH" in variables:
-        raise ValueError("PATH cannot be set here: values are plain text, and the image's python must stay on it.")
+        raise ValueError(
+            "PATH cannot be set here: values are plain text, and the image's python must stay on it."
+        )
     return variables
 
 

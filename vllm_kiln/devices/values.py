@@ -54,7 +54,9 @@ def matching(pattern: str, expectation: str) -> AfterValidator:
 
 def _one_line(value: str) -> str:
     if _CONTROL_CHARACTER.search(value):
-        raise ValueError("holds a line break or control character, which a Dockerfile cannot carry. Remove it.")
+        raise ValueError(
+            "holds a line break or control character, which a Dockerfile cannot carry. Remove it."
+        )
     if CREDENTIALS_IN_ADDRESS.search(value) and not value.startswith("ssh://"):
         raise ValueError("holds an address with a password. Keep credentials in kiln.toml or ~/.netrc.")
     return value
@@ -87,9 +89,13 @@ def _requirement(value: str, info: ValidationInfo) -> str:
             return _existing_path(value, info)
         requirement = Requirement(value)
     except InvalidWheelFilename:
-        raise ValueError(f"{value!r} is not a wheel's file name. Keep the name that it was built with.") from None
+        raise ValueError(
+            f"{value!r} is not a wheel's file name. Keep the name that it was built with."
+        ) from None
     except InvalidRequirement:
-        raise ValueError(f'{value!r} is neither a requirement such as "orjson>=3" nor a path to a wheel.') from None
+        raise ValueError(
+            f'{value!r} is neither a requirement such as "orjson>=3" nor a path to a wheel.'
+        ) from None
     if requirement.url:
         raise ValueError("a lock holds no addresses. Save the wheel beside this file, and list its path.")
     return str(requirement)
@@ -102,8 +108,13 @@ def _patch(value: str, info: ValidationInfo) -> str:
         return str(path)
     if "/" not in value and patch_id(value) in built_in_patches():
         return patch_id(value)
-    known = [*built_in_patches(), *(file.name for file in path.parent.glob("*") if file.suffix in PATCH_SUFFIXES)]
-    raise ValueError(f"{value!r} is neither a file beside this one nor a built-in patch.{suggestion(value, known)}")
+    known = [
+        *built_in_patches(),
+        *(file.name for file in path.parent.glob("*") if file.suffix in PATCH_SUFFIXES),
+    ]
+    raise ValueError(
+        f"{value!r} is neither a file beside this one nor a built-in patch.{suggestion(value, known)}"
+    )
 
 
 def _whole_number_as_text(value: Any) -> Any:
@@ -113,7 +124,9 @@ def _whole_number_as_text(value: Any) -> Any:
 def _without_secrets(variables: dict[str, str]) -> dict[str, str]:
     for name, value in variables.items():
         if SECRET_NAME.search(name) and value and not value.isdigit():
-            raise ValueError(f"{name} would be stored in the image. Pass it at run time: docker run -e {name}.")
+            raise ValueError(
+                f"{name} would be stored in the image. Pass it at run time: docker run -e {name}."
+            )
     return variables
 
 
@@ -133,7 +146,9 @@ VersionText = Annotated[Line, AfterValidator(_version)]
 ExistingPath = Annotated[Line, AfterValidator(_existing_path)]
 PackageRequirement = Annotated[Line, AfterValidator(_requirement)]
 PackagePattern = Annotated[
-    str, matching(r"[\w.*-]+", "a package name or pattern"), AfterValidator(lambda name: canonicalize_name(name))
+    str,
+    matching(r"[\w.*-]+", "a package name or pattern"),
+    AfterValidator(lambda name: canonicalize_name(name)),
 ]
 CondaSpec = Annotated[str, matching(r"[\w.-]+[\w .*=<>!~,|+-]*", 'a conda package such as "python 3.12.*"')]
 PatchEntry = Annotated[Line, AfterValidator(_patch)]

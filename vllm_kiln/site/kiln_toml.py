@@ -46,7 +46,9 @@ def _read(path: Path) -> dict[str, Any]:
     problems = []
     registries = values["registries"]
     if not isinstance(registries, dict) or not all(isinstance(to, str) for to in registries.values()):
-        problems.append('registries: write each rewrite with both sides quoted: "quay.io" = "mirror.example/quay".')
+        problems.append(
+            'registries: write each rewrite with both sides quoted: "quay.io" = "mirror.example/quay".'
+        )
     if isinstance(document.get("mirrors"), dict):
         document.update({f"mirrors.{key}": value for key, value in document.pop("mirrors").items()})
     for key, value in document.items():
@@ -57,13 +59,15 @@ def _read(path: Path) -> dict[str, Any]:
         else:
             values[_KEYS[key][0]] = tuple(value) if isinstance(value, list) else value
     if problems:
-        raise UsageError("\n".join(f"{path}: {problem}" for problem in problems), "See docs/site-settings.md.")
+        raise UsageError(
+            "\n".join(f"{path}: {problem}" for problem in problems), "See docs/site-settings.md."
+        )
     if values.get("python_index"):
         values["no_index"] = False
     return values
 
 
-def _problem(key: str, value: object) -> str:
+def _problem(key: str, value: Any) -> str:
     if key not in _KEYS:
         return f"unknown key.{suggestion(key, _KEYS)}"
     is_list = _KEYS[key][1]

@@ -38,7 +38,11 @@ def settings(environment: Mapping[str, str], folder: Path) -> Iterator[dict[str,
     for path in _uv_files(environment, folder):
         yield _fields(_uv_options(path))
     for prefix in ("PIP_", "UV_"):
-        named = {name: value for name, value in sorted(environment.items(), reverse=True) if name.startswith(prefix)}
+        named = {
+            name: value
+            for name, value in sorted(environment.items(), reverse=True)
+            if name.startswith(prefix)
+        }
         yield _fields({name.removeprefix(prefix).lower().replace("_", "-"): named[name] for name in named})
 
 
@@ -63,7 +67,9 @@ def _fields(options: Mapping[str, Any]) -> dict[str, Any]:
     if "find_links" in fields:  # pip passes over a folder that is not there; uv would stop.
         links = (os.path.expanduser(link.removeprefix("file://")) for link in fields["find_links"])
         fields["find_links"] = tuple(
-            link if "://" in link else os.path.abspath(link) for link in links if "://" in link or os.path.isdir(link)
+            link if "://" in link else os.path.abspath(link)
+            for link in links
+            if "://" in link or os.path.isdir(link)
         )
     return fields
 

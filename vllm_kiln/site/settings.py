@@ -45,7 +45,11 @@ class Site:
         if not slash:
             full = f"docker.io/library/{reference}"
         else:
-            full = reference if "." in first or ":" in first or first == "localhost" else f"docker.io/{reference}"
+            full = (
+                reference
+                if "." in first or ":" in first or first == "localhost"
+                else f"docker.io/{reference}"
+            )
         for prefix in sorted(self.registries, key=len, reverse=True):
             if full.startswith(f"{prefix.rstrip('/')}/"):
                 return self.registries[prefix].rstrip("/") + full[len(prefix.rstrip("/")) :]

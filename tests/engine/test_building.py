@@ -1,0 +1,207 @@
+import json
+import os
+import re
+import shutil
+import signal
+import subprocess
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+from support.devices import KILN, docker, run_kiln, run_python
+from support.engine import build, kiln_images
+from support.mirror import PASSWORD, wheel
+from vllm_kiln.paths import cache_folder
+from vllm_kiln.site.settings import activate_site
+
+PATCH = """--- a/vllm/timeouts.py
++++ b/vllm/timeouts.py
+@@ -1,3 +1,3 @@
+ CONNECT = 1
+-READ = 2
++READ = {}
+ WRITE = 3
+"""
+AWKWARD = {
+    "QUOTES": "say \"hi\" 'there'",
+    "DOLLAR": "$HOME ${X} `id`",
+    "BACKSLASH": "a\\b\\",
+    "BOUND": "pkg>=1 # é",
+}
+CONTENTS = """
+import hashlib, os, stat
+for root in ("/opt", "/home"):
+    for folder, folders, files in os.walk(root):
+        for path in (os.path.join(folder, name) for name in folders + files):
+            status = os.lstat(path)
+            regular = stat.S_ISREG(status.st_mode)
+            content = hashlib.sha256(open(path, "rb").read()).hexdigest() if regular else ""
+            print(path, oct(status.st_mode), status.st_uid, content)
+"""
+
+
+def built_layers(output):
+    return re.findall(r"^ok +Build the (\S+) layer", output, re.MULTILINE)
+
+
+def with_step(images, name, command):
+    template = f"{{% block before_user %}}\nRUN {command}\n{{% endblock %}}"
+    images.add(name, 'extends = "fixture"\ntemplate = "step.j2"', {"step.j2": template})
+
+
+def test_audit_alone_gives_static_evidence_and_smoke_is_skipped(first_build):
+    _, image = first_build
+    statuses = {check["name"]: check["status"] for check in image["checks"]}
+    assert (image["evidence"], statuses["packages"], statuses["correctness"]) == (
+        "static",
+        "passed",
+        "skipped",
+    )
+    assert docker("inspect", "--format={{.Id}}", image["image"]) == image["id"]
+
+
+def test_unchanged_inputs_build_nothing(images, first_build):
+    output, image = build(images, "fixture", "--no-smoke")
+    assert (built_layers(output), image["id"], image["reused"]) == ([], first_build[1]["id"], True)
+
+
+def test_mirror_password_and_ca_reach_no_layer_history_log_or_report(images, first_build, mirror, tmp_path):
+    output, image = first_build
+    docker("save", "--output", tmp_path / "image.tar", image["image"])
+    logs = b"".join(log.read_bytes() for log in cache_folder("logs", "fixture").iterdir())
+    everything = (tmp_path / "image.tar").read_bytes() + logs + (output + json.dumps(image)).encode()
+    assert b"kiln_fixture_web" in everything
+    for trace in (PASSWORD, mirror.host, mirror.ca.read_text().splitlines()[3]):
+        assert trace.encode() not in everything
+
+
+def test_both_builders_give_the_same_contents(images, first_build):
+    classic = first_build[1]["id"]
+    docker("tag", classic, "vllm-kiln/test:classic")
+    output, image = build(images, "fixture", "--no-smoke", "--engine=buildkit", "--no-cache")
+    assert "with BuildKit" in output
+    assert image["id"] != classic
+    assert (
+        set(run_python(classic, CONTENTS).splitlines()) ^ set(run_python(image["id"], CONTENTS).splitlines())
+        == set()
+    )
+    for key in ("Env", "User", "Entrypoint", "Healthcheck", "WorkingDir", "ExposedPorts"):
+        one, other = docker(
+            "inspect", f"--format={{{{json .Config.{key}}}}}", classic, image["id"]
+        ).splitlines()
+        assert one == other
+
+
+def test_changed_patch_rebuilds_only_from_its_layer_and_is_named(images):
+    for seconds in (30, 60):
+        images.add(
+            "patched",
+            'extends = "fixture"\nvllm.patches = ["slow.patch"]',
+            {"slow.patch": PATCH.format(seconds)},
+        )
+        output, image = build(images, "patched", "--no-smoke")
+    assert built_layers(output) == ["patches", "plugin"]
+    assert "(changed: slow.patch)" in output
+    assert run_python(image["id"], "from vllm.timeouts import READ; print(READ)") == "60"
+
+
+def test_own_packages_need_only_a_build(images):
+    name, content = wheel("ours", "0.1", ["six"])
+    images.add(
+        "extras", f'extends = "fixture"\npython.packages = ["./wheels/{name}"]', {f"wheels/{name}": content}
+    )
+    _, image = build(images, "extras", "--no-smoke")
+    assert (
+        run_python(image["id"], "import six, ours, os; print(ours.VERSION, os.path.exists('/inputs'))")
+        == "0.1 False"
+    )
+
+
+@pytest.mark.parametrize("engine", ["classic", "buildkit"])
+def test_values_arrive_intact(images, engine):
+    variables = "\n".join(f"{name} = {json.dumps(value)}" for name, value in AWKWARD.items())
+    images.add(
+        f"text-{engine}",
+        f'extends = "fixture"\ndescription = {json.dumps(AWKWARD["DOLLAR"])}\n[env]\n{variables}',
+    )
+    _, image = build(images, f"text-{engine}", "--no-smoke", f"--engine={engine}")
+    config = json.loads(docker("inspect", "--format={{json .Config}}", image["id"]))
+    assert {f"{name}={value}" for name, value in AWKWARD.items()} <= set(config["Env"])
+    assert config["Labels"]["org.opencontainers.image.description"] == AWKWARD["DOLLAR"]
+
+
+@pytest.mark.parametrize("engine", ["classic", "buildkit"])
+def test_failed_step_shows_its_words_log_and_a_shell_and_others_go_on(images, engine):
+    with_step(images, "broken", "echo the reason is $((6 * 7)) && false")
+    output, image = build(images, "broken,fixture", "--no-smoke", f"--engine={engine}", expect=4)
+    assert "| the reason is 42" in output
+    assert "the reason is 42" in Path(re.search(r"Log: (\S+)", output)[1]).read_text()
+    assert (
+        run_python(re.search(r"--entrypoint sh (\S+)", output)[1], "import vllm; print('there')") == "there"
+    )
+    assert image["evidence"] == "none"
+    assert "static: the audit passed" in output
+
+
+def test_audit_fails_an_image_whose_protected_package_was_touched(images):
+    with_step(images, "touched", "echo '#' >> /opt/conda/lib/python3.12/site-packages/setuptools/dist.py")
+    output, image = build(images, "touched", "--no-smoke", expect=4)
+    assert "setuptools" in output
+    assert image["evidence"] == "none"
+    assert "vllm-kiln/touched:latest" not in kiln_images()
+
+
+@pytest.mark.parametrize("engine", ["classic", "buildkit"])
+def test_interrupt_exits_130_and_leaves_no_tag(images, engine):
+    with_step(images, "slow", f"echo started {engine} && sleep 60")
+    command = [*KILN, "--images", images, "--device", "slow", "--no-smoke", f"--engine={engine}"]
+    earlier = set(cache_folder("logs", "slow").iterdir())
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as tool:
+        while tool.poll() is None:
+            logs = set(cache_folder("logs", "slow").iterdir()) - earlier
+            if any(log.read_text().count("started") > 1 for log in logs):
+                tool.send_signal(signal.SIGINT)
+                break
+            time.sleep(0.2)
+        assert "Traceback" not in tool.stderr.read()
+    assert tool.returncode == 130
+    assert not [name for name in kiln_images() if name.startswith("vllm-kiln/slow:")]
+
+
+def test_two_runs_at_once_build_each_layer_once(images):
+    images.add("twice", 'extends = "fixture"\nenv.TWICE = "1"')
+    with ThreadPoolExecutor() as pool:
+        outputs = list(
+            pool.map(lambda _: run_kiln("--images", images, "--device", "twice", "--no-smoke"), range(2))
+        )
+    assert sorted(map(built_layers, outputs)) == [[], ["plugin"]]
+
+
+def test_plain_docker_build_accepts_a_rendered_context_even_with_no_lock_of_its_own(images, mirror, tmp_path):
+    images.add("plain", 'extends = "fixture"\npython.packages = ["six"]')
+    run_kiln("render", "--images", images, "--device", "plain", "--out", tmp_path)
+    site, downloader = activate_site(), tmp_path / "plain/downloader"
+    shutil.copy(os.environ["SSL_CERT_FILE"], downloader / "ca.pem")
+    mirrors = {"python": site.python_index, "conda": site.conda_channel, "extra_python": [mirror.index]}
+    lines = [f"mirrors.{key} = {json.dumps(value)}" for key, value in mirrors.items() if value]
+    (downloader / "kiln.toml").write_text("\n".join(['ca_bundle = "ca.pem"', *lines]))
+    os_image = json.loads(docker("inspect", "--format={{json .Config.Labels}}", "vllm-kiln/fixture"))
+    options = [
+        "--network=host",
+        "--force-rm",
+        f"--build-arg=OS_IMAGE={os_image['org.opencontainers.image.base.name']}",
+    ]
+    docker(
+        "build",
+        *options,
+        "--label=io.vllm-kiln.layer=plain",
+        "--tag=vllm-kiln/test:plain",
+        tmp_path / "plain",
+    )
+    assert run_python("vllm-kiln/test:plain", "import six, vllm, vllm_kiln_plugin; print('whole')") == "whole"
+
+
+def test_missing_image_is_not_pulled_when_pulls_are_off():
+    assert "KILN_PULL=never" in run_kiln("smoke", "--image", "vllm-kiln/nonesuch:1", expect=3)

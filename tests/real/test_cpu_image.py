@@ -1,0 +1,84 @@
+import json
+import re
+import subprocess
+import time
+
+import openai
+import pytest
+
+from support.devices import docker, run_python
+from support.in_image import run_tests_in
+
+
+def inspect(name, key):
+    return json.loads(docker("inspect", f"--format={{{{json .{key}}}}}", name))
+
+
+def test_main_job_proves_the_image_and_shows_the_answer(cpu_build):
+    output, image = cpu_build
+    assert image["evidence"] == "cpu"
+    assert {check["status"] for check in image["checks"]} == {"passed"}
+    assert "Paris" in output
+    assert re.search(rf"docker run .* {re.escape(image['image'])} ", output)
+    assert image["size"] < 2.2e9
+
+
+def test_image_is_labelled_and_holds_no_cuda_or_caches(cpu_image):
+    labels = inspect(cpu_image, "Config.Labels")
+    assert {
+        f"org.opencontainers.image.{key}" for key in ("title", "version", "created", "base.digest")
+    } < set(labels)
+    names = run_python(
+        cpu_image, "from importlib.metadata import distributions as d; print(*(x.name for x in d()))"
+    )
+    assert "torch" in names.split()
+    assert not re.search(r"nvidia|cuda|triton", names)
+    search = "find / -xdev ( -name *.whl -o -name *.conda -o -path /root/.cache ) -not -path */_bundled/*"
+    assert docker("run", "--rm", "--user=0", "--entrypoint=", cpu_image, *search.split()) == ""
+
+
+def test_portable_kernels_match_their_dense_references(cpu_image):
+    assert "passed" in run_tests_in(cpu_image, "portable")
+
+
+@pytest.fixture
+def hardened_server(cpu_image, smoke_model):
+    """The image with no flag but its model, under every restriction that a cluster might add."""
+    mounts = [f"--volume={file.resolve()}:/model/{file.name}:ro" for file in smoke_model.folder.iterdir()]
+    restrictions = ["--user=54321:54321", "--read-only", "--tmpfs=/tmp", "--memory=6g", "--cap-drop=ALL"]
+    variables = ["--env=VLLM_NO_USAGE_STATS=1", "--env=http_proxy=http://127.0.0.1:9", "--health-interval=2s"]
+    name = docker(
+        "run", "-d", "--publish=127.0.0.1::8000", *restrictions, *variables, *mounts, cpu_image, "/model"
+    )
+    try:
+        deadline = time.monotonic() + 600
+        while inspect(name, "State.Health.Status") != "healthy":
+            assert inspect(name, "State.Running"), docker_logs(name)
+            assert time.monotonic() < deadline, docker_logs(name)
+            time.sleep(1)
+        yield name
+    finally:
+        docker("rm", "--force", name)
+
+
+def docker_logs(name):
+    return subprocess.run(
+        ["docker", "logs", name], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+    ).stdout
+
+
+def test_plain_docker_run_serves_the_openai_client_and_stops_cleanly(hardened_server):
+    client = openai.OpenAI(base_url=f"http://{docker('port', hardened_server, '8000')}/v1", api_key="none")
+    question = {
+        "model": "/model",
+        "messages": [{"role": "user", "content": "What is the capital of France?"}],
+    }
+    answer = client.chat.completions.create(**question, temperature=0, max_tokens=16)
+    assert "Paris" in answer.choices[0].message.content
+    chunks = client.chat.completions.create(**question, temperature=0, max_tokens=16, stream=True)
+    assert "Paris" in "".join(chunk.choices[0].delta.content or "" for chunk in chunks)
+
+    assert 1 < float(re.search(r"KV cache: ([\d.]+) GiB", docker_logs(hardened_server))[1]) <= 1.5
+    assert docker("exec", hardened_server, "cat", "/proc/1/comm") == "tini"
+    docker("stop", hardened_server)
+    assert inspect(hardened_server, "State.ExitCode") == 0

@@ -1,0 +1,195 @@
+"""Real uv and real rattler, against a mirror on loopback."""
+
+import json
+import os
+from pathlib import Path
+
+import pytest
+
+from support.mirror import PASSWORD, Mirror, vllm_release, wheel
+from vllm_kiln.downloads.package_sources import PackageSources
+from vllm_kiln.downloads.store import stored_path
+from vllm_kiln.errors import BuildError
+from vllm_kiln.locking.lock_file import read_lock
+from vllm_kiln.progress import Progress
+from vllm_kiln.site.settings import activate_site
+
+PARENT = """
+    base.conda = ["python", "pytorch"]
+    vllm.version = "0.32.0"
+    python = { protected = ["torch"], exclude = ["triton"], forbidden = ["nvidia-*"] }
+"""
+
+
+@pytest.fixture
+def mirror(tmp_path, images):
+    mirror = Mirror(tmp_path)
+    mirror.publish_conda("python", "3.12.0")
+    mirror.publish_conda("micromamba", "2.0.0")
+    mirror.publish_conda("pytorch", "2.13.0", holds="torch")
+    mirror.publish(wheel("uv", "0.13.0"))
+    mirror.publish(wheel("torch", "2.13.0", ["nvidia-cublas"]))
+    mirror.publish(wheel("torch", "2.14.0"))
+    mirror.publish(wheel("nvidia-cublas", "1"))
+    mirror.publish(wheel("web", "1.0", ["torch", "triton"]))
+    mirror.publish(vllm_release("0.32.0", ["web"]), uploaded="2026-02-01")
+    site = f'ca_bundle = "{mirror.ca}"\n[mirrors]\npython = "{mirror.index}"\nconda = "{mirror.channel}"\n'
+    Path(os.environ["KILN_CONFIG"]).write_text(site)
+    images.add("parent", PARENT)
+    yield mirror
+    mirror.close()
+
+
+@pytest.fixture
+def lock(kiln, images, mirror):
+    def run(device="parent", *options, expect=0):
+        outcome = kiln("lock", "--images", images, "--device", device, "--platform", "amd64", *options)
+        assert outcome.code == expect, outcome.err
+        assert PASSWORD not in outcome.out + outcome.err
+        return outcome.err
+
+    return run
+
+
+def locked(images, device="parent"):
+    return {file.name: file.version for file in read_lock(images.path / device / "linux-amd64.lock").python}
+
+
+def child(images, *packages, files=None):
+    return images.add("child", f'extends = "parent"\npython.packages = {json.dumps(packages)}', files)
+
+
+def test_lock_leaves_out_what_conda_holds_and_what_is_excluded(lock, images, mirror):
+    lock()
+    assert locked(images) == {"web": "1.0"}
+    assert mirror.host not in (images.path / "parent/linux-amd64.lock").read_text()
+
+
+def test_password_reaches_no_file(lock, images):
+    lock()
+    files = [path for root in (images.path, Path(os.environ["KILN_CACHE_DIR"])) for path in root.rglob("*")]
+    assert len(files) > 10
+    assert [path for path in files if path.is_file() and PASSWORD.encode() in path.read_bytes()] == []
+
+
+def test_newer_dependency_does_not_move_the_lock_until_asked(lock, images, mirror):
+    lock()
+    mirror.publish(wheel("web", "2.0"))
+    mirror.publish(wheel("extra", "1.0"))
+    child(images, "extra")
+    lock("child")
+    assert locked(images, "child") == {"web": "1.0", "extra": "1.0"}
+    assert "web 1.0 -> 2.0" in lock("child", "--upgrade-package", "Web")
+    assert locked(images) == {"web": "1.0"}
+
+
+def test_releases_long_after_vllm_are_passed_over_unless_the_user_asks_for_them(lock, images, mirror):
+    mirror.publish(wheel("web", "2.0"), uploaded="2026-06-01")
+    mirror.publish(wheel("extra", "1.0"))
+    mirror.publish(wheel("extra", "5.0"), uploaded="2026-06-01")
+    child(images, "extra")
+    lock("child")
+    assert locked(images, "child") == {"web": "1.0", "extra": "5.0"}
+
+
+def test_mirror_without_dates_works(lock, images, mirror):
+    mirror.publish(wheel("web", "1.0"), uploaded=None)
+    lock()
+    assert locked(images) == {"web": "1.0"}
+
+
+def test_device_that_changes_no_package_uses_its_parents_lock(lock, images):
+    lock()
+    folder = images.add("child", 'extends = "parent"\nenv.TZ = "UTC"')
+    lock("child", "--check")
+    assert os.listdir(folder) == ["device.toml"]
+
+
+def test_stale_lock_fails_the_check_and_a_build_in_ci(lock, images, kiln):
+    lock()
+    folder = child(images, "extra")
+    assert "changed: packages" in lock("child", "--check", expect=2)
+    build = ("--images", images, "--device", "child", "--platform", "amd64", "--dry-run")
+    assert kiln(*build).code == 0
+    os.environ["CI"] = "true"
+    assert (kiln(*build).code, kiln(*build, "--no-locked").code) == (2, 0)
+    assert os.listdir(folder) == ["device.toml"]
+
+
+def test_local_wheel_is_locked_with_its_needs_and_a_rebuilt_one_is_noticed(lock, images, mirror):
+    mirror.publish(wheel("extra", "1.0"))
+    name, content = wheel("ours", "0.1+site", ["extra"])
+    folder = child(images, f"./wheels/{name}", files={f"wheels/{name}": content})
+    lock("child")
+    assert locked(images, "child") == {"web": "1.0", "extra": "1.0", "ours": "0.1+site"}
+    (folder / "wheels" / name).write_bytes(wheel("ours", "0.1+site")[1])
+    assert "local wheels" in lock("child", "--check", expect=2)
+
+
+@pytest.mark.parametrize(
+    ("needs", "named"), [("torch>=2.14", "torch>=2.14"), ("nvidia-cublas", "nvidia-cublas")]
+)
+def test_wrong_build_fails_naming_who_asked(lock, images, mirror, needs, named):
+    mirror.publish(wheel("greedy", "1.0", [needs]))
+    folder = child(images, "greedy")
+    message = lock("child", expect=4)
+    assert "greedy" in message
+    assert named in message
+    assert os.listdir(folder) == ["device.toml"]
+
+
+def test_best_fitting_wheel_is_chosen(lock, images, mirror):
+    for tag in (
+        "cp311-cp311-manylinux_2_28_x86_64",
+        "cp312-cp312-manylinux_2_28_x86_64",
+        "cp312-cp312-win_amd64",
+    ):
+        mirror.publish(wheel("web", "1.0", tag=tag))
+    lock()
+    assert "cp312-cp312-manylinux_2_28_x86_64" in (images.path / "parent/linux-amd64.lock").read_text()
+
+
+def test_unknown_package_and_version_are_usage_errors(lock, images):
+    child(images, "nonesuch")
+    assert "nonesuch" in lock("child", expect=2)
+    images.add("child", 'extends = "parent"\nvllm.version = "0.99"')
+    assert "nearest versions are 0.32.0" in lock("child", expect=2)
+
+
+def test_usual_settings_serve_as_well_as_kiln_toml(lock, images, mirror):
+    Path(os.environ["KILN_CONFIG"]).write_text("")
+    del os.environ["PIP_CONFIG_FILE"]
+    (Path.home() / ".config/pip").mkdir(parents=True)
+    (Path.home() / ".config/pip/pip.conf").write_text(
+        f"[global]\nindex-url = {mirror.index}\ncert = {mirror.ca}\n"
+    )
+    (Path.home() / ".condarc").write_text(f"channel_alias: {mirror.channel}\n")
+    lock()
+    assert locked(images) == {"web": "1.0"}
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "remedy"),
+    [("ca_bundle", "# ca_bundle", "ca_bundle"), (PASSWORD, "mistyped-word", "password")],
+)
+def test_untrusted_or_refusing_mirror_says_what_to_supply(lock, old, new, remedy):
+    site = Path(os.environ["KILN_CONFIG"])
+    site.write_text(site.read_text().replace(old, new))
+    assert remedy in lock(expect=3)
+
+
+def test_damaged_download_is_refused_and_not_kept(lock, images, mirror):
+    lock()
+    (web,) = read_lock(images.path / "parent/linux-amd64.lock").python
+    mirror.damaged.add(web.file)
+    with pytest.raises(BuildError, match="is locked"):
+        PackageSources(activate_site()).fetch([web], Progress())
+    assert not stored_path(web.sha256).exists()
+
+
+@pytest.mark.parametrize(("text", "remedy"), [("<<<<<<< HEAD", "Restore it"), ('{"format": 2}', "Upgrade")])
+def test_unreadable_lock_is_explained_and_left_alone(lock, images, text, remedy):
+    path = images.path / "parent/linux-amd64.lock"
+    path.write_text(text)
+    assert remedy in lock(expect=2)
+    assert path.read_text() == text

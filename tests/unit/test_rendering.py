@@ -1,0 +1,107 @@
+import json
+import os
+import re
+
+import pytest
+
+from support.devices import CHECKOUT
+from support.mirror import PASSWORD
+from vllm_kiln.devices.catalog import Catalog
+from vllm_kiln.locking.device_locks import lock_state
+from vllm_kiln.platforms import parse_platform
+from vllm_kiln.rendering.plan import plan_image
+
+AMD64 = parse_platform("amd64")
+
+
+def instructions(dockerfile):
+    lines = dockerfile.replace("\\\n", " ").splitlines()
+    return [line.split() for line in lines if line.strip() and not line.startswith("#")]
+
+
+@pytest.mark.parametrize("name", Catalog().names())
+def test_dockerfile_is_the_golden_one(name):
+    """UPDATE_GOLDEN=1 rewrites them."""
+    golden = CHECKOUT / "tests/golden" / f"{name}.Dockerfile"
+    rendered = plan_image(Catalog().load(name), AMD64).dockerfile
+    if os.environ.get("UPDATE_GOLDEN"):
+        golden.write_text(rendered)
+    assert rendered == golden.read_text()
+
+
+@pytest.mark.parametrize("name", Catalog().names())
+def test_built_in_device_is_short_and_its_lock_is_fresh(name):
+    device = Catalog().load(name)
+    assert len(device.file.read_text().splitlines()) <= 40
+    assert lock_state(device, AMD64).is_fresh
+
+
+@pytest.mark.parametrize(
+    "value", ['say "hi"', "$HOME ${X}", "ends\\", "pkg>=1", "{{ 7*7 }}", "# === vllm ===", "<<EOF"]
+)
+def test_values_add_no_instruction(images, value):
+    def keywords(text):
+        quoted = json.dumps(text)
+        images.add(
+            "mine", f'extends = "cpu"\ndescription = {quoted}\nenv.A = {quoted}\nvllm.build_env.B = {quoted}'
+        )
+        plan = plan_image(images.load("mine"), AMD64)
+        return [words[0] for words in instructions(plan.dockerfile)], [layer.name for layer in plan.layers]
+
+    assert keywords(value) == keywords("plain")
+
+
+def test_description_of_several_lines_becomes_one(images):
+    images.add("mine", 'extends = "cpu"\ndescription = """one\nRUN two"""')
+    assert 'description="one RUN two"' in plan_image(images.load("mine"), AMD64).dockerfile
+
+
+def test_context_is_whole_and_holds_no_setting_or_local_path(kiln, images, tmp_path):
+    os.environ["PIP_INDEX_URL"] = f"https://me:{PASSWORD}@127.0.0.1:9/simple"
+    images.add("mine", 'extends = "cpu"\npython.packages = ["orjson>=3"]')
+    outcome = kiln("render", "--images", images, "--device", "mine", "--out", tmp_path / "out")
+    assert outcome.code == 0
+    assert "will resolve the difference" in outcome.err
+    context = tmp_path / "out/mine"
+    copies = [words for words in instructions((context / "Dockerfile").read_text()) if words[0] == "COPY"]
+    sources = [source for words in copies if not words[1].startswith("--from") for source in words[1:-1]]
+    assert sources
+    assert [source for source in sources if not (context / source).exists()] == []
+    everything = b"".join(path.read_bytes() for path in context.rglob("*") if path.is_file())
+    assert b"orjson>=3" in everything
+    assert not re.search(f"{PASSWORD}|127.0.0.1:9|{tmp_path}|{CHECKOUT}/".encode(), everything)
+
+
+def test_render_replaces_only_its_own_files(kiln, tmp_path):
+    render = ("render", "--device", "cpu", "--out", tmp_path)
+    assert kiln(*render).code == 0
+    (tmp_path / "cpu/notes.txt").write_text("mine")
+    assert kiln(*render).code == 0
+    assert (tmp_path / "cpu/notes.txt").read_text() == "mine"
+    (tmp_path / "cpu/.rendered-files").unlink()
+    (tmp_path / "cpu/Dockerfile").write_text("by hand")
+    assert kiln(*render).code == 2
+    assert (tmp_path / "cpu/Dockerfile").read_text() == "by hand"
+
+
+def test_own_template_fills_a_block(images):
+    template = "{% block after_vllm %}\nRUN echo {{ spec.description | shell_word }}\n{% endblock %}"
+    images.add("mine", 'extends = "cpu"\ndescription = "a; b"\ntemplate = "x.j2"', {"x.j2": template})
+    layers = {layer.name: layer.text for layer in plan_image(images.load("mine"), AMD64).layers}
+    assert "\nRUN echo 'a; b'\n" in layers["vllm"]
+
+
+@pytest.mark.parametrize(
+    ("template", "expected"),
+    [
+        ("{% block after_vlm %}{% endblock %}", "no block 'after_vlm'"),
+        ("{% block after_vllm %}{{ nothing }}{% endblock %}", "'nothing' is undefined"),
+        ("{% block after_vllm %}{{ spec.__class__.__mro__ }}{% endblock %}", "unsafe"),
+        ("\n{% block %}", "line 2"),
+    ],
+)
+def test_bad_template_is_explained(kiln, images, template, expected):
+    images.add("mine", 'extends = "cpu"\ntemplate = "x.j2"', {"x.j2": template})
+    outcome = kiln("--images", images, "--device", "mine", "--dry-run")
+    assert outcome.code == 2
+    assert expected in outcome.err

@@ -1,0 +1,192 @@
+"""Build a plan layer by layer. Each layer is tagged by a hash of its inputs, so unchanged ones build nothing."""
+
+from __future__ import annotations
+
+import json
+import re
+import shutil
+import tempfile
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import datetime, timezone
+from functools import cached_property
+from pathlib import Path
+
+import docker
+from filelock import FileLock
+
+from vllm_kiln import __version__
+from vllm_kiln.engine.builders import Builder, BuildJob, choose_builder
+from vllm_kiln.engine.client import DISK_REMEDY, Image, find_image
+from vllm_kiln.engine.os_image import ensure_os_image
+from vllm_kiln.errors import BuildError, KilnError, UnavailableError, last_lines
+from vllm_kiln.files import value_sha256, write_atomically
+from vllm_kiln.locking.lock_file import Lock
+from vllm_kiln.paths import INSTALLED, cache_folder
+from vllm_kiln.processes import run_captured
+from vllm_kiln.progress import Progress, StepLog
+from vllm_kiln.rendering.context import Content, content_sha256, write_tar
+from vllm_kiln.rendering.download_layout import Download, download_layout
+from vllm_kiln.rendering.plan import Layer, Plan
+from vllm_kiln.site.settings import Site
+
+_BENEATH = "the layer beneath"
+# BuildKit closes a failure with a frame that repeats it; the step's own words come before.
+_BUILDKIT_CLOSING = re.compile(r"^#\d+ ERROR.*", re.MULTILINE | re.DOTALL)
+
+
+@dataclass(frozen=True)
+class ImageBuild:
+    plan: Plan
+    lock: Lock
+    client: docker.DockerClient
+    site: Site
+    progress: Progress
+    engine: str = "auto"
+    no_cache: bool = False
+
+    @cached_property
+    def _builder(self) -> Builder:
+        return choose_builder(self.client, self.engine)
+
+    def run(self) -> Image:
+        plan = self.plan
+        root = ensure_os_image(
+            self.client, plan.device.spec.base.os_image, plan.platform, self.site, self.progress
+        )
+        image, stage, reused = root, "", []
+        for layer in plan.layers:
+            is_last = layer is plan.layers[-1]
+            downloads = {
+                n: d for n, d in download_layout(self.lock).items() if n.startswith(f"{layer.name}/")
+            }
+            inputs = _inputs(layer, image, downloads) | ({"the lock": self.lock.digest} if is_last else {})
+            key = value_sha256(inputs)[:12]
+            tag = f"vllm-kiln/layer:{layer.name}-{key}"
+            if is_last:
+                tag = f"vllm-kiln/{plan.device.name}:{plan.device.spec.vllm.version.replace('+', '-')}-{key}"
+            with FileLock(cache_folder("guards") / key):
+                built = None if self.no_cache else find_image(self.client, tag)
+                changes = self._changes(layer, inputs)
+                if built:
+                    reused.append(layer.name)
+                else:
+                    labels = {"io.vllm-kiln.layer": layer.name, **(self._provenance(root) if is_last else {})}
+                    built = self._build(layer, tag, _Beneath(image, stage), downloads, labels, changes)
+                write_atomically(self._inputs_path(layer), json.dumps(inputs))
+            image, stage = built, layer.name
+        if reused:
+            self.progress.note(f"Unchanged layers of {plan.device.name}: {', '.join(reused)}")
+        return image
+
+    def _build(
+        self,
+        layer: Layer,
+        tag: str,
+        beneath: _Beneath,
+        downloads: Mapping[str, Download],
+        labels: Mapping[str, str],
+        changes: str,
+    ) -> Image:
+        section = layer.text_with_mounts if self._builder.has_mounts else layer.text
+        files: dict[str, Content] = {
+            "Dockerfile": _dockerfile(section, beneath, bool(downloads)),
+            **layer.files,
+        }
+        files.update(
+            {f"downloads/{name}": content for name, content in self._fetch(layer, downloads).items()}
+        )
+        log = StepLog(self.plan.device.name, layer.name, self.progress)
+        title = f"Build the {layer.name} layer with {self._builder.name}{changes}"
+        with (
+            self.progress.step(title, "build"),
+            tempfile.TemporaryFile(dir=cache_folder("scratch")) as context,
+        ):
+            write_tar(files, context)
+            context.seek(0)
+            network = self.site.build_network if layer.needs_network else "none"
+            job = BuildJob(context, tag, str(self.plan.platform), network, labels, self.no_cache)
+            if self._builder.build(job, log) and (image := find_image(self.client, tag)):
+                return image
+            raise _failure(layer, beneath.image, log)
+
+    def _fetch(self, layer: Layer, downloads: Mapping[str, Download]) -> Mapping[str, Content]:
+        if not downloads:
+            return {}
+        from vllm_kiln.downloads.layer_downloads import fetch_downloads
+        from vllm_kiln.downloads.package_sources import PackageSources
+
+        with self.progress.step(f"Fetch the {layer.name} layer's packages", "download"):
+            return fetch_downloads(downloads, PackageSources(self.site), self.progress)
+
+    def _provenance(self, root: Image) -> dict[str, str]:
+        """Labels that describe this build. They are no input of it, or no image would ever be reused."""
+        labels = {
+            "io.vllm-kiln.lock": self.lock.digest,
+            "io.vllm-kiln.version": __version__,
+            "org.opencontainers.image.created": datetime.now(timezone.utc).strftime("%Y-%m-%dT%H:%M:%SZ"),
+            "org.opencontainers.image.base.name": root.reference
+            if not root.repo_digests
+            else self.plan.device.spec.base.os_image,
+            "org.opencontainers.image.base.digest": root.repo_digests[0].partition("@")[2]
+            if root.repo_digests
+            else root.id,
+        }
+        if shutil.which("git"):
+            describe = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
+            exit_code, commit = run_captured(describe, folder=self.plan.device.file.parent)
+            if exit_code == 0 and not (self.plan.device.built_in and INSTALLED):
+                labels["org.opencontainers.image.revision"] = commit.strip()
+        return labels
+
+    def _inputs_path(self, layer: Layer) -> Path:
+        return (
+            cache_folder("inputs", self.plan.device.name)
+            / f"{self.plan.platform.architecture}-{layer.name}.json"
+        )
+
+    def _changes(self, layer: Layer, inputs: Mapping[str, str]) -> str:
+        """Say which inputs differ from those of this device's last build."""
+        earlier = inputs
+        with suppress(OSError, ValueError):
+            earlier = json.loads(self._inputs_path(layer).read_text())
+        changed = sorted({name.rpartition("/")[2] for name, _ in inputs.items() ^ earlier.items()})
+        more = f" and {len(changed) - 4} more" if len(changed) > 4 else ""
+        return f" (changed: {', '.join(changed[:4])}{more})" if changed else ""
+
+
+@dataclass(frozen=True)
+class _Beneath:
+    image: Image
+    stage: str
+    """Its name in the Dockerfile; empty for the image that the first layer starts from."""
+
+
+def _inputs(layer: Layer, beneath: Image, downloads: Mapping[str, Download]) -> dict[str, str]:
+    return {
+        _BENEATH: beneath.id,
+        "its Dockerfile section": value_sha256(layer.text),
+        **{name: content_sha256(content) for name, content in layer.files.items()},
+        **{f"downloads/{name}": value_sha256(download.identity) for name, download in downloads.items()},
+    }
+
+
+def _dockerfile(section: str, beneath: _Beneath, has_downloads: bool) -> bytes:
+    """A layer's section as rendered, under stand-ins for the stages that it refers to."""
+    reference = beneath.image.reference
+    head = f"FROM {reference} AS {beneath.stage}\n" if beneath.stage else f"ARG OS_IMAGE={reference}\n"
+    downloads = "FROM scratch AS downloads\nCOPY downloads /downloads\n" if has_downloads else ""
+    return (head + downloads + section).encode()
+
+
+def _failure(layer: Layer, beneath: Image, log: StepLog) -> KilnError:
+    output = log.text()
+    own_words = re.sub(
+        r"^#\d+ [\d.]+ ", "", _BUILDKIT_CLOSING.sub(lambda e: e[0].split("\n")[0], output), flags=re.MULTILINE
+    )
+    problem = f"The {layer.name} layer failed:\n{last_lines(own_words)}"
+    if "no space left" in output.lower():
+        return UnavailableError(problem, f"{DISK_REMEDY}\nLog: {log.path}")
+    shell = f"docker run --rm -it --user 0 --entrypoint sh {beneath.reference}"
+    return BuildError(problem, f"Log: {log.path}\nA shell at the last good layer: {shell}")

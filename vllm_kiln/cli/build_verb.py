@@ -1,0 +1,73 @@
+from __future__ import annotations
+
+import argparse
+
+import docker
+
+from vllm_kiln.building import ImageBuild
+from vllm_kiln.cli import outcomes
+from vllm_kiln.cli.main import explained, print_error
+from vllm_kiln.cli.planning import is_locked, selected_plans
+from vllm_kiln.cli.terminal import Terminal
+from vllm_kiln.downloads.models import fetch_model
+from vllm_kiln.engine.builders import choose_builder
+from vllm_kiln.engine.client import connect
+from vllm_kiln.errors import UsageError
+from vllm_kiln.evidence import ImageEvidence, not_built
+from vllm_kiln.locking.device_locks import current_lock, lock_state, stale_lock_error
+from vllm_kiln.proving import prove
+from vllm_kiln.rendering.plan import Plan
+from vllm_kiln.site.settings import Site, activate_site
+
+
+def run(arguments: argparse.Namespace) -> int:
+    site = activate_site()
+    if arguments.no_smoke and arguments.require in ("cpu", "device"):
+        raise UsageError(f"--require {arguments.require} needs the smoke test.", "Drop it, or --no-smoke.")
+    plans = selected_plans(arguments, Terminal())
+    if arguments.dry_run:
+        for plan in plans:
+            _describe(plan, arguments)
+        return 0
+    client = connect()
+    if arguments.engine == "buildkit":
+        choose_builder(client, arguments.engine)
+    images, exit_codes = [], []
+    for plan in plans:
+        terminal = Terminal()
+        try:
+            evidence = _build_and_prove(plan, arguments, client, site, terminal)
+            exit_codes.append(outcomes.conclude(evidence, arguments, terminal.timings))
+        except Exception as error:  # One device's failure does not stop the others.
+            explanation = explained(error)
+            evidence = not_built(plan.device.name, explanation.problem.splitlines()[0])
+            exit_codes.append(print_error(explanation))
+        images.append(evidence)
+        outcomes.save_report(arguments, images)
+    return next((code for code in exit_codes if code), 0)
+
+
+def _build_and_prove(
+    plan: Plan, arguments: argparse.Namespace, client: docker.DockerClient, site: Site, terminal: Terminal
+) -> ImageEvidence:
+    options = outcomes.smoke_options(arguments, reuse=not arguments.no_cache)
+    lock = current_lock(plan.device, plan.platform, site, terminal, locked=is_locked(arguments))
+    if not arguments.no_smoke:  # A mistyped model should not cost a build.
+        fetch_model(options.model or plan.device.spec.smoke.model, terminal)
+    image = ImageBuild(plan, lock, client, site, terminal, arguments.engine, arguments.no_cache).run()
+    evidence = prove(client, image, None if arguments.no_smoke else options, terminal)
+    if evidence.evidence != "none":
+        client.api.tag(image.id, f"vllm-kiln/{plan.device.name}", "latest")
+    return evidence
+
+
+def _describe(plan: Plan, arguments: argparse.Namespace) -> None:
+    spec, state = plan.device.spec, lock_state(plan.device, plan.platform)
+    if not state.is_fresh and is_locked(arguments):
+        raise stale_lock_error(plan.device, state)
+    print(f"{plan.device.name}: would build vLLM {spec.vllm.version} for {plan.platform}")
+    print(f"  Layers  {', '.join(layer.name for layer in plan.layers)}")
+    print(f"  Lock    {state.path if state.is_fresh else f'{state.staleness}; it would be refreshed'}")
+    print(
+        f"  Checks  the audit{'' if arguments.no_smoke else f', and smoke with {arguments.model or spec.smoke.model}'}"
+    )

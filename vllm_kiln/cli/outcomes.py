@@ -1,0 +1,74 @@
+"""What `build` and `smoke` share: their options, verdict, summary and report."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import shlex
+from collections import Counter
+from collections.abc import Mapping
+
+from vllm_kiln.cli.main import print_error
+from vllm_kiln.cli.terminal import duration, printable
+from vllm_kiln.errors import SmokeError, UsageError
+from vllm_kiln.evidence import LEVELS, ImageEvidence, Report, write_report
+from vllm_kiln.proving import failure
+from vllm_kiln.smoke.options import SmokeOptions
+
+_MEANINGS = {
+    "none": "a check failed or did not run",
+    "static": "the audit passed; nothing was served",
+    "cpu": "this image served correct answers over HTTP, computing on the CPU",
+    "device": "this image served correct answers over HTTP on its accelerator",
+}
+
+
+def smoke_options(arguments: argparse.Namespace, *, reuse: bool) -> SmokeOptions:
+    if arguments.report and arguments.report.is_dir():
+        raise UsageError(f"--report {arguments.report} is a folder.", "Give the name of a file.")
+    return SmokeOptions(arguments.model, arguments.timeout, arguments.keep, arguments.vllm_arguments, reuse)
+
+
+def conclude(evidence: ImageEvidence, arguments: argparse.Namespace, timings: Mapping[str, float]) -> int:
+    """Print the summary and any failure, and return the exit code."""
+    print(_summary(evidence, arguments.model, timings), flush=True)
+    error = failure(evidence)
+    if not error and arguments.require and LEVELS.index(evidence.evidence) < LEVELS.index(arguments.require):
+        error = SmokeError(
+            f"{evidence.image} reached `{evidence.evidence}` evidence, but `{arguments.require}` is required.",
+            "`cpu` needs the smoke test. `device` needs an accelerator's image, tested on a machine with that card.",
+        )
+    return print_error(error) if error else 0
+
+
+def save_report(arguments: argparse.Namespace, images: list[ImageEvidence]) -> None:
+    if arguments.report:
+        write_report(arguments.report, Report(images=images))
+
+
+def _summary(evidence: ImageEvidence, model: str, timings: Mapping[str, float]) -> str:
+    counts = Counter(check.status for check in evidence.checks)
+    rows = {
+        "Image": evidence.image,
+        "Size": f"{evidence.size / 1e9:.2f} GB",
+        "Evidence": f"{evidence.evidence}: {_MEANINGS[evidence.evidence]}",
+        "Checks": ", ".join(f"{count} {status}" for status, count in counts.items())
+        + (f" (reused from {evidence.time:%Y-%m-%d %H:%M} UTC)" if evidence.reused else ""),
+        "Model": f"{evidence.model} in {evidence.dtype}" if evidence.dtype else evidence.model,
+        "Asked": evidence.answer.prompt if evidence.answer else "",
+        "Answer": evidence.answer.text if evidence.answer else "",
+        "Time": ", ".join(f"{phase} {duration(seconds)}" for phase, seconds in timings.items())
+        or "nothing to do",
+        "Serve it": _serve_command(evidence, model) if evidence.evidence != "none" else "",
+    }
+    lines = [f"  {name:<9} {' '.join(printable(value).split())}" for name, value in rows.items() if value]
+    return "\n".join(["", evidence.device, *lines])
+
+
+def _serve_command(evidence: ImageEvidence, model: str) -> str:
+    mounts, name = [], evidence.model or "MODEL"
+    if model and os.path.isdir(os.path.expanduser(model)):
+        mounts, name = ["-v", f"{os.path.abspath(os.path.expanduser(model))}:/model:ro"], "/model"
+    elif name.startswith("modelscope://"):
+        mounts, name = ["-v", "MODEL_FOLDER:/model:ro"], "/model"
+    return shlex.join(["docker", "run", "--rm", "-p", "127.0.0.1:8000:8000", *mounts, evidence.image, name])

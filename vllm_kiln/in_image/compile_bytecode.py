@@ -1,0 +1,54 @@
+"""Compile Python files, so that a read-only image starts as fast as a warm one.
+
+The bytecode is checked by hash, not by time: it is the same from any builder, and an edited source still wins.
+"""
+
+from __future__ import annotations
+
+import compileall
+import os
+import sys
+import warnings
+from collections.abc import Iterable
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from py_compile import PycInvalidationMode
+
+_MEMORY_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+
+def available_memory(root: Path = Path("/")) -> int:
+    fields = dict(line.split(":") for line in (root / "proc/meminfo").read_text().splitlines())
+    limits = [path.read_text().strip() for name in _MEMORY_LIMITS if (path := root / name[1:]).exists()]
+    return min(
+        int(fields["MemAvailable"].split()[0]) * 1024,
+        *(int(limit) for limit in limits if limit.isdigit()),
+        1 << 62,
+    )
+
+
+def job_count(bytes_per_job: int, cores: int, memory: int) -> int:
+    return max(1, min(cores, memory // bytes_per_job))
+
+
+def jobs_here(bytes_per_job: int) -> int:
+    return job_count(bytes_per_job, len(os.sched_getaffinity(0)), available_memory())
+
+
+def _compile(path: str) -> None:
+    # Packages ship templates and files for other Pythons; one that does not compile is never imported.
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        compileall.compile_file(path, force=True, quiet=2, invalidation_mode=PycInvalidationMode.CHECKED_HASH)
+
+
+def compile_files(paths: Iterable[str]) -> None:
+    sources = sorted(path for path in paths if path.endswith(".py"))
+    print(f"Compiling {len(sources)} Python files", flush=True)
+    with ProcessPoolExecutor(jobs_here(300_000_000)) as pool:
+        list(pool.map(_compile, sources, chunksize=64))
+
+
+if __name__ == "__main__":
+    walked = (entry for root in sys.argv[1:] for entry in os.walk(os.path.abspath(root)))
+    compile_files(os.path.join(folder, name) for folder, _, names in walked for name in names)

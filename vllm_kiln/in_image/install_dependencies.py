@@ -1,0 +1,13 @@
+"""Usage: install_dependencies.py PROTECTED_PATTERN..."""
+
+import json
+import sys
+
+from installing import DOWNLOADS, HOME, finish, install, scratch_folder
+from record_protected import record_protected
+
+if __name__ == "__main__":
+    record_protected(sys.argv[1:], HOME / "protected.json")
+    with scratch_folder() as scratch:
+        install(sorted(DOWNLOADS.glob("packages/*")), scratch)
+    finish("dependencies", json.loads((DOWNLOADS / "installed.json").read_text())["packages"])

@@ -1,0 +1,60 @@
+"""Install downloaded files into this Python. They were checked against the lock when they were fetched."""
+
+from __future__ import annotations
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Mapping, Sequence
+from importlib import invalidate_caches, metadata
+from pathlib import Path
+
+from compile_bytecode import available_memory, compile_files, jobs_here
+
+DOWNLOADS = Path("/inputs/downloads")
+HOME = Path("/opt/kiln")
+# A compiler at work on vLLM's kernels takes about this much.
+_BYTES_PER_COMPILER = 3_000_000_000
+_UNPACKED_PER_PACKED_BYTE = 8
+
+
+def scratch_folder() -> tempfile.TemporaryDirectory[str]:
+    """/scratch is in memory where the builder has mounts, so it is used only when the files surely fit."""
+    packed = sum(path.stat().st_size for path in DOWNLOADS.rglob("*"))
+    fits = os.path.isdir("/scratch") and packed * _UNPACKED_PER_PACKED_BYTE < available_memory() / 2
+    return tempfile.TemporaryDirectory(dir="/scratch" if fits else None)
+
+
+def install(files: Sequence[Path], scratch: str, *options: str, **variables: str) -> None:
+    environment = {
+        "MAX_JOBS": str(jobs_here(_BYTES_PER_COMPILER)),
+        **os.environ,
+        **dict.fromkeys(("UV_CACHE_DIR", "TMPDIR", "HOME"), scratch),
+        **dict.fromkeys(("UV_NO_INSTALLER_METADATA", "PYTHONDONTWRITEBYTECODE"), "1"),
+        "UV_LINK_MODE": "copy" if scratch.startswith("/scratch") else "hardlink",
+        **variables,
+    }
+    command = [
+        str(DOWNLOADS / "uv"),
+        "pip",
+        "install",
+        f"--python={sys.executable}",
+        "--break-system-packages",
+    ]
+    command += ["--no-config", "--offline", "--no-index", "--no-deps", "--no-build-isolation", *options]
+    # Wheels go first, so that a source release finds its build tools among them.
+    for group in ([f for f in files if f.suffix == ".whl"], [f for f in files if f.suffix != ".whl"]):
+        if group and (exit_code := subprocess.call([*command, *map(str, group)], env=environment)):
+            sys.exit(exit_code)
+
+
+def finish(layer: str, packages: Mapping[str, str]) -> None:
+    """Compile what was installed, and note it for the audit."""
+    invalidate_caches()
+    Path(sys.prefix, ".lock").unlink(missing_ok=True)
+    files = (file for name in packages for file in metadata.files(name) or ())
+    compile_files(str(file.locate()) for file in files if ".." not in file.parts)
+    (HOME / "installed").mkdir(parents=True, exist_ok=True)
+    (HOME / "installed" / f"{layer}.json").write_text(json.dumps({"format": 1, "packages": packages}))

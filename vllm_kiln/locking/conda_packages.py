@@ -1,0 +1,114 @@
+"""Solve the base's conda packages, and read which Python distributions they hold."""
+
+from __future__ import annotations
+
+import asyncio
+import base64
+import re
+import tempfile
+from collections.abc import Collection, Sequence
+from pathlib import Path
+
+import rattler
+import requests
+from packaging.utils import canonicalize_name
+from rattler.exceptions import GatewayError, InvalidMatchSpecError, SolverError
+from rattler.networking import AddHeadersMiddleware
+
+from vllm_kiln.downloads import store
+from vllm_kiln.downloads.package_sources import PackageSources
+from vllm_kiln.errors import UnavailableError, UsageError
+from vllm_kiln.locking.lock_file import BaseContents, LockedFile
+from vllm_kiln.paths import cache_folder
+from vllm_kiln.platforms import Platform
+
+# Debian 12's, so that `base.os_image` may name it or anything newer.
+GLIBC = "2.36"
+_VIRTUAL_PACKAGES = {"__glibc": GLIBC, "__linux": "4.18", "__unix": "0"}
+_METADATA_FOLDER = re.compile(r"site-packages/([^/-]+)-([^/-]+?)(-py[\d.]+)?\.(dist|egg)-info(/|$)")
+
+
+def solve_conda(
+    specs: Sequence[str],
+    platform: Platform,
+    sources: PackageSources,
+    previous: Sequence[LockedFile] = (),
+    upgrade: Collection[str] = (),
+) -> list[LockedFile]:
+    """Return the packages in the order of installation, keeping the previous ones where they still fit."""
+    kept = {file.file.partition("/")[2] for file in previous if canonicalize_name(file.name) not in upgrade}
+    try:
+        records = asyncio.run(_solve(specs, platform, sources, [file.name for file in previous], kept))
+    except InvalidMatchSpecError as error:
+        raise UsageError(f"base.conda: {error}") from None
+    except (SolverError, GatewayError) as error:
+        _check_channel(sources)
+        raise UsageError(
+            f"base.conda cannot be solved for {platform}:\n{error}",
+            "Choose versions that the conda channel has for that platform.",
+        ) from None
+    return [
+        LockedFile(
+            name=record.name.normalized,
+            version=str(record.version),
+            file=f"{record.subdir}/{record.file_name}",
+            sha256=(record.sha256 or b"").hex(),
+        )
+        for record in records
+    ]
+
+
+async def _solve(
+    specs: Sequence[str], platform: Platform, sources: PackageSources, previous: list[str], kept: set[str]
+) -> list[rattler.RepoDataRecord]:
+    # The password travels as a header, because rattler writes the channel's address into its cache.
+    user, password = requests.utils.get_auth_from_url(sources.conda_channel)
+    login = {"Authorization": f"Basic {base64.b64encode(f'{user}:{password}'.encode()).decode()}"}
+    client = rattler.Client([AddHeadersMiddleware(lambda host, path: login if user else None)])
+    gateway = rattler.Gateway(cache_dir=cache_folder("conda-repodata"), client=client)
+    channels = [requests.utils.urldefragauth(sources.conda_channel)]
+    subdirs = [rattler.Subdir(platform.conda_subdir), rattler.Subdir("noarch")]
+    known = await gateway.query(channels, subdirs, previous, recursive=False) if kept else []
+    records = await rattler.solve(
+        channels,
+        specs,
+        gateway=gateway,
+        platforms=subdirs,
+        locked_packages=[record for group in known for record in group if record.file_name in kept],
+        virtual_packages=[
+            rattler.GenericVirtualPackage(
+                rattler.PackageName(name), rattler.Version(version), rattler.BuildString("0")
+            )
+            for name, version in _VIRTUAL_PACKAGES.items()
+        ],
+    )
+    by_name = {record.name.normalized: record for record in records}
+    return [
+        by_name[record.name.normalized] for record in rattler.PackageRecord.sort_topologically(list(records))
+    ]
+
+
+def _check_channel(sources: PackageSources) -> None:
+    """rattler words a dead channel like a missing package; a plain request tells them apart."""
+    address = f"{sources.conda_channel}/noarch/repodata.json"
+    try:
+        with sources.session.get(address, stream=True, timeout=store.TIMEOUT) as response:
+            response.raise_for_status()
+    except requests.RequestException as error:
+        unreachable: UnavailableError = store.unreachable(address, error)
+        raise unreachable from None
+
+
+def contents_of(packages: Sequence[LockedFile]) -> BaseContents:
+    """Conda's names are not PyPI's (`pytorch` holds `torch`), so read them from the downloaded files."""
+    distributions = {}
+    with tempfile.TemporaryDirectory(dir=cache_folder("scratch")) as folder:
+        for package in packages:
+            archive = Path(folder, Path(package.file).name)
+            archive.symlink_to(store.stored_path(package.sha256))
+            for entry in rattler.PathsJson.from_package_archive(archive).paths:
+                path = str(entry.relative_path)
+                if path.count("site-packages") == 1 and (found := _METADATA_FOLDER.search(path)):
+                    distributions[str(canonicalize_name(found[1]))] = found[2]
+    python = next(package.version for package in packages if package.name == "python")
+    return BaseContents(python=python, glibc=GLIBC, packages=dict(sorted(distributions.items())))

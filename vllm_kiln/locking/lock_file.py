@@ -1,0 +1,96 @@
+"""The lock's format: one JSON file per device and platform, with no addresses in it."""
+
+from __future__ import annotations
+
+import json
+import re
+from datetime import date
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from vllm_kiln.errors import UsageError
+from vllm_kiln.files import value_sha256, write_atomically
+
+
+class Frozen(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+
+class LockedFile(Frozen):
+    name: str
+    version: str
+    file: Annotated[str, Field(pattern=r"^([\w-]+/)?\w[\w.+!-]*$")]
+    """A conda package's file starts with its subdirectory, as in `noarch/`."""
+    sha256: Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
+
+
+class LockInputs(Frozen):
+    """All that decides a lock. Two devices with equal inputs can share one."""
+
+    platform: str
+    conda: list[str] = []
+    vllm_version: str
+    vllm_source: str
+    build_packages: list[str] = []
+    packages: list[str] = []
+    local_wheels: list[LockedFile] = []
+    exclude: list[str] = []
+    forbidden: list[str] = []
+    protected: list[str] = []
+    released_before: date | None = None
+
+    def differences(self, other: LockInputs) -> list[str]:
+        return [name for name in type(self).model_fields if getattr(self, name) != getattr(other, name)]
+
+
+class BaseContents(Frozen):
+    """What the base image already holds. Additions are resolved against it."""
+
+    python: str
+    glibc: str
+    packages: dict[str, str]
+
+
+class Lock(Frozen):
+    format: Literal[1] = 1
+    inputs: LockInputs
+    released_before: date | None = None
+    base: BaseContents
+    conda_installer: LockedFile | None = None
+    conda: list[LockedFile] = []
+    """In the order of installation."""
+    python_installer: LockedFile | None = None
+    python: list[LockedFile] = []
+    vllm_build: list[LockedFile] = []
+    vllm: LockedFile | None = None
+
+    @property
+    def digest(self) -> str:
+        return f"sha256:{value_sha256(self.model_dump(mode='json', exclude_defaults=True))}"
+
+
+def read_lock(path: Path) -> Lock:
+    try:
+        return Lock.model_validate_json(path.read_bytes().removeprefix(b"\xef\xbb\xbf"))
+    except ValidationError as error:
+        first = error.errors()[0]
+        if any(problem["loc"] == ("format",) for problem in error.errors()):
+            raise UsageError(f"{path} was written by a newer vllm-kiln.", "Upgrade vllm-kiln.") from None
+        raise UsageError(
+            f"{path} is not a valid lock: {'.'.join(map(str, first['loc'])) or 'the file'}: {first['msg']}.",
+            "Restore it from version control, or delete it to resolve every package again.",
+        ) from None
+
+
+def lock_text(lock: Lock) -> str:
+    """One line per file, so that a diff reads as a list of changed packages."""
+    text = json.dumps(
+        {"format": lock.format, **lock.model_dump(mode="json", exclude_defaults=True)}, indent=2
+    )
+    return re.sub(r'\{\s+"name":[^{}]*\}', lambda entry: json.dumps(json.loads(entry[0])), text) + "\n"
+
+
+def write_lock(path: Path, lock: Lock) -> None:
+    write_atomically(path, lock_text(lock))

@@ -1,0 +1,180 @@
+"""Ask uv which version of each Python package to add to a base."""
+
+from __future__ import annotations
+
+import os
+import re
+import sys
+import tempfile
+import zipfile
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from datetime import date
+from pathlib import Path
+from urllib.parse import unquote
+
+from packaging.utils import canonicalize_name
+from packaging.version import Version
+from uv import find_uv_bin
+
+from vllm_kiln.devices.consistency import matches_any
+from vllm_kiln.downloads import store
+from vllm_kiln.errors import BuildError, KilnError, UnavailableError, UsageError
+from vllm_kiln.locking.lock_file import BaseContents, LockedFile, LockInputs
+from vllm_kiln.paths import cache_folder
+from vllm_kiln.platforms import parse_platform
+from vllm_kiln.processes import run_captured
+from vllm_kiln.site.settings import Site
+
+_UV_GLIBC_MINORS = (17, 28, *range(31, 41))
+_NETWORK_FAULT = re.compile(
+    r"Failed to fetch|error sending request|Request failed|40[13] (Unauth|Forbid)|credentials"
+)
+
+
+@dataclass(frozen=True)
+class Question:
+    requirements: Mapping[str, Sequence[str]]
+    """Who asks -> what for. The asker's name appears in explanations."""
+    inputs: LockInputs
+    base: BaseContents
+    preferred: Mapping[str, str]
+    released_before: date | None
+    exempt_from_date: frozenset[str]
+    local_wheels: Sequence[LockedFile] = ()
+
+
+def resolve_versions(question: Question, site: Site) -> dict[str, str]:
+    """Return name -> version of all that the requirements need, including what the base holds."""
+    with tempfile.TemporaryDirectory(dir=cache_folder("scratch")) as name:
+        folder = Path(name)
+        command = _prepare(question, folder)
+        # Loosen only when needed: some mirrors publish no dates, and some packages no wheels.
+        attempts = [["--no-build"], []]
+        if question.released_before:
+            dated = [f"--exclude-newer={question.released_before}T00:00:00Z", "--no-build"]
+            attempts.insert(
+                0, dated + [f"--exclude-newer-package={name}=false" for name in question.exempt_from_date]
+            )
+        for options in attempts:
+            exit_code, output = run_captured(
+                [*command, *options], environment=_environment(site), folder=folder
+            )
+            if exit_code == 0:
+                return _read_answer((folder / "answer.txt").read_text(), question)
+            if _NETWORK_FAULT.search(output):
+                break
+        raise _explain(output.replace(f"{folder}/", ""), question)
+
+
+def _prepare(question: Question, folder: Path) -> list[str]:
+    inputs, base = question.inputs, question.base
+    protected = {
+        name: version for name, version in base.packages.items() if matches_any(name, inputs.protected)
+    }
+    # Metadata-only wheels fix each protected version, and hide the needs of the index's build (CUDA, for torch).
+    fixed = [
+        f"{name} @ {_metadata_wheel(folder, name, version, ()).as_uri()}"
+        for name, version in protected.items()
+    ]
+    asked = []
+    for asker, requirements in question.requirements.items():
+        version = inputs.vllm_version if asker == "vllm" else "0"
+        asked.append(f"{asker} @ {_metadata_wheel(folder, asker, version, requirements).as_uri()}")
+    for wheel in question.local_wheels:
+        (folder / wheel.file).symlink_to(store.stored_path(wheel.sha256))
+        asked.append(f"{wheel.name} @ {(folder / wheel.file).as_uri()}")
+    preferred = [
+        f"{name}=={version}" for name, version in question.preferred.items() if name not in protected
+    ]
+    for file, lines in {
+        "asked": asked,
+        "fixed": fixed,
+        "excluded": inputs.exclude,
+        "answer": preferred,
+    }.items():
+        (folder / f"{file}.txt").write_text("\n".join(lines) + "\n")
+    glibc = max(minor for minor in _UV_GLIBC_MINORS if minor <= max(Version(base.glibc).minor, 17))
+    return [
+        *(find_uv_bin(), "pip", "compile", "asked.txt", "--constraints=fixed.txt", "--excludes=excluded.txt"),
+        *("--output-file=answer.txt", "--annotation-style=line", "--no-header", "--quiet", "--color=never"),
+        *(
+            "--no-config",
+            "--no-python-downloads",
+            f"--python={sys.executable}",
+            f"--python-version={base.python}",
+        ),
+        f"--python-platform={parse_platform(inputs.platform).machine}-manylinux_2_{glibc}",
+    ]
+
+
+def _metadata_wheel(folder: Path, name: str, version: str, requirements: Sequence[str]) -> Path:
+    stem = f"{name.replace('-', '_')}-{Version(version)}"
+    lines = ["Metadata-Version: 2.1", f"Name: {name}", f"Version: {version}"]
+    path = folder / f"{stem}-py3-none-any.whl"
+    with zipfile.ZipFile(path, "w") as wheel:
+        lines += [f"Requires-Dist: {requirement}" for requirement in requirements]
+        wheel.writestr(f"{stem}.dist-info/METADATA", "\n".join(lines) + "\n")
+    return path
+
+
+def _environment(site: Site) -> dict[str, str]:
+    """Addresses go through the environment, where no other user's `ps` shows their passwords."""
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith("UV_")}
+    options = {
+        "UV_DEFAULT_INDEX": site.python_index,
+        "UV_INDEX": " ".join(site.extra_python_indexes),
+        "UV_FIND_LINKS": ",".join(site.find_links),
+        "UV_NO_INDEX": "1" if site.no_index else "",
+        "UV_INSECURE_HOST": " ".join(site.insecure_hosts),
+        "UV_HTTP_TIMEOUT": str(store.TIMEOUT[1]),
+        "UV_CACHE_DIR": str(cache_folder("uv")),
+        "UV_SYSTEM_CERTS": "1",
+    }
+    return {**inherited, **{name: value for name, value in options.items() if value}}
+
+
+def _read_answer(text: str, question: Question) -> dict[str, str]:
+    versions, askers = {}, {}
+    for line in text.splitlines():
+        if found := re.match(r"([\w.-]+)(?:==(\S+)| @ \S+/[^/-]+-([^/-]+)-[^/\s]+)\s*(?:# via (.*))?", line):
+            name = str(canonicalize_name(found[1]))
+            versions[name] = found[2] or unquote(found[3])
+            askers[name] = [
+                asker for asker in (found[4] or "").split(", ") if asker and not asker.startswith("-")
+            ]
+    intruders = [name for name in versions if matches_any(name, question.inputs.forbidden)]
+    if intruders:
+        raise BuildError(
+            "These packages may not enter this image (python.forbidden):\n"
+            + "\n".join(f"  {name}, asked for by {_who_asked(name, askers)}" for name in intruders),
+            "Remove the package that asks, or keep the unwanted ones out by listing them in python.exclude.",
+        )
+    return {name: version for name, version in versions.items() if name not in question.requirements}
+
+
+def _who_asked(name: str, askers: Mapping[str, list[str]]) -> str:
+    chain = [name]
+    while following := [asker for asker in askers.get(chain[-1], []) if asker not in chain]:
+        chain.append(following[0])
+    return " <- ".join(chain[1:]) or "python.packages"
+
+
+def _explain(output: str, question: Question) -> KilnError:
+    output = output.strip()
+    if _NETWORK_FAULT.search(output):
+        remedy = store.CERTIFICATE_REMEDY if "certificate" in output else store.NETWORK_REMEDY
+        return UnavailableError(f"The Python index cannot be read:\n{output}", remedy)
+    if re.search(r"not\s+found\s+in\s+the\s+(package|provided)", output):
+        return UsageError(
+            f"A package does not exist:\n{output}", "Check its spelling, and the site's indexes."
+        )
+    protected = ", ".join(
+        f"{name} {version}"
+        for name, version in question.base.packages.items()
+        if matches_any(name, question.inputs.protected)
+    )
+    return BuildError(
+        f"The Python packages do not fit together:\n{output}",
+        f"Choose a version of the package that asks which accepts the rest. Fixed by the base: {protected or 'none'}.",
+    )

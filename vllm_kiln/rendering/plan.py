@@ -1,0 +1,126 @@
+"""The plan of an image: its Dockerfile, and the files that each layer is made from."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from vllm_kiln import paths
+from vllm_kiln.devices.catalog import Device
+from vllm_kiln.devices.schema import Spec
+from vllm_kiln.devices.values import built_in_patches, conda_name, patch_id
+from vllm_kiln.files import source_files
+from vllm_kiln.platforms import Platform
+from vllm_kiln.rendering.context import Content
+from vllm_kiln.rendering.dockerfile import render_dockerfile, split_sections
+from vllm_kiln.rendering.plugin_wheel import plugin_wheel
+
+_PLUGIN_PACKAGE = paths.PLUGIN / "vllm_kiln_plugin"
+
+
+@dataclass(frozen=True)
+class Layer:
+    name: str
+    text: str
+    """Its section of the Dockerfile, which ends in a stage of the same name."""
+    text_with_mounts: str
+    """The same for BuildKit. It gives the same files, and writes each only once."""
+    files: Mapping[str, Content]
+    needs_network: bool
+    """Only the user's own instructions may; ours install what was downloaded beforehand."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    device: Device
+    platform: Platform
+    dockerfile: str
+    layers: tuple[Layer, ...]
+
+
+def plan_image(device: Device, platform: Platform) -> Plan:
+    plain, with_mounts = (
+        render_dockerfile({**_template_values(device), "mounts": mounts}, device.spec.template)
+        for mounts in (False, True)
+    )
+    files, mounting = _layer_files(device), split_sections(with_mounts)
+    layers = (
+        Layer(name, text, mounting[name], _under(name, files.get(name, {})), bool(device.spec.template))
+        for name, text in split_sections(plain).items()
+        if name != "downloads"
+    )
+    return Plan(device, platform, plain, tuple(layers))
+
+
+def _under(folder: str, files: Mapping[str, Content]) -> dict[str, Content]:
+    return {f"{folder}/{name}": content for name, content in files.items()}
+
+
+def patch_files(entry: str) -> list[Path]:
+    return [Path(entry)] if Path(entry).is_absolute() else built_in_patches()[entry]
+
+
+def _template_values(device: Device) -> dict[str, object]:
+    spec = device.spec
+    local_version = f"+{spec.vllm.local_version}" if spec.vllm.local_version else ""
+    has_tini = "tini" in map(conda_name, spec.base.conda)
+    return {
+        "device": device.name,
+        "spec": spec,
+        "build_variables": [f"{name}={value}" for name, value in spec.vllm.build_env.items()],
+        "vllm_version": spec.vllm.version + local_version,
+        "environment": {**({"KILN_PORTABLE": "1"} if spec.serve.portable else {}), **spec.env},
+        "entrypoint": [*(["tini", "--"] if has_tini else []), "python", "-m", "vllm_kiln_plugin.entrypoint"],
+    }
+
+
+def _scripts(*names: str) -> dict[str, Content]:
+    return {name: paths.IN_IMAGE_SCRIPTS / name for name in names}
+
+
+def _layer_files(device: Device) -> dict[str, dict[str, Content]]:
+    installing = _scripts("compile_bytecode.py", "installing.py", "stage_changes.py")
+    manifest = {"format": 1, "device": device.name, "spec": _without_local_paths(device.spec)}
+    return {
+        "base": _scripts("compile_bytecode.py", "install_conda.sh"),
+        "dependencies": installing | _scripts("install_dependencies.py", "record_protected.py"),
+        "vllm": installing | _scripts("install_vllm.py"),
+        "patches": _patch_layer_files(device),
+        "plugin": {
+            **_scripts("install_plugin.py"),
+            "device.json": _json(manifest),
+            "vllm_kiln_plugin.whl": plugin_wheel(),
+        },
+    }
+
+
+def _patch_layer_files(device: Device) -> dict[str, Content]:
+    """Only the applier goes here, so that an edit elsewhere in the plugin leaves this layer alone."""
+    files = _under("vllm_kiln_plugin/source_patches", source_files(_PLUGIN_PACKAGE / "source_patches"))
+    files["vllm_kiln_plugin/__init__.py"] = b""
+    patches = []
+    for entry in device.spec.vllm.patches:
+        diffs = _under("diffs", {path.name: path for path in patch_files(entry)})
+        files.update(diffs)
+        patches.append(
+            {"id": patch_id(entry), "files": list(diffs), "inherited": entry not in device.own_patches}
+        )
+    files["plan.json"] = _json(
+        {"format": 1, "versions": {"vllm": device.spec.vllm.version}, "patches": patches}
+    )
+    return files
+
+
+def _without_local_paths(spec: Spec) -> dict[str, Any]:
+    document = spec.model_dump(mode="json")
+    document["template"] = Path(spec.template).name
+    document["vllm"]["patches"] = [patch_id(entry) for entry in spec.vllm.patches]
+    document["python"]["packages"] = [Path(e).name if e.endswith(".whl") else e for e in spec.python.packages]
+    return document
+
+
+def _json(value: object) -> bytes:
+    return (json.dumps(value, indent=1) + "\n").encode()

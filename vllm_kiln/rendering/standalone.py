@@ -1,0 +1,47 @@
+"""Write a plan as a folder that plain `docker build` accepts."""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+
+from vllm_kiln import paths
+from vllm_kiln.errors import UsageError
+from vllm_kiln.files import source_files
+from vllm_kiln.locking.device_locks import LockState, local_files
+from vllm_kiln.rendering.context import Content, write_folder
+from vllm_kiln.rendering.plan import Plan
+
+_LISTING = ".rendered-files"
+
+
+def standalone_context(plan: Plan, state: LockState) -> dict[str, Content]:
+    request = {
+        "inputs": state.inputs.model_dump(mode="json"),
+        "lock": state.lock.model_dump(mode="json") if state.lock else None,
+    }
+    downloader = {
+        name: path for name, path in source_files(paths.PACKAGE).items() if not name.startswith("data/")
+    }
+    return {
+        "Dockerfile": plan.dockerfile.encode(),
+        "downloader/request.json": json.dumps(request, indent=1).encode(),
+        "downloader/requirements.txt": paths.REQUIREMENTS,
+        **{f"downloader/vllm_kiln/{name}": path for name, path in downloader.items()},
+        **{f"downloader/local/{path.name}": path for path in local_files(plan.device)},
+        **{name: content for layer in plan.layers for name, content in layer.files.items()},
+    }
+
+
+def write_context(files: dict[str, Content], folder: Path) -> None:
+    """Replace what an earlier render wrote, and never anything else."""
+    listing = folder / _LISTING
+    ours = set(listing.read_text(encoding="utf-8").splitlines()) if listing.is_file() else set()
+    present = source_files(folder)
+    if foreign := sorted(present.keys() & files.keys() - ours):
+        raise UsageError(
+            f"{folder / foreign[0]} exists, and was not written by `render`.", "Choose another --out folder."
+        )
+    for name in present.keys() & ours - files.keys():
+        present[name].unlink()
+    write_folder({_LISTING: "".join(f"{name}\n" for name in sorted(files)).encode(), **files}, folder)
