@@ -15,6 +15,7 @@ CHECKS: dict[str, Callable[[Image], Verdict]] = {
     "protected": files.protected,
     "requirements": packages.requirements,
     "source-patches": files.source_patches,
+    "runtime-patches": files.runtime_patches,
     "plugin": files.plugin,
     "hygiene": hygiene.hygiene,
 }

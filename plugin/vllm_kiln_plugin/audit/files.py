@@ -47,9 +47,31 @@ def source_patches(image: Image) -> Verdict:
         return Verdict("passed", "the device declares none, and none is recorded")
     results = record.verify(image.home)
     recorded = {result.id for result in results}
-    problems = [f"{name} is not recorded" for name in image.spec["vllm"]["patches"] if name not in recorded]
+    problems = [
+        f"{name} is not recorded" for name in image.declared_patches["source"] if name not in recorded
+    ]
     problems += [f"{result.id}: {result.detail}" for result in results if result.status == "failed"]
     return judge(problems, listed([f"{result.id}: {result.status}" for result in results]) or "none")
+
+
+def runtime_patches(image: Image) -> Verdict:
+    declared = image.declared_patches["runtime"]
+    if not declared:
+        return Verdict("passed", "the device declares none")
+    from ..runtime.check import check_installed
+
+    findings = {finding["id"]: finding for finding in check_installed(image.home)}
+    problems = [f"{name} is not installed" for name in declared if name not in findings]
+    problems += [
+        f"{name}: {finding['status'] if finding['in_range'] else 'out of range'}: {finding['detail']}"
+        for name, finding in findings.items()
+        if finding["fails_build"]
+    ]
+    states = [
+        f"{name}: {found['status'] if found['in_range'] else 'out-of-range'}"
+        for name, found in findings.items()
+    ]
+    return judge(problems, listed(states))
 
 
 def plugin(image: Image) -> Verdict:
@@ -67,7 +89,7 @@ def plugin(image: Image) -> Verdict:
 
 def _patches(image: Image) -> bool:
     """Whether any are declared or recorded. A build with no patches need not write the record."""
-    return bool(image.spec["vllm"]["patches"]) or (image.home / "source-patches.json").exists()
+    return bool(image.declared_patches["source"]) or (image.home / "source-patches.json").exists()
 
 
 def _sha256(path: str) -> str | None:

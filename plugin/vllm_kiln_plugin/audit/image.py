@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 import sys
 from collections.abc import Iterable, Sequence
@@ -37,6 +38,15 @@ class Image:
     @cached_property
     def spec(self) -> dict[str, Any]:
         return manifest.spec(self.home)
+
+    @cached_property
+    def declared_patches(self) -> dict[str, list[str]]:
+        """The ids of the `source` and of the `runtime` patches. One of no stated kind is a source patch."""
+        ids = self.spec["vllm"]["patches"]
+        document = json.loads((self.home / "device.json").read_bytes())
+        runtime = document.get("runtime_patches", [])
+        source = document.get("source_patches", [name for name in ids if name not in runtime])
+        return {"source": source, "runtime": runtime}
 
     @cached_property
     def copies(self) -> dict[str, list[Distribution]]:
