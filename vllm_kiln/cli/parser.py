@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from vllm_kiln import __version__
+from vllm_kiln.cli.patches_options import patches_options
 from vllm_kiln.errors import UsageError, suggestion
 
 _EPILOG = """\
@@ -161,4 +162,11 @@ def _seconds(text: str) -> float:
     raise argparse.ArgumentTypeError(f"{text!r} is not a positive number of seconds")
 
 
-_VERBS = {"build": _build, "list": _list, "render": _render, "lock": _lock, "smoke": _smoke}
+_VERBS = {
+    "build": _build,
+    "list": _list,
+    "render": _render,
+    "lock": _lock,
+    "smoke": _smoke,
+    "patches": patches_options,
+}
