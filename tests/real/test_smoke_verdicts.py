@@ -16,7 +16,7 @@ from vllm_kiln.progress import Progress
 from vllm_kiln.smoke.options import SmokeOptions
 
 FAKE_SERVER = (Path(__file__).parents[1] / "support/fake_server.py").read_text()
-# Attention scores 5% too large: the text stays fluent, and the chat answer stays right.
+# Attention scores 10% too large: the text stays fluent, and the chat answer stays right.
 BROKEN_KERNEL = """
 import dataclasses
 from vllm_kiln_plugin.import_hooks import when_imported
@@ -24,7 +24,7 @@ from vllm_kiln_plugin.import_hooks import when_imported
 def spoil(module):
     attend = module.paged_attention
     module.paged_attention = lambda *given: attend(
-        *given[:-1], dataclasses.replace(given[-1], scale=given[-1].scale * 1.05)
+        *given[:-1], dataclasses.replace(given[-1], scale=given[-1].scale * 1.1)
     )
 
 when_imported("vllm_kiln_plugin.portable.attention", spoil)

@@ -13,8 +13,8 @@ from vllm_kiln.smoke.replies import Reply
 # In nats. docs/smoke-test.md has the measurements behind them.
 _FLOORS = {"float32": (0.002, 0.02)}
 _HALF_PRECISION_FLOOR = (0.004, 0.05)
-_MEAN_HEADROOM = 2.0
-_WORST_HEADROOM = 4.0
+_MEAN_HEADROOM = 1.5
+_WORST_HEADROOM = 3.0
 # However badly a model takes rounding, a token this much less likely than the best is a wrong answer.
 _WORST_CEILING = 2.0
 _SAMPLING_DEVIATIONS = 6
