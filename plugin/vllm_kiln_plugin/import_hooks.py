@@ -6,6 +6,7 @@ Every Python start in an image loads this file, so it imports only what the inte
 from __future__ import annotations
 
 import sys
+from _thread import get_ident
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -16,17 +17,46 @@ if TYPE_CHECKING:
 
 _callbacks: dict[str, list[Callable[[ModuleType], None]]] = {}
 _running: set[str] = set()
+_searches: set[tuple[str, int]] = set()
+
+
+def is_imported(module_name: str) -> bool:
+    """Whether the module has run to its end."""
+    return sys.modules.get(module_name) is not None and module_name not in _running
 
 
 def when_imported(module_name: str, callback: Callable[[ModuleType], None]) -> None:
     """Call `callback` once the module has run, or now if it already has. Its errors fail the import."""
-    module = sys.modules.get(module_name)
-    if module is not None and module_name not in _running:
-        callback(module)
+    if is_imported(module_name):
+        callback(sys.modules[module_name])
         return
     _callbacks.setdefault(module_name, []).append(callback)
     if _Finder not in sys.meta_path:
         sys.meta_path.insert(0, _Finder)
+
+
+def after_call(module_name: str, target: str, observer: Callable[..., None]) -> None:
+    """Call `observer` with the arguments of `target`, a function or `Class.method`, whenever that returns."""
+
+    def wrap(module: ModuleType) -> None:
+        import functools
+
+        class_name, _, name = target.rpartition(".")
+        owner = vars(module).get(class_name) if class_name else module
+        original = vars(owner).get(name) if owner is not None else None
+        # Old modules live on as aliases of other things: from 0.11, LLMEngine is only a client of the core.
+        if original is None or (class_name and owner.__module__ != module_name):
+            return
+
+        @functools.wraps(original)
+        def observed(*args: Any, **kwargs: Any) -> Any:
+            result = original(*args, **kwargs)
+            observer(*args, **kwargs)
+            return result
+
+        setattr(owner, name, observed)
+
+    when_imported(module_name, wrap)
 
 
 class _Finder:
@@ -34,8 +64,20 @@ class _Finder:
     def find_spec(
         cls, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        if name not in _callbacks:
+        # Another hook that asks every finder in turn, as this one does, would ask this one again.
+        search = (name, get_ident())
+        if name not in _callbacks or search in _searches:
             return None
+        _searches.add(search)
+        try:
+            return cls._ask_others(name, path, target)
+        finally:
+            _searches.discard(search)
+
+    @classmethod
+    def _ask_others(
+        cls, name: str, path: Sequence[str] | None, target: ModuleType | None
+    ) -> ModuleSpec | None:
         for finder in sys.meta_path:
             if finder is cls or not hasattr(finder, "find_spec"):
                 continue

@@ -9,12 +9,12 @@ import os
 import sys
 from _thread import RLock
 
-from .import_hooks import when_imported
+from .import_hooks import after_call
+from .runtime import registry
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
-    from types import ModuleType
     from typing import Any
 
 _APP_MODULES = ("vllm.entrypoints.openai.api_server", "vllm.entrypoints.launchers.app")
@@ -22,7 +22,7 @@ _WORKER_MODULES = ("vllm.worker.worker_base", "vllm.v1.worker.worker_base")
 
 _roles: set[str] = set()
 _config: dict[str, object] = {}
-_sections: dict[str, Callable[[], object]] = {"patches": dict}
+_sections: dict[str, Callable[[], object]] = {"patches": registry.states}
 _lock = RLock()
 
 
@@ -30,12 +30,12 @@ def install() -> None:
     """Watch the places where a process takes a role. Each vLLM release has only some of them."""
     os.register_at_fork(after_in_child=_forget_parent)
     for module in _APP_MODULES:
-        _after(module, "build_app", lambda *_, **__: report("front-end"))
-    _after("vllm.v1.engine.core", "EngineCore.__init__", _engine_built)
-    _after("vllm.engine.llm_engine", "LLMEngine.__init__", _engine_built)
+        after_call(module, "build_app", lambda *_, **__: report("front-end"))
+    after_call("vllm.v1.engine.core", "EngineCore.__init__", _engine_built)
+    after_call("vllm.engine.llm_engine", "LLMEngine.__init__", _engine_built)
     for module in _WORKER_MODULES:
-        _after(module, "WorkerWrapperBase.init_worker", lambda *_, **__: report("worker"))
-        _after(module, "WorkerWrapperBase.initialize_from_config", _worker_cache_ready)
+        after_call(module, "WorkerWrapperBase.init_worker", _worker_built)
+        after_call(module, "WorkerWrapperBase.initialize_from_config", _worker_cache_ready)
 
 
 def add_section(name: str, content: Callable[[], object]) -> None:
@@ -44,11 +44,17 @@ def add_section(name: str, content: Callable[[], object]) -> None:
     rewrite()
 
 
-def report(role: str, vllm_config: Any = None) -> None:
+def report(role: str, vllm_config: Any = None, *, ready: bool = True) -> None:
+    """Take a role. A process that is `ready` in it must by now have the patches that name it."""
+    registry.recheck_applied()
     with _lock:
         _roles.add(role)
         _config.update(_settings(vllm_config))
-        rewrite()
+    if registry.armed:
+        from .runtime.guards import require_patches
+
+        require_patches(role if ready else None)
+    rewrite()
 
 
 def rewrite() -> None:
@@ -113,29 +119,10 @@ def _engine_built(engine: Any, *_: object, **__: object) -> None:
     report("engine-core", getattr(engine, "vllm_config", engine))
 
 
+def _worker_built(wrapper: Any, *_: object, **__: object) -> None:
+    # A worker imports its model runner later, but old releases have no later step to watch.
+    report("worker", ready=not hasattr(type(wrapper), "initialize_from_config"))
+
+
 def _worker_cache_ready(wrapper: Any, *_: object, **__: object) -> None:
     report("worker", getattr(wrapper, "vllm_config", None))
-
-
-def _after(module_name: str, target: str, observer: Callable[..., None]) -> None:
-    """Call `observer` with the arguments of `target`, a function or `Class.method`, whenever that returns."""
-
-    def wrap(module: ModuleType) -> None:
-        import functools
-
-        class_name, _, name = target.rpartition(".")
-        owner = vars(module).get(class_name) if class_name else module
-        original = vars(owner).get(name) if owner is not None else None
-        # Old modules live on as aliases of other things: from 0.11, LLMEngine is only a client of the core.
-        if original is None or (class_name and owner.__module__ != module_name):
-            return
-
-        @functools.wraps(original)
-        def observed(*args: Any, **kwargs: Any) -> Any:
-            result = original(*args, **kwargs)
-            observer(*args, **kwargs)
-            return result
-
-        setattr(owner, name, observed)
-
-    when_imported(module_name, wrap)

@@ -1,0 +1,25 @@
+"""Whether a set is meant for the versions at hand."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+
+from packaging.specifiers import SpecifierSet
+from packaging.version import InvalidVersion, Version
+
+from .errors import PatchError
+
+
+def out_of_range(ranges: Mapping[str, str], version_of: Callable[[str], str]) -> str:
+    """Why the set does not apply, or nothing. A package with no version rules nothing out."""
+    for package, wanted in ranges.items():
+        version = version_of(package)
+        try:
+            if version and not SpecifierSet(wanted).contains(Version(version).public, prereleases=True):
+                return f"it is for {package} {wanted}, not {version}"
+        except InvalidVersion:
+            raise PatchError(
+                f"{package} calls its version {version!r}, which cannot be compared with {wanted}. "
+                "Install it with a valid version, or take it out of the patch's `versions`."
+            ) from None
+    return ""
