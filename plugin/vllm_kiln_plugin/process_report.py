@@ -29,6 +29,7 @@ _lock = RLock()
 def install() -> None:
     """Watch the places where a process takes a role. Each vLLM release has only some of them."""
     os.register_at_fork(after_in_child=_forget_parent)
+    after_call("vllm.plugins", "load_general_plugins", _plugins_loaded)
     for module in _APP_MODULES:
         after_call(module, "build_app", lambda *_, **__: report("front-end"))
     after_call("vllm.v1.engine.core", "EngineCore.__init__", _engine_built)
@@ -53,6 +54,9 @@ def report(role: str, vllm_config: Any = None, *, ready: bool = True) -> None:
     if registry.armed:
         from .runtime.guards import require_patches
 
+        _sections["patch_processes"] = lambda: {
+            name: each.entry.processes for name, each in registry.armed.items()
+        }
         require_patches(role if ready else None)
     rewrite()
 
@@ -112,6 +116,12 @@ def _settings(vllm_config: Any) -> dict[str, object]:
         if value is not None:
             settings[name] = str(value).removeprefix("torch.") if name == "dtype" else value
     return settings
+
+
+def _plugins_loaded() -> None:
+    from .runtime.guards import require_vendor_plugins
+
+    require_vendor_plugins()
 
 
 def _engine_built(engine: Any, *_: object, **__: object) -> None:

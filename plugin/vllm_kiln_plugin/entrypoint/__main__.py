@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 from .. import manifest
-from . import StartError, home, launch, state
+from . import StartError, home, launch, patches, state
 from .limits import read_limits
 
 USAGE = """\
@@ -32,6 +32,7 @@ def main(arguments: list[str]) -> int:
         return 2
     try:
         plan = launch.plan(arguments, os.environ, manifest.spec(manifest.home()), read_limits(Path("/")))
+        plan.notes += patches.confirm(plan.environment, manifest.home())
         environment = {**plan.environment, **home.settle(plan.environment)}
         environment |= state.start(plan.command, environment)
         script = _vllm_script()

@@ -126,7 +126,16 @@ class Changes:
         self._make(_Change(owner, name, value, wraps=False))
 
     def wrap(self, owner: Any, name: str, wrapper: Callable[..., Any], target: Target | None = None) -> None:
-        """Send calls of a function to `wrapper(original, *args, **kwargs)`."""
+        """Send calls of a function to `wrapper(original, *args, **kwargs)`, once however often this is called."""
+        for change in self._made:
+            if (
+                change.owner is owner
+                and (change.name, change.wraps) == (name, True)
+                and change.value is wrapper
+            ):
+                if not change.is_live():
+                    change.install()
+                return
         self._make(_Change(owner, name, wrapper, wraps=True, target=target))
 
     def _make(self, change: _Change) -> None:

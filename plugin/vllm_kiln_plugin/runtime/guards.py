@@ -21,6 +21,14 @@ def vendor_platforms() -> list[EntryPoint]:
     return [point for point in found if not point.module.startswith("vllm_kiln_plugin")]
 
 
+def vendor_plugins() -> list[EntryPoint]:
+    """The general plugins of the packages that bring a platform."""
+    vendors = {_package(point.module) for point in vendor_platforms()}
+    return [
+        point for point in entry_points(group="vllm.general_plugins") if _package(point.module) in vendors
+    ]
+
+
 def _package(module: str) -> str:
     return module.partition(".")[0]
 
@@ -45,18 +53,13 @@ def require_vendor_plugins() -> None:
     """A vendor's patches are in its general plugins, and vLLM only logs one that cannot be imported."""
     if os.environ.get(portable.SWITCH) == "1":
         return
-    vendors, allowed = (
-        {_package(point.module) for point in vendor_platforms()},
-        os.environ.get("VLLM_PLUGINS"),
-    )
-    for point in entry_points(group="vllm.general_plugins") if vendors else ():
-        if _package(point.module) in vendors and (allowed is None or point.name in allowed.split(",")):
-            try:
+    allowed = os.environ.get("VLLM_PLUGINS")
+    for point in vendor_plugins():
+        try:
+            if allowed is None or point.name in allowed.split(","):
                 point.load()
-            except Exception as error:
-                registry.stop(
-                    f"the vendor's plugin {point.name} cannot be imported: {registry.describe(error)}"
-                )
+        except Exception as error:
+            registry.stop(f"the vendor's plugin {point.name} cannot be imported: {registry.describe(error)}")
 
 
 def require_patches(role: str | None) -> None:
