@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from ..manifest import ManifestError
+from ..runtime.errors import PatchError
 from . import files, hygiene, packages
 from .image import Image, Verdict
 
@@ -28,7 +29,7 @@ def run(image: Image) -> list[dict[str, str]]:
 def _verdict(check: Callable[[Image], Verdict], image: Image) -> Verdict:
     try:
         return check(image)
-    except ManifestError as error:
+    except (ManifestError, PatchError) as error:
         return Verdict("failed", str(error))
     except Exception as error:
         # A damaged image can break a check in any way; the other checks still have something to say.

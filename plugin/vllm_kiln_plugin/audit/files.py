@@ -7,6 +7,7 @@ import os
 from pathlib import Path
 
 from .. import manifest
+from ..runtime.check import check_installed
 from ..source_patches import record
 from .image import PLUGIN, Image, Verdict, judge, listed, matches, same_version
 
@@ -58,8 +59,6 @@ def runtime_patches(image: Image) -> Verdict:
     declared = image.declared_patches["runtime"]
     if not declared:
         return Verdict("passed", "the device declares none")
-    from ..runtime.check import check_installed
-
     findings = {finding["id"]: finding for finding in check_installed(image.home)}
     problems = [f"{name} is not installed" for name in declared if name not in findings]
     problems += [

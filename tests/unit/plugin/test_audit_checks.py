@@ -1,12 +1,14 @@
 import hashlib
 import json
 import py_compile
+import sys
 from types import SimpleNamespace
 
 import pytest
 
 from vllm_kiln_plugin.audit import checks, files
 from vllm_kiln_plugin.audit.image import Image
+from vllm_kiln_plugin.runtime.installing import install
 
 SPEC = {
     "vllm": {"version": "0.32.0", "local_version": "cpu", "patches": ["fix"]},
@@ -101,3 +103,18 @@ def test_root_and_bad_patches_are_named(audit):
     assert "runs as root" in audit({}, uid=0)["hygiene"]
     assert audit({}, patches=[]) == {"source-patches": "fix is not recorded"}
     assert audit({}, patches=[("fix", "failed")]) == {"source-patches": "fix: undone"}
+
+
+def test_runtime_patches_are_checked_against_the_installed_files(audit, tmp_path, monkeypatch):
+    hook = 'patch = PatchSet()\n@patch.wrap("audited_kit:step", signature="(x)")\ndef step(original, x): ...'
+    spec = SPEC | {"vllm": SPEC["vllm"] | {"patches": ["fix", "hook"]}}
+    device = stored("device", spec=spec, source_patches=["fix"], runtime_patches=["hook"])
+    kit = "site/audited_kit/__init__.py"
+    assert audit(device | {"hook.py": hook, kit: "def step(x): ..."}) == {
+        "runtime-patches": "hook is not installed"
+    }
+    monkeypatch.setattr("sys.path", [*sys.path, str(tmp_path / "site")])
+    install([str(tmp_path / "hook.py")], [], {}, tmp_path / "kiln")
+    assert audit({}) == {}
+    assert "has the signature (x, y)" in audit({kit: "def step(x, y): ..."})["runtime-patches"]
+    assert "audited_kit:step is missing" in audit({kit: ""})["runtime-patches"]

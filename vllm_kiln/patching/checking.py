@@ -1,0 +1,141 @@
+"""Gather the text that a device's patches target, and have the plugin judge them."""
+
+from __future__ import annotations
+
+import json
+import tempfile
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from vllm_kiln.devices.catalog import Device
+from vllm_kiln.devices.values import patch_id
+from vllm_kiln.errors import UnavailableError, UsageError, suggestion
+from vllm_kiln.patching.descriptions import Description, describe
+from vllm_kiln.patching.device_packages import DevicePackages, Pin
+from vllm_kiln.patching.releases import Release, Releases
+from vllm_kiln.paths import cache_folder
+from vllm_kiln.platforms import Platform
+from vllm_kiln.plugin_calls import call_plugin
+from vllm_kiln.progress import Progress
+from vllm_kiln.rendering.plan import patch_files
+from vllm_kiln.site.settings import Site
+
+LATEST = "latest"
+
+
+@dataclass
+class Reading:
+    """One package, as the plugin is told of it. With no folder and no `unread`, it is not installed."""
+
+    version: str = ""
+    folder: str = ""
+    baseline: str = ""
+    unread: str = ""
+    """Why its text is not at hand."""
+    uncompared: str = ""
+    """Why the device's own release is not at hand."""
+
+
+@dataclass
+class PatchCheck:
+    device: Device
+    platform: Platform
+    site: Site
+    progress: Progress
+    outages: list[UnavailableError] = field(default_factory=list)
+    """What kept a package from being read, where trying again may help."""
+
+    def __post_init__(self) -> None:
+        self._files = {entry: patch_files(entry) for entry in self.device.spec.vllm.patches}
+        self._patches = describe(file for files in self._files.values() for file in files)
+        self._packages = {name for patch in self._patches for name in (*patch.packages, *patch.versions)}
+        self._own = DevicePackages(self.device, self.platform)
+        self._releases = Releases(self.site, self.progress)
+
+    def against_releases(self, chosen: Mapping[str, str]) -> dict[str, Any]:
+        """`chosen` maps packages to the versions to try. The others stay as the device has them."""
+        known = {"vllm", *self._packages}
+        for name in sorted(chosen.keys() - known):
+            raise UsageError(f"No patch of {self.device.name} concerns {name}.{suggestion(name, known)}")
+        readings = {name: self._chosen(name, version) for name, version in chosen.items()}
+        pins = {name: self._own.pin(name) for name in sorted(known - chosen.keys())}
+        fixed = {name: pin.version for name, pin in pins.items() if pin and name != "vllm"}
+        live = [p for p in self._patches if all(p.covers(name, version) for name, version in fixed.items())]
+        for name, pin in pins.items():
+            readings[name] = self._unvaried(name, pin, live)
+        return self._judge(readings)
+
+    def against_image(self, reference: str) -> dict[str, Any]:
+        from vllm_kiln.patching.image_packages import installed_packages
+
+        targeted = {name for patch in self._patches for name in patch.packages}
+        found = installed_packages(reference, {"vllm", *self._packages}, self.site, self.progress)
+        readings = {name: Reading() for name in sorted({"vllm", *self._packages})}
+        for name, release in found.items():
+            # A vendor's vLLM differs from the release whose number it bears, so that one is always compared.
+            own = self._own.pin(name) if name in targeted else None
+            differs = own and (name == "vllm" or own.version != release.version.partition("+")[0])
+            readings[name] = self._compared(name, release, own if differs else None)
+        return self._judge(readings)
+
+    def _chosen(self, name: str, version: str) -> Reading:
+        if version == LATEST:
+            version = self._releases.newest_version(name, [""])
+        own = self._own.pin(name)
+        if own and own.version == version:
+            return self._compared(name, self._read(name, own), None)
+        is_targeted = any(name in patch.packages for patch in self._patches)
+        release = self._releases.published(name, version)
+        return self._compared(name, release, own if is_targeted else None)
+
+    def _unvaried(self, name: str, pin: Pin | None, live: list[Description]) -> Reading:
+        tree = self.device.spec.vllm.tree
+        is_targeted = any(name in patch.packages for patch in live)
+        if pin and name == "vllm" and tree and tree.path and Path(tree.path, "vllm").is_dir():
+            return Reading(pin.version, str(Path(tree.path, "vllm")))
+        if not is_targeted:
+            return Reading(pin.version if pin else "", unread="nothing in range needs it")
+        try:
+            ranges = sorted({patch.versions.get(name, "") for patch in live if name in patch.packages})
+            pin = pin or Pin(self._releases.version_in(name, ranges))
+            return self._compared(name, self._read(name, pin), None)
+        except (UsageError, UnavailableError) as error:
+            if name == "vllm":
+                raise
+            if isinstance(error, UnavailableError):
+                self.outages.append(error)
+            return Reading(
+                pin.version if pin else "", unread=f"{error.problem} --base-image reads an image's copy"
+            )
+
+    def _read(self, name: str, pin: Pin) -> Release:
+        return (
+            self._releases.locked(name, pin.file) if pin.file else self._releases.published(name, pin.version)
+        )
+
+    def _compared(self, name: str, release: Release, own: Pin | None) -> Reading:
+        reading = Reading(release.version, str(release.folder))
+        try:
+            reading.baseline = str(self._read(name, own).folder) if own else ""
+        except (UsageError, UnavailableError) as error:
+            reading.uncompared = error.problem
+        return reading
+
+    def _judge(self, readings: Mapping[str, Reading]) -> dict[str, Any]:
+        patches = [
+            {
+                "id": patch_id(entry),
+                "files": list(map(str, files)),
+                "inherited": entry not in self.device.own_patches,
+            }
+            for entry, files in self._files.items()
+        ]
+        packages = {name: vars(reading) for name, reading in readings.items()}
+        with tempfile.TemporaryDirectory(dir=cache_folder("scratch")) as scratch:
+            request = Path(scratch, "request.json")
+            request.write_text(json.dumps({"format": 1, "patches": patches, "packages": packages}), "utf-8")
+            findings = call_plugin("patch_report", ["check", str(request)])["patches"]
+        versions = {name: reading.version for name, reading in readings.items() if reading.version}
+        return {"format": 1, "device": self.device.name, "versions": versions, "patches": findings}

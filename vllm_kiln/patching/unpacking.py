@@ -1,0 +1,86 @@
+"""Keep the text of a package from an archive, in a folder that is whole or absent."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import re
+import tarfile
+import tempfile
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+
+from vllm_kiln.errors import UnavailableError
+from vllm_kiln.files import source_files
+from vllm_kiln.paths import cache_folder
+
+OTHER_FILES = "other-files.json"
+"""Beside the package: the hash of each file that the release has outside it."""
+COMPILED = re.compile(r".*\.(so(\.\d+)*|a|o|pyc|pyd|dll|dylib)")
+_HEADER = re.compile(r".*/include/.*\.(h|hpp|cuh)")  # torch has ten thousand.
+_Member = tuple[str, Callable[[], bytes]]
+
+
+def releases_folder(*parts: str) -> Path:
+    return cache_folder("releases-1", *parts)
+
+
+@contextmanager
+def filling(target: Path) -> Iterator[Path]:
+    """Yield an empty folder, which becomes `target` only if the block succeeds."""
+    with tempfile.TemporaryDirectory(dir=cache_folder("scratch")) as scratch:
+        folder = Path(scratch, "files")
+        folder.mkdir()
+        yield folder
+        try:
+            folder.rename(target)
+        except OSError:
+            if not target.is_dir():  # Otherwise another run has just stored the same.
+                raise
+
+
+def _tar_members(archive: Path) -> Iterator[_Member]:
+    with tarfile.open(archive, bufsize=1 << 20) as tar:
+        for member in tar:
+            if member.isfile() and (stream := tar.extractfile(member)):
+                yield member.name, stream.read
+
+
+def _members(archive: Path) -> Iterator[_Member]:
+    if archive.suffix in (".whl", ".zip"):
+        with zipfile.ZipFile(archive) as zipped:
+            names = (name for name in zipped.namelist() if not name.endswith("/"))
+            yield from ((name, partial(zipped.read, name)) for name in names)
+    elif archive.suffix == ".conda":
+        from rattler.package_streaming import extract
+
+        with tempfile.TemporaryDirectory(dir=cache_folder("scratch")) as folder:
+            extract(archive, Path(folder))
+            yield from ((name, path.read_bytes) for name, path in source_files(Path(folder)).items())
+    else:
+        yield from _tar_members(archive)
+
+
+def unpack(archive: Path, packages: set[str], folder: Path) -> None:
+    """Write each package's folder from a wheel, source release, conda package or plain tar file."""
+    is_source = archive.name.endswith((".tar.gz", ".zip"))
+    prefix = re.compile(r"[^/]+/(src/)?" if is_source else r"(lib/python[^/]+/)?site-packages/|")
+    others = {}
+    try:
+        for name, read in _members(archive):
+            path = name[found.end() :] if (found := prefix.match(name)) else name
+            parts = path.split("/")
+            if {"", ".."} & set(parts) or COMPILED.fullmatch(path):
+                continue
+            if parts[0] in packages and len(parts) > 1 and (is_source or not _HEADER.fullmatch(path)):
+                (folder / path).parent.mkdir(parents=True, exist_ok=True)
+                (folder / path).write_bytes(read())
+            elif is_source:
+                others[path] = hashlib.sha256(read()).hexdigest()
+    except (tarfile.TarError, zipfile.BadZipFile, zlib.error, EOFError) as error:
+        raise UnavailableError(f"{archive.name} is damaged: {error}", "Use another mirror.") from None
+    (folder / OTHER_FILES).write_text(json.dumps(others), encoding="utf-8")
