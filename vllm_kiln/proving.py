@@ -62,6 +62,7 @@ class _DeviceFile(Record):
     format: Literal[1]
     device: str
     rehearsal: bool = False
+    runtime_patches: tuple[str, ...] = ()
     spec: _Spec
 
 
@@ -84,7 +85,9 @@ def prove(
     if options:
         serve, smoke = device.spec.serve, device.spec.smoke
         model = fetch_model(options.model or smoke.model, progress)
-        plan = SmokePlan(image.id, model, options, serve.args, smoke.args, serve.platform_class)
+        plan = SmokePlan(
+            image.id, model, options, serve.args, smoke.args, serve.platform_class, device.runtime_patches
+        )
         evidence = _with_settings(evidence, model, [*serve.args, *plan.arguments])
     stored = _stored_path(evidence, options)
     if options is None or (options.reuse and not options.keep):

@@ -13,6 +13,8 @@ import torch
 import transformers
 from packaging.version import Version
 
+PARAMETERS_PER_THREAD = 300_000_000
+
 
 def load(job: dict[str, Any]) -> tuple[Any, Any]:
     trust = {"trust_remote_code": job["trust_remote_code"]}
@@ -88,7 +90,11 @@ def round_everything(model: Any, dtype: Any) -> None:
 
 def main(job: dict[str, Any]) -> list[dict[str, Any]]:
     torch.set_grad_enabled(False)
+    cores = torch.get_num_threads()
+    torch.set_num_threads(1)
     tokenizer, model = load(job)
+    # A small model gains nothing from threads, and on a busy host they wait for each other at every operator.
+    torch.set_num_threads(min(cores, 1 + model.num_parameters() // PARAMETERS_PER_THREAD))
     work = [(tokenise(tokenizer, item), item) for item in job["items"]]
     scores = [score(tokenizer, model, prompt, item) for prompt, item in work]
     if job["dtype"] in ("bfloat16", "float16"):

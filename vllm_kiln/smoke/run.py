@@ -20,14 +20,22 @@ from vllm_kiln.smoke import questions, verdicts
 from vllm_kiln.smoke.correctness import Score, judge_correctness
 from vllm_kiln.smoke.mounts import MODEL, model_mounts
 from vllm_kiln.smoke.options import SmokeOptions, flag_value
+from vllm_kiln.smoke.patch_states import judge_patches
 from vllm_kiln.smoke.replies import BadReplyError, Reply
 from vllm_kiln.smoke.server import Server, ServerLostError, last_words, printed_json, script
 
-CHECKS = ("health", *questions.QUESTIONS, "platform", "long-prompt", "healthcheck", "shutdown", "correctness")
+CHECKS = (
+    "health",
+    *questions.QUESTIONS,
+    "platform",
+    "patches",
+    "long-prompt",
+    "healthcheck",
+    "shutdown",
+    "correctness",
+)
 OFFLINE = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "HF_HUB_OFFLINE": "1"}
 _NO_PLUGINS = {"VLLM_PLUGINS": "", "KILN_PATCHES": "off", "TORCH_DEVICE_BACKEND_AUTOLOAD": "0"}
-# On a busy host, threads that spin while they wait make the reference several times slower.
-_UNOBTRUSIVE = {"OMP_WAIT_POLICY": "PASSIVE", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
 
 
 @dataclass(frozen=True)
@@ -38,6 +46,7 @@ class SmokePlan:
     image_arguments: tuple[str, ...]  # The entrypoint adds these by itself.
     smoke_arguments: tuple[str, ...]
     platform_class: str
+    runtime_patches: tuple[str, ...] = ()
 
     @property
     def arguments(self) -> list[str]:
@@ -112,6 +121,7 @@ class _Interview:
             "health": self._health,
             **{name: partial(self._questions, name) for name in questions.QUESTIONS},
             "platform": self._platform,
+            "patches": self._patches,
             "long-prompt": self._long_prompts,
             "healthcheck": self._healthcheck,
             "shutdown": self._shutdown,
@@ -141,6 +151,9 @@ class _Interview:
     def _platform(self) -> Check:
         self.findings.processes = self.server.processes()
         return verdicts.judge_platform(self.findings.processes, self.plan.platform_class)
+
+    def _patches(self) -> Check:
+        return judge_patches(self.findings.processes, self.plan.runtime_patches)
 
     def _long_prompts(self) -> Check:
         block_size, context = self.findings.config.block_size, self.findings.config.max_model_len
@@ -201,7 +214,7 @@ def _score(
     if not dtype:
         return failed("correctness", "no process reported its dtype, which the tolerance depends on")
     job = json.dumps(reference_job(plan, findings.replies, dtype))
-    environment = {**OFFLINE, **_NO_PLUGINS, **_UNOBTRUSIVE, "KILN_JOB": job}
+    environment = {**OFFLINE, **_NO_PLUGINS, "HF_HUB_DISABLE_PROGRESS_BARS": "1", "KILN_JOB": job}
     launch = Launch(
         plan.image_id, "reference", ["-c", script("reference_scores")], "python", environment, mounts
     )

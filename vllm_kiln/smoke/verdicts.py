@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from pydantic import Field
+
 from vllm_kiln.evidence import Check, Record, failed, passed
 from vllm_kiln.smoke.replies import Reply
 
@@ -20,11 +22,18 @@ class EngineConfig(Record):
     device_type: str | None = None
 
 
+class PatchState(Record):
+    state: str
+    detail: str = ""
+
+
 class ProcessReport(Record):
     pid: int
     roles: list[str]
     platform: str | None = None
     config: EngineConfig | None = None
+    patches: dict[str, PatchState] = Field(default_factory=dict)
+    patch_processes: dict[str, list[str]] = Field(default_factory=dict)  # The roles that need each patch.
 
 
 def engine_config(processes: Sequence[ProcessReport]) -> EngineConfig:
