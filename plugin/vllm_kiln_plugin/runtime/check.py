@@ -36,12 +36,14 @@ def check_declaration(
     baselines = baselines or {}
     sources, earlier = Sources(folders), Sources(baselines)
     notes: dict[str, list[str]] = {"missing": [], "signature": [], "body": [], "unread": []}
-    for package in declaration.packages:
-        if package not in folders:
-            notes["missing"].append(f"the package {package} is not there")
     for target in declaration.targets:
-        if target.package in folders and (note := _judge(target, sources, earlier)):
+        if target.package not in folders:
+            notes["missing"].append(f"the package {target.package} is not there")
+        elif note := _judge(target, sources, earlier):
             notes[note[0]].append(note[1])
+    for package in sorted(declaration.versions):
+        if package not in trees or not trees[package][1]:
+            notes["unread"].append(f"the version of {package} is unknown")
     status = "missing" if notes["missing"] else "changed" if notes["signature"] or notes["body"] else "ok"
     lines = dict.fromkeys(line for group in ([skipped], *notes.values()) for line in group if line)
     return Finding(

@@ -15,7 +15,13 @@ from .registry import id_of, is_file
 from .targets import ROLES, Target, parse_target
 
 BUILT_IN_FOLDER = Path(__file__).parent.parent / "vendors"
-_SET_ARGUMENTS = {"reason": str, "remove_when": str, "upstream": str, "versions": dict, "processes": list}
+_SET_ARGUMENTS: dict[str, type] = {
+    "reason": str,
+    "remove_when": str,
+    "upstream": str,
+    "versions": dict,
+    "processes": list,
+}
 _STEP_ARGUMENTS: dict[str, dict[str, type]] = {
     "wrap": {"target": str, "signature": str},
     "on_import": {"module": str, "needs": list},
@@ -85,6 +91,7 @@ def _declaration(patch_id: str, tree: ast.Module) -> Declaration:
     variable, call = sets[0]
     given = _arguments(call, _SET_ARGUMENTS, positional=0)
     versions, processes = given.get("versions", {}), tuple(given.get("processes", ()))
+    versions = {package.replace("-", "_"): wanted for package, wanted in versions.items()}
     for package, wanted in versions.items():
         try:
             SpecifierSet(wanted)

@@ -98,8 +98,9 @@ class Sources:
         body = self._body(file)
         if body is None:  # It may be written for a later Python than this one.
             return Found()
-        if found := self._in_scope(module, file, body, "", names, hops):
-            return found if isinstance(found, Found) else None
+        if defined := self._in_scope(module, file, body, "", names, hops):
+            return defined if isinstance(defined, Found) else None
+        found: Found | None = None
         package = module if file.name == "__init__.py" else module.rpartition(".")[0]
         for node in _statements(body):
             if isinstance(node, ast.ImportFrom):
@@ -115,7 +116,7 @@ class Sources:
                             alias.name if alias.asname else names[0], names[1:], hops + 1
                         )
         is_lazy = any(_defines(node, "__getattr__") for node in body)
-        return found if isinstance(found, Found) else Found() if is_lazy else None
+        return found or (Found() if is_lazy else None)
 
     def _in_scope(
         self, module: str, file: Path, body: list[ast.stmt], prefix: str, names: list[str], hops: int

@@ -5,7 +5,6 @@ from __future__ import annotations
 import importlib
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from functools import reduce
 from types import ModuleType
 from typing import Any, TypeVar
 
@@ -115,20 +114,24 @@ class PatchSet:
         self._settle("applied", "")
         registry.watch_vendors()
 
-    @staticmethod
-    def _check_need(need: Target) -> bool:
-        if is_imported(need.module) and need.name:
-            locate(need, sys.modules[need.module])
-        return is_imported(need.module)
+    def _check_need(self, need: Target) -> bool:
+        """False if its module has not run to its end, as when that is what imports the target."""
+        module = sys.modules.get(need.module)
+        is_running = getattr(getattr(module, "__spec__", None), "_initializing", False)
+        if module is None or (is_running and need.module not in self.modules):
+            return False
+        if need.name:
+            locate(need, module)
+        return True
 
     def _current_owners(self) -> list[object]:
-        def child(owner: object, name: str) -> object:
-            return getattr(owner, name, None)
-
-        return [
-            reduce(child, target.name.split(".")[:-1], sys.modules.get(target.module))
-            for target, _ in self._steps
-        ]
+        owners = []
+        for target, _ in self._steps:
+            owner: object = sys.modules.get(target.module)
+            for name in target.name.split(".")[:-1]:
+                owner = getattr(owner, name, None)
+            owners.append(owner)
+        return owners
 
     def _restore(self) -> None:
         if absent := [module for module in self.modules if not is_imported(module)]:

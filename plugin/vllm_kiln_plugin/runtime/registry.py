@@ -85,7 +85,7 @@ def describe(error: BaseException) -> str:
 def version_of(package: str) -> str:
     from ..source_patches.installed import find_version
 
-    return _declared_versions.get(package) or find_version(package)
+    return _declared_versions.get(package.replace("-", "_")) or find_version(package)
 
 
 def load(source: str) -> PatchSet:
@@ -120,8 +120,8 @@ def arm(source: str | os.PathLike[str]) -> PatchSet:
     patch.is_in_range()
     entry = index.Entry(id_of(source), not is_file(source), False, list(patch.processes), patch.modules, "")
     armed[entry.id] = Armed(entry, source, patch)
-    armed[entry.id].watch()
     watch_vendors()
+    armed[entry.id].watch()
     return patch
 
 
@@ -138,11 +138,10 @@ def arm_installed() -> None:
         return
     _declared_versions.update(versions)
     for entry in entries:
+        watch_vendors()
         if entry.id not in armed:
             armed[entry.id] = Armed(entry, entry.source(home))
             armed[entry.id].watch()
-    if entries:
-        watch_vendors()
 
 
 def watch_vendors() -> None:

@@ -83,7 +83,8 @@ def locate(target: Target, module: Any) -> tuple[Any, str]:
     try:
         for part in path:
             owner = getattr(owner, part)
-        if target.signature is not None or name not in getattr(owner, "__annotations__", ()):
+        # A dataclass's field without a default is no attribute of the class.
+        if name not in getattr(owner, "__dataclass_fields__", ()):
             check_signature(target, member_of(owner, name))
     except AttributeError:
         raise PatchError(f"{target} is missing") from None
