@@ -20,6 +20,7 @@ from vllm_kiln import __version__
 from vllm_kiln.engine.builders import Builder, BuildJob, choose_builder
 from vllm_kiln.engine.client import DISK_REMEDY, Image, find_image
 from vllm_kiln.engine.os_image import ensure_os_image
+from vllm_kiln.engine.vendor_base import ProbedBase
 from vllm_kiln.errors import BuildError, KilnError, UnavailableError, last_lines
 from vllm_kiln.files import value_sha256, write_atomically
 from vllm_kiln.locking.lock_file import Lock
@@ -27,6 +28,7 @@ from vllm_kiln.paths import INSTALLED, cache_folder
 from vllm_kiln.processes import run_captured
 from vllm_kiln.progress import Progress, StepLog
 from vllm_kiln.rendering.context import Content, content_sha256, write_tar
+from vllm_kiln.rendering.dockerfile import dockerfile_string
 from vllm_kiln.rendering.download_layout import Download, download_layout
 from vllm_kiln.rendering.plan import Layer, Plan
 from vllm_kiln.site.settings import Site
@@ -45,19 +47,35 @@ class ImageBuild:
     progress: Progress
     engine: str = "auto"
     no_cache: bool = False
+    vendor_base: ProbedBase | None = None
 
     @cached_property
     def _builder(self) -> Builder:
         return choose_builder(self.client, self.engine)
 
+    def _root(self) -> Image:
+        if self.vendor_base:
+            return self.vendor_base.image
+        os_image = self.plan.device.spec.base.os_image
+        return ensure_os_image(self.client, os_image, self.plan.platform, self.site, self.progress)
+
+    def _beneath(self, image: Image, stage: str) -> _Beneath:
+        """Stand-ins for the stages that a section refers to."""
+        if stage:
+            return _Beneath(image, f"FROM {image.reference} AS {stage}\n")
+        if not self.vendor_base:
+            return _Beneath(image, f"ARG OS_IMAGE={image.reference}\n")
+        # Baked in, the scripts' variables also reach `docker exec` and any other entrypoint.
+        added = self.vendor_base.environment
+        variables = " ".join(f"{name}={dockerfile_string(added[name])}" for name in sorted(added))
+        return _Beneath(image, f"ARG BASE_IMAGE=probed\nFROM {image.reference} AS probed\nENV {variables}\n")
+
     def run(self) -> Image:
         plan = self.plan
-        root = ensure_os_image(
-            self.client, plan.device.spec.base.os_image, plan.platform, self.site, self.progress
-        )
+        root = self._root()
         image, stage, reused = root, "", []
         for layer in plan.layers:
-            is_last = layer is plan.layers[-1]
+            is_last = layer.name == "plugin"
             downloads = {
                 n: d for n, d in download_layout(self.lock).items() if n.startswith(f"{layer.name}/")
             }
@@ -65,7 +83,7 @@ class ImageBuild:
             key = value_sha256(inputs)[:12]
             tag = f"vllm-kiln/layer:{layer.name}-{key}"
             if is_last:
-                tag = f"vllm-kiln/{plan.device.name}:{plan.device.spec.vllm.version.replace('+', '-')}-{key}"
+                tag = f"{plan.device.repository}:{plan.device.spec.vllm.version.replace('+', '-')}-{key}"
             with FileLock(cache_folder("guards") / key):
                 built = None if self.no_cache else find_image(self.client, tag)
                 changes = self._changes(layer, inputs)
@@ -73,7 +91,7 @@ class ImageBuild:
                     reused.append(layer.name)
                 else:
                     labels = {"io.vllm-kiln.layer": layer.name, **(self._provenance(root) if is_last else {})}
-                    built = self._build(layer, tag, _Beneath(image, stage), downloads, labels, changes)
+                    built = self._build(layer, tag, self._beneath(image, stage), downloads, labels, changes)
                 write_atomically(self._inputs_path(layer), json.dumps(inputs))
             image, stage = built, layer.name
         if reused:
@@ -126,9 +144,7 @@ class ImageBuild:
             "io.vllm-kiln.lock": self.lock.digest,
             "io.vllm-kiln.version": __version__,
             "org.opencontainers.image.created": datetime.now(timezone.utc).strftime("%Y-%m-%dT%H:%M:%SZ"),
-            "org.opencontainers.image.base.name": root.reference
-            if not root.repo_digests
-            else self.plan.device.spec.base.os_image,
+            "org.opencontainers.image.base.name": self.site.original_reference(root.reference),
             "org.opencontainers.image.base.digest": root.repo_digests[0].partition("@")[2]
             if root.repo_digests
             else root.id,
@@ -159,8 +175,8 @@ class ImageBuild:
 @dataclass(frozen=True)
 class _Beneath:
     image: Image
-    stage: str
-    """Its name in the Dockerfile; empty for the image that the first layer starts from."""
+    head: str
+    """The Dockerfile lines that put it under the name which the next section uses."""
 
 
 def _inputs(layer: Layer, beneath: Image, downloads: Mapping[str, Download]) -> dict[str, str]:
@@ -173,11 +189,8 @@ def _inputs(layer: Layer, beneath: Image, downloads: Mapping[str, Download]) -> 
 
 
 def _dockerfile(section: str, beneath: _Beneath, has_downloads: bool) -> bytes:
-    """A layer's section as rendered, under stand-ins for the stages that it refers to."""
-    reference = beneath.image.reference
-    head = f"FROM {reference} AS {beneath.stage}\n" if beneath.stage else f"ARG OS_IMAGE={reference}\n"
     downloads = "FROM scratch AS downloads\nCOPY downloads /downloads\n" if has_downloads else ""
-    return (head + downloads + section).encode()
+    return (beneath.head + downloads + section).encode()
 
 
 def _failure(layer: Layer, beneath: Image, log: StepLog) -> KilnError:

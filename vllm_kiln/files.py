@@ -5,6 +5,8 @@ from __future__ import annotations
 import hashlib
 import json
 import os
+import shutil
+import subprocess
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -52,3 +54,17 @@ def source_files(root: Path) -> dict[str, Path]:
             if name not in _SKIPPED_FOLDERS and path.is_file():
                 found[path.relative_to(root).as_posix()] = path
     return dict(sorted(found.items()))
+
+
+def tree_files(root: Path) -> dict[str, Path]:
+    """Like `source_files`, but where `root` is the top of a git clone, without what git ignores."""
+    files = source_files(root)
+    if not ((root / ".git").exists() and shutil.which("git")):
+        return files
+    command = ["git", "ls-files", "-z", "--others", "--ignored", "--exclude-standard", "--directory"]
+    listed = subprocess.run(command, cwd=root, capture_output=True, check=False).stdout
+    ignored = set(os.fsdecode(listed).split("\0"))
+    folders = tuple(name for name in ignored if name.endswith("/"))
+    return {
+        name: path for name, path in files.items() if name not in ignored and not name.startswith(folders)
+    }

@@ -67,7 +67,7 @@ COPY plugin /
 
 FROM patches AS plugin
 COPY --from=plugin-inputs / /inputs
-RUN ["sh", "-c", "\"$@\" && rm -rf /inputs", "sh", "python", "-B", "/inputs/install_plugin.py", "10001:10001"]
+RUN ["sh", "-c", "\"$@\" && rm -rf /inputs", "sh", "python", "-B", "/inputs/install_plugin.py", "10001:10001", "--version=vllm=0.32.0"]
 
 ENV HOME=/home/kiln \
     KILN_PORTABLE="1"

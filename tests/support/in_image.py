@@ -5,15 +5,17 @@ from pathlib import Path
 
 from support.devices import CHECKOUT, docker
 
-_PYTEST_PACKAGES = ("pytest", "_pytest", "pluggy", "iniconfig", "py")
+
+def pytest_packages():
+    """pytest is pure Python, so this environment's copy serves any other."""
+    for name in ("pytest", "_pytest", "pluggy", "iniconfig", "py"):
+        origin = Path(importlib.util.find_spec(name).origin)
+        yield origin.parent if origin.name == "__init__.py" else origin
 
 
 def run_tests_in(image, folder, *docker_options):
     mounts = [f"--volume={CHECKOUT / 'tests/in_image' / folder}:/tests:ro"]
-    for name in _PYTEST_PACKAGES:
-        origin = Path(importlib.util.find_spec(name).origin)
-        source = origin.parent if origin.name == "__init__.py" else origin
-        mounts.append(f"--volume={source}:/pytest/{source.name}:ro")
+    mounts += [f"--volume={source}:/pytest/{source.name}:ro" for source in pytest_packages()]
     options = [
         "--rm",
         "--network=none",

@@ -32,8 +32,17 @@ def _facts(device: Device) -> dict[str, Any]:
         "built_in": device.built_in,
         "extends": [file.parent.name for file in device.chain[1:]],
         "vllm": spec.vllm.version,
-        "base": spec.base.os_image,
+        "base": spec.base.image or spec.base.os_image,
+        "hardware": spec.hardware.name,
+        "rehearsable": bool(spec.rehearsal.stand_in),
         "conda": spec.base.conda,
         "patches": [patch_id(entry) for entry in spec.vllm.patches],
-        "needs": "",
+        "needs": _needs(device),
     }
+
+
+def _needs(device: Device) -> str:
+    base = device.spec.base
+    return (
+        "" if not base.image else "access to its base image" if base.pull else "the vendor's base image file"
+    )

@@ -2,27 +2,36 @@ from __future__ import annotations
 
 import argparse
 
+from vllm_kiln.bases import probed_base
 from vllm_kiln.cli.main import print_error
+from vllm_kiln.cli.planning import selected_plans
 from vllm_kiln.cli.terminal import Terminal
-from vllm_kiln.devices.catalog import Catalog
+from vllm_kiln.engine.client import connect
 from vllm_kiln.errors import KilnError
 from vllm_kiln.locking.device_locks import lock_state, refresh_lock, stale_lock_error
-from vllm_kiln.platforms import parse_platform
-from vllm_kiln.site.settings import activate_site
+from vllm_kiln.rendering.plan import Plan
+from vllm_kiln.site.settings import Site, activate_site
 
 
 def run(arguments: argparse.Namespace) -> int:
-    site, terminal, platform = activate_site(), Terminal(), parse_platform(arguments.platform)
-    exit_code = 0
-    for device in Catalog(arguments.images).select(arguments.device):
+    site, terminal, exit_code = activate_site(), Terminal(), 0
+    for plan in selected_plans(arguments, site, terminal):
         try:
-            state = lock_state(device, platform)
-            if arguments.check and not state.is_fresh:
-                raise stale_lock_error(device, state)
-            if arguments.upgrade_package or not state.is_fresh:
-                refresh_lock(device, state, site, terminal, arguments.upgrade_package)
-            print(f"{device.name}: {lock_state(device, platform).path} is up to date")
+            print(f"{plan.device.name}: {_lock(plan, arguments, site, terminal)}")
         except KilnError as error:
             print_error(error)
             exit_code = exit_code or error.exit_code
     return exit_code
+
+
+def _lock(plan: Plan, arguments: argparse.Namespace, site: Site, terminal: Terminal) -> str:
+    device, state = plan.device, lock_state(plan.device, plan.platform)
+    if state.inputs.adds_nothing:
+        return "it adds no package to its base, so it needs no lock"
+    if arguments.check and not state.is_fresh:
+        raise stale_lock_error(device, state)
+    if arguments.upgrade_package or not state.is_fresh:
+        base = probed_base(connect(), plan, site, terminal) if device.spec.base.image else None
+        state = lock_state(device, plan.platform, base.contents if base else None)
+        refresh_lock(device, state, site, terminal, arguments.upgrade_package)
+    return f"{lock_state(device, plan.platform).path} is up to date"

@@ -126,6 +126,12 @@ def _devices(verb: _Parser) -> None:
         required=True,
         help="a name, glob or `all`; repeat it, or use commas",
     )
+    base = verb.add_mutually_exclusive_group()
+    base.add_argument(
+        "--rehearse", action="store_true", help="run the recipe on a stand-in for the vendor's base"
+    )
+    base.add_argument("--base-image", metavar="REF", help="build on this image, or this `docker save` file")
+    verb.add_argument("--vllm-source", metavar="PATH|URL", help="a tree, archive, wheel, URL or git+URL@REF")
     verb.add_argument("--platform", metavar="P", help="linux/amd64 or linux/arm64 (default: this machine's)")
 
 

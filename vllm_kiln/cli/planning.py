@@ -4,23 +4,43 @@ from __future__ import annotations
 
 import argparse
 
-from vllm_kiln.devices.catalog import Catalog
-from vllm_kiln.locking.device_locks import locked_by_default
+from vllm_kiln.devices.catalog import Catalog, Device
+from vllm_kiln.devices.overrides import with_base_image, with_vllm_source
+from vllm_kiln.devices.rehearsal import as_rehearsal
+from vllm_kiln.locking.device_locks import locked_by_default, with_local_source
 from vllm_kiln.platforms import parse_platform
 from vllm_kiln.plugin_calls import describe_patches
 from vllm_kiln.progress import Progress
-from vllm_kiln.rendering.plan import Plan, patch_files, plan_image
+from vllm_kiln.rendering.plan import Plan, patch_files, plan_image, source_patches
+from vllm_kiln.site.settings import Site
 
 
-def selected_plans(arguments: argparse.Namespace, progress: Progress) -> list[Plan]:
-    platform = parse_platform(arguments.platform)
-    devices = Catalog(arguments.images).select(arguments.device)
-    files = {file for device in devices for entry in device.spec.vllm.patches for file in patch_files(entry)}
+def selected_devices(arguments: argparse.Namespace, site: Site, progress: Progress) -> list[Device]:
+    """The devices as the options change them, each with its vLLM source on this machine."""
+    platform, devices = parse_platform(arguments.platform), []
+    upgrade = "vllm" in map(str.lower, getattr(arguments, "upgrade_package", ()))
+    catalog = Catalog(arguments.images)
+    for device in catalog.select(arguments.device):
+        if arguments.rehearse:
+            device = as_rehearsal(device, catalog)
+        if getattr(arguments, "vllm_source", None):
+            device = with_vllm_source(device, arguments.vllm_source)
+        if arguments.base_image:
+            device = with_base_image(device, arguments.base_image)
+        devices.append(with_local_source(device, platform, site, progress, upgrade=upgrade))
+    return devices
+
+
+def selected_plans(arguments: argparse.Namespace, site: Site, progress: Progress) -> list[Plan]:
+    devices = selected_devices(arguments, site, progress)
+    files = {file for device in devices for entry in source_patches(device) for file in patch_files(entry)}
     for patch in describe_patches(sorted(files)):
         for notice in patch["notices"]:
             progress.note(f"{patch['id']}: {notice}")
-    return [plan_image(device, platform) for device in devices]
+    return [plan_image(device, parse_platform(arguments.platform)) for device in devices]
 
 
-def is_locked(arguments: argparse.Namespace) -> bool:
-    return locked_by_default() if arguments.locked is None else bool(arguments.locked)
+def is_locked(arguments: argparse.Namespace, device: Device) -> bool:
+    return (
+        locked_by_default() and not device.overridden if arguments.locked is None else bool(arguments.locked)
+    )

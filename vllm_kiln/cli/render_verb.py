@@ -6,11 +6,12 @@ from vllm_kiln.cli.planning import selected_plans
 from vllm_kiln.cli.terminal import Terminal
 from vllm_kiln.locking.device_locks import lock_state, stale_lock_error
 from vllm_kiln.rendering.standalone import standalone_context, write_context
+from vllm_kiln.site.settings import activate_site
 
 
 def run(arguments: argparse.Namespace) -> int:
     terminal = Terminal()
-    for plan in selected_plans(arguments, terminal):
+    for plan in selected_plans(arguments, activate_site(), terminal):
         state = lock_state(plan.device, plan.platform)
         if not state.is_fresh:
             if arguments.locked:

@@ -27,15 +27,26 @@ class Device:
     chain: tuple[Path, ...]
     """Its own file, then each parent's."""
     own_patches: frozenset[str]
-    """Entries of `vllm.patches` that its own file lists. They must fit; inherited ones may be out of range."""
+    """The patch files that its own file lists. They must fit; any other patch may be out of range."""
+    overridden: bool = False
+    """The command line changed its base or source, so its lock is the user's own affair."""
+    rehearsal: bool = False
+    stand_in: Device | None = None
+    """What a rehearsal builds as its base."""
+    source_pin: str = ""
+    """For a vLLM that was fetched from an address: a hash of the address, `@`, and the content's pin."""
 
     @property
     def file(self) -> Path:
         return self.chain[0]
 
     @property
+    def repository(self) -> str:
+        return f"vllm-kiln/{self.name}{'-rehearsal' if self.rehearsal else ''}"
+
+    @property
     def built_in(self) -> bool:
-        return self.file.parent.parent == paths.BUILT_IN_DEVICES
+        return self.file.is_relative_to(paths.BUILT_IN_DEVICES)
 
 
 def _loose(name: str) -> str:
@@ -46,6 +57,7 @@ class Catalog:
     """The built-in devices beneath the user's folders. A device may extend the one whose name it takes."""
 
     def __init__(self, user_folders: Sequence[Path] = ()) -> None:
+        self.user_folders = tuple(user_folders)
         self._files: dict[str, list[Path]] = {}
         self._read: dict[Path, tuple[Spec, list[str]]] = {}
         for folder in dict.fromkeys((paths.BUILT_IN_DEVICES, *(folder.resolve() for folder in user_folders))):
@@ -102,7 +114,8 @@ class Catalog:
         problems = problems or [f"{chain[0]}: {problem}" for problem in inconsistencies(spec)]
         if problems:
             raise UsageError("\n".join(problems))
-        return Device(name, spec, tuple(chain), frozenset(self._read[chain[0]][0].vllm.patches))
+        own_patches = (entry for entry in self._read[chain[0]][0].vllm.patches if Path(entry).is_absolute())
+        return Device(name, spec, tuple(chain), frozenset(own_patches))
 
     def _chain(self, file: Path) -> tuple[list[Path], list[str]]:
         chain, problems = [], []

@@ -16,7 +16,9 @@ def matches_any(name: str, patterns: Iterable[str]) -> bool:
 def inconsistencies(spec: Spec) -> Iterator[str]:
     if not spec.vllm.version:
         yield 'vllm.version: is missing. Set it, or start from another device: extends = "cpu".'
-    if "python" not in map(conda_name, spec.base.conda):
+    if spec.vllm.source == "base" and not spec.base.image:
+        yield 'vllm.source: "base" needs base.image.'
+    if not spec.base.image and "python" not in map(conda_name, spec.base.conda):
         yield 'base.conda: names no Python. Add "python 3.12.*", or start from another device: extends = "cpu".'
     for name in map(package_name, spec.python.packages):
         if name == "vllm":

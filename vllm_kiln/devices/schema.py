@@ -5,14 +5,24 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import date
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationInfo,
+    model_validator,
+)
 
 from vllm_kiln.devices import values
 from vllm_kiln.devices.values import (
     CondaSpec,
     ExistingPath,
+    HostPath,
+    ImagePath,
     ImageReference,
     Line,
     PackagePattern,
@@ -20,6 +30,7 @@ from vllm_kiln.devices.values import (
     PatchEntry,
     ServeArguments,
     Variables,
+    VersionRange,
     VersionText,
     matching,
 )
@@ -40,16 +51,56 @@ class Table(BaseModel):
 class Base(Table):
     os_image: ImageReference = "debian:trixie-slim"
     conda: Annotated[list[CondaSpec], Adds(values.conda_name)] = []
+    image: ImageReference = ""
+    arm64_image: Annotated[str, matching(r"[\w./:@-]*", "an image reference")] = ""
+    pull: bool = True
+    obtain: Line = ""
+    venv: ImagePath = ""
+    env_scripts: list[ImagePath] = []
+    keep_headers: bool = False
+    requires: dict[PackagePattern, VersionRange] = {}
+
+
+class VllmTree(Table):
+    """vLLM from somewhere other than the index: a folder, archive or wheel, a download, or a git ref."""
+
+    path: ExistingPath = ""
+    url: Annotated[Line, matching(r"https?://\S+", "an http(s) address")] = ""
+    git: Annotated[Line, matching(r"[\w/.~]\S*", "a git address")] = ""
+    ref: Annotated[str, matching(r"\w[\w./+-]*", "a branch, tag or commit")] = ""
+
+    @model_validator(mode="after")
+    def _has_one_origin(self) -> VllmTree:
+        if sum(map(bool, (self.path, self.url, self.git))) != 1 or (self.ref and not self.git):
+            raise ValueError("give exactly one of path, url and git; ref goes with git.")
+        return self
+
+
+def _source(value: Any, info: ValidationInfo) -> Any:
+    """Choose the union's member here, so that a mistake gets one message instead of one for each member."""
+    if isinstance(value, dict):
+        return VllmTree.model_validate(value, context=info.context)
+    if value not in ("base", "wheel", "sdist") and not isinstance(value, VllmTree):
+        raise ValueError('must be "base", "wheel", "sdist", or a table such as { path = "../vllm" }.')
+    return value
 
 
 class Vllm(Table):
     version: VersionText = ""
-    source: Literal["sdist"] = "sdist"
+    source: Annotated[Literal["base", "wheel", "sdist"] | VllmTree, BeforeValidator(_source)] = "sdist"
+    base_versions: list[VersionText] = []
     local_version: Annotated[str, matching(r"[a-z0-9.]*", "a local version label such as cpu")] = ""
     build_packages: Annotated[list[PackageRequirement], Adds(values.package_name)] = []
     build_env: Variables = {}
     patches: Annotated[list[PatchEntry], Adds(values.patch_id, "remove_patches")] = []
     remove_patches: list[Line] = []
+
+    @property
+    def tree(self) -> VllmTree | None:
+        return self.source if isinstance(self.source, VllmTree) else None
+
+
+Conflict = Annotated[str, matching(r"[\w.-]+ needs [\w.*-]+", 'a conflict such as "vllm-ascend needs torch"')]
 
 
 class Python(Table):
@@ -59,6 +110,65 @@ class Python(Table):
     forbidden: Annotated[list[PackagePattern], Adds()] = []
     protected: Annotated[list[PackagePattern], Adds()] = []
     released_before: date | None = None
+    conflicts: Annotated[list[Conflict], Adds()] = []
+
+
+SystemPackage = Annotated[str, matching(r"[a-zA-Z0-9][\w.+:=~-]*", "the name of a system package")]
+
+
+class System(Table):
+    packages: Annotated[list[SystemPackage], Adds()] = []
+    apt: Annotated[list[SystemPackage], Adds()] = []
+    dnf: Annotated[list[SystemPackage], Adds()] = []
+
+
+class Step(Table):
+    """One install after vLLM's, in the order given."""
+
+    package: PackageRequirement = ""
+    source: ExistingPath = ""
+    script: ExistingPath = ""
+    env: Variables = {}
+    no_deps: bool = False
+
+    @model_validator(mode="after")
+    def _does_one_thing(self) -> Step:
+        if sum(map(bool, (self.package, self.source, self.script))) != 1:
+            raise ValueError("give exactly one of package (a requirement or a wheel), source and script.")
+        return self
+
+
+class Hardware(Table):
+    """How a container reaches the accelerator. In `card_nodes`, `{n}` is a card's number; a leading `?` is optional."""
+
+    name: Line = ""
+    pci_ids: list[
+        Annotated[str, matching(r"[0-9a-f]{4}(:[0-9a-f*?]{1,4}){1,2}", "VENDOR:DEVICE[:SUBDEVICE]")]
+    ] = []
+    card_nodes: list[HostPath] = []
+    nodes: list[HostPath] = []
+    mounts: list[HostPath] = []
+    groups: list[Line] = []
+    visible_variable: Annotated[str, matching(r"\w*", "a variable name")] = ""
+    gpus: bool = False
+    privileged: bool = False
+    host_ipc: bool = False
+    shared_memory: Annotated[str, matching(r"(\d+[kmg])?", 'a size such as "16g"')] = ""
+    locks_memory: bool = False
+    kubernetes_resource: Line = ""
+    driver_version_file: ImagePath = ""
+    oldest_driver: Annotated[str, matching(r"[\d.]*", "a driver version")] = ""
+    driver_libraries: list[Line] = []
+    cpu_flags: list[Line] = []
+    compiles_at_run_time: bool = False
+
+
+class Rehearsal(Table):
+    stand_in: Line = ""
+    recipe: Line = ""
+    card: Line = ""
+    skip_steps: list[PackagePattern] = []
+    args: ServeArguments = []
 
 
 class Serve(Table):
@@ -72,6 +182,8 @@ class Serve(Table):
 class Smoke(Table):
     model: Line = "HuggingFaceTB/SmolLM2-135M-Instruct@12fd25f77366fa6b3b4b768ec3050bf629380bac"
     args: ServeArguments = []
+    card_model: Line = ""
+    logs: list[ImagePath] = []
 
 
 def _path_left_alone(variables: dict[str, str]) -> dict[str, str]:
@@ -90,6 +202,10 @@ class Spec(Table):
     base: Base = Base()
     vllm: Vllm = Vllm()
     python: Python = Python()
+    system: System = System()
+    steps: list[Step] = []
+    hardware: Hardware = Hardware()
+    rehearsal: Rehearsal = Rehearsal()
     env: Annotated[Variables, AfterValidator(_path_left_alone)] = {}
     serve: Serve = Serve()
     smoke: Smoke = Smoke()

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 from packaging.requirements import InvalidRequirement, Requirement
+from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.utils import InvalidWheelFilename, canonicalize_name, parse_wheel_filename
 from packaging.version import InvalidVersion, Version
 from pydantic import AfterValidator, BeforeValidator, ValidationInfo
@@ -15,21 +16,24 @@ from vllm_kiln import paths
 from vllm_kiln.errors import suggestion
 from vllm_kiln.redaction import CREDENTIALS_IN_ADDRESS, SECRET_NAME
 
-PATCH_SUFFIXES = (".patch", ".diff")
+PATCH_SUFFIXES = (".patch", ".diff", ".py")
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0a-\x1f\x7f\x85\u2028\u2029]")
 
 
 def built_in_patches() -> dict[str, list[Path]]:
-    """Map each id to its diffs. `ID@LABEL.patch` holds the diff for one range of versions."""
+    """Map each id to its module or its diffs. `ID@LABEL.patch` holds the diff for one range of versions."""
     found: dict[str, list[Path]] = {}
-    for path in sorted(paths.BUILT_IN_PATCHES.glob("*.patch")):
+    for path in sorted(
+        [*paths.BUILT_IN_PATCHES.glob("*.patch"), *paths.BUILT_IN_RUNTIME_PATCHES.glob("[!_]*.py")]
+    ):
         found.setdefault(patch_id(path.name), []).append(path)
     return found
 
 
 def patch_id(entry: str) -> str:
     path = Path(entry)
-    return (path.stem if path.suffix in PATCH_SUFFIXES else path.name).partition("@")[0]
+    stem = (path.stem if path.suffix in PATCH_SUFFIXES else path.name).partition("@")[0]
+    return stem.replace("_", "-") if path.suffix == ".py" else stem
 
 
 def package_name(entry: str) -> str:
@@ -67,6 +71,13 @@ def _version(value: str) -> str:
         return str(Version(value))
     except InvalidVersion:
         raise ValueError(f'{value!r} is not a version such as "0.32.0".') from None
+
+
+def _specifier(value: str) -> str:
+    try:
+        return str(SpecifierSet(value))
+    except InvalidSpecifier:
+        raise ValueError(f'{value!r} is not a range of versions such as ">=2.5,<2.6".') from None
 
 
 def _beside_file(value: str, info: ValidationInfo) -> Path:
@@ -143,6 +154,9 @@ def _arguments_without_secrets(arguments: list[str]) -> list[str]:
 Line = Annotated[str, AfterValidator(_one_line)]
 Word = Annotated[Line, BeforeValidator(_whole_number_as_text)]
 VersionText = Annotated[Line, AfterValidator(_version)]
+VersionRange = Annotated[Line, AfterValidator(_specifier)]
+ImagePath = Annotated[Line, matching(r"(/.*)?", "an absolute path in the image")]
+HostPath = Annotated[Line, matching(r"\??/[^,:]*", "an absolute path on the host")]
 ExistingPath = Annotated[Line, AfterValidator(_existing_path)]
 PackageRequirement = Annotated[Line, AfterValidator(_requirement)]
 PackagePattern = Annotated[

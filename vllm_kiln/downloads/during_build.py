@@ -10,7 +10,8 @@ from vllm_kiln.downloads.layer_downloads import fetch_downloads
 from vllm_kiln.downloads.package_sources import PackageSources
 from vllm_kiln.downloads.store import store_local_file
 from vllm_kiln.errors import KilnError
-from vllm_kiln.locking.lock_file import Lock, LockInputs
+from vllm_kiln.locking.device_locks import LockState
+from vllm_kiln.locking.lock_file import BaseContents, Lock, LockInputs
 from vllm_kiln.locking.resolving import Resolver
 from vllm_kiln.progress import Progress
 from vllm_kiln.redaction import redact
@@ -26,9 +27,15 @@ def download_all(request_folder: Path, target: Path) -> None:
     sources, progress = PackageSources(activate_site()), Progress()
     for file in request_folder.glob("local/*"):
         store_local_file(file)
-    if lock is None or lock.inputs != inputs:
-        lock = Resolver(inputs, lock, frozenset(), sources, progress).resolve()
+    base = None if inputs.conda else BaseContents.model_validate(_probed(Path("/base.json")))
+    if not LockState(inputs, target, lock, base).is_fresh or lock is None:
+        lock = Resolver(inputs, lock, frozenset(), sources, progress, base).resolve()
     write_folder(fetch_downloads(download_layout(lock), sources, progress), target)
+
+
+def _probed(path: Path) -> dict[str, object]:
+    facts = json.loads(path.read_text().splitlines()[-1])
+    return {name: facts[name] for name in BaseContents.model_fields}
 
 
 if __name__ == "__main__":

@@ -6,8 +6,9 @@ MAMBA_ROOT_PREFIX=/scratch/mamba HOME=/scratch /inputs/downloads/micromamba crea
     --yes --quiet --offline --no-rc --no-pyc \
     --prefix $prefix --relocate-prefix /opt/conda --file /inputs/downloads/explicit.txt
 cd $prefix
-rm -rf /scratch/mamba conda-meta/history include lib/terminfo share/doc share/info share/man share/terminfo
-find lib/python3.??/site-packages -type d \( -name tests -o -path '*/torch/include' \) -prune -exec rm -rf {} +
+rm -rf /scratch/mamba conda-meta/history lib/terminfo share/doc share/info share/man share/terminfo
+[ "${1:-}" = --keep-headers ] || rm -rf include lib/python3.??/site-packages/torch/include
+find lib/python3.??/site-packages -type d -name tests -prune -exec rm -rf {} +
 find . \( -name '*.a' -o -name '*.pyc' \) -delete
 bin/python -B /inputs/compile_bytecode.py lib/python3.??
 cd /

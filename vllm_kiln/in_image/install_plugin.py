@@ -1,7 +1,7 @@
 """Install the plugin's wheel, and make the account and home that the server runs with.
 
 The wheel is pure Python with no scripts, so unpacking it is a whole install and needs no pip.
-Usage: install_plugin.py UID[:GID]
+Usage: install_plugin.py UID[:GID] ARGUMENTS_OF_THE_RUNTIME_PATCH_INSTALLER...
 """
 
 from __future__ import annotations
@@ -9,6 +9,7 @@ from __future__ import annotations
 import compileall
 import pwd
 import shutil
+import subprocess
 import sys
 import sysconfig
 import zipfile
@@ -45,3 +46,6 @@ if __name__ == "__main__":
     install_plugin(Path(__file__).with_name("vllm_kiln_plugin.whl"))
     make_account(sys.argv[1])
     shutil.copyfile(Path(__file__).with_name("device.json"), "/opt/kiln/device.json")
+    sys.exit(
+        subprocess.call([sys.executable, "-B", "-m", "vllm_kiln_plugin.runtime", "install", *sys.argv[2:]])
+    )

@@ -1,6 +1,9 @@
 """Usage: install_vllm.py VERSION"""
 
+import shutil
 import sys
+from importlib import metadata
+from pathlib import Path
 
 from installing import DOWNLOADS, finish, install, scratch_folder
 
@@ -11,5 +14,8 @@ if __name__ == "__main__":
     with scratch_folder() as scratch:
         tools = f"{scratch}/build-packages"
         install(sorted(DOWNLOADS.glob("build-packages/*")), scratch, f"--target={tools}")
-        install(sorted(DOWNLOADS.glob("packages/*")), scratch, PYTHONPATH=tools, **pinned)
-    finish("vllm", {"vllm": version})
+        (source,) = (*DOWNLOADS.glob("packages/*"), *DOWNLOADS.parent.glob("source/*"))
+        if source.is_dir():  # A build writes into its tree.
+            source = Path(shutil.copytree(source, f"{scratch}/vllm"))
+        install([source], scratch, PYTHONPATH=tools, **pinned)
+    finish("vllm", {"vllm": metadata.version("vllm")})

@@ -4,17 +4,21 @@ from __future__ import annotations
 
 import os
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from packaging.utils import canonicalize_name, parse_wheel_filename
 
 from vllm_kiln import paths
 from vllm_kiln.devices.catalog import Device
+from vllm_kiln.devices.overrides import with_keys
+from vllm_kiln.devices.schema import VllmTree
+from vllm_kiln.downloads.vllm_sources import fetch_tree
 from vllm_kiln.errors import UsageError, suggestion
-from vllm_kiln.files import file_sha256
-from vllm_kiln.locking.lock_file import Lock, LockedFile, LockInputs, read_lock, write_lock
-from vllm_kiln.platforms import Platform
+from vllm_kiln.files import file_sha256, value_sha256
+from vllm_kiln.locking.lock_file import BaseContents, Lock, LockedFile, LockInputs, read_lock, write_lock
+from vllm_kiln.locking.vllm_requirements import vllm_requirements
+from vllm_kiln.platforms import Platform, parse_platform
 from vllm_kiln.progress import Progress
 from vllm_kiln.site.settings import Site
 
@@ -26,16 +30,20 @@ class LockState:
     """Where the lock is, or where a refreshed one goes."""
     lock: Lock | None
     """The lock that fits; failing that, the nearest one in the `extends` chain."""
+    vendor_base: BaseContents | None = None
 
     @property
     def is_fresh(self) -> bool:
-        return self.lock is not None and self.lock.inputs == self.inputs
+        if self.inputs.adds_nothing:
+            return True
+        fits = self.lock is not None and (self.vendor_base is None or self.lock.fits(self.vendor_base))
+        return fits and self.lock is not None and self.lock.inputs == self.inputs
 
     @property
     def staleness(self) -> str:
         if self.lock is None:
             return f"{self.path} is missing"
-        changed = ", ".join(self.inputs.differences(self.lock.inputs)).replace("_", " ")
+        changed = ", ".join(self.inputs.differences(self.lock.inputs)).replace("_", " ") or "the base"
         return f"{self.path} is {'stale' if self.path.exists() else 'missing'} (changed: {changed})"
 
 
@@ -44,13 +52,17 @@ def local_files(device: Device) -> list[Path]:
 
 
 def lock_inputs(device: Device, platform: Platform) -> LockInputs:
-    spec = device.spec
+    spec, source = device.spec, device.spec.vllm.source
+    tree = Path(source.path) if not isinstance(source, str) and source.path else None
+    builds_vllm = source == "sdist" or (tree is not None and tree.suffix != ".whl")
     return LockInputs(
         platform=str(platform),
-        conda=sorted(spec.base.conda),
+        conda=[] if spec.base.image else sorted(spec.base.conda),
         vllm_version=spec.vllm.version,
-        vllm_source=spec.vllm.source,
-        build_packages=sorted(spec.vllm.build_packages),
+        vllm_source=source if isinstance(source, str) else "tree",
+        vllm_pin=device.source_pin,
+        vllm_requirements=vllm_requirements(tree, str(tree)) if tree else [],
+        build_packages=sorted(spec.vllm.build_packages) if builds_vllm else [],
         packages=sorted(entry for entry in spec.python.packages if not entry.endswith(".whl")),
         local_wheels=sorted(map(_local_wheel, local_files(device)), key=lambda wheel: wheel.name),
         exclude=sorted(spec.python.exclude),
@@ -65,28 +77,61 @@ def _local_wheel(path: Path) -> LockedFile:
     return LockedFile(name=name, version=str(version), file=path.name, sha256=file_sha256(path))
 
 
-def lock_state(device: Device, platform: Platform) -> LockState:
-    inputs, name = lock_inputs(device, platform), f"linux-{platform.architecture}.lock"
+def _lock_paths(device: Device, platform: Platform) -> list[Path]:
+    """Where its lock may be, the place to write one first."""
+    name = f"{'rehearsal-' if device.rehearsal else ''}linux-{platform.architecture}.lock"
     candidates = [file.with_name(name) for file in device.chain]
-    if device.built_in and paths.INSTALLED:  # An installed copy never writes into itself.
-        candidates.insert(0, paths.cache_folder("locks", device.name) / name)
+    # An installed copy never writes into itself, and a choice made for one run changes no committed lock.
+    if device.overridden or (device.built_in and paths.INSTALLED):
+        candidates.insert(0, paths.cache_folder("locks", value_sha256(str(device.file))[:12]) / name)
+    return candidates
+
+
+def lock_state(device: Device, platform: Platform, vendor_base: BaseContents | None = None) -> LockState:
+    inputs, candidates = lock_inputs(device, platform), _lock_paths(device, platform)
     nearest = None
-    for path in filter(Path.exists, candidates):
-        lock = read_lock(path)
-        if lock.inputs == inputs:
-            return LockState(inputs, path, lock)
-        nearest = nearest or lock
-        if path == device.file.with_name(name):
+    for path in [] if inputs.adds_nothing else filter(Path.exists, candidates):
+        state = LockState(inputs, path, read_lock(path), vendor_base)
+        if state.is_fresh:
+            return state
+        nearest = nearest or state.lock
+        if path.parent == device.file.parent:
             break  # Its own lock holds its choices, even when stale.
-    return LockState(inputs, candidates[0], nearest)
+    return LockState(inputs, candidates[0], nearest, vendor_base)
+
+
+def with_local_source(
+    device: Device, platform: Platform, site: Site, progress: Progress, *, upgrade: bool = False
+) -> Device:
+    """Replace a vLLM that is named by an address with its local copy, at the pin that a lock holds for it."""
+    tree = device.spec.vllm.tree
+    if tree is None or tree.path:
+        return device
+    origin = f"{value_sha256([tree.url, tree.git, tree.ref])[:12]}@"
+    # An address on the command line means what is there now.
+    locks = [] if upgrade or device.overridden else filter(Path.exists, _lock_paths(device, platform))
+    pins = (read_lock(path).inputs.vllm_pin for path in locks)
+    pinned = next((pin.removeprefix(origin) for pin in pins if pin.startswith(origin)), "")
+    path, pin = fetch_tree(tree, pinned, site, progress)
+    return replace(with_keys(device, "vllm", source=VllmTree(path=str(path))), source_pin=origin + pin)
 
 
 def locked_by_default() -> bool:
     return os.environ.get("CI", "").lower() not in ("", "0", "false", "no")
 
 
-def current_lock(device: Device, platform: Platform, site: Site, progress: Progress, *, locked: bool) -> Lock:
-    state = lock_state(device, platform)
+def current_lock(
+    device: Device,
+    platform: Platform,
+    site: Site,
+    progress: Progress,
+    *,
+    locked: bool,
+    vendor_base: BaseContents | None = None,
+) -> Lock:
+    state = lock_state(device, platform, vendor_base)
+    if state.inputs.adds_nothing and vendor_base:
+        return Lock(inputs=state.inputs, base=vendor_base)
     if state.lock and state.is_fresh:
         return state.lock
     if locked:
@@ -111,20 +156,21 @@ def refresh_lock(
 
     upgraded = frozenset(map(canonicalize_name, upgrade))
     before = _locked_versions(state.lock) if state.lock else {}
-    for name in sorted(upgraded - before.keys()) if before else ():
+    for name in sorted(upgraded - {"vllm", *before}) if before else ():
         raise UsageError(
             f"--upgrade-package: {name} is not in the lock of {device.name}.{suggestion(name, before)}"
         )
     with progress.step(f"Lock {device.name}", "lock"):
         for file in local_files(device):
             store_local_file(file)
-        lock = Resolver(state.inputs, state.lock, upgraded, PackageSources(site), progress).resolve()
+        lock = Resolver(
+            state.inputs, state.lock, upgraded, PackageSources(site), progress, state.vendor_base
+        ).resolve()
     if lock != state.lock:
         # An upgrade belongs to this device, not to the parent whose lock it shared.
-        in_own_folder = not (device.built_in and paths.INSTALLED)
-        folder = device.file.parent if in_own_folder else paths.cache_folder("locks", device.name)
-        write_lock(folder / state.path.name, lock)
-        progress.note(f"Wrote {folder / state.path.name}: {_changes(before, _locked_versions(lock))}")
+        path = _lock_paths(device, parse_platform(state.inputs.platform))[0]
+        write_lock(path, lock)
+        progress.note(f"Wrote {path}: {_changes(before, _locked_versions(lock))}")
     return lock
 
 

@@ -8,8 +8,10 @@ from datetime import date
 from pathlib import Path
 from typing import Annotated, Literal
 
+from packaging.version import Version
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
+from vllm_kiln.devices.consistency import matches_any
 from vllm_kiln.errors import UsageError
 from vllm_kiln.files import value_sha256, write_atomically
 
@@ -33,6 +35,9 @@ class LockInputs(Frozen):
     conda: list[str] = []
     vllm_version: str
     vllm_source: str
+    vllm_pin: str = ""
+    vllm_requirements: list[str] = []
+    """Those of a tree or file. Its other contents are no concern of the lock, so editing it stales nothing."""
     build_packages: list[str] = []
     packages: list[str] = []
     local_wheels: list[LockedFile] = []
@@ -40,6 +45,10 @@ class LockInputs(Frozen):
     forbidden: list[str] = []
     protected: list[str] = []
     released_before: date | None = None
+
+    @property
+    def adds_nothing(self) -> bool:
+        return self.vllm_source == "base" and not (self.packages or self.local_wheels)
 
     def differences(self, other: LockInputs) -> list[str]:
         return [name for name in type(self).model_fields if getattr(self, name) != getattr(other, name)]
@@ -58,6 +67,7 @@ class Lock(Frozen):
     inputs: LockInputs
     released_before: date | None = None
     base: BaseContents
+    """Of somebody else's base, only the packages that the additions rely on."""
     conda_installer: LockedFile | None = None
     conda: list[LockedFile] = []
     """In the order of installation."""
@@ -65,6 +75,18 @@ class Lock(Frozen):
     python: list[LockedFile] = []
     vllm_build: list[LockedFile] = []
     vllm: LockedFile | None = None
+
+    def fits(self, base: BaseContents) -> bool:
+        same_python = base.python.split(".")[:2] == self.base.python.split(".")[:2]
+        relied_on = self.base.packages.items() <= base.packages.items()
+        protected = (name for name in base.packages if matches_any(name, self.inputs.protected))
+        replaces_protected = {file.name for file in self.python}.intersection(protected)
+        return (
+            same_python
+            and relied_on
+            and not replaces_protected
+            and Version(base.glibc) >= Version(self.base.glibc)
+        )
 
     @property
     def digest(self) -> str:

@@ -72,6 +72,7 @@ def _prepare(question: Question, folder: Path) -> list[str]:
     protected = {
         name: version for name, version in base.packages.items() if matches_any(name, inputs.protected)
     }
+    protected = {name: version for name, version in protected.items() if name not in question.requirements}
     # Metadata-only wheels fix each protected version, and hide the needs of the index's build (CUDA, for torch).
     fixed = [
         f"{name} @ {_metadata_wheel(folder, name, version, ()).as_uri()}"

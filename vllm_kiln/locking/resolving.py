@@ -11,11 +11,12 @@ from packaging.version import Version
 from vllm_kiln.devices.values import package_name
 from vllm_kiln.downloads import store
 from vllm_kiln.downloads.package_sources import PackageSources, in_parallel
+from vllm_kiln.errors import UsageError
 from vllm_kiln.locking import python_files
 from vllm_kiln.locking.conda_packages import contents_of, solve_conda
 from vllm_kiln.locking.lock_file import BaseContents, Lock, LockedFile, LockInputs
 from vllm_kiln.locking.python_versions import Question, resolve_versions
-from vllm_kiln.locking.vllm_requirements import source_requirements
+from vllm_kiln.locking.vllm_requirements import vllm_requirements
 from vllm_kiln.platforms import parse_platform
 from vllm_kiln.progress import Progress
 
@@ -32,20 +33,28 @@ class Resolver:
     upgrade: frozenset[str]
     sources: PackageSources
     progress: Progress
+    vendor_base: BaseContents | None = None
 
     def resolve(self) -> Lock:
-        conda_installer, conda, base = self._conda()
-        vllm, released_before = self._vllm()
-        self.sources.fetch([vllm], self.progress)
+        conda_installer, conda, base = (None, [], self.vendor_base) if self.vendor_base else self._conda()
+        vllm, released_before = self._vllm(base)
+        needs = {"python-packages": self.inputs.packages}
+        if vllm:
+            self.sources.fetch([vllm], self.progress)
+            needs["vllm"] = vllm_requirements(store.stored_path(vllm.sha256), vllm.file)
+        elif self.inputs.vllm_source == "tree":
+            needs["vllm"] = self.inputs.vllm_requirements
         self.progress.activity("resolving Python packages")
-        needs = {
-            "vllm": source_requirements(store.stored_path(vllm.sha256), vllm.file),
-            "python-packages": self.inputs.packages,
-        }
         earlier = self.previous or Lock(inputs=self.inputs, base=base)
-        python = self._python(needs, base, earlier.python, released_before, self.inputs.local_wheels)
+        python, relied_on = self._python(
+            needs, base, earlier.python, released_before, self.inputs.local_wheels
+        )
         installed = base.model_copy(update={"packages": {**base.packages, **_versions(python)}})
         build_needs = {"vllm-build-packages": self.inputs.build_packages}
+        vllm_build, builds_with = self._python(build_needs, installed, earlier.vllm_build, released_before)
+        if self.vendor_base:
+            used = (relied_on | builds_with) - _versions(python).keys()
+            base = base.model_copy(update={"packages": {n: v for n, v in base.packages.items() if n in used}})
         return Lock(
             inputs=self.inputs,
             released_before=released_before,
@@ -54,7 +63,7 @@ class Resolver:
             conda=conda,
             python_installer=self._python_installer(base),
             python=python,
-            vllm_build=self._python(build_needs, installed, earlier.vllm_build, released_before),
+            vllm_build=vllm_build,
             vllm=vllm,
         )
 
@@ -66,7 +75,7 @@ class Resolver:
             *previous.base.packages,
             *_versions(earlier),
         }
-        if previous and previous.inputs.conda == self.inputs.conda and not upgrades_conda:
+        if previous and previous.conda and previous.inputs.conda == self.inputs.conda and not upgrades_conda:
             return previous.conda_installer, previous.conda, previous.base
         self.progress.activity("solving conda packages")
         installer = previous.conda_installer if previous and "micromamba" not in self.upgrade else None
@@ -75,25 +84,35 @@ class Resolver:
         self.sources.fetch(packages, self.progress)
         return installer, packages, contents_of(packages)
 
-    def _vllm(self) -> tuple[LockedFile, date | None]:
+    def _vllm(self, base: BaseContents) -> tuple[LockedFile | None, date | None]:
+        """Return vLLM's own file, where it comes from the index, and the date cut-off."""
         inputs, previous = self.inputs, self.previous
         changed = {"vllm_version", "vllm_source", "released_before"}
-        if previous and previous.vllm and not changed.intersection(inputs.differences(previous.inputs)):
+        if previous and not changed.intersection(inputs.differences(previous.inputs)):
             return previous.vllm, previous.released_before
-        offer = python_files.source_release(
-            python_files.release_files("vllm", inputs.vllm_version, self.sources)
+        from_index = inputs.vllm_source in ("wheel", "sdist")
+        try:
+            files = python_files.release_files("vllm", inputs.vllm_version, self.sources)
+        except UsageError:
+            if from_index:
+                raise
+            files = []  # A fork may have a version of its own.
+        settled = min(
+            (file.uploaded.date() + _SETTLING_TIME for file in files if file.uploaded), default=None
         )
-        settled = offer.uploaded.date() + _SETTLING_TIME if offer and offer.uploaded else None
-        return python_files.lock_offer(
-            "vllm", inputs.vllm_version, offer, self.sources
-        ), inputs.released_before or settled
+        if not from_index:
+            return None, inputs.released_before or settled
+        wheel = python_files.best_wheel(files, base, parse_platform(inputs.platform))
+        offer = wheel if inputs.vllm_source == "wheel" else python_files.source_release(files)
+        locked = python_files.lock_offer("vllm", inputs.vllm_version, offer, self.sources)
+        return locked, inputs.released_before or settled
 
     def _python_installer(self, base: BaseContents) -> LockedFile:
         if self.previous and self.previous.python_installer and "uv" not in self.upgrade:
             return self.previous.python_installer
-        return self._python(
-            {"installer": [_PYTHON_INSTALLER]}, base.model_copy(update={"packages": {}}), [], None
-        )[0]
+        empty = base.model_copy(update={"packages": {}})
+        (installer,), _ = self._python({"installer": [_PYTHON_INSTALLER]}, empty, [], None)
+        return installer
 
     def _python(
         self,
@@ -102,8 +121,8 @@ class Resolver:
         earlier: Sequence[LockedFile],
         released_before: date | None,
         local_wheels: Sequence[LockedFile] = (),
-    ) -> list[LockedFile]:
-        """Return the files to add to `base`."""
+    ) -> tuple[list[LockedFile], set[str]]:
+        """Return the files to add to `base`, and the names of all that is needed."""
         before = self.previous.inputs if self.previous else self.inputs
         dropped = {wheel.name for wheel in before.local_wheels} | self.upgrade
         kept = {file.name: file for file in earlier if file.name not in dropped}
@@ -115,9 +134,10 @@ class Resolver:
             needs, self.inputs, base, preferred, released_before, frozenset(exempt), local_wheels
         )
         local = {wheel.name: wheel for wheel in local_wheels}
+        versions = resolve_versions(question, self.sources.site)
         added = [
             (name, version)
-            for name, version in resolve_versions(question, self.sources.site).items()
+            for name, version in versions.items()
             if name in local or name not in base.packages or Version(base.packages[name]) != Version(version)
         ]
         same_python = self.previous is not None and self.previous.base.python == base.python
@@ -134,7 +154,7 @@ class Resolver:
                 name, version, wheel or python_files.source_release(files), self.sources
             )
 
-        return list(in_parallel(file_of, sorted(added)))
+        return list(in_parallel(file_of, sorted(added))), set(versions)
 
 
 def _versions(files: Sequence[LockedFile]) -> dict[str, str]:

@@ -14,6 +14,8 @@ from typing import IO
 from vllm_kiln.files import file_sha256
 
 Content = Path | bytes
+# Any constant will do, so long as a wheel can hold it: ZIP starts in 1980.
+_FIXED_TIME = 1_000_000_000
 
 
 def content_sha256(content: Content) -> str:
@@ -40,6 +42,7 @@ def write_tar(files: Mapping[str, Content], stream: IO[bytes]) -> None:
     with tarfile.open(fileobj=stream, mode="w") as archive:
         for name, content in sorted(files.items()):
             entry = tarfile.TarInfo(name)
+            entry.mtime = _FIXED_TIME
             entry.mode = _mode(content)
             entry.size = len(content) if isinstance(content, bytes) else content.stat().st_size
             with io.BytesIO(content) if isinstance(content, bytes) else content.open("rb") as source:

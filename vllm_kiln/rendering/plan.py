@@ -10,10 +10,11 @@ from typing import Any
 
 from vllm_kiln import paths
 from vllm_kiln.devices.catalog import Device
-from vllm_kiln.devices.schema import Spec
+from vllm_kiln.devices.schema import Base, Spec
 from vllm_kiln.devices.values import built_in_patches, conda_name, patch_id
-from vllm_kiln.files import source_files
+from vllm_kiln.files import source_files, tree_files
 from vllm_kiln.platforms import Platform
+from vllm_kiln.rendering.base_environment import RUN_BASE_PYTHON, base_environment_script
 from vllm_kiln.rendering.context import Content
 from vllm_kiln.rendering.dockerfile import render_dockerfile, split_sections
 from vllm_kiln.rendering.plugin_wheel import plugin_wheel
@@ -43,7 +44,7 @@ class Plan:
 
 def plan_image(device: Device, platform: Platform) -> Plan:
     plain, with_mounts = (
-        render_dockerfile({**_template_values(device), "mounts": mounts}, device.spec.template)
+        render_dockerfile({**_template_values(device, platform), "mounts": mounts}, device.spec.template)
         for mounts in (False, True)
     )
     files, mounting = _layer_files(device), split_sections(with_mounts)
@@ -63,14 +64,44 @@ def patch_files(entry: str) -> list[Path]:
     return [Path(entry)] if Path(entry).is_absolute() else built_in_patches()[entry]
 
 
-def _template_values(device: Device) -> dict[str, object]:
-    spec = device.spec
+def runtime_patches(device: Device) -> list[str]:
+    return [entry for entry in device.spec.vllm.patches if patch_files(entry)[0].suffix == ".py"]
+
+
+def source_patches(device: Device) -> list[str]:
+    return [entry for entry in device.spec.vllm.patches if patch_files(entry)[0].suffix != ".py"]
+
+
+def _runtime_install_arguments(device: Device) -> list[str]:
+    arguments = []
+    for entry in runtime_patches(device):
+        arguments.append(f"/inputs/runtime/{Path(entry).name}" if Path(entry).is_absolute() else entry)
+        arguments += [] if entry in device.own_patches else [f"--inherited={patch_id(entry)}"]
+    return [*arguments, f"--version=vllm={device.spec.vllm.version}"]
+
+
+def base_reference(spec: Spec, platform: Platform) -> str:
+    """Somebody else's base, or nothing where `Dockerfile.base` makes ours."""
+    return (
+        spec.base.arm64_image
+        if platform.architecture == "arm64" and spec.base.arm64_image
+        else spec.base.image
+    )
+
+
+def _template_values(device: Device, platform: Platform) -> dict[str, object]:
+    spec, base = device.spec, base_reference(device.spec, platform)
     local_version = f"+{spec.vllm.local_version}" if spec.vllm.local_version else ""
-    has_tini = "tini" in map(conda_name, spec.base.conda)
+    has_tini = not base and "tini" in map(conda_name, spec.base.conda)
     return {
         "device": device.name,
         "spec": spec,
+        "rehearsal": device.rehearsal,
+        "base_image": base,
+        "run_base_python": f". /inputs/base-environment.sh; {RUN_BASE_PYTHON}",
+        "adds_packages": spec.vllm.source != "base" or bool(spec.python.packages),
         "build_variables": [f"{name}={value}" for name, value in spec.vllm.build_env.items()],
+        "runtime_patches": _runtime_install_arguments(device),
         "vllm_version": spec.vllm.version + local_version,
         "environment": {**({"KILN_PORTABLE": "1"} if spec.serve.portable else {}), **spec.env},
         "entrypoint": [*(["tini", "--"] if has_tini else []), "python", "-m", "vllm_kiln_plugin.entrypoint"],
@@ -83,18 +114,40 @@ def _scripts(*names: str) -> dict[str, Content]:
 
 def _layer_files(device: Device) -> dict[str, dict[str, Content]]:
     installing = _scripts("compile_bytecode.py", "installing.py", "stage_changes.py")
-    manifest = {"format": 1, "device": device.name, "spec": _without_local_paths(device.spec)}
+    manifest = {
+        "format": 1,
+        "device": device.name,
+        "rehearsal": device.rehearsal,
+        "source_patches": list(map(patch_id, source_patches(device))),
+        "runtime_patches": list(map(patch_id, runtime_patches(device))),
+        "spec": _without_local_paths(device.spec),
+    }
     return {
-        "base": _scripts("compile_bytecode.py", "install_conda.sh"),
+        "base": _base_layer_files(device.spec.base),
         "dependencies": installing | _scripts("install_dependencies.py", "record_protected.py"),
-        "vllm": installing | _scripts("install_vllm.py"),
+        "vllm": installing | _scripts("install_vllm.py") | _vllm_tree_files(device.spec),
         "patches": _patch_layer_files(device),
         "plugin": {
             **_scripts("install_plugin.py"),
+            **{f"runtime/{Path(e).name}": Path(e) for e in runtime_patches(device) if Path(e).is_absolute()},
             "device.json": _json(manifest),
             "vllm_kiln_plugin.whl": plugin_wheel(),
         },
     }
+
+
+def _base_layer_files(base: Base) -> dict[str, Content]:
+    if not base.image:
+        return _scripts("compile_bytecode.py", "install_conda.sh")
+    scripts = _scripts("adopt_base.py", "probe_base.py", "record_protected.py")
+    return {**scripts, "base-environment.sh": base_environment_script(base).encode()}
+
+
+def _vllm_tree_files(spec: Spec) -> dict[str, Content]:
+    if spec.vllm.tree is None or not spec.vllm.tree.path:
+        return {}
+    source = Path(spec.vllm.tree.path)
+    return _under("source/tree", tree_files(source)) if source.is_dir() else {f"source/{source.name}": source}
 
 
 def _patch_layer_files(device: Device) -> dict[str, Content]:
@@ -102,7 +155,7 @@ def _patch_layer_files(device: Device) -> dict[str, Content]:
     files = _under("vllm_kiln_plugin/source_patches", source_files(_PLUGIN_PACKAGE / "source_patches"))
     files["vllm_kiln_plugin/__init__.py"] = b""
     patches = []
-    for entry in device.spec.vllm.patches:
+    for entry in source_patches(device):
         diffs = _under("diffs", {path.name: path for path in patch_files(entry)})
         files.update(diffs)
         patches.append(
@@ -117,6 +170,11 @@ def _patch_layer_files(device: Device) -> dict[str, Content]:
 def _without_local_paths(spec: Spec) -> dict[str, Any]:
     document = spec.model_dump(mode="json")
     document["template"] = Path(spec.template).name
+    document["steps"] = [
+        {**step, **{key: Path(step[key]).name for key in ("package", "source", "script")}}
+        for step in document["steps"]
+    ]
+    document["vllm"]["source"] = "tree" if spec.vllm.tree else spec.vllm.source
     document["vllm"]["patches"] = [patch_id(entry) for entry in spec.vllm.patches]
     document["python"]["packages"] = [Path(e).name if e.endswith(".whl") else e for e in spec.python.packages]
     return document

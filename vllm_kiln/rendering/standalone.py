@@ -23,12 +23,15 @@ def standalone_context(plan: Plan, state: LockState) -> dict[str, Content]:
     downloader = {
         name: path for name, path in source_files(paths.PACKAGE).items() if not name.startswith("data/")
     }
-    return {
-        "Dockerfile": plan.dockerfile.encode(),
+    downloading: dict[str, Content] = {
         "downloader/request.json": json.dumps(request, indent=1).encode(),
         "downloader/requirements.txt": paths.REQUIREMENTS,
         **{f"downloader/vllm_kiln/{name}": path for name, path in downloader.items()},
         **{f"downloader/local/{path.name}": path for path in local_files(plan.device)},
+    }
+    return {
+        "Dockerfile": plan.dockerfile.encode(),
+        **({} if state.inputs.adds_nothing else downloading),
         **{name: content for layer in plan.layers for name, content in layer.files.items()},
     }
 

@@ -55,6 +55,13 @@ class Site:
                 return self.registries[prefix].rstrip("/") + full[len(prefix.rstrip("/")) :]
         return reference
 
+    def original_reference(self, reference: str) -> str:
+        """Undo `pull_reference`, so that no label names the site's mirror."""
+        for prefix, mirror in self.registries.items():
+            if reference.startswith(f"{mirror.rstrip('/')}/"):
+                return prefix.rstrip("/") + reference[len(mirror.rstrip("/")) :]
+        return reference
+
 
 def load_site(environment: Mapping[str, str], folder: Path) -> Site:
     values: dict[str, Any] = {}

@@ -16,7 +16,12 @@ from .image import PLUGIN, Image, Verdict, judge, listed, matches, same_version
 def vllm(image: Image) -> Verdict:
     declared = "+".join(filter(None, (image.spec["vllm"]["version"], image.spec["vllm"]["local_version"])))
     found = image.versions.get("vllm")
-    if found is None or not same_version(found, declared):
+    accepted = [declared]
+    if image.spec["vllm"].get("source", "sdist") != "sdist" and found:
+        # Somebody else built it, so the label after + is theirs to choose.
+        versions = (image.spec["vllm"]["version"], *image.spec["vllm"].get("base_versions", ()))
+        accepted += [version + "".join(found.partition("+")[1:]) for version in versions]
+    if found is None or not any(same_version(found, version) for version in accepted):
         return Verdict("failed", f"the device declares vLLM {declared}, but {found or 'none'} is installed")
     return Verdict("passed", f"vLLM {found}")
 

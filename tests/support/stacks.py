@@ -1,0 +1,131 @@
+"""Real vLLM and torch of each generation, installed on the host from a lock. That is far quicker than an image."""
+
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+from filelock import FileLock
+
+from support.devices import CHECKOUT
+from support.in_image import pytest_packages
+from vllm_kiln.devices.catalog import Catalog
+from vllm_kiln.downloads.layer_downloads import fetch_downloads
+from vllm_kiln.downloads.package_sources import PackageSources
+from vllm_kiln.files import value_sha256, write_atomically
+from vllm_kiln.locking.device_locks import current_lock
+from vllm_kiln.paths import cache_folder
+from vllm_kiln.platforms import parse_platform
+from vllm_kiln.progress import Progress
+from vllm_kiln.rendering.context import write_folder
+from vllm_kiln.rendering.download_layout import download_layout
+from vllm_kiln.site.settings import activate_site
+from vllm_kiln.toml_files import read_toml
+
+_DEVICE_FOLDERS = ("images/stand-ins", "examples/tracked-tree", "tests/stacks")
+
+
+@dataclass(frozen=True)
+class Stack:
+    prefix: Path
+
+    @property
+    def python(self):
+        return self.prefix / "bin/python"
+
+    @property
+    def site_packages(self):
+        return next(self.prefix.glob("lib/python3.??/site-packages"))
+
+
+@cache
+def stack(name):
+    device, site = Catalog([CHECKOUT / folder for folder in _DEVICE_FOLDERS]).load(name), activate_site()
+    lock = current_lock(device, parse_platform(None), site, Progress(), locked=True)
+    files = [file.sha256 for file in (*lock.conda, *lock.python, lock.vllm)]
+    made = Stack(cache_folder("test-stacks") / f"{name}-{value_sha256([files, str(CHECKOUT)])[:12]}")
+    with FileLock(f"{made.prefix}.guard"):
+        if not (made.prefix / "complete").exists():
+            shutil.rmtree(made.prefix, ignore_errors=True)
+            with tempfile.TemporaryDirectory(dir=cache_folder("scratch")) as folder:
+                write_folder(
+                    fetch_downloads(download_layout(lock), PackageSources(site), Progress()), Path(folder)
+                )
+                _install(made, Path(folder), device.spec.vllm)
+            (made.prefix / "complete").touch()
+        _link_plugin(made.site_packages)
+    return made
+
+
+def _install(made, folder, vllm):
+    listing = folder / "base/explicit.txt"
+    listing.write_text(listing.read_text().replace("/inputs/downloads", f"{folder}/base"))
+    conda = [folder / "base/micromamba", "create", "-qy", "--offline", "--no-rc", "--no-pyc"]
+    _run(
+        [*conda, "--prefix", made.prefix, "--file", listing], MAMBA_ROOT_PREFIX=folder / "mamba", HOME=folder
+    )
+    uv = [
+        folder / "vllm/uv",
+        "pip",
+        "install",
+        "--no-config",
+        "--offline",
+        "--no-deps",
+        "--no-build-isolation",
+    ]
+    uv += [f"--python={made.python}", f"--cache-dir={folder}/uv"]
+    _run([*uv, *folder.glob("dependencies/packages/*"), *folder.glob("vllm/build-packages/*")])
+    version = dict.fromkeys(
+        ("VLLM_VERSION_OVERRIDE", "SETUPTOOLS_SCM_PRETEND_VERSION"), f"{vllm.version}+cpu"
+    )
+    _run([*uv, *folder.glob("vllm/packages/*")], **vllm.build_env, **version)
+    for source in pytest_packages():
+        (shutil.copytree if source.is_dir() else shutil.copy)(source, made.site_packages / source.name)
+
+
+def _link_plugin(site_packages):
+    plugin, info = CHECKOUT / "plugin", site_packages / "vllm_kiln_plugin-0.dist-info"
+    groups = read_toml(plugin / "pyproject.toml")["project"]["entry-points"]
+    lines = [line for group in groups for line in (f"[{group}]", *map(" = ".join, groups[group].items()))]
+    write_atomically(info / "entry_points.txt", "\n".join(lines))
+    write_atomically(info / "METADATA", "Metadata-Version: 2.1\nName: vllm-kiln-plugin\nVersion: 0\n")
+    hook = (plugin / "vllm_kiln_plugin.pth").read_text()
+    write_atomically(site_packages / "vllm_kiln_plugin.pth", f"{plugin}\n{hook}")
+
+
+def _run(command, **variables):
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith(("UV_", "PYTHON"))}
+    environment = {**inherited, **{name: str(value) for name, value in variables.items()}}
+    result = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+def run_tests(name, folder, env=None):
+    """Run `tests/in_stack/<folder>` with a stack's Python. A skipped test is no pass."""
+    pytest = [
+        stack(name).python,
+        "-m",
+        "pytest",
+        "-q",
+        "--tb=short",
+        "-p",
+        "no:cacheprovider",
+        "-c",
+        os.devnull,
+    ]
+    tests = CHECKOUT / "tests/in_stack" / folder
+    quiet = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "HF_HUB_OFFLINE": "1"}
+    root = tests if tests.is_dir() else tests.parent
+    closing_line = _run([*pytest, f"--rootdir={root}", f"--confcutdir={root}", tests], **quiet | (env or {}))
+    closing_line = closing_line.splitlines()[-1]
+    assert "passed" in closing_line
+    assert "skipped" not in closing_line
+
+
+if __name__ == "__main__":
+    print(stack(sys.argv[1]).python)

@@ -1,0 +1,40 @@
+"""Lay the command line's choices over a device."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import replace
+from typing import Any
+
+from pydantic import ValidationError
+
+from vllm_kiln.devices.catalog import Device
+from vllm_kiln.devices.schema import VllmTree
+from vllm_kiln.errors import UsageError
+
+
+def with_keys(device: Device, table: str, **keys: Any) -> Device:
+    changed = getattr(device.spec, table).model_copy(update=keys)
+    return replace(device, spec=device.spec.model_copy(update={table: changed}))
+
+
+def with_vllm_source(device: Device, source: str) -> Device:
+    """Take a path, an address, or `git+ADDRESS[@REF]` as pip writes it."""
+    if source.startswith("git+") or ("://" in source and source.endswith(".git")):
+        address, at, ref = source.removeprefix("git+").rpartition("@")
+        has_ref = at and "/" in address.partition("://")[2] + address.partition(":")[2][2:]
+        keys = {"git": address, "ref": ref} if has_ref else {"git": source.removeprefix("git+")}
+    else:
+        keys = {"url": source} if "://" in source else {"path": os.path.abspath(os.path.expanduser(source))}
+    try:
+        tree = VllmTree.model_validate(keys)
+    except ValidationError as error:
+        problem = error.errors()[0]["msg"].removeprefix("Value error, ").partition(" Paths are relative")[0]
+        raise UsageError(
+            f"--vllm-source: {problem}", "Give a folder, archive, wheel, URL or git+URL@REF."
+        ) from None
+    return replace(with_keys(device, "vllm", source=tree), overridden=True)
+
+
+def with_base_image(device: Device, reference: str) -> Device:
+    return replace(with_keys(device, "base", image=reference, arm64_image="", pull=True), overridden=True)

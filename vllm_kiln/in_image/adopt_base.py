@@ -1,0 +1,31 @@
+"""Take over somebody else's base: note what it holds, and make `python` the one that has vLLM.
+
+Usage: adopt_base.py PROTECTED_PATTERN...
+"""
+
+import json
+import shlex
+import shutil
+import sys
+from pathlib import Path
+
+from probe_base import installed_packages
+from record_protected import record_protected
+
+HOME = Path("/opt/kiln")
+# vllm-kiln bakes the scripts' variables into the image. After a plain `docker build`, this supplies them.
+_LAUNCHER = """#!/bin/bash
+[ -n "$KILN_BASE_ENVIRONMENT" ] || . /opt/kiln/base-environment.sh
+exec {python} "$@"
+"""
+
+if __name__ == "__main__":
+    shutil.rmtree(HOME, ignore_errors=True)
+    (HOME / "installed").mkdir(parents=True)
+    for layer, packages in {"base": installed_packages(), "dependencies": {}, "vllm": {}}.items():
+        (HOME / "installed" / f"{layer}.json").write_text(json.dumps({"format": 1, "packages": packages}))
+    record_protected(sys.argv[1:], HOME / "protected.json")
+    shutil.copyfile(Path(__file__).with_name("base-environment.sh"), HOME / "base-environment.sh")
+    (HOME / "bin").mkdir()
+    (HOME / "bin/python").write_text(_LAUNCHER.format(python=shlex.quote(sys.executable)))
+    (HOME / "bin/python").chmod(0o755)
