@@ -76,11 +76,11 @@ def _how_to_supply_the_base(error: MissingBaseError, plan: Plan) -> UnavailableE
     command = f"{program_name()} --device {device.name}"
     lines = [
         error.remedy if device.overridden else device.spec.base.obtain or error.remedy,
-        f"Supply it, as an image or a saved .tar or .tar.gz:  {command} --base-image REF",
-        f"Or try the recipe on a stand-in, with no card:      {command} --rehearse"
-        * bool(device.spec.rehearsal.stand_in),
-        f"The Dockerfile is rendered: {folder / 'Dockerfile'}",
+        f"Its Dockerfile is rendered: {folder / 'Dockerfile'}",
+        f"Supply the base, as an image or a saved .tar or .tar.gz: {command} --base-image REF",
     ]
+    if device.spec.rehearsal.stand_in:
+        lines.append(f"Or try the recipe on a stand-in, with no card: {command} --rehearse")
     return UnavailableError(
         f"{device.name} needs its base image. {error.problem}", "\n".join(filter(None, lines))
     )

@@ -1,6 +1,7 @@
 """Compile Python files, so that a read-only image starts as fast as a warm one.
 
-The bytecode is checked by hash, not by time: it is the same from any builder, and an edited source still wins.
+Bytecode records the time of its source, so each source gets a time made from its content. The result is then
+the same from any builder, and an import need not read the source to check it.
 """
 
 from __future__ import annotations
@@ -9,11 +10,13 @@ import compileall
 import os
 import sys
 import warnings
+import zlib
 from collections.abc import Iterable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from py_compile import PycInvalidationMode
 
+_EARLIEST_TIME, _TIME_SPAN = 1_000_000_000, 500_000_000
 _MEMORY_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
@@ -36,10 +39,14 @@ def jobs_here(bytes_per_job: int) -> int:
 
 
 def _compile(path: str) -> None:
+    if not os.path.isfile(path):
+        return
+    moment = _EARLIEST_TIME + zlib.crc32(Path(path).read_bytes()) % _TIME_SPAN
+    os.utime(path, (moment, moment))
     # Packages ship templates and files for other Pythons; one that does not compile is never imported.
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        compileall.compile_file(path, force=True, quiet=2, invalidation_mode=PycInvalidationMode.CHECKED_HASH)
+        compileall.compile_file(path, force=True, quiet=2, invalidation_mode=PycInvalidationMode.TIMESTAMP)
 
 
 def compile_files(paths: Iterable[str]) -> None:
