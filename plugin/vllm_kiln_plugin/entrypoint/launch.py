@@ -9,12 +9,12 @@ from typing import Any
 from packaging.version import Version
 
 from .. import portable
+from ..runtime import guards
 from . import arguments
 from .limits import Limits
 
 GIB = 2**30
 MIB = 2**20
-PORTABLE_PLUGIN = "kiln_portable"
 PORTABLE_KV_CACHE_SHARE = 0.25
 
 
@@ -44,9 +44,10 @@ def plan(
 def _make_portable(launch: Launch) -> None:
     launch.command = launch.command.over(portable.SERVE_ARGUMENTS)
     launch.environment = portable.ENVIRONMENT | launch.environment
-    if "VLLM_PLUGINS" in launch.environment:
-        names = [*filter(None, launch.environment["VLLM_PLUGINS"].split(",")), PORTABLE_PLUGIN]
-        launch.environment["VLLM_PLUGINS"] = ",".join(dict.fromkeys(names))
+    # The image may name its vendor's plugins. Any other that the user names, such as a model's, stays.
+    hidden = {"", *(point.name for point in (*guards.vendor_platforms(), *guards.vendor_plugins()))}
+    names = f"{launch.environment['VLLM_PLUGINS']},{portable.ENVIRONMENT['VLLM_PLUGINS']}".split(",")
+    launch.environment["VLLM_PLUGINS"] = ",".join(dict.fromkeys(name for name in names if name not in hidden))
 
 
 def _workers(command: arguments.Command) -> int:

@@ -7,6 +7,8 @@ from __future__ import annotations
 
 import os
 
+from ..import_hooks import when_imported
+
 SWITCH = "KILN_PORTABLE"
 PLATFORM_CLASS = "vllm.platforms.cpu.CpuPlatform"
 
@@ -19,18 +21,36 @@ ENVIRONMENT: dict[str, str] = {
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
     # The second model runner is written in Triton.
     "VLLM_USE_V2_MODEL_RUNNER": "0",
+    # Only ours: a vendor's plugins would claim the platform, and patch vLLM for their card.
+    "VLLM_PLUGINS": "kiln_portable,kiln_patches",
 }
 
 # The adapter settles eager mode and custom operators itself, so that the Python API gets them too.
 SERVE_ARGUMENTS: tuple[str, ...] = ()
 
 
+def arm() -> None:
+    """Run as Python starts in portable mode: torch and vLLM read the environment before they call a plugin."""
+    _set_environment()
+    when_imported("vllm.platforms", _activate_without_plugins)
+
+
+def _set_environment() -> None:
+    for name, value in ENVIRONMENT.items():
+        os.environ.setdefault(name, value)
+
+
+def _activate_without_plugins(platforms: object) -> None:
+    # vLLM 0.6.4 has no platform plugins, and has chosen by now. Later ones choose on first use.
+    if "current_platform" in vars(platforms):
+        platform()
+
+
 def platform() -> str | None:
     """The `vllm.platform_plugins` entry point. Inert unless portable mode is switched on."""
     if os.environ.get(SWITCH) != "1":
         return None
-    for name, value in ENVIRONMENT.items():
-        os.environ.setdefault(name, value)
+    _set_environment()
     try:
         from .adapters import activate
 

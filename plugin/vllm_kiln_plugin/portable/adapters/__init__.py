@@ -8,7 +8,7 @@ import importlib.metadata
 
 from ..errors import UnsupportedError
 
-_ADAPTER_BY_SERIES = {"0.32": "v0_32"}
+_ADAPTER_BY_SERIES = {"0.6": "v0_6", "0.11": "v0_11", "0.18": "v0_18", "0.23": "v0_18", "0.32": "v0_32"}
 
 
 @functools.cache

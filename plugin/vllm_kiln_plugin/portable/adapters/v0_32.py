@@ -9,33 +9,43 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ...import_hooks import when_imported
-from .. import cache, layers, sampling
+from .. import cache, sampling
 from ..attention import Scoring, paged_attention
 from ..batch import Batch
 from ..errors import UnsupportedError
 from ..registry import register
-from .v0_32_config import configure
+from . import shared
+from .refusals import refuse_unsupported
 
 # vLLM makes one scheduler-metadata tensor for each step and cache group, and hands it to every layer.
 _batch_by_step = WeakIdKeyDictionary()
 
 
 def install() -> None:
+    adapt_modules()
     register("_C", _OPERATORS)
+
+
+def adapt_modules() -> None:
+    shared.hide_native_kernels()
     when_imported("vllm.platforms.cpu", _adapt_platform)
-    when_imported("vllm.model_executor.layers.utils", _adapt_linear_layers)
+    when_imported("vllm.model_executor.layers.utils", shared.adapt_linear_layers)
 
 
 def _adapt_platform(module: Any) -> None:
-    # A native library would define the same operators again, which aborts the process.
     module.CpuPlatform.import_kernels = classmethod(lambda cls: None)
-    module.CpuPlatform.apply_config_platform_defaults = classmethod(lambda cls, config: configure(config))
+    module.CpuPlatform.apply_config_platform_defaults = classmethod(lambda cls, config: _configure(config))
 
 
-def _adapt_linear_layers(module: Any) -> None:
-    # On CPUs with AMX, vLLM would repack small weights for a native kernel and drop the originals.
-    module.check_cpu_sgl_kernel = lambda n, k, dtype: False
-    module.cpu_unquantized_gemm = lambda layer, x, weight, bias=None: layers.linear(x, weight, bias)
+def _configure(config: Any) -> None:
+    """Refuse what the kernels lack, and choose vLLM's own PyTorch code for everything but attention."""
+    from vllm.config import CompilationMode
+
+    refuse_unsupported(config)
+    if config.model_config is not None:
+        config.model_config.enforce_eager = True
+    config.compilation_config.mode = CompilationMode.NONE
+    config.compilation_config.custom_ops = ["none"]
 
 
 def _compute_slot_mapping(
@@ -61,11 +71,11 @@ def _reshape_and_cache(
     v_scale: float,
     kv_cache_dtype: str,
 ) -> None:
-    _require_plain_cache(key_cache, key)
+    require_plain_cache(key_cache, key)
     cache.write(key_cache, value_cache, key, value, slot_mapping)
 
 
-def _attention(
+def attention(
     query: torch.Tensor,
     key_cache: torch.Tensor,
     value_cache: torch.Tensor,
@@ -85,7 +95,7 @@ def _attention(
     v_scale: float,
     kv_cache_dtype: str,
 ) -> None:
-    _require_plain_cache(key_cache, query)
+    require_plain_cache(key_cache, query)
     batch = _batch_by_step.get(scheduler_metadata)
     if batch is None:
         is_causal = [causal] * len(seq_lens) if dynamic_causal is None else dynamic_causal.bool().tolist()
@@ -96,7 +106,7 @@ def _attention(
     paged_attention(output, query, key_cache, value_cache, batch, scoring)
 
 
-def _require_plain_cache(key_cache: torch.Tensor, activations: torch.Tensor) -> None:
+def require_plain_cache(key_cache: torch.Tensor, activations: torch.Tensor) -> None:
     if key_cache.dtype != activations.dtype:
         raise UnsupportedError(
             f"The portable kernels cannot keep {activations.dtype} keys in a {key_cache.dtype} cache. "
@@ -104,26 +114,28 @@ def _require_plain_cache(key_cache: torch.Tensor, activations: torch.Tensor) -> 
         )
 
 
-_OPERATORS: dict[str, Callable[..., object]] = {
+COMMON_OPERATORS: dict[str, Callable[..., object]] = {
     # Binding memory to a NUMA node is only a speed-up, and Docker's default seccomp profile forbids it.
     "init_cpu_memory_env(int[] node_ids) -> ()": lambda node_ids: None,
+    "compute_slot_mapping_kernel_impl(Tensor query_start_loc, Tensor positions, Tensor block_table,"
+    " Tensor(a!) slot_mapping, int block_size) -> ()": _compute_slot_mapping,
+}
+
+_OPERATORS: dict[str, Callable[..., object]] = {
+    **COMMON_OPERATORS,
+    **shared.GELU_OPERATORS,
     # There is one cache layout, whatever instruction set vLLM names.
     "cpu_attn_has_isa(str isa) -> bool": lambda isa: False,
     "get_scheduler_metadata(int num_reqs, int num_heads, int num_kv_heads, int head_dim, Tensor seq_lens,"
     " ScalarType dtype, Tensor query_start_loc, bool causal, int window, str isa, bool enable_kv_split,"
     " Tensor? dynamic_causal, str kv_cache_dtype) -> Tensor": lambda *step: torch.empty(0),
-    "compute_slot_mapping_kernel_impl(Tensor query_start_loc, Tensor positions, Tensor block_table,"
-    " Tensor(a!) slot_mapping, int block_size) -> ()": _compute_slot_mapping,
     "cpu_attn_reshape_and_cache(Tensor key, Tensor value, Tensor(a!) key_cache, Tensor(b!) value_cache,"
     " Tensor slot_mapping, str isa, float k_scale, float v_scale,"
     " str kv_cache_dtype) -> ()": _reshape_and_cache,
     "cpu_attention_with_kv_cache(Tensor query, Tensor key_cache, Tensor value_cache, Tensor(a!) output,"
     " Tensor query_start_loc, Tensor seq_lens, float scale, bool causal, Tensor? alibi_slopes,"
     " int sliding_window, Tensor block_table, float softcap, Tensor scheduler_metadata, Tensor? sinks,"
-    " Tensor? dynamic_causal, float k_scale, float v_scale, str kv_cache_dtype) -> ()": _attention,
+    " Tensor? dynamic_causal, float k_scale, float v_scale, str kv_cache_dtype) -> ()": attention,
     "greedy_argmax(Tensor logits) -> Tensor": sampling.greedy,
     "fused_gumbel_argmax(Tensor logits, Tensor seeds) -> Tensor": sampling.gumbel,
-    "gelu_new(Tensor(a!) output, Tensor x) -> ()": layers.gelu_tanh,
-    "gelu_fast(Tensor(a!) output, Tensor x) -> ()": layers.gelu_tanh,
-    "gelu_quick(Tensor(a!) output, Tensor x) -> ()": layers.gelu_sigmoid,
 }
