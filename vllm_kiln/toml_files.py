@@ -69,6 +69,8 @@ def _syntax_remedy(text: str, message: str) -> str:
     line = lines[min(int(position[1]), len(lines)) - 1 if position else -1]
     if re.search("[\u201c\u201d\u2018\u2019]", line):
         return 'That line has typographic quotes. Use plain ones: "...".'
+    if line.startswith("```"):
+        return "That line is a Markdown fence. Remove it, and its partner."
     if "\xa0" in line:
         return "That line has a no-break space. Use a plain one."
     if "overwrite" in message or "twice" in message:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from dataclasses import replace
 from typing import Any
 
@@ -21,9 +22,9 @@ def with_keys(device: Device, table: str, **keys: Any) -> Device:
 def with_vllm_source(device: Device, source: str) -> Device:
     """Take a path, an address, or `git+ADDRESS[@REF]` as pip writes it."""
     if source.startswith("git+") or ("://" in source and source.endswith(".git")):
-        address, at, ref = source.removeprefix("git+").rpartition("@")
-        has_ref = at and "/" in address.partition("://")[2] + address.partition(":")[2][2:]
-        keys = {"git": address, "ref": ref} if has_ref else {"git": source.removeprefix("git+")}
+        address = source.removeprefix("git+")
+        with_ref = re.fullmatch(r"(\w+://[^/]*/[^@]*)@(.+)", address)
+        keys = {"git": with_ref[1], "ref": with_ref[2]} if with_ref else {"git": address}
     else:
         keys = {"url": source} if "://" in source else {"path": os.path.abspath(os.path.expanduser(source))}
     try:
