@@ -4,35 +4,45 @@ import json
 
 import pytest
 
+from support.devices import CHECKOUT
+from support.stacks import _DEVICE_FOLDERS
 from vllm_kiln.cli.main import main
 
-SCHEDULER = "kv-transfer-abort"
-DEVICE = f"""
-    extends = "cpu"
-    vllm.patches = ["{SCHEDULER}", "mlu-engine-args"]
-"""
+
+@pytest.fixture
+def check(images, capsys):
+    def run(parent, patches, *words):
+        images.add("wide", f'extends = "{parent}"\nvllm.patches = {patches}')
+        folders = [f"--images={CHECKOUT / folder}" for folder in (*_DEVICE_FOLDERS, images)]
+        code = main(["patches", "check", *folders, "--device", "wide", "--json", *words])
+        output = capsys.readouterr()
+        assert code == 0, output
+        return {patch["id"]: patch for patch in json.loads(output.out)["patches"]}
+
+    return run
 
 
 @pytest.mark.parametrize(
-    ("version", "slot_mapping", "scheduler_fits", "mlu_fits"),
+    ("version", "slot_mapping", "scheduler"),
     [
-        ("0.6.4.post1", "missing", False, True),
-        ("0.18.1", "missing", True, False),
-        ("0.32.0", "ok", True, False),
-        ("0.33.0", "upstream", True, False),
-        ("0.35.0", "upstream", True, False),
+        ("0.6.4.post1", "missing", "missing"),
+        ("0.18.1", "missing", "changed"),
+        ("0.32.0", "ok", "ok"),
+        ("0.33.0", "upstream", "ok"),
+        ("0.35.0", "missing", "changed"),
     ],
 )
-def test_built_in_patches_across_releases(images, capsys, version, slot_mapping, scheduler_fits, mlu_fits):
-    images.add("wide", DEVICE)
-    code = main(
-        ["patches", "check", "--images", str(images), "--device", "wide", "--vllm", version, "--json"]
-    )
-    output = capsys.readouterr()
-    assert code == 0, output
-    found = {patch["id"]: patch for patch in json.loads(output.out)["patches"]}
-    assert found["cpu-slot-mapping"]["status"] == slot_mapping
-    assert found["cpu-slot-mapping"]["in_range"] == (version == "0.32.0")
-    for name, fits in ((SCHEDULER, scheduler_fits), ("mlu-engine-args", mlu_fits)):
-        assert found[name]["in_range"] == fits
-        assert (found[name]["status"] in ("ok", "changed")) == fits, found[name]
+def test_built_in_patches_across_releases(check, version, slot_mapping, scheduler):
+    found = check("cpu", ["kv-transfer-abort", "mlu-engine-args"], "--vllm", version)
+    verdicts = {name: (patch["status"], patch["in_range"]) for name, patch in found.items()}
+    is_oldest = version == "0.6.4.post1"
+    assert verdicts["cpu-slot-mapping"] == (slot_mapping, version == "0.32.0")
+    assert verdicts["kv-transfer-abort"] == (scheduler, not is_oldest)
+    mlu = found["mlu-engine-args"]
+    assert (mlu["in_range"], "has the signature" in mlu["detail"]) == (is_oldest, not is_oldest)
+
+
+def test_targets_in_torch_and_a_vendors_package(check):
+    patches = ["torch-pickler", "ascend-cuda-aliases"]
+    found = check("v0_18", patches, "--package", "vllm-ascend==0.23.0")
+    assert [(found[name]["status"], found[name]["in_range"]) for name in patches] == [("ok", True)] * 2

@@ -128,6 +128,17 @@ def test_a_second_check_needs_no_index_and_no_archive_is_kept(check, mirror):
     assert not source_files(cache_folder("downloads"))
 
 
+def test_cached_releases_stand_in_when_the_index_is_out_of_reach(check, mirror):
+    patches = {"fix.patch": diff(), "kit.patch": diff("vendor_kit", "<1.2")}
+    first = check(patches)
+    Path(os.environ["KILN_CONFIG"]).write_text(
+        f'ca_bundle = "{mirror.ca}"\nmirrors.python = "https://{mirror.host}/simple"'
+    )
+    assert (check(patches).out, first.statuses) == (first.out, ["ok", "ok"])
+    outcome = check({"kit.patch": diff("vendor_kit", ">=2")})
+    assert (outcome.code, outcome.found[0]["read"]) == (3, False)
+
+
 def test_a_damaged_download_is_not_cached(check, mirror):
     mirror.damaged.add("vllm-1.0.tar.gz")
     assert check({"fix.patch": diff()}).code == 3

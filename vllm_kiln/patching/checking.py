@@ -96,7 +96,7 @@ class PatchCheck:
         if pin and name == "vllm" and tree and tree.path and Path(tree.path, "vllm").is_dir():
             return Reading(pin.version, str(Path(tree.path, "vllm")))
         if not is_targeted:
-            return Reading(pin.version if pin else "", unread="nothing in range needs it")
+            return Reading(pin.version if pin else "", unread="no patch in range targets it")
         try:
             ranges = sorted({patch.versions.get(name, "") for patch in live if name in patch.packages})
             pin = pin or Pin(self._releases.version_in(name, ranges))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import shutil
 import tempfile
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -41,6 +42,10 @@ def _stored(package: str, version: str, sha256: str) -> Release:
 def _recalled(package: str, folder_name: str) -> Release | None:
     folder = releases_folder() / folder_name
     return Release(folder_name.split("-")[1], folder / package) if folder.is_dir() else None
+
+
+def _within(versions: Collection[Version], ranges: list[str]) -> list[Version]:
+    return [version for text in ranges for version in SpecifierSet(text).filter(versions)]
 
 
 class Releases:
@@ -98,7 +103,7 @@ class Releases:
         for offer in self._sources.offers(canonicalize_name(package)):
             with suppress(InvalidVersion):
                 versions.add(Version(offer.version))
-        fitting = [version for text in ranges for version in SpecifierSet(text).filter(versions)]
+        fitting = _within(versions, ranges)
         if not fitting:
             wanted = f"{package} {' or '.join(ranges)}".strip()
             raise UsageError(f"No configured index has {wanted}.", "Check docs/site-settings.md.")
@@ -108,7 +113,13 @@ class Releases:
         """Like `newest_version`, but chosen once, so that later checks agree and work offline."""
         memo = self._memo(package, ranges)
         if not memo.exists():
-            write_atomically(memo, self.newest_version(package, ranges))
+            try:
+                write_atomically(memo, self.newest_version(package, ranges))
+            except UnavailableError:
+                cached = [Version(path.name.split("-")[1]) for path in releases_folder().glob(f"{package}-*")]
+                if fitting := _within(cached, ranges):
+                    return str(max(fitting))
+                raise
         return memo.read_text(encoding="utf-8")
 
     def _memo(self, package: str, question: object) -> Path:

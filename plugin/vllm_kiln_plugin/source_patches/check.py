@@ -100,6 +100,6 @@ def check_plan(
         else:
             detail = f"the package {planned.target} is not there"
             findings.append(
-                Finding(id=planned.id, status="missing", in_range=False, detail=detail, fails_build=True)
+                Finding(id=planned.id, status="missing", in_range=True, detail=detail, fails_build=True)
             )
     return findings

@@ -5,7 +5,8 @@ from __future__ import annotations
 import ast
 import re
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from types import CodeType
 
 from .hunks import Hunk, encode, split_lines
@@ -53,7 +54,8 @@ def _collect(body: list[ast.stmt], prefix: str, found: dict[str, str]) -> None:
         _collect(members, f"{prefix}{name}.", found)
 
 
-def definitions(text: str) -> dict[str, str]:
+@lru_cache(maxsize=64)
+def definitions(text: str) -> Mapping[str, str]:
     """Each function, method and other outer statement by name, in one layout and without docstrings."""
     tree = _parse(text)
     for node in ast.walk(tree):
