@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 from .. import manifest
-from . import StartError, home, launch, patches, state
+from . import StartError, home, init, launch, patches, state
 from .limits import read_limits
 
 USAGE = """\
@@ -31,6 +31,8 @@ def main(arguments: list[str]) -> int:
         sys.stderr.write(USAGE)
         return 2
     try:
+        if os.getpid() == 1:
+            init.fork_under_init()
         plan = launch.plan(arguments, os.environ, manifest.spec(manifest.home()), read_limits(Path("/")))
         plan.notes += patches.confirm(plan.environment, manifest.home())
         environment = {**plan.environment, **home.settle(plan.environment)}
