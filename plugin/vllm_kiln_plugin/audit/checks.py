@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from ..manifest import ManifestError
 from ..runtime.errors import PatchError
-from . import files, hygiene, packages
+from . import files, gaps, hygiene, overlaps, packages
 from .image import Image, Verdict
 
 CHECKS: dict[str, Callable[[Image], Verdict]] = {
@@ -15,6 +15,8 @@ CHECKS: dict[str, Callable[[Image], Verdict]] = {
     "forbidden": packages.forbidden,
     "protected": files.protected,
     "requirements": packages.requirements,
+    "overlaps": overlaps.overlaps,
+    "run-time": gaps.run_time,
     "source-patches": files.source_patches,
     "runtime-patches": files.runtime_patches,
     "plugin": files.plugin,

@@ -9,7 +9,7 @@ from pathlib import Path
 from .. import manifest
 from ..runtime.check import check_installed
 from ..source_patches import record
-from .image import PLUGIN, Image, Verdict, judge, listed, matches, same_version
+from .image import PLUGIN, Image, Verdict, judge, listed, matches, noted, same_version
 
 _ENTRY_POINT = ("vllm.platform_plugins", "kiln_portable", "vllm_kiln_plugin.portable:platform")
 _STARTUP_LINE = "import vllm_kiln_plugin.startup"
@@ -18,11 +18,15 @@ _STARTUP_LINE = "import vllm_kiln_plugin.startup"
 def protected(image: Image) -> Verdict:
     recorded = manifest.protected_packages(image.home)
     patterns = image.spec["python"]["protected"]
-    problems = [
-        f"{name} is protected, but the base had no files of it"
-        for name in image.versions
-        if matches(name, patterns) and not recorded.get(name, {}).get("files")
-    ]
+    problems, unlisted = [], []
+    for name in image.versions:
+        if not matches(name, patterns) or recorded.get(name, {}).get("files"):
+            continue
+        if name in recorded and name in image.vendors_own:
+            unlisted.append(f"{name} lists no files to compare")
+        # A vendor's base may lack a package of its family, and leave it for the build to install.
+        elif not image.on_vendor_base or name in image.layers["base"]:
+            problems.append(f"{name} is protected, but the base had no files of it")
     patched = {os.path.realpath(path) for path in record.patched_files(image.home)} if _patches(image) else ()
     for name, package in recorded.items():
         found = image.versions.get(name)
@@ -40,7 +44,7 @@ def protected(image: Image) -> Verdict:
             problems.append(f"{name} has changed, missing or unreadable files: {listed(changed)}")
     count = sum(len(package["files"]) for package in recorded.values())
     unchanged = f"{count} files of {listed(list(recorded))} are unchanged"
-    return judge(problems, unchanged if recorded else "the image has no protected package")
+    return judge(problems, unchanged if recorded else "the base has no protected package", noted(unlisted))
 
 
 def source_patches(image: Image) -> Verdict:

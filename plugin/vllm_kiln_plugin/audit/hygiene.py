@@ -7,11 +7,12 @@ import os
 import struct
 import sys
 from collections.abc import Iterator
-from importlib.machinery import PathFinder
 from importlib.util import MAGIC_NUMBER
+from itertools import chain
 from pathlib import Path
 
-from .image import Image, Verdict, judge, listed
+from .contents import package_folders
+from .image import Image, Verdict, judge, listed, noted
 
 _CACHES = (
     *(f"{home}/.cache/{tool}/*" for home in ("root", "home/*") for tool in ("pip", "uv", "rattler")),
@@ -24,32 +25,55 @@ _CACHES = (
 
 
 def hygiene(image: Image) -> Verdict:
-    problems = []
+    problems: list[str] = []
+    inherited: list[str] = []
     user = image.spec["serve"]["user"]
     if image.uid == 0 and int(user.partition(":")[0]) != 0:
         problems.append(f"it runs as root, but serve.user is {user}")
-    if caches := _caches(image):
-        problems.append(f"package caches are left in {listed(caches)}")
+    caches = _caches(image)
+    ours = [
+        cache for cache in caches if not image.on_vendor_base or _written_by_the_build(image, caches[cache])
+    ]
+    for findings, folders in ((problems, ours), (inherited, [c for c in caches if c not in ours])):
+        findings += [f"package caches are left in {listed(folders)}"] if folders else []
     for package in ("vllm", "vllm_kiln_plugin"):
         sources = list(_sources(image, package))
         if not sources:
             problems.append(f"the package {package} cannot be found")
-        elif stale := [str(source) for source in sources if not _has_bytecode(source)]:
+        stale = [str(source) for source in sources if not _has_bytecode(source)]
+        if stale and package in image.vendors_own:
+            inherited.append(f"{package} has missing or outdated bytecode for {len(stale)} files")
+        elif stale:
             problems.append(f"{package} has missing or outdated bytecode for {listed(stale)}")
     unseen = "" if os.access(image.root / "root", os.X_OK) else " (/root is closed to this user)"
-    return judge(problems, f"UID {image.uid}, bytecode is compiled, no package cache was found{unseen}")
+    tidy = (
+        "the build left nothing untidy" if inherited else "bytecode is compiled, no package cache was found"
+    )
+    return judge(problems, f"UID {image.uid}, {tidy}{unseen}", noted(inherited))
 
 
-def _caches(image: Image) -> list[str]:
+def _caches(image: Image) -> dict[str, list[str]]:
+    """What each cache folder holds."""
     patterns = [f"{glob.escape(str(image.root)).rstrip('/')}/{pattern}" for pattern in _CACHES]
     patterns.append(f"{glob.escape(str(image.prefix))}/pkgs/*")
-    return sorted({os.path.dirname(path) for pattern in patterns for path in glob.glob(pattern)})
+    caches: dict[str, list[str]] = {}
+    for path in sorted(path for pattern in patterns for path in glob.glob(pattern)):
+        caches.setdefault(os.path.dirname(path), []).append(path)
+    return caches
+
+
+def _written_by_the_build(image: Image, entries: list[str]) -> bool:
+    """The base's own files are older than the record made when it was taken over."""
+    adopted = (image.home / "installed/base.json").stat().st_mtime
+    walked = (
+        os.path.join(top, name) for entry in entries for top, _, names in os.walk(entry) for name in names
+    )
+    return any(os.lstat(path).st_mtime > adopted for path in chain(filter(os.path.isfile, entries), walked))
 
 
 def _sources(image: Image, package: str) -> Iterator[Path]:
-    spec = PathFinder.find_spec(package, image.search_path)
-    for folder in (spec.submodule_search_locations or ()) if spec else ():
-        yield from sorted(Path(folder).rglob("*.py"))
+    for folder in package_folders(package, image.search_path):
+        yield from sorted(folder.rglob("*.py"))
 
 
 def _has_bytecode(source: Path) -> bool:

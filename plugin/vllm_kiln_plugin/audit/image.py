@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import json
 import os
+import re
 import sys
-from collections.abc import Iterable, Sequence
+import sysconfig
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from functools import cached_property
@@ -17,6 +19,7 @@ from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
 
 from .. import manifest
+from .contents import Recorded, recorded_files
 
 PLUGIN = "vllm-kiln-plugin"
 _MOST_LISTED = 10
@@ -34,18 +37,65 @@ class Image:
     root: Path = Path("/")
     prefix: Path = Path(sys.prefix)
     uid: int = field(default_factory=os.getuid)
+    environment: Mapping[str, str] = field(default_factory=lambda: dict(os.environ))
+    headers: Path = Path(sysconfig.get_path("include"))
 
     @cached_property
     def spec(self) -> dict[str, Any]:
         return manifest.spec(self.home)
 
     @cached_property
+    def _device(self) -> dict[str, Any]:
+        return dict(json.loads((self.home / "device.json").read_bytes()))
+
+    @property
+    def rehearsal(self) -> bool:
+        return bool(self._device.get("rehearsal"))
+
+    @property
+    def on_vendor_base(self) -> bool:
+        return bool(self.spec.get("base", {}).get("image"))
+
+    @cached_property
+    def layers(self) -> dict[str, dict[str, str]]:
+        """The versions that each layer installed, the base's included."""
+        records = sorted((self.home / "installed").glob("*.json"))
+        names = dict.fromkeys(["base", *(record.stem for record in records)])
+        return {name: manifest.read(self.home / "installed" / f"{name}.json", "packages") for name in names}
+
+    @cached_property
+    def vendors_own(self) -> set[str]:
+        """The packages that are still as a vendor's base had them. Their faults are not the build's."""
+        if not self.on_vendor_base:
+            return set()
+        ours = {name for layer, packages in self.layers.items() if layer != "base" for name in packages}
+        return {
+            name
+            for name, version in self.layers["base"].items()
+            if name not in ours and any(same_version(c.version, version) for c in self.copies.get(name, ()))
+        }
+
+    @cached_property
+    def from_steps(self) -> set[str]:
+        """Those that a step names, and those recorded by a layer after vLLM's."""
+        named = (
+            re.match(r"[\w.-]+?(?=-\d.*\.whl$|[^\w.-]|$)", s["package"]) for s in self.spec.get("steps", ())
+        )
+        later = (
+            packages
+            for layer, packages in self.layers.items()
+            if layer not in ("base", "dependencies", "vllm")
+        )
+        return {canonicalize_name(name[0]) for name in named if name} | {
+            name for packages in later for name in packages
+        }
+
+    @cached_property
     def declared_patches(self) -> dict[str, list[str]]:
         """The ids of the `source` and of the `runtime` patches. One of no stated kind is a source patch."""
         ids = self.spec["vllm"]["patches"]
-        document = json.loads((self.home / "device.json").read_bytes())
-        runtime = document.get("runtime_patches", [])
-        source = document.get("source_patches", [name for name in ids if name not in runtime])
+        runtime = self._device.get("runtime_patches", [])
+        source = self._device.get("source_patches", [name for name in ids if name not in runtime])
         return {"source": source, "runtime": runtime}
 
     @cached_property
@@ -66,9 +116,19 @@ class Image:
     def versions(self) -> dict[str, str]:
         return {name: distribution.version for name, distribution in self.installed.items()}
 
+    @cached_property
+    def files(self) -> dict[str, list[Recorded]]:
+        return {name: recorded_files(distribution) for name, distribution in self.installed.items()}
 
-def judge(problems: Sequence[str], otherwise: str) -> Verdict:
-    return Verdict("failed", listed(problems, "; ")) if problems else Verdict("passed", otherwise)
+
+def judge(problems: Sequence[str], otherwise: str, *notes: str) -> Verdict:
+    detail = "; ".join(filter(None, (listed(problems, "; ") or otherwise, *notes)))
+    return Verdict("failed" if problems else "passed", detail)
+
+
+def noted(findings: Sequence[str], excuse: str = "already so in the base") -> str:
+    """Findings that do not fail a check, for its detail."""
+    return f"{excuse}: {listed(findings, '; ')}" if findings else ""
 
 
 def listed(items: Sequence[str], separator: str = ", ") -> str:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
 from packaging.requirements import InvalidRequirement, Requirement
@@ -10,7 +10,7 @@ from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
 
 from .. import manifest
-from .image import PLUGIN, Image, Verdict, judge, listed, matches, same_version
+from .image import PLUGIN, Image, Verdict, judge, listed, matches, noted, same_version
 
 
 def vllm(image: Image) -> Verdict:
@@ -29,48 +29,78 @@ def vllm(image: Image) -> Verdict:
 def locked(image: Image) -> Verdict:
     expected = manifest.locked_packages(image.home)
     problems = [f"{name} {expected[name]} is missing" for name in expected if name not in image.versions]
+    inherited: list[str] = []
     for name, copies in image.copies.items():
         version = image.versions[name]
-        if name not in expected and name != PLUGIN:
-            problems.append(f"{name} {version} is not in the lock")
-        elif name in expected and not same_version(version, expected[name]):
-            problems.append(f"{name} is {version}, but the lock has {expected[name]}")
         # A copy in a later folder is merely hidden; two in one folder have mixed their files.
         beside = {copy.version for copy in copies if copy.locate_file("") == copies[0].locate_file("")}
+        came_mixed = len(beside) > 1 and name in image.vendors_own
+        if name not in expected and name != PLUGIN:
+            problems.append(f"{name} {version} is not in the lock")
+        elif name in expected and not same_version(version, expected[name]) and not came_mixed:
+            problems.append(f"{name} is {version}, but the lock has {expected[name]}")
         if len(beside) > 1:
-            problems.append(f"{name} is installed more than once: {listed(sorted(beside))}")
-    return judge(problems, f"{len(expected)} packages are as locked")
+            found = inherited if came_mixed else problems
+            found.append(f"{name} is installed more than once: {listed(sorted(beside))}")
+    return judge(problems, f"{len(expected)} packages are as locked", noted(inherited))
 
 
 def forbidden(image: Image) -> Verdict:
     patterns = image.spec["python"]["forbidden"]
-    problems = []
+    problems, inherited = [], []
     for name, version in image.versions.items():
-        if matches(name, patterns):
-            askers = {owner for owner, wanted, _ in _needs(image) if wanted == name}
+        if matches(name, patterns) and name in image.vendors_own:
+            inherited.append(f"{name} {version}")
+        elif matches(name, patterns):
+            askers = {owner for owner, wanted, _ in _needs(image, image.installed) if wanted == name}
             problems.append(
                 f"{name} {version} is installed, required by {listed(sorted(askers)) or 'nothing'}"
             )
-    return judge(
-        problems, f"nothing matches {listed(patterns)}" if patterns else "the device forbids nothing"
-    )
+    clean = f"nothing {'added ' if inherited else ''}matches {listed(patterns)}"
+    return judge(problems, clean if patterns else "the device forbids nothing", noted(inherited))
 
 
 def requirements(image: Image) -> Verdict:
-    problems, left_to_conda = [], []
-    for owner, name, requirement in _needs(image):
-        if matches(name, image.spec["python"]["exclude"]):
-            continue
+    problems, declared, inherited, left_to_conda = [], [], [], []
+    unmet_in_base = _unmet_in_base(image)
+    for owner, name, requirement in dict.fromkeys(_needs(image, image.installed)):
         found = image.versions.get(name)
-        if found is None and (image.installed[owner].read_text("INSTALLER") or "").strip() == "conda":
+        if found is not None and _allows(requirement, found):
+            continue
+        unmet = f"needs {name}{requirement.specifier}, but {found or 'none'} is installed"
+        if _is_declared_conflict(image, owner, name):
+            declared.append(f"{owner} {image.versions[owner]} {unmet}")
+        elif matches(name, image.spec["python"]["exclude"]):
+            continue
+        elif (owner, requirement) in unmet_in_base:
+            inherited.append(f"{owner} {unmet}")
+        elif found is None and (image.installed[owner].read_text("INSTALLER") or "").strip() == "conda":
             # A conda recipe has its own list of dependencies, but ships the metadata written for PyPI.
             left_to_conda.append(f"{name} (for {owner})")
-        elif found is None or not _allows(requirement, found):
-            problems.append(
-                f"{owner} needs {name}{requirement.specifier}, but {found or 'none'} is installed"
-            )
-    note = f"; conda leaves out {listed(left_to_conda)}" if left_to_conda else ""
-    return judge(list(dict.fromkeys(problems)), f"met for {len(image.installed)} packages{note}")
+        else:
+            problems.append(f"{owner} {unmet}")
+    return judge(
+        problems,
+        f"{'checked' if declared or inherited else 'met'} for {len(image.installed)} packages",
+        f"declared conflicts: {'; '.join(declared)}" if declared else "",
+        f"conda leaves out {listed(left_to_conda)}" if left_to_conda else "",
+        noted(inherited),
+    )
+
+
+def _is_declared_conflict(image: Image, owner: str, name: str) -> bool:
+    conflicts = (conflict.split(" needs ") for conflict in image.spec["python"].get("conflicts", ()))
+    return matches(
+        name, (canonicalize_name(wanted) for asker, wanted in conflicts if canonicalize_name(asker) == owner)
+    )
+
+
+def _unmet_in_base(image: Image) -> set[tuple[str, Requirement]]:
+    return {
+        (owner, requirement)
+        for owner, name, requirement in _needs(image, image.vendors_own)
+        if name not in image.layers["base"] or not _allows(requirement, image.layers["base"][name])
+    }
 
 
 def _allows(requirement: Requirement, version: str) -> bool:
@@ -80,9 +110,10 @@ def _allows(requirement: Requirement, version: str) -> bool:
         return not requirement.specifier
 
 
-def _needs(image: Image) -> Iterator[tuple[str, str, Requirement]]:
-    """Who requires which package and how, through every extra that some package asks for."""
-    pending = [(name, "") for name in image.installed]
+def _needs(image: Image, among: Iterable[str]) -> Iterator[tuple[str, str, Requirement]]:
+    """Which of these packages requires what, through every extra that one of them asks for."""
+    owners = set(among)
+    pending = [(name, "") for name in sorted(owners)]
     seen = set(pending)
     while pending:
         owner, extra = pending.pop(0)
@@ -91,7 +122,7 @@ def _needs(image: Image) -> Iterator[tuple[str, str, Requirement]]:
                 continue
             name: str = canonicalize_name(requirement.name)
             yield owner, name, requirement
-            if name in image.installed:
+            if name in owners:
                 asked = {(name, wanted) for wanted in requirement.extras} - seen
                 seen |= asked
                 pending += sorted(asked)

@@ -1,12 +1,16 @@
 import hashlib
 import json
+import os
 import py_compile
+import struct
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
 from vllm_kiln_plugin.audit import checks, files
+from vllm_kiln_plugin.audit.elf import read_elf
 from vllm_kiln_plugin.audit.image import Image
 from vllm_kiln_plugin.runtime.installing import install
 
@@ -27,10 +31,43 @@ def stored(name, **content):
     return {f"kiln/{name}.json": json.dumps({"format": 1, **content})}
 
 
+def device(rehearsal=False, vendor=False, **tables):
+    spec = SPEC | {
+        name: SPEC.get(name, {}) | keys if isinstance(keys, dict) else keys for name, keys in tables.items()
+    }
+    return stored("device", rehearsal=rehearsal, spec=spec | {"base": {"image": "theirs" if vendor else ""}})
+
+
+def owning(name, contents):
+    rows = [
+        f"{path},sha256={hashlib.sha256(repr(data).encode()).hexdigest()},{len(data)}"
+        for path, data in contents.items()
+    ]
+    return (
+        package(name, "1")
+        | {f"site/{name}-0.dist-info/RECORD": "\n".join(rows)}
+        | {f"site/{path}": data for path, data in contents.items()}
+    )
+
+
+def library(*needed, rpath="", runpath="", machine=None):
+    strings, tags = b"\0", struct.pack("<qQ", 5, 0x1000 + 176)
+    for tag, text in [*((1, name) for name in needed), (15, rpath), (29, runpath)]:
+        if text:
+            tags += struct.pack("<qQ", tag, len(strings))
+            strings += text.encode() + b"\0"
+    machine = machine or struct.unpack_from("<H", Path(sys.executable).read_bytes(), 18)[0]
+    header = struct.pack("<6s12xH12xQ14xHH6x", b"\x7fELF\2\1", machine, 64, 56, 2)
+    load = struct.pack("<I4xQQ8xQ16x", 1, 0, 0x1000, 176 + len(strings))
+    dynamic = struct.pack("<I4xQQ8xQ16x", 2, 176 + len(strings), 0, len(tags))
+    return header + load + dynamic + strings + tags
+
+
 def write(root, tree):
     for name, text in tree.items():
         (root / name).parent.mkdir(parents=True, exist_ok=True)
-        (root / name).unlink() if text is None else (root / name).write_text(text)
+        content = text.encode() if isinstance(text, str) else text
+        (root / name).unlink() if text is None else (root / name).write_bytes(content)
 
 
 @pytest.fixture
@@ -54,12 +91,14 @@ def audit(tmp_path, monkeypatch):
     for source in tmp_path.glob("site/*/*.py"):
         py_compile.compile(str(source), invalidation_mode=py_compile.PycInvalidationMode.TIMESTAMP)
 
-    def failures(changes, uid=10001, patches=(("fix", "applied"),), patched=()):
+    def failures(changes, uid=10001, patches=(("fix", "applied"),), patched=(), **environment):
         write(tmp_path, changes)
         results = [SimpleNamespace(id=name, status=status, detail="undone") for name, status in patches]
         monkeypatch.setattr(files.record, "verify", lambda home: results)
         monkeypatch.setattr(files.record, "patched_files", lambda home: {str(tmp_path / p) for p in patched})
-        found = checks.run(Image(tmp_path / "kiln", [str(tmp_path / "site")], tmp_path, tmp_path, uid))
+        folders = [str(tmp_path / "site"), str(tmp_path / "on-path")]
+        found = checks.run(Image(tmp_path / "kiln", folders, tmp_path, tmp_path, uid, environment, tmp_path))
+        failures.details = {check["name"]: check["detail"] for check in found}
         return {check["name"]: check["detail"] for check in found if check["status"] != "passed"}
 
     return failures
@@ -108,9 +147,9 @@ def test_root_and_bad_patches_are_named(audit):
 def test_runtime_patches_are_checked_against_the_installed_files(audit, tmp_path, monkeypatch):
     hook = 'patch = PatchSet()\n@patch.wrap("audited_kit:step", signature="(x)")\ndef step(original, x): ...'
     spec = SPEC | {"vllm": SPEC["vllm"] | {"patches": ["fix", "hook"]}}
-    device = stored("device", spec=spec, source_patches=["fix"], runtime_patches=["hook"])
+    declared = stored("device", spec=spec, source_patches=["fix"], runtime_patches=["hook"])
     kit = "site/audited_kit/__init__.py"
-    assert audit(device | {"hook.py": hook, kit: "def step(x): ..."}) == {
+    assert audit(declared | {"hook.py": hook, kit: "def step(x): ..."}) == {
         "runtime-patches": "hook is not installed"
     }
     monkeypatch.setattr("sys.path", [*sys.path, str(tmp_path / "site")])
@@ -118,3 +157,122 @@ def test_runtime_patches_are_checked_against_the_installed_files(audit, tmp_path
     assert audit({}) == {}
     assert "has the signature (x, y)" in audit({kit: "def step(x, y): ..."})["runtime-patches"]
     assert "audited_kit:step is missing" in audit({kit: ""})["runtime-patches"]
+
+
+def test_what_a_vendor_shipped_is_noted_and_what_the_build_added_fails(audit, tmp_path):
+    base = {"torch": "2", "vllm": "0.32.0+cpu", "nvidia-x": "1", "one": "1", "two": "1"}
+    untidy = (
+        owning("one", {"kit/a.py": "1"})
+        | owning("two", {"kit/a.py": "2"})
+        | package("nvidia_x", "1", "absent", "torch<2", "one<2", "more; extra == 'all'")
+        | {"site/one-9.dist-info/METADATA": "Name: one\nVersion: 1.0", "root/.cache/pip/a/b": ""}
+        | {"site/vllm/raw.py": "", "site/vllm/_C.so": library("libsdk.so")}
+        | stored("installed/base", packages=base)
+        | stored("installed/dependencies", packages={})
+        | stored("installed/vllm", packages={})
+    )
+    faults = {"packages": "more than once", "forbidden": "nvidia-x", "requirements": "torch<2"}
+    faults |= {"overlaps": "kit/a.py", "run-time": "libsdk.so", "hygiene": ".cache/pip"}
+    assert set(audit(untidy)) == set(faults)
+    assert audit(device(vendor=True, serve={"user": "0:0"}), uid=0) == {}
+    for check, fault in faults.items():
+        assert fault in audit.details[check].partition("already so in the base")[2]
+
+    write(tmp_path, {"root/.cache/pip/a/c": ""})
+    os.utime(tmp_path / "root/.cache/pip/a/c", (2**32, 2**32))
+    added = (
+        owning("nvidia_y", {"kit/a.py": "3"})
+        | package("nvidia_y", "1", "nvidia-x[all]")
+        | package("one", "2")
+    )
+    layer = stored("installed/dependencies", packages={"nvidia-y": "1", "one": "2"})
+    failed = audit(added | layer | {"site/one-9.dist-info/METADATA": None})
+    ours = {check: detail.partition("already so")[0] for check, detail in failed.items()}
+    assert set(ours) == {"forbidden", "requirements", "overlaps", "hygiene"}
+    assert "needs one<2" in ours["requirements"]
+    assert "needs more" in ours["requirements"]
+    assert "absent" not in ours["requirements"]
+
+
+def test_a_protected_package_that_a_vendors_base_lacks_may_be_installed(audit):
+    assert audit(device(vendor=True, python={"protected": ["torch", "vllm"]})) == {}
+
+
+@pytest.mark.parametrize("folder", ["on-path", "mapped"])
+def test_an_editable_vllm_is_followed(audit, tmp_path, folder):
+    (tmp_path / folder).mkdir()
+    (tmp_path / "site/vllm").rename(tmp_path / folder / "vllm")
+    finder = f"MAPPING: dict[str, str] = {{'vllm': '{tmp_path}/mapped/vllm'}}\nNAMESPACES = {{}}\n"
+    assert audit({"site/__editable___vllm_finder.py": finder}) == {}
+    assert "libgone.so" in audit({f"{folder}/vllm/_C.so": library("libgone.so")})["run-time"]
+
+
+def test_a_declared_conflict_excuses_only_itself(audit):
+    conflicts = device(python={"conflicts": ["VLLM needs tor*"]})
+    assert audit(conflicts | package("vllm", "0.32.0+cpu", "torch==3")) == {}
+    assert "vllm 0.32.0+cpu needs torch==3, but 2 is installed" in audit.details["requirements"]
+    assert audit(package("vllm", "0.32.0+cpu", "other"))["requirements"].startswith("vllm needs other")
+    assert "plugin needs torch==3" in audit(package("vllm_kiln_plugin", "1", "torch==3"))["requirements"]
+
+
+@pytest.mark.parametrize(
+    ("path", "first", "second", "fault"),
+    [
+        ("kit/core.py", "a = 1", "a = 2", True),
+        ("kit/__init__.py", "a = 1", "a = 2", True),
+        ("kit/core.py", "a = 1", "a = 1", False),
+        ("kit/__init__.py", "", "# A namespace", False),
+        ("kit/__init__.py", "", "__path__ = extend_path(__path__, __name__)", False),
+        ("LICENSE", "MIT", "BSD", False),
+        ("README.md", "One", "Two", False),
+    ],
+)
+def test_owners_of_one_file_are_both_named(audit, path, first, second, fault):
+    detail = audit(owning("one", {path: first}) | owning("two", {path: second})).get("overlaps")
+    assert detail == (f"one 1 and two 1 both own {path}, with different contents" if fault else None)
+
+
+def test_libraries_are_found_as_the_loader_finds_them(audit, tmp_path):
+    places = {"run": "near", "env": "env", "cache": "cached", "system": "usr/lib64"}
+    tree = {f"{folder}/lib{name}.so": library() for name, folder in places.items()}
+    tree |= owning("wheel", {"wheel/lib/libwheel.so.1": library(), "wheel/optional.so": library("libno.so")})
+    tree["etc/ld.so.cache"] = f"glibc-ld.so.cache1.1\0{tmp_path}/cached/libcache.so\0"
+    needed = [*(f"lib{name}.so" for name in places), "libwheel.so.1"]
+    tree["site/vllm/_C.so"] = library(*needed, runpath="$ORIGIN/../../near")
+    tree |= {"site/vllm/card.so": library("libno.so", machine=224), "site/vllm/cut.so": library("x")[:70]}
+    assert audit(tree)["run-time"] == "vllm cannot find libenv.so (for _C.so)"
+    path = {"LD_LIBRARY_PATH": f"/absent:{tmp_path}/env"}
+    assert "run-time" not in audit({}, **path)
+    # RUNPATH serves only the file that has it; RPATH also serves what that loads.
+    deeper = {"near/librun.so": library("libdeep.so"), "near/libdeep.so": library()}
+    assert audit(deeper, **path)["run-time"] == "vllm cannot find libdeep.so (for librun.so)"
+    assert "run-time" not in audit({"site/vllm/_C.so": library("librun.so", rpath="${ORIGIN}/../../near")})
+
+
+def test_a_real_library_is_read():
+    mapped = Path("/proc/self/maps").read_text().split()
+    assert (
+        "libc.so.6"
+        in read_elf(next(path for path in mapped if "/libm.so" in path or "/libm-" in path)).needed
+    )
+
+
+@pytest.mark.parametrize("step", ["Kit_npu==1", "kit_npu-1-py3-none-any.whl", ""])
+def test_drivers_and_a_rehearsals_sdk_may_be_absent(audit, step):
+    keys = {"steps": [{"package": step}], "hardware": {"driver_libraries": ["libdrv.so*"]}}
+    tree = owning("kit_npu", {"kit/_C.so": library("libdrv.so.1", "libsdk.so")})
+    tree |= {} if step else stored("installed/steps", packages={"kit-npu": "1"})
+    expected = "kit-npu cannot find libsdk.so (for _C.so); the host mounts the driver's libdrv.so.1"
+    assert audit(tree | device(**keys))["run-time"] == expected
+    assert "run-time" not in audit(device(rehearsal=True, **keys))
+    assert "no vendor SDK: kit-npu cannot find libsdk.so" in audit.details["run-time"]
+    assert audit({"site/vllm/_C.so": library("libsdk.so")})["run-time"].startswith("vllm cannot find")
+
+
+def test_the_compiler_headers_and_preloads_must_exist(audit, tmp_path):
+    environment = {"PATH": f"{tmp_path}/bin", "LD_PRELOAD": f"{tmp_path}/liba.so:libb.so"}
+    detail = audit(device(hardware={"compiles_at_run_time": True}), **environment)["run-time"]
+    assert all(gap in detail for gap in ("C++ compiler", "Python.h", "liba.so", "libb.so"))
+    write(tmp_path, {"bin/g++": "", "Python.h": "", "liba.so": library(), "lib/libb.so": library()})
+    (tmp_path / "bin/g++").chmod(0o755)
+    assert audit({}, **environment) == {}
