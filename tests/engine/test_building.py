@@ -187,12 +187,7 @@ def test_plain_docker_build_accepts_a_rendered_context_even_with_no_lock_of_its_
     mirrors = {"python": site.python_index, "conda": site.conda_channel, "extra_python": [mirror.index]}
     lines = [f"mirrors.{key} = {json.dumps(value)}" for key, value in mirrors.items() if value]
     (downloader / "kiln.toml").write_text("\n".join(['ca_bundle = "ca.pem"', *lines]))
-    os_image = json.loads(docker("inspect", "--format={{json .Config.Labels}}", "vllm-kiln/fixture"))
-    options = [
-        "--network=host",
-        "--force-rm",
-        f"--build-arg=OS_IMAGE={os_image['org.opencontainers.image.base.name']}",
-    ]
+    options = ["--network=host", "--force-rm"]
     docker(
         "build",
         *options,

@@ -1,11 +1,20 @@
 """Small real images: Debian and conda's Python, with a stub in vLLM's place."""
 
 import json
+import subprocess
 from contextlib import contextmanager
 
 from support.devices import docker, run_kiln
+from vllm_kiln.devices.schema import Base
+from vllm_kiln.engine.client import connect
+from vllm_kiln.engine.os_image import ensure_os_image
+from vllm_kiln.platforms import parse_platform
+from vllm_kiln.progress import Progress
+from vllm_kiln.site.settings import activate_site
 
+FIXTURE_OS = "vllm-kiln/fixture-os:latest"
 FIXTURE_DEVICE = """
+    base.os_image = "vllm-kiln/fixture-os:latest"
     base.conda = ["python 3.12.*", "setuptools", "tini"]
     vllm = { version = "0.32.0", local_version = "stub" }
     python.protected = ["setuptools"]
@@ -13,20 +22,21 @@ FIXTURE_DEVICE = """
 
 
 def kiln_images():
-    listed = docker("images", "--filter=label=io.vllm-kiln.layer", "--format={{.Repository}}:{{.Tag}}")
+    listed = docker("images", "--filter=label=io.vllm-kiln.fixture", "--format={{.Repository}}:{{.Tag}}")
     return [name for name in listed.split() if "<none>" not in name]
 
 
 @contextmanager
 def removing_own_images():
-    """Remove the kiln images that appear while the block runs."""
-    before = set(kiln_images())
+    """Make FIXTURE_OS. All that is built on it inherits its label, and is removed by that at the end."""
+    debian = ensure_os_image(connect(), Base().os_image, parse_platform(None), activate_site(), Progress())
+    dockerfile = f"FROM {debian.reference}\nLABEL io.vllm-kiln.fixture=true\n"
+    subprocess.run(["docker", "build", "-q", "--tag", FIXTURE_OS, "-"], input=dockerfile.encode(), check=True)
     try:
         yield
     finally:
-        for name in kiln_images():
-            if name not in before:
-                docker("rmi", name, check=False)
+        docker("rmi", *kiln_images(), check=False)
+        docker("image", "prune", "--force", "--filter=label=io.vllm-kiln.fixture", check=False)
 
 
 def build(images, device, *options, expect=0, **run_options):

@@ -3,7 +3,10 @@
 Usage: adopt_base.py PROTECTED_PATTERN...
 """
 
+import hashlib
+import importlib.util
 import json
+import os
 import shlex
 import shutil
 import sys
@@ -19,12 +22,29 @@ _LAUNCHER = """#!/bin/bash
 exec {python} "$@"
 """
 
+
+def record_editable_sources(record: Path) -> None:
+    """An editable install lists only the hook that finds its sources."""
+    document = json.loads(record.read_text())
+    for name, package in document["packages"].items():
+        spec = importlib.util.find_spec(name.replace("-", "_"))
+        if spec and spec.origin and os.path.realpath(spec.origin) not in package["files"]:
+            files = (
+                path for folder in spec.submodule_search_locations or () for path in Path(folder).rglob("*")
+            )
+            for path in files:
+                if path.is_file() and path.suffix != ".pyc":
+                    package["files"][str(path.resolve())] = hashlib.sha256(path.read_bytes()).hexdigest()
+    record.write_text(json.dumps(document, sort_keys=True))
+
+
 if __name__ == "__main__":
     shutil.rmtree(HOME, ignore_errors=True)
     (HOME / "installed").mkdir(parents=True)
     for layer, packages in {"base": installed_packages(), "dependencies": {}, "vllm": {}}.items():
         (HOME / "installed" / f"{layer}.json").write_text(json.dumps({"format": 1, "packages": packages}))
     record_protected(sys.argv[1:], HOME / "protected.json")
+    record_editable_sources(HOME / "protected.json")
     shutil.copyfile(Path(__file__).with_name("base-environment.sh"), HOME / "base-environment.sh")
     (HOME / "bin").mkdir()
     (HOME / "bin/python").write_text(_LAUNCHER.format(python=shlex.quote(sys.executable)))

@@ -18,9 +18,12 @@ _STARTUP_LINE = "import vllm_kiln_plugin.startup"
 def protected(image: Image) -> Verdict:
     recorded = manifest.protected_packages(image.home)
     patterns = image.spec["python"]["protected"]
+    # A device that brings its own vLLM means to replace the base's.
+    replaced = "" if image.spec["vllm"].get("source") == "base" else "vllm"
+    recorded.pop(replaced, None)
     problems, unlisted = [], []
     for name in image.versions:
-        if not matches(name, patterns) or recorded.get(name, {}).get("files"):
+        if name == replaced or not matches(name, patterns) or recorded.get(name, {}).get("files"):
             continue
         if name in recorded and name in image.vendors_own:
             unlisted.append(f"{name} lists no files to compare")
