@@ -33,6 +33,10 @@ def arm() -> None:
     """Run as Python starts in portable mode: torch and vLLM read the environment before they call a plugin."""
     _set_environment()
     when_imported("vllm.platforms", _activate_without_plugins)
+    # Only a module that was watched from its start can be waited for, as the adapter for 0.6.4 does.
+    when_imported("vllm", lambda vllm: None)
+    # vLLM would launch Triton kernels on CPU tensors if a card is there, or CUDA_VISIBLE_DEVICES is empty.
+    when_imported("vllm.triton_utils.importing", lambda module: setattr(module, "HAS_TRITON", False))
 
 
 def _set_environment() -> None:

@@ -65,7 +65,9 @@ def test_a_bad_config_file_is_explained(tmp_path, text, message):
 def test_portable_mode_goes_beneath_the_users_environment():
     given = {"KILN_PORTABLE": "1", "VLLM_PLUGINS": "x", "TORCHDYNAMO_DISABLE": "0"}
     result = plan("m", environment=given)
-    assert result.environment == portable.ENVIRONMENT | given | {"VLLM_PLUGINS": "x,kiln_portable,kiln_patches"}
+    assert result.environment == portable.ENVIRONMENT | given | {
+        "VLLM_PLUGINS": "x,kiln_portable,kiln_patches"
+    }
     assert result.command.value("kv-cache-memory-bytes") == str(10 * GIB // 4)
 
 
@@ -73,7 +75,9 @@ def test_portable_mode_hides_a_vendors_plugins(tmp_path, monkeypatch):
     info = tmp_path / "acme-1.dist-info"
     info.mkdir()
     (info / "METADATA").write_text("Name: acme\nVersion: 1\n")
-    points = "[vllm.platform_plugins]\nacme = acme:platform\n[vllm.general_plugins]\nacme_ops = acme.ops:load\n"
+    points = (
+        "[vllm.platform_plugins]\nacme = acme:platform\n[vllm.general_plugins]\nacme_ops = acme.ops:load\n"
+    )
     (info / "entry_points.txt").write_text(points)
     monkeypatch.syspath_prepend(tmp_path)
     for given in ({}, {"VLLM_PLUGINS": "acme,acme_ops"}):

@@ -12,7 +12,16 @@ import torch
 
 from .. import layers
 
-_NATIVE_LIBRARIES = ("_C", "_C_AVX2", "_C_AVX512", "_C_stable_libtorch", "_moe_C", "_moe_C_stable_libtorch")
+_NATIVE_LIBRARIES = (
+    "_C",
+    "_C_AVX2",
+    "_C_AVX512",
+    "_C_stable_libtorch",
+    "_moe_C",
+    "_moe_C_stable_libtorch",
+    "_qutlass_C",
+    "_deepselect_C",
+)
 
 GELU_OPERATORS: dict[str, Callable[..., object]] = {
     "gelu_new(Tensor(a!) output, Tensor x) -> ()": layers.gelu_tanh,

@@ -22,6 +22,11 @@ def install() -> None:
     shared.hide_native_kernels()
     register("_C_utils", shared.THREAD_OPERATORS)
     when_imported("vllm.platforms", _choose_platform)
+    # The platform is chosen midway through importing most of the other modules.
+    when_imported("vllm", _adapt_modules)
+
+
+def _adapt_modules(vllm: Any) -> None:
     when_imported("vllm.config", _adapt_config)
     when_imported("vllm.model_executor.custom_op", _adapt_custom_operators)
     when_imported("vllm.model_executor.layers.linear", _adapt_linear_layers)
