@@ -8,7 +8,7 @@ import shutil
 import tempfile
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime, timezone
 from functools import cached_property
 from pathlib import Path
@@ -17,6 +17,7 @@ import docker
 from filelock import FileLock
 
 from vllm_kiln import __version__
+from vllm_kiln.engine.build_network import NO_ROUTE, network_remedy, package_manager_settings, proxy_variables
 from vllm_kiln.engine.builders import Builder, BuildJob, choose_builder
 from vllm_kiln.engine.client import DISK_REMEDY, Image, find_image
 from vllm_kiln.engine.os_image import ensure_os_image
@@ -36,6 +37,14 @@ from vllm_kiln.site.settings import Site
 _BENEATH = "the layer beneath"
 # BuildKit closes a failure with a frame that repeats it; the step's own words come before.
 _BUILDKIT_CLOSING = re.compile(r"^#\d+ ERROR.*", re.MULTILINE | re.DOTALL)
+_NO_THREADS = re.compile(
+    r"can't start new thread|(failed to spawn|can't spawn worker) thread|pthread_create failed|thread failed to start"
+)
+_THREAD_REMEDY = (
+    "The build could not start a thread. Before 20.10.10, Docker's seccomp profile refuses clone3, which glibc 2.34 "
+    "and newer use for that.\nUpgrade Docker, give dockerd a newer profile with --seccomp-profile, or build on "
+    "another host."
+)
 
 
 @dataclass(frozen=True)
@@ -115,19 +124,34 @@ class ImageBuild:
         files.update(
             {f"downloads/{name}": content for name, content in self._fetch(layer, downloads).items()}
         )
-        log = StepLog(self.plan.device.name, layer.name, self.progress)
+        secret = package_manager_settings(self.site) if layer.name == "system" else b""
+        if secret and not self._builder.has_mounts:
+            files["system/site.json"] = secret  # Only a stage that is thrown away sees it.
+        network = self.site.build_network if layer.needs_network else "none"
+        proxies = proxy_variables() if layer.needs_network else {}
         title = f"Build the {layer.name} layer with {self._builder.name}{changes}"
         with (
             self.progress.step(title, "build"),
             tempfile.TemporaryFile(dir=cache_folder("scratch")) as context,
         ):
             write_tar(files, context)
-            context.seek(0)
-            network = self.site.build_network if layer.needs_network else "none"
-            job = BuildJob(context, tag, str(self.plan.platform), network, labels, self.no_cache)
-            if self._builder.build(job, log) and (image := find_image(self.client, tag)):
-                return image
-            raise _failure(layer, beneath.image, log)
+            job = BuildJob(
+                context, tag, str(self.plan.platform), network, labels, self.no_cache, proxies, secret
+            )
+            return self._run_job(job, layer, beneath.image)
+
+    def _run_job(self, job: BuildJob, layer: Layer, beneath: Image) -> Image:
+        log = StepLog(self.plan.device.name, layer.name, self.progress)
+        job.context.seek(0)
+        if self._builder.build(job, log) and (image := find_image(self.client, job.tag)):
+            return image
+        if job.network == "default" and NO_ROUTE.search(log.text()):
+            self.progress.note(
+                f"The {layer.name} layer found no route out of Docker's network, so it now tries the host's. "
+                'build_network = "host" in kiln.toml goes there at once.'
+            )
+            return self._run_job(replace(job, network="host"), layer, beneath)
+        raise _failure(layer, beneath, log, job.network)
 
     def _fetch(self, layer: Layer, downloads: Mapping[str, Download]) -> Mapping[str, Content]:
         if not downloads:
@@ -193,7 +217,7 @@ def _dockerfile(section: str, beneath: _Beneath, has_downloads: bool) -> bytes:
     return (beneath.head + downloads + section).encode()
 
 
-def _failure(layer: Layer, beneath: Image, log: StepLog) -> KilnError:
+def _failure(layer: Layer, beneath: Image, log: StepLog, network: str) -> KilnError:
     output = log.text()
     own_words = re.sub(
         r"^#\d+ [\d.]+ ", "", _BUILDKIT_CLOSING.sub(lambda e: e[0].split("\n")[0], output), flags=re.MULTILINE
@@ -201,5 +225,9 @@ def _failure(layer: Layer, beneath: Image, log: StepLog) -> KilnError:
     problem = f"The {layer.name} layer failed:\n{last_lines(own_words)}"
     if "no space left" in output.lower():
         return UnavailableError(problem, f"{DISK_REMEDY}\nLog: {log.path}")
+    if _NO_THREADS.search(output):
+        return UnavailableError(problem, f"{_THREAD_REMEDY}\nLog: {log.path}")
+    if layer.needs_network and NO_ROUTE.search(output):
+        return UnavailableError(problem, f"{network_remedy(network)}\nLog: {log.path}")
     shell = f"docker run --rm -it --user 0 --entrypoint sh {beneath.reference}"
     return BuildError(problem, f"Log: {log.path}\nA shell at the last good layer: {shell}")

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from pathlib import Path
 
 import pytest
@@ -193,3 +194,75 @@ def test_unreadable_lock_is_explained_and_left_alone(lock, images, text, remedy)
     path.write_text(text)
     assert remedy in lock(expect=2)
     assert path.read_text() == text
+
+
+def stepping(images, steps, more=""):
+    images.add(
+        "child", f'extends = "parent"\nsteps = [{steps}]\n{more}', dict([wheel("mine", "3", ["extra"])])
+    )
+    return images.path / "child/linux-amd64.lock"
+
+
+def test_steps_are_locked_in_order_and_only_their_dependencies_go_beneath(lock, images, mirror):
+    mirror.publish(wheel("extra", "1.0"))
+    mirror.publish(wheel("bare", "1.0", ["torch==1", "absent"]))
+    mirror.publish(wheel("card", "1.0", ["bare"]))
+    path = stepping(
+        images,
+        '{package = "bare", no_deps = true}, {package = "card"}, {package = "mine-3-py3-none-any.whl"}',
+    )
+    lock("child")
+    assert [file.name for file in read_lock(path).steps] == ["bare", "card", "mine"]
+    assert locked(images, "child") == {"web": "1.0", "extra": "1.0"}
+    mirror.publish(wheel("bare", "2.0"))
+    lock("child", "--upgrade-package", "web")
+    assert read_lock(path).steps[0].version == "1.0"
+    assert "bare 1.0 -> 2.0" in lock("child", "--upgrade-package", "bare")
+
+
+def test_step_may_not_replace_a_protected_package(lock, images):
+    stepping(images, '{package = "torch==2.14.0", no_deps = true}')
+    assert "torch 2.13.0, which python.protected keeps" in lock("child", expect=4)
+
+
+@pytest.mark.parametrize("wanted", ["torch", "tor*", "*"])
+def test_declared_conflict_resolves_and_waives_nothing_else(lock, images, mirror, wanted):
+    for release in (wheel("extra", "1.0"), wheel("extra", "2.0"), wheel("other", "1.0", ["torch<2"])):
+        mirror.publish(release)
+    mirror.publish(wheel("card", "1.0", ["torch==2.14.0", "extra<2"]))
+    declared = f'python.conflicts = ["Card needs {wanted}"]'
+    stepping(images, '{package = "card"}')
+    assert "card" in lock("child", expect=4)
+    stepping(images, '{package = "card"}', declared)
+    lock("child")
+    assert locked(images, "child") == {"web": "1.0", "extra": "1.0"}
+    stepping(images, '{package = "card"}, {package = "other"}', declared)
+    assert re.search(r"other\S* depends?\s+on\s+torch<2", lock("child", expect=4))
+
+
+@pytest.mark.parametrize("wanted", ["web", "w*"])
+def test_conflict_with_vllm_keeps_the_extras_that_it_asks_for(lock, images, mirror, wanted):
+    mirror.publish(wheel("extra", "1.0"))
+    mirror.publish(wheel("web", "0.9", ['extra; extra == "standard"']))
+    mirror.publish(vllm_release("0.33.0", ["web[standard]>=1"]), uploaded="2026-02-01")
+    text = 'extends = "parent"\nvllm.version = "0.33.0"\npython.packages = ["web<1"]\n'
+    images.add("child", text)
+    assert "vllm" in lock("child", expect=4)
+    images.add("child", f'{text}python.conflicts = ["vllm needs {wanted}"]')
+    lock("child")
+    assert locked(images, "child") == {"web": "0.9", "extra": "1.0"}
+
+
+def test_higher_version_of_another_flavour_on_a_second_index_does_not_win(lock, images, mirror, tmp_path):
+    (tmp_path / "vendor").mkdir()
+    vendor = Mirror(tmp_path / "vendor")
+    vendor.publish(wheel("vision", "1.0+cpu", ["torch"]))
+    vendor.publish(wheel("torch", "2.15.0+cu130"))
+    mirror.publish(wheel("vision", "2.0"))
+    mirror.ca.write_text(mirror.ca.read_text() + vendor.ca.read_text())
+    with open(os.environ["KILN_CONFIG"], "a") as site:
+        site.write(f'extra_python = ["{vendor.index}"]\n')
+    child(images, "vision")
+    lock("child")
+    vendor.close()
+    assert locked(images, "child") == {"web": "1.0", "vision": "1.0+cpu"}

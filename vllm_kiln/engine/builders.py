@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import os
 import re
+import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import IO, Protocol
 
 import docker
@@ -30,6 +31,9 @@ class BuildJob:
     network: str
     labels: Mapping[str, str]
     no_cache: bool
+    proxies: Mapping[str, str] = field(default_factory=dict)
+    secret: bytes = b""
+    """For a builder with mounts, which offers it as `site`."""
 
 
 class Builder(Protocol):
@@ -60,12 +64,14 @@ class BuildKit:
         options += ["--no-cache"] if job.no_cache else []
         environment = {**os.environ, "DOCKER_BUILDKIT": "1", "BUILDX_NO_DEFAULT_ATTESTATIONS": "1"}
         environment.pop("BUILDX_BUILDER", None)  # Another builder could not see the layers beneath.
-        return (
-            run_streaming(
-                [*self.command, *options, "-"], log.write, stdin=job.context, environment=environment
-            )
-            == 0
-        )
+        # By name only, so that `ps` shows no proxy's password.
+        options += [f"--build-arg={name}" for name in job.proxies]
+        environment.update(job.proxies)
+        with tempfile.NamedTemporaryFile(buffering=0) as secret:
+            secret.write(job.secret)
+            options += [f"--secret=id=site,src={secret.name}"] if job.secret else []
+            command = [*self.command, *options, "-"]
+            return run_streaming(command, log.write, stdin=job.context, environment=environment) == 0
 
 
 @dataclass(frozen=True)
@@ -85,6 +91,7 @@ class ClassicBuilder:
                 tag=job.tag,
                 labels=dict(job.labels),
                 network_mode=job.network,
+                buildargs=dict(job.proxies),
                 nocache=True,
                 forcerm=True,
                 rm=True,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -12,11 +12,19 @@ from packaging.utils import canonicalize_name, parse_wheel_filename
 from vllm_kiln import paths
 from vllm_kiln.devices.catalog import Device
 from vllm_kiln.devices.overrides import with_keys
-from vllm_kiln.devices.schema import VllmTree
+from vllm_kiln.devices.schema import Step, VllmTree
 from vllm_kiln.downloads.vllm_sources import fetch_tree
 from vllm_kiln.errors import UsageError, suggestion
 from vllm_kiln.files import file_sha256, value_sha256
-from vllm_kiln.locking.lock_file import BaseContents, Lock, LockedFile, LockInputs, read_lock, write_lock
+from vllm_kiln.locking.lock_file import (
+    BaseContents,
+    Lock,
+    LockedFile,
+    LockInputs,
+    StepInput,
+    read_lock,
+    write_lock,
+)
 from vllm_kiln.locking.vllm_requirements import vllm_requirements
 from vllm_kiln.platforms import Platform, parse_platform
 from vllm_kiln.progress import Progress
@@ -48,13 +56,25 @@ class LockState:
 
 
 def local_files(device: Device) -> list[Path]:
-    return [Path(entry) for entry in device.spec.python.packages if entry.endswith(".whl")]
+    return _wheels([*device.spec.python.packages, *(step.package for step in device.spec.steps)])
+
+
+def _wheels(entries: Sequence[str]) -> list[Path]:
+    return [Path(entry) for entry in entries if entry.endswith(".whl")]
+
+
+def _step_input(number: int, step: Step) -> StepInput:
+    if step.package.endswith(".whl"):
+        return StepInput(number=number, wheel=_local_wheel(Path(step.package)), no_deps=step.no_deps)
+    return StepInput(number=number, requirement=step.package, no_deps=step.no_deps)
 
 
 def lock_inputs(device: Device, platform: Platform) -> LockInputs:
     spec, source = device.spec, device.spec.vllm.source
     tree = Path(source.path) if not isinstance(source, str) and source.path else None
     builds_vllm = source == "sdist" or (tree is not None and tree.suffix != ".whl")
+    steps = [_step_input(number, step) for number, step in enumerate(spec.steps, 1) if not step.script]
+    may_build = builds_vllm or any(not step.wheel for step in steps)
     return LockInputs(
         platform=str(platform),
         conda=[] if spec.base.image else sorted(spec.base.conda),
@@ -62,9 +82,11 @@ def lock_inputs(device: Device, platform: Platform) -> LockInputs:
         vllm_source=source if isinstance(source, str) else "tree",
         vllm_pin=device.source_pin,
         vllm_requirements=vllm_requirements(tree, str(tree)) if tree else [],
-        build_packages=sorted(spec.vllm.build_packages) if builds_vllm else [],
+        build_packages=sorted(spec.vllm.build_packages) if may_build else [],
         packages=sorted(entry for entry in spec.python.packages if not entry.endswith(".whl")),
-        local_wheels=sorted(map(_local_wheel, local_files(device)), key=lambda wheel: wheel.name),
+        local_wheels=sorted(map(_local_wheel, _wheels(spec.python.packages)), key=lambda wheel: wheel.name),
+        steps=steps,
+        conflicts=sorted(spec.python.conflicts),
         exclude=sorted(spec.python.exclude),
         forbidden=sorted(spec.python.forbidden),
         protected=sorted(spec.python.protected),
@@ -182,6 +204,7 @@ def _locked_versions(lock: Lock) -> dict[str, str]:
         *lock.conda,
         *lock.python,
         lock.vllm,
+        *lock.steps,
     )
     return {canonicalize_name(file.name): file.version for file in files if file}
 

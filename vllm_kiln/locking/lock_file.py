@@ -12,6 +12,7 @@ from packaging.version import Version
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from vllm_kiln.devices.consistency import matches_any
+from vllm_kiln.devices.values import package_name
 from vllm_kiln.errors import UsageError
 from vllm_kiln.files import value_sha256, write_atomically
 
@@ -28,6 +29,23 @@ class LockedFile(Frozen):
     sha256: Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
 
 
+class StepInput(Frozen):
+    """A step that installs a requirement, a local wheel or, with neither, a source tree."""
+
+    number: int
+    requirement: str = ""
+    wheel: LockedFile | None = None
+    no_deps: bool = False
+
+    @property
+    def package(self) -> str:
+        return self.wheel.name if self.wheel else self.requirement and package_name(self.requirement)
+
+
+def step_layer(number: int) -> str:
+    return f"step-{number}"
+
+
 class LockInputs(Frozen):
     """All that decides a lock. Two devices with equal inputs can share one."""
 
@@ -41,6 +59,8 @@ class LockInputs(Frozen):
     build_packages: list[str] = []
     packages: list[str] = []
     local_wheels: list[LockedFile] = []
+    steps: list[StepInput] = []
+    conflicts: list[str] = []
     exclude: list[str] = []
     forbidden: list[str] = []
     protected: list[str] = []
@@ -48,7 +68,7 @@ class LockInputs(Frozen):
 
     @property
     def adds_nothing(self) -> bool:
-        return self.vllm_source == "base" and not (self.packages or self.local_wheels)
+        return self.vllm_source == "base" and not (self.packages or self.local_wheels or self.steps)
 
     def differences(self, other: LockInputs) -> list[str]:
         return [name for name in type(self).model_fields if getattr(self, name) != getattr(other, name)]
@@ -75,12 +95,18 @@ class Lock(Frozen):
     python: list[LockedFile] = []
     vllm_build: list[LockedFile] = []
     vllm: LockedFile | None = None
+    steps: list[LockedFile] = []
+    """One for each step that names a package, in order."""
+
+    def step_files(self) -> list[tuple[StepInput, LockedFile | None]]:
+        files = iter(self.steps)
+        return [(step, next(files, None) if step.package else None) for step in self.inputs.steps]
 
     def fits(self, base: BaseContents) -> bool:
         same_python = base.python.split(".")[:2] == self.base.python.split(".")[:2]
         relied_on = self.base.packages.items() <= base.packages.items()
         protected = (name for name in base.packages if matches_any(name, self.inputs.protected))
-        replaces_protected = {file.name for file in self.python}.intersection(protected)
+        replaces_protected = {file.name for file in (*self.python, *self.steps)}.intersection(protected)
         return (
             same_python
             and relied_on

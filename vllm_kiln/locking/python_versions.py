@@ -7,8 +7,8 @@ import re
 import sys
 import tempfile
 import zipfile
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 from datetime import date
 from pathlib import Path
 from urllib.parse import unquote
@@ -20,6 +20,7 @@ from uv import find_uv_bin
 from vllm_kiln.devices.consistency import matches_any
 from vllm_kiln.downloads import store
 from vllm_kiln.errors import BuildError, KilnError, UnavailableError, UsageError
+from vllm_kiln.locking.conflicts import Waiver, loosened, named_waivers, uv_overrides, waivers_for
 from vllm_kiln.locking.lock_file import BaseContents, LockedFile, LockInputs
 from vllm_kiln.paths import cache_folder
 from vllm_kiln.platforms import parse_platform
@@ -42,13 +43,28 @@ class Question:
     released_before: date | None
     exempt_from_date: frozenset[str]
     local_wheels: Sequence[LockedFile] = ()
+    supplied: Mapping[str, str] = field(default_factory=dict)
+    """Versions that steps install without their dependencies."""
+    no_deps: bool = False
 
 
 def resolve_versions(question: Question, site: Site) -> dict[str, str]:
     """Return name -> version of all that the requirements need, including what the base holds."""
+    waivers = named_waivers(question.inputs.conflicts)
+    while True:
+        succeeded, text = _ask_uv(question, waivers, site)
+        if succeeded:
+            return _read_answer(text, question)
+        if not (further := waivers_for(text, question.inputs.conflicts) - waivers):
+            raise _explain(text, question)
+        waivers |= further
+
+
+def _ask_uv(question: Question, waivers: Collection[Waiver], site: Site) -> tuple[bool, str]:
+    """Return whether it succeeded, and its answer or its explanation."""
     with tempfile.TemporaryDirectory(dir=cache_folder("scratch")) as name:
         folder = Path(name)
-        command = _prepare(question, folder)
+        command = _prepare(question, waivers, folder)
         # Loosen only when needed: some mirrors publish no dates, and some packages no wheels.
         attempts = [["--no-build"], []]
         if question.released_before:
@@ -61,18 +77,19 @@ def resolve_versions(question: Question, site: Site) -> dict[str, str]:
                 [*command, *options], environment=_environment(site), folder=folder
             )
             if exit_code == 0:
-                return _read_answer((folder / "answer.txt").read_text(), question)
+                return True, (folder / "answer.txt").read_text()
             if _NETWORK_FAULT.search(output):
                 break
-        raise _explain(output.replace(f"{folder}/", ""), question)
+        return False, output.replace(f"{folder}/", "")
 
 
-def _prepare(question: Question, folder: Path) -> list[str]:
+def _prepare(question: Question, waivers: Collection[Waiver], folder: Path) -> list[str]:
     inputs, base = question.inputs, question.base
     protected = {
         name: version for name, version in base.packages.items() if matches_any(name, inputs.protected)
     }
     protected = {name: version for name, version in protected.items() if name not in question.requirements}
+    protected.update(question.supplied)
     # Metadata-only wheels fix each protected version, and hide the needs of the index's build (CUDA, for torch).
     fixed = [
         f"{name} @ {_metadata_wheel(folder, name, version, ()).as_uri()}"
@@ -81,7 +98,10 @@ def _prepare(question: Question, folder: Path) -> list[str]:
     asked = []
     for asker, requirements in question.requirements.items():
         version = inputs.vllm_version if asker == "vllm" else "0"
-        asked.append(f"{asker} @ {_metadata_wheel(folder, asker, version, requirements).as_uri()}")
+        needs = [loosened(asker, line, waivers) for line in requirements] if waivers else requirements
+        wheel_of_needs = f"{asker} @ {_metadata_wheel(folder, asker, version, needs).as_uri()}"
+        asked += needs if question.no_deps else [wheel_of_needs]
+    (folder / "uv.toml").write_text(uv_overrides([w for w in waivers if w[0] not in question.requirements]))
     for wheel in question.local_wheels:
         (folder / wheel.file).symlink_to(store.stored_path(wheel.sha256))
         asked.append(f"{wheel.name} @ {(folder / wheel.file).as_uri()}")
@@ -100,7 +120,8 @@ def _prepare(question: Question, folder: Path) -> list[str]:
         *(find_uv_bin(), "pip", "compile", "asked.txt", "--constraints=fixed.txt", "--excludes=excluded.txt"),
         *("--output-file=answer.txt", "--annotation-style=line", "--no-header", "--quiet", "--color=never"),
         *(
-            "--no-config",
+            "--config-file=uv.toml",
+            *(["--no-deps"] if question.no_deps else []),
             "--no-python-downloads",
             f"--python={sys.executable}",
             f"--python-version={base.python}",
@@ -177,5 +198,6 @@ def _explain(output: str, question: Question) -> KilnError:
     )
     return BuildError(
         f"The Python packages do not fit together:\n{output}",
-        f"Choose a version of the package that asks which accepts the rest. Fixed by the base: {protected or 'none'}.",
+        f"Choose a version of the package that asks which accepts the rest. Fixed by the base: {protected or 'none'}."
+        '\nIf a requirement may go unmet, declare that: python.conflicts = ["ASKER needs PACKAGE"].',
     )

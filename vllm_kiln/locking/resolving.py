@@ -8,13 +8,14 @@ from datetime import date, timedelta
 
 from packaging.version import Version
 
+from vllm_kiln.devices.consistency import matches_any
 from vllm_kiln.devices.values import package_name
 from vllm_kiln.downloads import store
 from vllm_kiln.downloads.package_sources import PackageSources, in_parallel
-from vllm_kiln.errors import UsageError
+from vllm_kiln.errors import BuildError, UsageError
 from vllm_kiln.locking import python_files
 from vllm_kiln.locking.conda_packages import contents_of, solve_conda
-from vllm_kiln.locking.lock_file import BaseContents, Lock, LockedFile, LockInputs
+from vllm_kiln.locking.lock_file import BaseContents, Lock, LockedFile, LockInputs, StepInput
 from vllm_kiln.locking.python_versions import Question, resolve_versions
 from vllm_kiln.locking.vllm_requirements import vllm_requirements
 from vllm_kiln.platforms import parse_platform
@@ -46,9 +47,7 @@ class Resolver:
             needs["vllm"] = self.inputs.vllm_requirements
         self.progress.activity("resolving Python packages")
         earlier = self.previous or Lock(inputs=self.inputs, base=base)
-        python, relied_on = self._python(
-            needs, base, earlier.python, released_before, self.inputs.local_wheels
-        )
+        python, steps, relied_on = self._additions(needs, base, earlier, released_before)
         installed = base.model_copy(update={"packages": {**base.packages, **_versions(python)}})
         build_needs = {"vllm-build-packages": self.inputs.build_packages}
         vllm_build, builds_with = self._python(build_needs, installed, earlier.vllm_build, released_before)
@@ -65,7 +64,58 @@ class Resolver:
             python=python,
             vllm_build=vllm_build,
             vllm=vllm,
+            steps=steps,
         )
+
+    def _additions(
+        self,
+        needs: Mapping[str, Sequence[str]],
+        base: BaseContents,
+        earlier: Lock,
+        released_before: date | None,
+    ) -> tuple[list[LockedFile], list[LockedFile], set[str]]:
+        """Return the dependencies' files, the steps' files, and the names of all that is needed."""
+        steps = [step for step in self.inputs.steps if step.package]
+        for name in (step.package for step in steps if step.package in base.packages):
+            if matches_any(name, self.inputs.protected):
+                raise BuildError(
+                    f"A step would replace the base's {name} {base.packages[name]}, which python.protected keeps.",
+                    "Drop the step, or use a base without that package.",
+                )
+        alone = {
+            step.number: self._without_dependencies(step, base, earlier) for step in steps if step.no_deps
+        }
+        joining = {step.package: step for step in steps if not step.no_deps}
+        # A step installs its package even where the base has that version.
+        others = {name: version for name, version in base.packages.items() if name not in joining}
+        files, needed = self._python(
+            {**needs, "device-steps": [step.requirement for step in joining.values() if step.requirement]},
+            base.model_copy(update={"packages": others}),
+            [*earlier.python, *earlier.steps],
+            released_before,
+            [*self.inputs.local_wheels, *(step.wheel for step in joining.values() if step.wheel)],
+            {file.name: file.version for file in alone.values() if file.name not in joining},
+        )
+        by_name = {file.name: file for file in files}
+        for name in joining.keys() - by_name.keys():
+            raise _not_installable(name)
+        step_files = [alone.get(step.number) or by_name[step.package] for step in steps]
+        return (
+            [file for file in files if file.name not in joining],
+            step_files,
+            needed - _versions(step_files).keys(),
+        )
+
+    def _without_dependencies(self, step: StepInput, base: BaseContents, earlier: Lock) -> LockedFile:
+        if step.wheel:
+            return step.wheel
+        empty = base.model_copy(update={"packages": {}})
+        files, _ = self._python(
+            {"device-steps": [step.requirement]}, empty, earlier.steps, None, no_deps=True
+        )
+        if not files:
+            raise _not_installable(step.package)
+        return files[0]
 
     def _conda(self) -> tuple[LockedFile | None, list[LockedFile], BaseContents]:
         previous, platform = self.previous, parse_platform(self.inputs.platform)
@@ -121,23 +171,37 @@ class Resolver:
         earlier: Sequence[LockedFile],
         released_before: date | None,
         local_wheels: Sequence[LockedFile] = (),
+        supplied: Mapping[str, str] | None = None,
+        no_deps: bool = False,
     ) -> tuple[list[LockedFile], set[str]]:
         """Return the files to add to `base`, and the names of all that is needed."""
         before = self.previous.inputs if self.previous else self.inputs
         dropped = {wheel.name for wheel in before.local_wheels} | self.upgrade
+        dropped |= {step.package for step in before.steps if step.wheel}
+        supplied = supplied or {}
         kept = {file.name: file for file in earlier if file.name not in dropped}
         exempt = {*map(package_name, self.inputs.packages), *self.upgrade, *base.packages}
+        exempt.update(step.package for step in self.inputs.steps if step.package)
         if self.previous and self.previous.released_before == released_before:
             exempt.update(kept)
         preferred = {**base.packages, **_versions(list(kept.values()))}
         question = Question(
-            needs, self.inputs, base, preferred, released_before, frozenset(exempt), local_wheels
+            needs,
+            self.inputs,
+            base,
+            preferred,
+            released_before,
+            frozenset(exempt),
+            local_wheels,
+            supplied,
+            no_deps,
         )
         local = {wheel.name: wheel for wheel in local_wheels}
         versions = resolve_versions(question, self.sources.site)
         added = [
             (name, version)
             for name, version in versions.items()
+            if name not in supplied
             if name in local or name not in base.packages or Version(base.packages[name]) != Version(version)
         ]
         same_python = self.previous is not None and self.previous.base.python == base.python
@@ -155,6 +219,13 @@ class Resolver:
             )
 
         return list(in_parallel(file_of, sorted(added))), set(versions)
+
+
+def _not_installable(name: str) -> UsageError:
+    return UsageError(
+        f"steps: {name} is kept out by python.exclude, or by its own marker.",
+        "Remove the step, or what keeps it out.",
+    )
 
 
 def _versions(files: Sequence[LockedFile]) -> dict[str, str]:

@@ -6,7 +6,7 @@ import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from vllm_kiln.locking.lock_file import Lock, LockedFile
+from vllm_kiln.locking.lock_file import Lock, LockedFile, step_layer
 
 
 @dataclass(frozen=True)
@@ -36,6 +36,13 @@ def download_layout(lock: Lock) -> dict[str, Download]:
         layout.update({f"{layer}/packages/{file.file}": Download(file) for file in files})
     layout["dependencies/installed.json"] = _installed({file.name: file.version for file in lock.python})
     layout.update({f"vllm/build-packages/{file.file}": Download(file) for file in lock.vllm_build})
+    for step, file in lock.step_files():
+        layer = step_layer(step.number)
+        layout[f"{layer}/uv"] = Download(lock.python_installer, is_program=True)
+        if file:
+            layout[f"{layer}/packages/{file.file}"] = Download(file)
+        if not (file and file.file.endswith(".whl")):
+            layout.update({f"{layer}/build-packages/{tool.file}": Download(tool) for tool in lock.vllm_build})
     return layout
 
 

@@ -10,9 +10,10 @@ from typing import Any
 
 from vllm_kiln import paths
 from vllm_kiln.devices.catalog import Device
-from vllm_kiln.devices.schema import Base, Spec
+from vllm_kiln.devices.schema import Base, Spec, Step
 from vllm_kiln.devices.values import built_in_patches, conda_name, patch_id
 from vllm_kiln.files import source_files, tree_files
+from vllm_kiln.locking.lock_file import step_layer
 from vllm_kiln.platforms import Platform
 from vllm_kiln.rendering.base_environment import RUN_BASE_PYTHON, base_environment_script
 from vllm_kiln.rendering.context import Content
@@ -31,7 +32,7 @@ class Layer:
     """The same for BuildKit. It gives the same files, and writes each only once."""
     files: Mapping[str, Content]
     needs_network: bool
-    """Only the user's own instructions may; ours install what was downloaded beforehand."""
+    """Only system packages and the user's own instructions may; the rest install what was downloaded beforehand."""
 
 
 @dataclass(frozen=True)
@@ -48,8 +49,15 @@ def plan_image(device: Device, platform: Platform) -> Plan:
         for mounts in (False, True)
     )
     files, mounting = _layer_files(device), split_sections(with_mounts)
+    online = {"system", *(layer for layer, step in _steps(device.spec).items() if step.script)}
     layers = (
-        Layer(name, text, mounting[name], _under(name, files.get(name, {})), bool(device.spec.template))
+        Layer(
+            name,
+            text,
+            mounting[name],
+            _under(name, files.get(name, {})),
+            name in online or bool(device.spec.template),
+        )
         for name, text in split_sections(plain).items()
         if name != "downloads"
     )
@@ -99,13 +107,39 @@ def _template_values(device: Device, platform: Platform) -> dict[str, object]:
         "rehearsal": device.rehearsal,
         "base_image": base,
         "run_base_python": f". /inputs/base-environment.sh; {RUN_BASE_PYTHON}",
-        "adds_packages": spec.vllm.source != "base" or bool(spec.python.packages),
+        "adds_packages": _adds_packages(spec),
+        "protects_additions": _protects_additions(spec),
+        "system_packages": [
+            *(f"apt={name}" for name in (*spec.system.packages, *spec.system.apt)),
+            *(f"dnf={name}" for name in (*spec.system.packages, *spec.system.dnf)),
+        ],
+        "steps": [
+            {
+                "layer": layer,
+                "kind": "package" if step.package else "source" if step.source else "script",
+                "variables": [f"{name}={value}" for name, value in step.env.items()],
+            }
+            for layer, step in _steps(spec).items()
+        ],
         "build_variables": [f"{name}={value}" for name, value in spec.vllm.build_env.items()],
         "runtime_patches": _runtime_install_arguments(device),
         "vllm_version": spec.vllm.version + local_version,
         "environment": {**({"KILN_PORTABLE": "1"} if spec.serve.portable else {}), **spec.env},
         "entrypoint": [*(["tini", "--"] if has_tini else []), "python", "-m", "vllm_kiln_plugin.entrypoint"],
     }
+
+
+def _steps(spec: Spec) -> dict[str, Step]:
+    return {step_layer(number): step for number, step in enumerate(spec.steps, 1)}
+
+
+def _adds_packages(spec: Spec) -> bool:
+    return spec.vllm.source != "base" or bool(spec.python.packages) or any(not s.script for s in spec.steps)
+
+
+def _protects_additions(spec: Spec) -> bool:
+    """A recipe may install packages that it protects, which the base's record cannot know."""
+    return bool(spec.python.protected and (spec.steps or (spec.base.image and _adds_packages(spec))))
 
 
 def _scripts(*names: str) -> dict[str, Content]:
@@ -124,6 +158,11 @@ def _layer_files(device: Device) -> dict[str, dict[str, Content]]:
     }
     return {
         "base": _base_layer_files(device.spec.base),
+        "system": _scripts("install_system.py", "stage_changes.py", "stage_everything.py"),
+        **{
+            layer: installing | _scripts("run_step.py", "probe_base.py") | _step_files(step)
+            for layer, step in _steps(device.spec).items()
+        },
         "dependencies": installing | _scripts("install_dependencies.py", "record_protected.py"),
         "vllm": installing | _scripts("install_vllm.py") | _vllm_tree_files(device.spec),
         "patches": _patch_layer_files(device),
@@ -144,9 +183,16 @@ def _base_layer_files(base: Base) -> dict[str, Content]:
 
 
 def _vllm_tree_files(spec: Spec) -> dict[str, Content]:
-    if spec.vllm.tree is None or not spec.vllm.tree.path:
-        return {}
-    source = Path(spec.vllm.tree.path)
+    return _source_files(Path(spec.vllm.tree.path)) if spec.vllm.tree and spec.vllm.tree.path else {}
+
+
+def _step_files(step: Step) -> dict[str, Content]:
+    if step.script:
+        return {f"script/{Path(step.script).name}": Path(step.script)}
+    return _source_files(Path(step.source)) if step.source else {}
+
+
+def _source_files(source: Path) -> dict[str, Content]:
     return _under("source/tree", tree_files(source)) if source.is_dir() else {f"source/{source.name}": source}
 
 
@@ -154,6 +200,8 @@ def _patch_layer_files(device: Device) -> dict[str, Content]:
     """Only the applier goes here, so that an edit elsewhere in the plugin leaves this layer alone."""
     files = _under("vllm_kiln_plugin/source_patches", source_files(_PLUGIN_PACKAGE / "source_patches"))
     files["vllm_kiln_plugin/__init__.py"] = b""
+    if _protects_additions(device.spec):
+        files.update(_scripts("protect_additions.py", "probe_base.py", "record_protected.py"))
     patches = []
     for entry in source_patches(device):
         diffs = _under("diffs", {path.name: path for path in patch_files(entry)})

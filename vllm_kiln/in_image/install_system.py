@@ -1,0 +1,129 @@
+"""Install system packages with the base's own manager. Its settings, lists and caches live in a temporary folder.
+
+Usage: install_system.py apt=PACKAGE... dnf=PACKAGE...
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import platform
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+# BuildKit's secret, or a file in the stage that the classic builder throws away.
+_SITE_FILES = (Path("/kiln-site.json"), Path("/inputs/site.json"))
+_LEFTOVERS = ("/var/cache/ldconfig/aux-cache", "/var/log/alternatives.log")
+
+
+def mirrored_apt_sources(
+    sources: Mapping[str, str], mirror: str, release: Mapping[str, str]
+) -> dict[str, str]:
+    """Point the distribution's own sources at the mirror. Those of other publishers stay."""
+    own = re.compile(rf"https?://[^/\s]+/{re.escape(release['ID'])}(?:-ports)?(-security)?/?(?=\s)")
+    if any(own.search(re.sub(r"#.*", "", text)) for text in sources.values()):
+        return {
+            name: own.sub(lambda found: mirror + (found[1] or ""), text) for name, text in sources.items()
+        }
+    components = "main universe" if release["ID"] == "ubuntu" else "main"
+    return {**sources, "kiln-mirror.list": f"deb {mirror} {release['VERSION_CODENAME']} {components}\n"}
+
+
+def mirrored_repositories(text: str, mirror: str) -> str:
+    """The mirror takes the place of each address's host, and of the mirror list beside it."""
+    sections = []
+    for section in re.split(r"(?m)^(?=\[)", text):
+        address = r"(?m)^#?[ \t]*(baseurl|gpgkey)[ \t]*=[ \t]*https?://[^/\s]+"
+        section = re.sub(address, lambda found: f"{found[1]}={mirror}", section)
+        if f"baseurl={mirror}" in section:
+            section = re.sub(r"(?m)^(metalink|mirrorlist)\b.*\n?", "", section)
+        sections.append(section)
+    return "".join(sections)
+
+
+def _write_all(files: Mapping[str, str], folder: Path) -> Path:
+    folder.mkdir()
+    for name, text in files.items():
+        (folder / name).write_text(text)
+    return folder
+
+
+def with_apt(packages: Sequence[str], mirror: str, authorities: str, scratch: Path) -> int:
+    for folder in ("lists/partial", "cache/archives/partial", "log"):
+        (scratch / folder).mkdir(parents=True)
+    settings = {
+        "Dir::State::lists": f"{scratch}/lists",
+        "Dir::Cache": f"{scratch}/cache",
+        "Dir::Log": f"{scratch}/log",
+        "DPkg::Options::": f"--log={scratch}/log/dpkg",
+        "APT::Sandbox::User": "root",
+        "Acquire::Languages": "none",
+        "Acquire::Retries": "1",
+        "Acquire::http::Timeout": "20",
+        **({"Acquire::https::CAInfo": authorities} if authorities else {}),
+    }
+    if mirror:
+        files = [*Path("/etc/apt").glob("sources.list"), *Path("/etc/apt/sources.list.d").glob("*")]
+        sources = {file.name: file.read_text() for file in files if file.suffix in (".list", ".sources")}
+        sources = mirrored_apt_sources(sources, mirror, platform.freedesktop_os_release())
+        settings["Dir::Etc::sourceparts"] = str(_write_all(sources, scratch / "sources"))
+        settings["Dir::Etc::sourcelist"] = os.devnull
+    apt = ["apt-get", "--quiet", "--yes", *(f"--option={name}={value}" for name, value in settings.items())]
+    os.environ["DEBIAN_FRONTEND"] = "noninteractive"
+    subprocess.call([*apt, "update"])  # A vendor's base often lists a source that only the vendor can reach.
+    return subprocess.call([*apt, "install", "--no-install-recommends", *packages])
+
+
+def with_dnf(packages: Sequence[str], mirror: str, authorities: str, scratch: Path) -> int:
+    settings = {
+        "cachedir": f"{scratch}/cache",
+        "logdir": f"{scratch}/log",
+        "install_weak_deps": "False",
+        "*.skip_if_unavailable": "True",
+        "retries": "2",
+        "timeout": "20",
+        **({"sslcacert": authorities} if authorities else {}),
+    }
+    if mirror:
+        files = Path("/etc/yum.repos.d").glob("*.repo")
+        repositories = {file.name: mirrored_repositories(file.read_text(), mirror) for file in files}
+        settings["reposdir"] = str(_write_all(repositories, scratch / "repositories"))
+    options = [f"--setopt={name}={value}" for name, value in settings.items()]
+    program = "dnf" if shutil.which("dnf") else "yum"
+    if program == "yum":  # It passes over a name that it does not know.
+        options.append("--setopt=skip_missing_names_on_install=False")
+    return subprocess.call([program, "install", "--assumeyes", *options, *packages])
+
+
+def main(arguments: Sequence[str]) -> int:
+    is_rpm = shutil.which("dnf") or shutil.which("yum")
+    manager = "apt" if shutil.which("apt-get") else "dnf" if is_rpm else ""
+    if not manager:
+        sys.exit("The base has none of apt-get, dnf and yum. Install system packages with a `script` step.")
+    packages = [entry.partition("=")[2] for entry in arguments if entry.startswith(f"{manager}=")]
+    if not packages:
+        print(f"The base uses {manager}, for which the device lists no system package.")
+        return 0
+    site = next((json.loads(file.read_text()) for file in _SITE_FILES if file.is_file()), {})
+    absent = [path for path in map(Path, _LEFTOVERS) if not path.exists()]
+    with tempfile.TemporaryDirectory() as name:
+        authorities = Path(name, "ca.pem")
+        authorities.write_text(site.get("ca", ""))
+        exit_code = (with_apt if manager == "apt" else with_dnf)(
+            packages,
+            site.get(manager, "").rstrip("/"),
+            str(authorities) if site.get("ca") else "",
+            Path(name),
+        )
+    for path in absent:
+        path.unlink(missing_ok=True)
+    return exit_code
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))
