@@ -43,7 +43,9 @@ def locked_packages(folder: Path) -> dict[str, str]:
     packages: dict[str, str] = {}
     for layer in LAYERS:
         packages |= read(folder / "installed" / f"{layer}.json", "packages")
-    return packages
+    if (steps := folder / "installed/steps.json").exists():
+        packages |= read(steps, "packages")
+    return {name: version for name, version in packages.items() if version}  # A step may remove one.
 
 
 def protected_packages(folder: Path) -> dict[str, Any]:

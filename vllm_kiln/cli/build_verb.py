@@ -56,7 +56,9 @@ def _build_and_prove(
 ) -> ImageEvidence:
     options = outcomes.smoke_options(arguments, reuse=not arguments.no_cache)
     try:
-        base = probed_base(client, plan, site, terminal, arguments.engine)
+        base = probed_base(
+            client, plan, site, terminal, arguments.engine, locked=is_locked(arguments, plan.device)
+        )
     except MissingBaseError as error:
         raise _how_to_supply_the_base(error, plan) from None
     locked, contents = is_locked(arguments, plan.device), base.contents if base else None

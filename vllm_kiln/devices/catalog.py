@@ -30,6 +30,8 @@ class Device:
     """The patch files that its own file lists. They must fit; any other patch may be out of range."""
     overridden: bool = False
     """The command line changed its base or source, so its lock is the user's own affair."""
+    base_given: bool = False
+    """The command line named its base, which is then never pinned."""
     rehearsal: bool = False
     stand_in: Device | None = None
     """What a rehearsal builds as its base."""

@@ -38,4 +38,5 @@ def with_vllm_source(device: Device, source: str) -> Device:
 
 
 def with_base_image(device: Device, reference: str) -> Device:
-    return replace(with_keys(device, "base", image=reference, arm64_image="", pull=True), overridden=True)
+    device = with_keys(device, "base", image=reference, arm64_image="", pull=True)
+    return replace(device, overridden=True, base_given=True)

@@ -59,6 +59,8 @@ class Base(Table):
     env_scripts: list[ImagePath] = []
     keep_headers: bool = False
     requires: dict[PackagePattern, VersionRange] = {}
+    python: Annotated[str, matching(r"(3\.\d+(\.\d+)?)?", 'a Python version such as "3.12"')] = ""
+    glibc: Annotated[str, matching(r"(2\.\d+)?", 'a glibc version such as "2.35"')] = ""
 
 
 class VllmTree(Table):

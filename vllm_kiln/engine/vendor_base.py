@@ -6,7 +6,7 @@ import json
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import docker
@@ -70,6 +70,10 @@ def find_base(
         image = _load_archive(client, Path(reference).expanduser(), progress)
     elif found := local_image(client, reference, site):
         image = found
+        if found.id.removeprefix("sha256:").startswith(reference.removeprefix("sha256:")):
+            # BuildKit takes no id in FROM.
+            client.api.tag(found.id, "vllm-kiln/loaded", found.id[7:19])
+            image = replace(found, reference=f"vllm-kiln/loaded:{found.id[7:19]}")
     elif not base.pull:
         raise MissingBaseError(f"{reference} is not on this engine, and no registry has it.")
     else:

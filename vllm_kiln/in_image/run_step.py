@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -40,12 +41,22 @@ def run_script(variables: Mapping[str, str]) -> None:
             sys.exit(f"{script.name} ended with exit code {exit_code}.")
 
 
-def record_changes(before: Mapping[str, str], compiles: bool) -> None:
+def install_times() -> set[tuple[str, int]]:
+    """They tell a package that was installed again at the same version."""
+    records = (file for folder in sys.path for file in Path(folder).glob("*.dist-info/RECORD"))
+    return {
+        (re.sub(r"[_.]+", "-", file.parent.name.partition("-")[0]).lower(), file.stat().st_mtime_ns)
+        for file in records
+    }
+
+
+def record_changes(before: Mapping[str, str], times: set[tuple[str, int]], compiles: bool) -> None:
     invalidate_caches()
     after = installed_packages()
     changes = {
         name: after.get(name) for name in sorted({*before, *after}) if before.get(name) != after.get(name)
     }
+    changes.update({name: after[name] for name, _ in install_times() - times if name in after})
     protected = json.loads((HOME / "protected.json").read_text())["packages"]
     # A vLLM that the device itself replaced is no longer the recorded one.
     for name in changes.keys() & protected.keys():
@@ -62,6 +73,6 @@ def record_changes(before: Mapping[str, str], compiles: bool) -> None:
 
 if __name__ == "__main__":
     kind, *assignments = sys.argv[1:]
-    found = installed_packages()
+    found, installed_at = installed_packages(), install_times()
     (run_script if kind == "script" else install_package)(dict(entry.split("=", 1) for entry in assignments))
-    record_changes(found, compiles=kind != "script")
+    record_changes(found, installed_at, compiles=kind != "script")

@@ -99,7 +99,7 @@ def _local_wheel(path: Path) -> LockedFile:
     return LockedFile(name=name, version=str(version), file=path.name, sha256=file_sha256(path))
 
 
-def _lock_paths(device: Device, platform: Platform) -> list[Path]:
+def lock_paths(device: Device, platform: Platform) -> list[Path]:
     """Where its lock may be, the place to write one first."""
     name = f"{'rehearsal-' if device.rehearsal else ''}linux-{platform.architecture}.lock"
     candidates = [file.with_name(name) for file in device.chain]
@@ -110,7 +110,7 @@ def _lock_paths(device: Device, platform: Platform) -> list[Path]:
 
 
 def lock_state(device: Device, platform: Platform, vendor_base: BaseContents | None = None) -> LockState:
-    inputs, candidates = lock_inputs(device, platform), _lock_paths(device, platform)
+    inputs, candidates = lock_inputs(device, platform), lock_paths(device, platform)
     nearest = None
     for path in [] if inputs.adds_nothing else filter(Path.exists, candidates):
         state = LockState(inputs, path, read_lock(path), vendor_base)
@@ -131,7 +131,7 @@ def with_local_source(
         return device
     origin = f"{value_sha256([tree.url, tree.git, tree.ref])[:12]}@"
     # An address on the command line means what is there now.
-    locks = [] if upgrade or device.overridden else filter(Path.exists, _lock_paths(device, platform))
+    locks = [] if upgrade or device.overridden else filter(Path.exists, lock_paths(device, platform))
     pins = (read_lock(path).inputs.vllm_pin for path in locks)
     pinned = next((pin.removeprefix(origin) for pin in pins if pin.startswith(origin)), "")
     path, pin = fetch_tree(tree, pinned, site, progress)
@@ -190,7 +190,7 @@ def refresh_lock(
         ).resolve()
     if lock != state.lock:
         # An upgrade belongs to this device, not to the parent whose lock it shared.
-        path = _lock_paths(device, parse_platform(state.inputs.platform))[0]
+        path = lock_paths(device, parse_platform(state.inputs.platform))[0]
         write_lock(path, lock)
         progress.note(f"Wrote {path}: {_changes(before, _locked_versions(lock))}")
     return lock

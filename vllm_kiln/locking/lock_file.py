@@ -104,7 +104,9 @@ class Lock(Frozen):
 
     def fits(self, base: BaseContents) -> bool:
         same_python = base.python.split(".")[:2] == self.base.python.split(".")[:2]
-        relied_on = self.base.packages.items() <= base.packages.items()
+        # A lock made from declared facts knows no local label, such as +cpu.
+        public = {(name, version.partition("+")[0]) for name, version in base.packages.items()}
+        relied_on = self.base.packages.items() <= base.packages.items() | public
         protected = (name for name in base.packages if matches_any(name, self.inputs.protected))
         replaces_protected = {file.name for file in (*self.python, *self.steps)}.intersection(protected)
         return (

@@ -108,7 +108,6 @@ def _template_values(device: Device, platform: Platform) -> dict[str, object]:
         "base_image": base,
         "run_base_python": f". /inputs/base-environment.sh; {RUN_BASE_PYTHON}",
         "adds_packages": _adds_packages(spec),
-        "protects_additions": _protects_additions(spec),
         "system_packages": [
             *(f"apt={name}" for name in (*spec.system.packages, *spec.system.apt)),
             *(f"dnf={name}" for name in (*spec.system.packages, *spec.system.dnf)),
@@ -135,11 +134,6 @@ def _steps(spec: Spec) -> dict[str, Step]:
 
 def _adds_packages(spec: Spec) -> bool:
     return spec.vllm.source != "base" or bool(spec.python.packages) or any(not s.script for s in spec.steps)
-
-
-def _protects_additions(spec: Spec) -> bool:
-    """A recipe may install packages that it protects, which the base's record cannot know."""
-    return bool(spec.python.protected and (spec.steps or (spec.base.image and _adds_packages(spec))))
 
 
 def _scripts(*names: str) -> dict[str, Content]:
@@ -200,8 +194,6 @@ def _patch_layer_files(device: Device) -> dict[str, Content]:
     """Only the applier goes here, so that an edit elsewhere in the plugin leaves this layer alone."""
     files = _under("vllm_kiln_plugin/source_patches", source_files(_PLUGIN_PACKAGE / "source_patches"))
     files["vllm_kiln_plugin/__init__.py"] = b""
-    if _protects_additions(device.spec):
-        files.update(_scripts("protect_additions.py", "probe_base.py", "record_protected.py"))
     patches = []
     for entry in source_patches(device):
         diffs = _under("diffs", {path.name: path for path in patch_files(entry)})
@@ -217,6 +209,8 @@ def _patch_layer_files(device: Device) -> dict[str, Content]:
 
 def _without_local_paths(spec: Spec) -> dict[str, Any]:
     document = spec.model_dump(mode="json")
+    if Path(spec.base.image).is_file():
+        document["base"]["image"] = Path(spec.base.image).name
     document["template"] = Path(spec.template).name
     document["steps"] = [
         {**step, **{key: Path(step[key]).name for key in ("package", "source", "script")}}
