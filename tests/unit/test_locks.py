@@ -11,7 +11,9 @@ from support.mirror import PASSWORD, Mirror, vllm_release, wheel
 from vllm_kiln.downloads.package_sources import PackageSources
 from vllm_kiln.downloads.store import stored_path
 from vllm_kiln.errors import BuildError
-from vllm_kiln.locking.lock_file import read_lock
+from vllm_kiln.locking.device_locks import current_lock
+from vllm_kiln.locking.lock_file import BaseContents, read_lock
+from vllm_kiln.platforms import parse_platform
 from vllm_kiln.progress import Progress
 from vllm_kiln.site.settings import activate_site
 
@@ -266,3 +268,29 @@ def test_higher_version_of_another_flavour_on_a_second_index_does_not_win(lock, 
     lock("child")
     vendor.close()
     assert locked(images, "child") == {"web": "1.0", "vision": "1.0+cpu"}
+
+
+def test_absent_base_is_locked_from_declared_facts_and_refreshed_to_fit_the_real_one(lock, images, mirror):
+    mirror.publish(wheel("extra", "1.0"))
+    text = """
+        vllm = { version = "0.32.0", source = "base" }
+        python = { packages = ["web", "extra"], protected = ["torch"], exclude = ["triton"] }
+        [base]
+        image = "vendor.invalid/card:1"
+        requires.torch = "==2.13.0"
+    """
+    images.add("vendor", text)
+    assert "base.python and base.glibc" in lock("vendor", expect=3)
+    images.add("vendor", f'{text}python = "3.12"\nglibc = "2.35"')
+    lock("vendor")
+    assert locked(images, "vendor") == {"web": "1.0", "extra": "1.0"}
+    mirror.publish(wheel("extra", "2.0"))
+
+    def on_real_base(torch, locked):
+        base = BaseContents(python="3.12.7", glibc="2.35", packages={"torch": torch})
+        arguments = (images.load("vendor"), parse_platform("amd64"), activate_site(), Progress())
+        return current_lock(*arguments, locked=locked, vendor_base=base)
+
+    assert on_real_base("2.13.0+cpu", locked=True).base.packages == {"torch": "2.13.0"}
+    assert on_real_base("2.13.1", locked=False).base.packages == {"torch": "2.13.1"}
+    assert locked(images, "vendor") == {"web": "1.0", "extra": "1.0"}

@@ -109,7 +109,7 @@ def main(arguments: Sequence[str]) -> int:
     if not packages:
         print(f"The base uses {manager}, for which the device lists no system package.")
         return 0
-    site = next((json.loads(file.read_text()) for file in _SITE_FILES if file.is_file()), {})
+    site: dict[str, str] = next((json.loads(file.read_text()) for file in _SITE_FILES if file.is_file()), {})
     absent = [path for path in map(Path, _LEFTOVERS) if not path.exists()]
     with tempfile.TemporaryDirectory() as name:
         authorities = Path(name, "ca.pem")

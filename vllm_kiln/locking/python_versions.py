@@ -95,7 +95,7 @@ def _prepare(question: Question, waivers: Collection[Waiver], folder: Path) -> l
         f"{name} @ {_metadata_wheel(folder, name, version, ()).as_uri()}"
         for name, version in protected.items()
     ]
-    asked = []
+    asked: list[str] = []
     for asker, requirements in question.requirements.items():
         version = inputs.vllm_version if asker == "vllm" else "0"
         needs = [loosened(asker, line, waivers) for line in requirements] if waivers else requirements
