@@ -61,6 +61,13 @@ class Host(Record):
     cpu_features: list[str]
 
 
+class Accelerator(Record):
+    name: str
+    pci_ids: list[str]
+    cards: list[int]
+    driver: str
+
+
 class Diagnosis(Record):
     """Where to look after a failure. It names local paths, so it is never stored."""
 
@@ -76,6 +83,11 @@ class ImageEvidence(Record):
     id: str = ""
     rehearsal: bool = False
     evidence: Level = "none"
+    limited_by: str = ""
+    """Why the level is no higher, where the device has a higher one."""
+    accelerator: Accelerator | None = None
+    simulated: list[str] = []
+    patches_run: list[str] = []
     checks: list[Check] = []
     size: int = 0
     platform: str = ""
@@ -103,11 +115,11 @@ class Report(Record):
     images: list[ImageEvidence]
 
 
-def level_of(audit: Sequence[Check], smoke: Sequence[Check]) -> Level:
+def level_of(audit: Sequence[Check], smoke: Sequence[Check], served_at: Level = "cpu") -> Level:
     if failures([*audit, *smoke]) or not any(check.status == "passed" for check in audit):
         return "none"
     correct = any(check.name == "correctness" and check.status == "passed" for check in smoke)
-    return "cpu" if correct else "static"
+    return served_at if correct else "static"
 
 
 def not_built(device: str, detail: str) -> ImageEvidence:

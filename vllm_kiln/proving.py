@@ -12,10 +12,10 @@ import docker
 from pydantic import ValidationError
 
 from vllm_kiln import __version__, paths
-from vllm_kiln.downloads.models import Model, fetch_model
+from vllm_kiln.downloads.models import fetch_model
 from vllm_kiln.engine.client import Image
-from vllm_kiln.engine.containers import Deadline, Launch, read_image_file, run_to_end
-from vllm_kiln.errors import BuildError, KilnError, SmokeError, UsageError, last_lines
+from vllm_kiln.engine.containers import Deadline, Launch, run_to_end
+from vllm_kiln.errors import BuildError, KilnError, SmokeError, last_lines
 from vllm_kiln.evidence import (
     Check,
     Diagnosis,
@@ -23,47 +23,23 @@ from vllm_kiln.evidence import (
     Record,
     failed,
     failures,
-    first_problem,
     level_of,
     skipped,
 )
 from vllm_kiln.files import file_sha256, value_sha256, write_atomically
+from vllm_kiln.host.machine import Machine
+from vllm_kiln.image_manifest import Manifest, read_manifest
 from vllm_kiln.progress import Progress, StepLog
 from vllm_kiln.redaction import redact_arguments
-from vllm_kiln.smoke.host import this_host
+from vllm_kiln.remedies import remedies_for
 from vllm_kiln.smoke.options import SmokeOptions
-from vllm_kiln.smoke.remedies import remedies_for
+from vllm_kiln.smoke.patch_states import applied_patches
+from vllm_kiln.smoke.placement import place, simulated, why_not_portable
 from vllm_kiln.smoke.run import CHECKS, OFFLINE, SmokePlan, run_smoke
 from vllm_kiln.smoke.server import last_words, printed_json
 
-DEVICE_FILE = "/opt/kiln/device.json"
 _AUDIT = ("-m", "vllm_kiln_plugin.audit")
 _AUDIT_SECONDS = 900
-
-
-class _Serve(Record):
-    args: tuple[str, ...] = ()
-    platform_class: str = ""
-
-
-class _Smoke(Record):
-    model: str
-    args: tuple[str, ...] = ()
-
-
-class _Spec(Record):
-    """Only the keys that proving reads, so that images from other releases of the tool can be tested."""
-
-    serve: _Serve
-    smoke: _Smoke
-
-
-class _DeviceFile(Record):
-    format: Literal[1]
-    device: str
-    rehearsal: bool = False
-    runtime_patches: tuple[str, ...] = ()
-    spec: _Spec
 
 
 class _AuditOutput(Record):
@@ -79,16 +55,11 @@ def prove(
     client: docker.DockerClient, image: Image, options: SmokeOptions | None, progress: Progress
 ) -> ImageEvidence:
     """Audit the image and, given `options`, smoke-test it. Failed checks are in the result."""
-    device = _device_file(client, image)
-    evidence = _unproved(image, device)
-    plan = None
-    if options:
-        serve, smoke = device.spec.serve, device.spec.smoke
-        model = fetch_model(options.model or smoke.model, progress)
-        plan = SmokePlan(
-            image.id, model, options, serve.args, smoke.args, serve.platform_class, device.runtime_patches
-        )
-        evidence = _with_settings(evidence, model, [*serve.args, *plan.arguments])
+    manifest = read_manifest(client, image)
+    evidence = _unproved(image, manifest)
+    plan = _smoke_plan(image, manifest, options, progress) if options else None
+    if plan:
+        evidence = _with_settings(evidence, plan)
     stored = _stored_path(evidence, options)
     if options is None or (options.reuse and not options.keep):
         with suppress(OSError, ValidationError):
@@ -96,12 +67,14 @@ def prove(
             return earlier.model_copy(update={"image": image.reference, "reused": True})
 
     evidence = _audited(client, evidence, progress)
-    if plan and not failures(evidence.checks):
-        evidence = _smoked(client, evidence, plan, progress)
+    if failures(evidence.checks):
+        evidence = _unsmoked(evidence, "the audit failed")
+    elif not plan:
+        evidence = _unsmoked(evidence, "--no-smoke was given")
+    elif plan.placement.level == "static":
+        evidence = _unsmoked(evidence, plan.placement.limited_by)
     else:
-        reason = "the audit failed" if plan else "--no-smoke was given"
-        checks = [*evidence.checks, *(skipped(name, reason) for name in CHECKS)]
-        evidence = evidence.model_copy(update={"checks": checks})
+        evidence = _smoked(client, evidence, manifest, plan, progress)
     timings = {phase: round(seconds, 1) for phase, seconds in progress.timings.items()}
     evidence = evidence.model_copy(update={"timings": timings})
     if evidence.evidence == "none":
@@ -126,51 +99,60 @@ def failure(evidence: ImageEvidence) -> KilnError | None:
     # An audit that ran says everything in its checks.
     if log.strip() and (kind is SmokeError or evidence.checks[0].name == "audit"):
         problem += f"\nThe log ends:\n{last_lines(log)}"
-    advice = [*remedies_for(f"{listed}\n{log}"), f"Log: {diagnosis.log}", f"Reproduce: {diagnosis.command}"]
-    return kind(problem, "\n".join(advice))
+    advice = [*remedies_for(f"{listed}\n{log}"), f"Log: {diagnosis.log}"]
+    if (collected := diagnosis.log.with_suffix("")).is_dir():
+        advice.append(f"The container's own logs: {collected}")
+    return kind(problem, "\n".join([*advice, f"Reproduce: {diagnosis.command}"]))
 
 
-def _device_file(client: docker.DockerClient, image: Image) -> _DeviceFile:
-    cached = paths.cache_folder("evidence") / f"{image.id.removeprefix('sha256:')}.device.json"
-    with suppress(OSError, ValidationError):
-        return _DeviceFile.model_validate_json(cached.read_bytes())
-    content = read_image_file(client, image.id, DEVICE_FILE)
-    if content is None:
-        problem = f"{image.reference} was not built by vllm-kiln: it has no {DEVICE_FILE}."
-        raise UsageError(problem, f"Build an image with `{_command()} build --device cpu`.")
-    try:
-        device = _DeviceFile.model_validate_json(content)
-    except ValidationError as error:
-        problem = f"{DEVICE_FILE} in {image.reference} cannot be used: {first_problem(error)}."
-        raise UsageError(
-            problem, "Use the version of vllm-kiln that built the image, or rebuild it."
-        ) from None
-    write_atomically(cached, content.decode())
-    return device
+def _smoke_plan(image: Image, manifest: Manifest, options: SmokeOptions, progress: Progress) -> SmokePlan:
+    serve, smoke = manifest.spec.serve, manifest.spec.smoke
+    placement = place(manifest, options, Machine())
+    if options.cards and not placement.accelerator:
+        progress.note(f"--cards is not used: {image.reference} computes on the CPU.")
+    own_model = (smoke.card_model if placement.accelerator else "") or smoke.model
+    model = fetch_model(options.model or own_model, progress)
+    return SmokePlan(
+        image.id, model, options, serve.args, smoke.args, placement, manifest.runtime_patches, smoke.logs
+    )
 
 
-def _unproved(image: Image, device: _DeviceFile) -> ImageEvidence:
+def _unproved(image: Image, manifest: Manifest) -> ImageEvidence:
     return ImageEvidence(
-        device=device.device,
+        device=manifest.device,
         image=image.reference,
         id=image.id,
-        rehearsal=device.rehearsal,
+        rehearsal=manifest.rehearsal,
+        simulated=simulated(manifest),
         size=image.size,
         platform=image.platform,
-        host=this_host(),
+        host=Machine().describe(),
         base_digest=image.labels.get("org.opencontainers.image.base.digest", ""),
         lock=image.labels.get("io.vllm-kiln.lock", ""),
         commit=image.labels.get("org.opencontainers.image.revision", ""),
     )
 
 
-def _with_settings(evidence: ImageEvidence, model: Model, flags: list[str]) -> ImageEvidence:
-    update = {"model": model.name, "model_revision": model.revision, "serve_flags": redact_arguments(flags)}
+def _with_settings(evidence: ImageEvidence, plan: SmokePlan) -> ImageEvidence:
+    update = {
+        "model": plan.model.name,
+        "model_revision": plan.model.revision,
+        "serve_flags": redact_arguments([*plan.image_arguments, *plan.arguments]),
+        "limited_by": plan.placement.limited_by,
+        "accelerator": plan.placement.accelerator,
+    }
     return evidence.model_copy(update=update)
 
 
+def _unsmoked(evidence: ImageEvidence, reason: str) -> ImageEvidence:
+    checks = [*evidence.checks, *(skipped(name, reason) for name in CHECKS)]
+    return evidence.model_copy(update={"checks": checks, "limited_by": reason, "accelerator": None})
+
+
 def _stored_path(evidence: ImageEvidence, options: SmokeOptions | None) -> Path:
-    settings = evidence.model_dump(include={"id", "model", "model_revision", "serve_flags", "host"})
+    settings = evidence.model_dump(
+        include={"id", "model", "model_revision", "serve_flags", "host", "accelerator", "limited_by"}
+    )
     # In a checkout the checks change while the version stays.
     sources = sorted([*(paths.PACKAGE / "smoke").glob("*.py"), *paths.IN_IMAGE_SCRIPTS.glob("*.py")])
     tool = [__version__, *map(file_sha256, sources)]
@@ -200,16 +182,24 @@ def _audited(client: docker.DockerClient, evidence: ImageEvidence, progress: Pro
 
 
 def _smoked(
-    client: docker.DockerClient, evidence: ImageEvidence, plan: SmokePlan, progress: Progress
+    client: docker.DockerClient,
+    evidence: ImageEvidence,
+    manifest: Manifest,
+    plan: SmokePlan,
+    progress: Progress,
 ) -> ImageEvidence:
     log = StepLog(_log_folder(evidence), "smoke", progress)
     with suppress(_StepFailedError), progress.step(f"Smoke-test with {plan.model.name}", "smoke"):
         findings = run_smoke(client, plan, log, progress)
         if failures(findings.checks):
             raise _StepFailedError
+    if plan.placement.falls_back and (excuse := why_not_portable(manifest, findings.checks, log.text())):
+        progress.note(f"Stopping at `static` evidence. {excuse} Log: {log.path}")
+        return _unsmoked(evidence, f"{excuse} {plan.placement.limited_by}")
     update = {
         "checks": [*evidence.checks, *findings.checks],
-        "evidence": level_of(evidence.checks, findings.checks),
+        "evidence": level_of(evidence.checks, findings.checks, plan.placement.level),
+        "patches_run": applied_patches(findings.processes),
         "answer": findings.answer,
         "platform_class": next((p.platform or "" for p in findings.processes if "worker" in p.roles), ""),
         "dtype": findings.config.dtype or "",
@@ -225,6 +215,8 @@ def _smoke_command(reference: str, options: SmokeOptions) -> str:
     words = ["smoke", "--image", reference, "--keep"]
     if options.model:
         words += ["--model", options.model]
+    if options.cards:
+        words += ["--cards", ",".join(map(str, options.cards))]
     if options.timeout != SmokeOptions.timeout:
         words += ["--timeout", f"{options.timeout:g}"]
     if options.vllm_arguments:

@@ -6,10 +6,10 @@ import pytest
 from vllm_kiln.engine.containers import Output
 from vllm_kiln.smoke import verdicts
 from vllm_kiln.smoke.correctness import Score, judge_correctness
-from vllm_kiln.smoke.options import flag_value
 from vllm_kiln.smoke.questions import Question, long_questions
 from vllm_kiln.smoke.replies import BadReplyError, Reply, Step, parse_reply
 from vllm_kiln.smoke.server import printed_json
+from vllm_kiln.vllm_flags import flag_value
 
 GREEDY = Question("The capital of France is", 2)
 STREAMED = replace(GREEDY, streamed=True)

@@ -8,10 +8,10 @@ import shlex
 from collections import Counter
 from collections.abc import Mapping
 
-from vllm_kiln.cli.main import print_error
+from vllm_kiln.cli.main import print_error, program_name
 from vllm_kiln.cli.terminal import duration, printable
 from vllm_kiln.errors import SmokeError, UsageError
-from vllm_kiln.evidence import LEVELS, ImageEvidence, Report, write_report
+from vllm_kiln.evidence import LEVELS, Accelerator, ImageEvidence, Report, write_report
 from vllm_kiln.proving import failure
 from vllm_kiln.smoke.options import SmokeOptions
 
@@ -26,17 +26,20 @@ _MEANINGS = {
 def smoke_options(arguments: argparse.Namespace, *, reuse: bool) -> SmokeOptions:
     if arguments.report and arguments.report.is_dir():
         raise UsageError(f"--report {arguments.report} is a folder.", "Give the name of a file.")
-    return SmokeOptions(arguments.model, arguments.timeout, arguments.keep, arguments.vllm_arguments, reuse)
+    return SmokeOptions(
+        arguments.model, arguments.timeout, arguments.keep, arguments.vllm_arguments, reuse, arguments.cards
+    )
 
 
 def conclude(evidence: ImageEvidence, arguments: argparse.Namespace, timings: Mapping[str, float]) -> int:
     """Print the summary and any failure, and return the exit code."""
-    print(_summary(evidence, arguments.model, timings), flush=True)
+    print(_summary(evidence, arguments, timings), flush=True)
     error = failure(evidence)
     if not error and arguments.require and LEVELS.index(evidence.evidence) < LEVELS.index(arguments.require):
         error = SmokeError(
             f"{evidence.image} reached `{evidence.evidence}` evidence, but `{arguments.require}` is required.",
-            "`cpu` needs the smoke test. `device` needs an accelerator's image, tested on a machine with that card.",
+            evidence.limited_by
+            or "`cpu` needs the smoke test. `device` needs an accelerator's image, tested on a machine with that card.",
         )
     return print_error(error) if error else 0
 
@@ -46,12 +49,16 @@ def save_report(arguments: argparse.Namespace, images: list[ImageEvidence]) -> N
         write_report(arguments.report, Report(images=images))
 
 
-def _summary(evidence: ImageEvidence, model: str, timings: Mapping[str, float]) -> str:
+def _summary(evidence: ImageEvidence, arguments: argparse.Namespace, timings: Mapping[str, float]) -> str:
     counts = Counter(check.status for check in evidence.checks)
     rows = {
         "Image": evidence.image,
         "Size": f"{evidence.size / 1e9:.2f} GB",
         "Evidence": f"{evidence.evidence}: {_MEANINGS[evidence.evidence]}",
+        "No higher": evidence.limited_by if evidence.evidence != "none" else "",
+        "Card": _card(evidence.accelerator) if evidence.accelerator else "",
+        "Simulated": "; ".join(evidence.simulated),
+        "Patches": f"{', '.join(evidence.patches_run)} ran" if evidence.patches_run else "",
         "Checks": ", ".join(f"{count} {status}" for status, count in counts.items())
         + (f" (reused from {evidence.time:%Y-%m-%d %H:%M} UTC)" if evidence.reused else ""),
         "Model": f"{evidence.model} in {evidence.dtype}" if evidence.dtype else evidence.model,
@@ -59,13 +66,26 @@ def _summary(evidence: ImageEvidence, model: str, timings: Mapping[str, float]) 
         "Answer": evidence.answer.text if evidence.answer else "",
         "Time": ", ".join(f"{phase} {duration(seconds)}" for phase, seconds in timings.items())
         or "nothing to do",
-        "Serve it": _serve_command(evidence, model) if evidence.evidence != "none" else "",
+        "Serve it": _serve_command(evidence, arguments) if evidence.evidence != "none" else "",
     }
     lines = [f"  {name:<9} {' '.join(printable(value).split())}" for name, value in rows.items() if value]
-    return "\n".join(["", evidence.device, *lines])
+    return "\n".join(
+        ["", evidence.device + " (rehearsal: not the vendor's stack)" * evidence.rehearsal, *lines]
+    )
 
 
-def _serve_command(evidence: ImageEvidence, model: str) -> str:
+def _card(card: Accelerator) -> str:
+    return f"{card.name}, card {','.join(map(str, card.cards))}, driver {card.driver}"
+
+
+def _serve_command(evidence: ImageEvidence, arguments: argparse.Namespace) -> str:
+    model = arguments.model
+    if evidence.accelerator or (
+        evidence.limited_by and not evidence.rehearsal
+    ):  # It may need a card's wiring.
+        words = [word for folder in arguments.images for word in ("--images", str(folder))]
+        words += ["--device", evidence.device, "--image", evidence.image]
+        return f"{program_name()} serve {shlex.join([*words, '--model', model or evidence.model or 'MODEL'])}"
     mounts, name = [], evidence.model or "MODEL"
     if model and os.path.isdir(os.path.expanduser(model)):
         mounts, name = ["-v", f"{os.path.abspath(os.path.expanduser(model))}:/model:ro"], "/model"

@@ -10,6 +10,7 @@ from typing import NoReturn
 
 from vllm_kiln import __version__
 from vllm_kiln.cli.patches_options import patches_options
+from vllm_kiln.cli.serve_options import card_numbers, doctor_options, serve_options
 from vllm_kiln.errors import UsageError, suggestion
 
 _EPILOG = """\
@@ -118,6 +119,14 @@ def _smoke(verb: _Parser) -> None:
     _smoke_options(verb)
 
 
+def _serve(verb: _Parser) -> None:
+    """Start a serving container with the right flags, or print how"""
+    serve_options(verb)
+    verb.add_argument(
+        "--timeout", metavar="S", type=_seconds, default=1800.0, help="the wait (default: 1800)"
+    )
+
+
 def _devices(verb: _Parser) -> None:
     verb.add_argument(
         "--device",
@@ -154,6 +163,7 @@ def _smoke_options(verb: _Parser) -> None:
     group.add_argument(
         "--timeout", metavar="S", type=_seconds, default=600.0, help="the deadline (default: 600)"
     )
+    group.add_argument("--cards", metavar="0,1", type=card_numbers, default=(), help="the cards to test on")
     group.add_argument("--keep", action="store_true", help="keep the server's container")
     group.add_argument("--report", metavar="FILE", type=Path, help="write the evidence as JSON")
     verb.set_defaults(vllm_arguments=())
@@ -174,5 +184,7 @@ _VERBS = {
     "render": _render,
     "lock": _lock,
     "smoke": _smoke,
+    "serve": _serve,
+    "doctor": doctor_options,
     "patches": patches_options,
 }

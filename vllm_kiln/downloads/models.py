@@ -15,7 +15,7 @@ from vllm_kiln.paths import cache_folder
 from vllm_kiln.progress import Progress
 
 _MODELSCOPE = "modelscope://"
-_HUB_NAME = re.compile(r"(modelscope://)?((?:\w[\w.-]*/)?\w[\w.-]*)(?:@(\w[\w./+-]*))?", re.ASCII)
+HUB_NAME = re.compile(r"(modelscope://)?((?:\w[\w.-]*/)?\w[\w.-]*)(?:@(\w[\w./+-]*))?", re.ASCII)
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 
 
@@ -34,7 +34,7 @@ def fetch_model(name: str, progress: Progress) -> Model:
         return _from_folder(Path(path).resolve(), progress)
     if os.path.isfile(path):
         raise UsageError(f"The model {name} is a file.", "Give the folder that holds its config.json.")
-    parts = _HUB_NAME.fullmatch(name)
+    parts = HUB_NAME.fullmatch(name)
     if not parts:
         raise UsageError(
             f"The model {name!r} is neither an existing folder nor a hub's name.",

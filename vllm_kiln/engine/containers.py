@@ -1,9 +1,11 @@
-"""Containers with no network, which never outlive the code that started them."""
+"""Containers which, unless they are a kept server, have no network and end with the code that started them."""
 
 from __future__ import annotations
 
 import io
+import posixpath
 import tarfile
+import tempfile
 import threading
 import time
 import uuid
@@ -15,13 +17,16 @@ from typing import Any
 
 import docker
 from docker.errors import APIError, NotFound
-from docker.types import Mount
+from docker.types import DeviceRequest, Mount, Ulimit
 
 from vllm_kiln.engine.client import ENGINE_ERRORS
 from vllm_kiln.errors import UnavailableError
+from vllm_kiln.host.wiring import Wiring
+from vllm_kiln.remedies import remedies_for
 
 _POLL_SECONDS = 0.2
 _LOG_LINES = 20_000
+_LONGEST_TAIL = 16 << 20
 
 
 class Deadline:
@@ -35,6 +40,13 @@ class Deadline:
 
 
 @dataclass(frozen=True)
+class Published:
+    address: str
+    port: int
+    container_port: int
+
+
+@dataclass(frozen=True)
 class Launch:
     """What to run. With no `entrypoint`, the image's own takes the arguments."""
 
@@ -44,7 +56,9 @@ class Launch:
     entrypoint: str = ""
     environment: Mapping[str, str] = field(default_factory=dict)
     read_only_mounts: Mapping[str, Path] = field(default_factory=dict)
-    shared_memory: str | None = None
+    wiring: Wiring = field(default_factory=Wiring)
+    volumes: Mapping[str, str] = field(default_factory=dict)
+    published: Published | None = None
 
 
 @dataclass(frozen=True)
@@ -57,8 +71,9 @@ class Output:
 
 
 class Container:
-    def __init__(self, client: docker.DockerClient, name: str) -> None:
+    def __init__(self, client: docker.DockerClient, name: str, keep: bool = False) -> None:
         self._api: Any = client.api
+        self.keep = keep
         self.name = name
 
     def start(self) -> str:
@@ -67,6 +82,9 @@ class Container:
             self._api.start(self.name)
         except APIError as error:
             if self._state()["ExitCode"] not in (126, 127):
+                if remedies := remedies_for(str(error.explanation)):
+                    problem = f"The engine cannot start the container: {error.explanation}"
+                    raise UnavailableError(problem, "\n".join(remedies)) from None
                 raise
             return str(error.explanation)
         return ""
@@ -140,6 +158,21 @@ class Container:
             stream = archive.extractfile(member) if member and member.isfile() else None
             return stream.read() if stream else None
 
+    def read_tree(self, path: str) -> Iterator[tuple[str, bytes]]:
+        """The path and the end of each regular file at or under `path`."""
+        try:
+            chunks, _ = self._api.get_archive(self.name, path)
+        except APIError:
+            return
+        with tempfile.TemporaryFile() as spool:
+            spool.writelines(chunks)
+            spool.seek(0)
+            with tarfile.open(fileobj=spool) as archive:
+                for member in archive:
+                    if member.isfile() and (stream := archive.extractfile(member)):
+                        stream.seek(max(0, member.size - _LONGEST_TAIL))
+                        yield posixpath.join(posixpath.dirname(path.rstrip("/")), member.name), stream.read()
+
     def _state(self) -> dict[str, Any]:
         return dict(self._api.inspect_container(self.name)["State"])
 
@@ -148,11 +181,12 @@ class Container:
 def created(client: docker.DockerClient, launch: Launch, *, keep: bool = False) -> Iterator[Container]:
     # Named before it exists, so that an interrupt in the middle of the request leaves nothing behind.
     name = f"kiln-{launch.purpose}-{uuid.uuid4().hex[:12]}"
+    container = Container(client, name, keep)
     try:
         _create(client.api, name, launch)
-        yield Container(client, name)
+        yield container
     finally:
-        if not keep:
+        if not container.keep:
             with suppress(*ENGINE_ERRORS):
                 client.api.remove_container(name, force=True, v=True)
 
@@ -170,26 +204,40 @@ def read_image_file(client: docker.DockerClient, image_id: str, path: str) -> by
         return container.read_file(path)
 
 
-def _create(api: Any, name: str, launch: Launch) -> None:
-    mounts = launch.read_only_mounts.items()
-    host_config = api.create_host_config(
-        network_mode="none",
-        mounts=[Mount(target, str(source), type="bind", read_only=True) for target, source in mounts],
-        shm_size=launch.shared_memory,
+def host_settings(launch: Launch) -> dict[str, Any]:
+    wiring, published = launch.wiring, launch.published
+    binds = {**{path: path for path in wiring.mounts}, **launch.read_only_mounts}
+    mounts = [Mount(target, str(source), type="bind", read_only=True) for target, source in binds.items()]
+    gpus = DeviceRequest(device_ids=list(wiring.gpus), capabilities=[["gpu"]])
+    return {
+        "network_mode": "default" if published else "none",
+        "port_bindings": published and {published.container_port: (published.address, published.port)},
+        "mounts": [*mounts, *(Mount(target, volume) for target, volume in launch.volumes.items())],
+        "devices": list(wiring.nodes),
+        "device_requests": [gpus] if wiring.gpus else None,
+        "group_add": list(wiring.groups),
+        "shm_size": wiring.shared_memory or None,
+        "ipc_mode": "host" if wiring.host_ipc else None,
+        "privileged": wiring.privileged,
+        "ulimits": [Ulimit(name="memlock", soft=-1, hard=-1)] if wiring.locks_memory else None,
         # The engine's default log driver may be one that cannot be read back.
-        log_config={"type": "json-file"},
-    )
+        "log_config": {"type": "json-file", "config": {"max-size": "100m", "max-file": "3"}},
+    }
+
+
+def _create(api: Any, name: str, launch: Launch) -> None:
     try:
         api.create_container(
             launch.image_id,
             list(launch.arguments),
             name=name,
             entrypoint=[launch.entrypoint] if launch.entrypoint else None,
-            environment=dict(launch.environment),
+            environment={**launch.wiring.environment, **launch.environment},
+            ports=[launch.published.container_port] if launch.published else None,
             labels={"io.vllm-kiln.purpose": launch.purpose},
             healthcheck={"test": ["NONE"]} if launch.entrypoint else None,
-            host_config=host_config,
-            use_config_proxy=False,
+            host_config=api.create_host_config(**host_settings(launch)),
+            use_config_proxy=launch.published is not None,
         )
     except APIError as error:
         if "bind source path does not exist" not in str(error):

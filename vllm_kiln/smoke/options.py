@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 
@@ -13,13 +12,4 @@ class SmokeOptions:
     keep: bool = False
     vllm_arguments: tuple[str, ...] = ()
     reuse: bool = True
-
-
-def flag_value(arguments: Sequence[str], *flags: str) -> str | None:
-    """Read a flag as vLLM does: the last wins, and `_` is `-`. None if absent, empty if it has no value."""
-    found = None
-    for argument, following in zip(arguments, [*arguments[1:], ""], strict=False):
-        flag, equals, value = argument.partition("=")
-        if flag.replace("_", "-") in flags:
-            found = value if equals else "" if following.startswith("--") else following
-    return found
+    cards: tuple[int, ...] = ()

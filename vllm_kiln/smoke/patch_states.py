@@ -17,6 +17,12 @@ def judge_patches(processes: Sequence[ProcessReport], declared: Sequence[str]) -
     return passed("patches", outcomes or "the image has no runtime patches")
 
 
+def applied_patches(processes: Sequence[ProcessReport]) -> list[str]:
+    return sorted(
+        {name for each in processes for name, patch in each.patches.items() if patch.state == "applied"}
+    )
+
+
 def _problems(name: str, processes: Sequence[ProcessReport]) -> list[str]:
     needed = {role for process in processes for role in process.patch_processes.get(name, ())}
     silent = needed.difference(*(process.roles for process in processes))

@@ -15,14 +15,18 @@ from vllm_kiln.downloads import model_files
 from vllm_kiln.downloads.models import Model
 from vllm_kiln.engine.containers import Container, Deadline, Launch, created, run_to_end
 from vllm_kiln.evidence import Answer, Check, failed, passed, skipped
+from vllm_kiln.host.card_locks import holding_cards
 from vllm_kiln.progress import Progress, StepLog
 from vllm_kiln.smoke import questions, verdicts
 from vllm_kiln.smoke.correctness import Score, judge_correctness
 from vllm_kiln.smoke.mounts import MODEL, model_mounts
-from vllm_kiln.smoke.options import SmokeOptions, flag_value
+from vllm_kiln.smoke.options import SmokeOptions
 from vllm_kiln.smoke.patch_states import judge_patches
+from vllm_kiln.smoke.placement import Placement
 from vllm_kiln.smoke.replies import BadReplyError, Reply
 from vllm_kiln.smoke.server import Server, ServerLostError, last_words, printed_json, script
+from vllm_kiln.smoke.vendor_logs import collect_logs
+from vllm_kiln.vllm_flags import flag_value
 
 CHECKS = (
     "health",
@@ -45,12 +49,13 @@ class SmokePlan:
     options: SmokeOptions
     image_arguments: tuple[str, ...]  # The entrypoint adds these by itself.
     smoke_arguments: tuple[str, ...]
-    platform_class: str
+    placement: Placement
     runtime_patches: tuple[str, ...] = ()
+    logs: tuple[str, ...] = ()
 
     @property
     def arguments(self) -> list[str]:
-        chosen = [*self.smoke_arguments, *self.options.vllm_arguments]
+        chosen = [*self.smoke_arguments, *self.placement.arguments, *self.options.vllm_arguments]
         own_template = flag_value([*self.image_arguments, *chosen], "--chat-template")
         if not own_template and not model_files.has_chat_template(self.model.folder):
             chosen += ["--chat-template", questions.MINIMAL_CHAT_TEMPLATE]
@@ -79,24 +84,17 @@ class Findings:
 def run_smoke(client: docker.DockerClient, plan: SmokePlan, log: StepLog, progress: Progress) -> Findings:
     findings = Findings()
     with model_mounts(plan.model.folder) as mounts:
-        deadline = Deadline(plan.options.timeout)
-        parallel = plan.flag("--tensor-parallel-size", "-tp") not in (None, "1")
-        launch = Launch(
-            plan.image_id,
-            "smoke",
-            [MODEL, *plan.arguments],
-            environment=OFFLINE,
-            read_only_mounts=mounts,
-            shared_memory="4g" if parallel else None,
-        )
-        with created(client, launch, keep=plan.options.keep) as container:
-            try:
-                server = Server(container, deadline, plan.flag("--api-key") or "", progress)
-                lost = _Interview(server, container, plan, findings).conduct()
-            finally:
-                log.write(container.logs())
-                if plan.options.keep:
-                    progress.note(f"Kept the container {container.name}; `docker rm -f` removes it.")
+        with holding_cards(plan.placement.hardware, plan.placement.wiring.cards, progress):
+            deadline = Deadline(plan.options.timeout)
+            with created(client, _launch(plan, mounts), keep=plan.options.keep) as container:
+                try:
+                    server = Server(container, deadline, plan.flag("--api-key") or "", progress)
+                    lost = _Interview(server, container, plan, findings).conduct()
+                finally:
+                    log.write(container.logs())
+                    collect_logs(container, plan.logs, log)
+                    if plan.options.keep:
+                        progress.note(f"Kept the container {container.name}; `docker rm -f` removes it.")
         if findings.replies and not lost:
             progress.activity("Scoring the answers with plain transformers")
             findings.checks.append(_score(client, plan, findings, mounts, deadline, log))
@@ -104,6 +102,17 @@ def run_smoke(client: docker.DockerClient, plan: SmokePlan, log: StepLog, progre
     reason = f"the {lost} check failed" if lost else "there was no answer to score"
     findings.checks += [skipped(name, reason) for name in CHECKS if name not in done]
     return findings
+
+
+def _launch(plan: SmokePlan, mounts: Mapping[str, Path]) -> Launch:
+    return Launch(
+        plan.image_id,
+        "smoke",
+        [MODEL, *plan.arguments],
+        environment=OFFLINE | ({"KILN_PORTABLE": "1"} if plan.placement.falls_back else {}),
+        read_only_mounts=mounts,
+        wiring=plan.placement.wiring,
+    )
 
 
 @dataclass
@@ -150,7 +159,10 @@ class _Interview:
 
     def _platform(self) -> Check:
         self.findings.processes = self.server.processes()
-        return verdicts.judge_platform(self.findings.processes, self.plan.platform_class)
+        placement = self.plan.placement
+        return verdicts.judge_platform(
+            self.findings.processes, placement.platform_class, on_card=placement.level == "device"
+        )
 
     def _patches(self) -> Check:
         return judge_patches(self.findings.processes, self.plan.runtime_patches)
@@ -213,6 +225,8 @@ def _score(
     dtype = findings.config.dtype
     if not dtype:
         return failed("correctness", "no process reported its dtype, which the tolerance depends on")
+    if plan.placement.level == "device" and dtype == "float32":
+        dtype = "float16"  # Cards multiply float32 in formats such as TF32, which have float16's precision.
     job = json.dumps(reference_job(plan, findings.replies, dtype))
     environment = {**OFFLINE, **_NO_PLUGINS, "HF_HUB_DISABLE_PROGRESS_BARS": "1", "KILN_JOB": job}
     launch = Launch(

@@ -1,4 +1,4 @@
-"""Talk to the server under test from inside its container, which has no network."""
+"""Talk to a server from inside its container, which may have no network."""
 
 from __future__ import annotations
 
@@ -50,7 +50,7 @@ class Server:
         self._deadline = deadline
         self._api_key = api_key
         self._progress = progress
-        self._model_name = ""
+        self.model_name = ""
 
     def start(self) -> None:
         """Return once it is healthy."""
@@ -60,14 +60,12 @@ class Server:
         if "models" not in result:
             raise self._lost(f"/health last gave {describe(result['health'])}")
         try:
-            self._model_name = json.loads(result["models"]["body"])["data"][0]["id"]
+            self.model_name = json.loads(result["models"]["body"])["data"][0]["id"]
         except (ValueError, LookupError, TypeError):
             raise ServerLostError(f"/v1/models names no model: {describe(result['models'])}") from None
 
     def ask(self, questions: Sequence[Question]) -> list[Reply]:
-        responses = self._call(
-            "send", requests=[question.request(self._model_name) for question in questions]
-        )
+        responses = self._call("send", requests=[question.request(self.model_name) for question in questions])
         for response in responses:
             if not response["status"]:
                 raise self._lost(describe(response))

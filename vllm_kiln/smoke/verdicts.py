@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from fnmatch import fnmatchcase
 
 from pydantic import Field
 
@@ -10,6 +11,7 @@ from vllm_kiln.evidence import Check, Record, failed, passed
 from vllm_kiln.smoke.replies import Reply
 
 ROLES = ("front-end", "engine-core", "worker")
+CPU_PLATFORM = "vllm.platforms.cpu.CpuPlatform"
 STOP_SECONDS = 10  # What `docker stop` allows before it kills.
 _ENDED_BY_SIGTERM = 143
 
@@ -46,17 +48,21 @@ def engine_config(processes: Sequence[ProcessReport]) -> EngineConfig:
     return EngineConfig(**settings)
 
 
-def judge_platform(processes: Sequence[ProcessReport], expected: str) -> Check:
+def judge_platform(processes: Sequence[ProcessReport], expected: str, *, on_card: bool = False) -> Check:
+    """`expected` is a glob."""
     if silent := [role for role in ROLES if not any(role in process.roles for process in processes)]:
         return failed("platform", f"no report from: {', '.join(silent)}. The plugin did not run there")
     serving = [process for process in processes if process.roles]
     expected = expected or serving[0].platform or "a named platform"
     for process in serving:
-        if process.platform != expected:
+        if not fnmatchcase(process.platform or "", expected):
             return failed(
                 "platform", f"the {' and '.join(process.roles)} runs on {process.platform}, not {expected}"
             )
-    return passed("platform", f"{expected} in the front end, engine core and worker")
+    found = serving[0].platform
+    if on_card and (found == CPU_PLATFORM or engine_config(serving).device_type == "cpu"):
+        return failed("platform", f"the server was given a card, but computes on the CPU ({found})")
+    return passed("platform", f"{found} in the front end, engine core and worker")
 
 
 def judge_replies(name: str, replies: Sequence[Reply]) -> Check:

@@ -1,0 +1,91 @@
+"""Read the host's PCI devices, nodes, driver and CPU. KILN_HOST_ROOT names another root to read them under."""
+
+from __future__ import annotations
+
+import os
+import platform
+import re
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+from vllm_kiln.devices.schema import Hardware
+from vllm_kiln.evidence import Host
+
+# The features by which PyTorch and vLLM choose kernels.
+_FEATURES = ("avx", "amx", "fma", "f16c", "bf16", "sve", "asimd", "i8mm")
+# Accelerator vendors also make storage, network, audio, bridge and USB functions.
+_OTHER_CLASSES = ("0x01", "0x02", "0x0403", "0x06", "0x0c")
+
+
+@dataclass(frozen=True)
+class Machine:
+    root: Path = field(default_factory=lambda: Path(os.environ.get("KILN_HOST_ROOT") or "/"))
+
+    def path(self, name: str) -> Path:
+        return self.root / name.lstrip("/")
+
+    def has(self, name: str) -> bool:
+        return os.path.exists(self.path(name))
+
+    def pci_ids(self) -> list[str]:
+        """VENDOR:DEVICE:SUBDEVICE of each function that might be an accelerator."""
+        return [
+            ":".join(
+                _read(slot / part).removeprefix("0x") for part in ("vendor", "device", "subsystem_device")
+            )
+            for slot in sorted(self.path("/sys/bus/pci/devices").glob("*"))
+            if not _read(slot / "class").startswith(_OTHER_CLASSES)
+        ]
+
+    def chips(self, hardware: Hardware) -> list[str]:
+        patterns = [p if p.count(":") == 2 else f"{p}:*" for p in hardware.pci_ids]
+        return [found for found in self.pci_ids() if any(fnmatchcase(found, p) for p in patterns)]
+
+    def cards(self, hardware: Hardware) -> list[int]:
+        """The numbers that `--cards` can name."""
+        pattern = next((node for node in hardware.card_nodes if not node.startswith("?")), "")
+        # The engine's GPU hook makes missing nodes itself, and counts from 0 whatever they are called.
+        if not pattern or (hardware.gpus and self.chips(hardware)):
+            return list(range(len(self.chips(hardware)) if hardware.pci_ids else 1))
+        numbered = re.escape(str(self.path(pattern))).replace(re.escape("{n}"), r"(\d+)")
+        nodes = self.root.glob(pattern.lstrip("/").replace("{n}", "*"))
+        matches = (re.fullmatch(numbered, str(node)) for node in nodes)
+        return sorted(int(match[1]) if match.groups() else 0 for match in matches if match)
+
+    def driver_version(self, hardware: Hardware) -> str:
+        text = _read(self.path(hardware.driver_version_file)) if hardware.driver_version_file else ""
+        found = re.search(r"\d+(\.\w+)+", text)
+        return found[0] if found else ""
+
+    def group_id(self, name: str) -> str:
+        """The number, where the host knows it: the image may lack the name, or number it differently."""
+        rows = (line.split(":") for line in _read(self.path("/etc/group")).splitlines())
+        return next((row[2] for row in rows if row[0] == name and len(row) > 2), name)
+
+    def cpu_flags(self) -> list[str]:
+        facts = self._cpu_facts()
+        return (facts.get("flags") or facts.get("Features") or "").split()
+
+    def describe(self) -> Host:
+        facts = self._cpu_facts()
+        arm_name = " ".join(f"{key} {facts[key]}" for key in ("CPU implementer", "CPU part") if key in facts)
+        return Host(
+            cpu=facts.get("model name") or arm_name or platform.machine(),
+            architecture=platform.machine(),
+            cores=os.cpu_count() or 1,
+            cpu_features=sorted(flag for flag in self.cpu_flags() if flag.startswith(_FEATURES)),
+        )
+
+    def _cpu_facts(self) -> dict[str, str]:
+        parts = (line.partition(":") for line in _read(self.path("/proc/cpuinfo")).splitlines())
+        return {name.strip(): value.strip() for name, _, value in reversed(list(parts))}
+
+
+def _read(path: Path) -> str:
+    """One read that cannot block, because some drivers give their version through a device node."""
+    try:
+        with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb", buffering=0) as stream:
+            return (stream.read(1 << 20) or b"").decode(errors="replace").strip()
+    except OSError:
+        return ""

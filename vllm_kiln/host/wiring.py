@@ -1,0 +1,111 @@
+"""Turn a device's hardware and the chosen cards into what a container is given."""
+
+from __future__ import annotations
+
+import os
+import stat
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from vllm_kiln.devices.schema import Hardware
+from vllm_kiln.errors import UsageError
+from vllm_kiln.host.machine import Machine
+from vllm_kiln.vllm_flags import flag_value, worker_count
+
+_SHARED_MEMORY = "4g"
+_GROUP_ACCESS = stat.S_IRGRP | stat.S_IWGRP
+_PUBLIC_ACCESS = stat.S_IROTH | stat.S_IWOTH
+
+
+@dataclass(frozen=True)
+class Wiring:
+    """Nodes and mounts have the same path inside as outside, and mounts are read-only."""
+
+    cards: tuple[int, ...] = ()
+    nodes: tuple[str, ...] = ()
+    mounts: tuple[str, ...] = ()
+    groups: tuple[str, ...] = ()
+    gpus: tuple[str, ...] = ()
+    environment: Mapping[str, str] = field(default_factory=dict)
+    shared_memory: str = ""
+    host_ipc: bool = False
+    privileged: bool = False
+    locks_memory: bool = False
+
+
+def choose_cards(
+    hardware: Hardware, asked: Sequence[int], arguments: Sequence[str], machine: Machine
+) -> tuple[int, ...]:
+    """The cards asked for, or else the host's first, one for each worker."""
+    workers = worker_count(arguments)
+    if not hardware.name:
+        return ()
+    if asked and len(asked) < workers:
+        raise UsageError(
+            f"vLLM's arguments ask for {workers} workers, but --cards names {len(asked)}.",
+            "Name a card for each worker, or leave --cards out.",
+        )
+    present = machine.cards(hardware)
+    absent = [number for number in range(workers) if number not in present]
+    return tuple(sorted(asked or [*present, *absent][:workers]))
+
+
+def parallel_arguments(cards: Sequence[int], arguments: Sequence[str]) -> list[str]:
+    """Spread the model over the cards, unless the arguments say how."""
+    if flag_value(arguments, "--tensor-parallel-size", "-tp") is not None:
+        return []
+    size = len(cards) // worker_count(arguments)
+    return ["--tensor-parallel-size", str(size)] if size > 1 else []
+
+
+def wire(hardware: Hardware, cards: Sequence[int], machine: Machine, user: str, workers: int = 1) -> Wiring:
+    nodes = resolved(node_entries(hardware, cards), machine)
+    # A driver that is shown only some cards counts those from 0. One that sees all keeps the host's numbers.
+    sees_all = hardware.privileged or not (hardware.card_nodes or hardware.gpus)
+    visible = ",".join(map(str, cards if sees_all else range(len(cards))))
+    groups = [machine.group_id(name) for name in hardware.groups]
+    groups += [str(s.st_gid) for _, s in restricted_nodes(nodes, machine, user) if group_may_use(s)]
+    shared_memory = hardware.shared_memory or (_SHARED_MEMORY if cards or workers > 1 else "")
+    return Wiring(
+        cards=tuple(cards),
+        nodes=() if hardware.privileged else nodes,
+        mounts=resolved(hardware.mounts, machine),
+        groups=tuple(dict.fromkeys(groups)),
+        gpus=tuple(map(str, cards)) if hardware.gpus else (),
+        environment={hardware.visible_variable: visible} if hardware.visible_variable and cards else {},
+        shared_memory="" if hardware.host_ipc else shared_memory,
+        host_ipc=hardware.host_ipc,
+        privileged=hardware.privileged,
+        locks_memory=hardware.locks_memory,
+    )
+
+
+def node_entries(hardware: Hardware, cards: Sequence[int]) -> list[str]:
+    per_card = [] if hardware.gpus else hardware.card_nodes  # The engine's GPU hook brings its own.
+    return [*(node.replace("{n}", str(card)) for card in cards for node in per_card), *hardware.nodes]
+
+
+def resolved(entries: Sequence[str], machine: Machine) -> tuple[str, ...]:
+    """Every required path, and the optional ones that this host has."""
+    kept = (entry for entry in entries if not entry.startswith("?") or machine.has(entry[1:]))
+    return tuple(dict.fromkeys(entry.removeprefix("?") for entry in kept))
+
+
+def restricted_nodes(
+    nodes: Sequence[str], machine: Machine, user: str
+) -> Iterator[tuple[str, os.stat_result]]:
+    """The nodes that `user` cannot open as it is. A folder stands for the nodes in it."""
+    uid = int(user.partition(":")[0])
+    for node in nodes if uid else ():
+        path = machine.path(node)
+        for name in sorted(f"{node}/{child.name}" for child in path.glob("*")) if path.is_dir() else [node]:
+            with suppress(OSError):
+                status = machine.path(name).stat()
+                is_open = status.st_mode & _PUBLIC_ACCESS == _PUBLIC_ACCESS or status.st_uid == uid
+                if not is_open and not stat.S_ISDIR(status.st_mode):
+                    yield name, status
+
+
+def group_may_use(status: os.stat_result) -> bool:
+    return status.st_mode & _GROUP_ACCESS == _GROUP_ACCESS

@@ -1,0 +1,86 @@
+"""What an image says about itself. Only the keys in use are read, so that other releases' images work too."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from typing import Annotated, Any, Literal
+
+import docker
+from pydantic import BeforeValidator, Field, ValidationError
+
+from vllm_kiln import paths
+from vllm_kiln.devices.schema import Hardware
+from vllm_kiln.engine.client import Image
+from vllm_kiln.engine.containers import read_image_file
+from vllm_kiln.errors import UsageError
+from vllm_kiln.evidence import Record, first_problem
+from vllm_kiln.files import write_atomically
+
+DEVICE_FILE = "/opt/kiln/device.json"
+
+
+class _Serve(Record):
+    portable: bool = False
+    args: tuple[str, ...] = ()
+    platform_class: str = ""
+    user: Annotated[str, Field(pattern=r"^\d+(:\d+)?$")] = "0"
+
+
+class _Smoke(Record):
+    model: str
+    card_model: str = ""
+    args: tuple[str, ...] = ()
+    logs: tuple[str, ...] = ()
+
+
+class _Rehearsal(Record):
+    stand_in: str = ""
+    recipe: str = ""
+    card: str = ""
+    skip_steps: tuple[str, ...] = ()
+    args: tuple[str, ...] = ()
+
+
+class _Vllm(Record):
+    source: Any = "sdist"
+
+
+def _known_keys(table: Any) -> Any:
+    if not isinstance(table, dict):
+        return table
+    return {key: value for key, value in table.items() if value and key in Hardware.model_fields}
+
+
+class _Spec(Record):
+    serve: _Serve
+    smoke: _Smoke
+    vllm: _Vllm = _Vllm()
+    hardware: Annotated[Hardware, BeforeValidator(_known_keys)] = Hardware()
+    rehearsal: _Rehearsal = _Rehearsal()
+
+
+class Manifest(Record):
+    format: Literal[1]
+    device: str
+    rehearsal: bool = False
+    runtime_patches: tuple[str, ...] = ()
+    spec: _Spec
+
+
+def read_manifest(client: docker.DockerClient, image: Image) -> Manifest:
+    cached = paths.cache_folder("evidence") / f"{image.id.removeprefix('sha256:')}.device.json"
+    with suppress(OSError, ValidationError):
+        return Manifest.model_validate_json(cached.read_bytes())
+    content = read_image_file(client, image.id, DEVICE_FILE)
+    if content is None:
+        problem = f"{image.reference} was not built by vllm-kiln: it has no {DEVICE_FILE}."
+        raise UsageError(problem, "Name an image that `build` made.")
+    try:
+        manifest = Manifest.model_validate_json(content)
+    except ValidationError as error:
+        problem = f"{DEVICE_FILE} in {image.reference} cannot be used: {first_problem(error)}."
+        raise UsageError(
+            problem, "Use the version of vllm-kiln that built the image, or rebuild it."
+        ) from None
+    write_atomically(cached, content.decode())
+    return manifest

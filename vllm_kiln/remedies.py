@@ -1,0 +1,83 @@
+"""Failures that have been seen before, by what they leave in a log or a check's detail."""
+
+from __future__ import annotations
+
+import re
+
+CLONE3_REMEDY = (
+    "The seccomp profile of Docker before 20.10.10 refuses the clone3 call, with which newer images start "
+    "threads. Upgrade the engine and runc, or give dockerd a current default profile (--seccomp-profile)."
+)
+GPU_HOOK_REMEDY = "Install the NVIDIA Container Toolkit on the host, then restart the engine."
+_THREADS_REFUSED = r"can't start new thread|pthread_create failed|getaddrinfo\(\) thread failed to start"
+
+# The host, the flags or the model are at fault, whatever the image.
+_OF_THE_RUN = {
+    r"(lack|out) of memory|can(no|')t allocate memory|bad_alloc|MemoryError|exit(ed with)? code 137": (
+        "Memory ran out. Give the engine more, stop other containers, or use a smaller --model."
+    ),
+    r"Bus error|SIGBUS|exit(ed with)? code 135|/dev/shm.*(space|insufficient)|(space|insufficient).*/dev/shm"
+    r"|creating shared memory segment": (
+        "Shared memory ran out: Docker gives a container 64 MB. Run with `--shm-size 4g`. `serve` and `smoke` "
+        "pass that for cards or several workers, and hardware.shared_memory in the device file sets more."
+    ),
+    r"KV cache is needed|larger than the maximum number of tokens|No available memory for the cache": (
+        "The KV cache cannot hold the model's whole context. Add `-- --max-model-len 2048`."
+    ),
+    r"max_model_len \(\d+\) is greater than|maximum context length is": (
+        "The context's length does not fit. Set --max-model-len between 256 and the model's own limit."
+    ),
+    r"unrecognized arguments|error: argument ": (
+        "vLLM refused a flag. Check those after `--`, and the device file's [serve] and [smoke] args."
+    ),
+    r"pass the argument `trust_remote_code=True`": (
+        "The model runs code of its own. If you trust it, add `-- --trust-remote-code`."
+    ),
+    r"architectures? .* (are|is) not supported|does not recognize this architecture": (
+        "This image's vLLM or transformers does not know the model's architecture. Choose another --model."
+    ),
+    r"Illegal instruction|SIGILL|exit(ed with)? code 132": (
+        "The image uses instructions that this CPU lacks. Run it on the CPU that it was built for."
+    ),
+    r"exec format error": "The image is for another architecture. Test it on a host of that architecture.",
+    _THREADS_REFUSED: CLONE3_REMEDY,
+    r"port is already allocated|address already in use": "The port is taken. Choose another with --port.",
+    r"cannot assign requested address": "--host must be one of this machine's addresses, or 0.0.0.0.",
+    r"GatedRepoError|RepositoryNotFoundError|Invalid repository ID": (
+        "The hub does not hand out that model. Check its name, and export HF_TOKEN if it is gated or private."
+    ),
+    r"LocalEntryNotFoundError|couldn't connect to '": (
+        "The container cannot reach the model's hub. Set HF_ENDPOINT or a proxy, or give --model a folder."
+    ),
+}
+_OTHERS = {
+    r"(get_mempolicy|set_mempolicy|mbind|numa_\w+)\b.*(not permitted|errno: 1\b)": (
+        "The engine refused a NUMA call. Allow it with `--cap-add SYS_NICE` (and a seccomp profile that permits "
+        "migrate_pages), or turn binding off with `-e VLLM_CPU_OMP_THREADS_BIND=nobind`."
+    ),
+    r"driver.{0,40}(too old|is insufficient|version mismatch|not compatible)|unsatisfied condition: cuda"
+    r"|unsupported (display driver|toolchain)": (
+        "The host's driver is older than the image's runtime. Upgrade the driver, or build on a base made for "
+        "it. `doctor` shows the driver's version."
+    ),
+    r"could not select device driver": GPU_HOOK_REMEDY,
+    r"the deadline of [\d.]+ s passed": "If the log shows a server that was only slow, raise --timeout.",
+    r"differ from float32 transformers": (
+        "The server computes something else than the model does. Suspect a kernel, a patch, or a flag that "
+        "changes the numbers (quantisation, the KV cache's dtype); `-- --dtype float32` rules out rounding."
+    ),
+}
+
+
+def remedies_for(text: str) -> list[str]:
+    known = _OF_THE_RUN | _OTHERS
+    return [remedy for pattern, remedy in known.items() if re.search(pattern, text, re.IGNORECASE)]
+
+
+def blames_the_run(text: str) -> bool:
+    return any(re.search(pattern, text, re.IGNORECASE) for pattern in _OF_THE_RUN)
+
+
+def thread_remedy(log: str) -> str:
+    """The one remedy that applies to a build's log as well, or nothing."""
+    return CLONE3_REMEDY if re.search(_THREADS_REFUSED, log) else ""

@@ -1,0 +1,1 @@
+"""Serve a model from an image, or write down how."""

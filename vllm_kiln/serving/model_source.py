@@ -1,0 +1,78 @@
+"""How a serving container gets its model: from a hub, or from mounted files."""
+
+from __future__ import annotations
+
+import os
+import stat
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from vllm_kiln.downloads.models import HUB_NAME, fetch_model
+from vllm_kiln.errors import UnavailableError, UsageError
+from vllm_kiln.progress import Progress
+from vllm_kiln.smoke.mounts import MODEL
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    name: str
+    hub: Literal["", "huggingface", "modelscope"] = ""
+    revision: str = ""
+    mounts: Mapping[str, Path] = field(default_factory=dict)
+
+    @property
+    def argument(self) -> str:
+        return self.name if self.hub else MODEL
+
+
+def model_source(text: str, user: str, *, elsewhere: bool) -> ModelSource:
+    """With `elsewhere`, the container may run on another machine, which alone has the folder."""
+    path = Path(os.path.expanduser(text))
+    if text and os.path.isdir(path):
+        folder = path.resolve()
+        if not any((folder / name).exists() for name in ("config.json", "params.json")):
+            raise UsageError(f"The folder {folder} has no config.json.", "Give the folder of one model.")
+        return ModelSource(folder.name, mounts=_mounts(folder, user))
+    if elsewhere and path.is_absolute() and not os.path.exists(path):
+        return ModelSource(path.name, mounts={MODEL: path})
+    parts = HUB_NAME.fullmatch(text)
+    if not parts or os.path.isfile(path):
+        raise UsageError(
+            f"The model {text!r} is neither an existing folder nor a hub's name.",
+            "Give a folder, `org/name[@revision]` or `modelscope://org/name[@revision]`.",
+        )
+    prefix, repository, revision = parts.groups("")
+    return ModelSource(repository, "modelscope" if prefix else "huggingface", revision)
+
+
+def downloaded(source: ModelSource, user: str, progress: Progress) -> ModelSource:
+    """Few images hold ModelScope's client, so the tool fetches such a model itself."""
+    if source.hub != "modelscope":
+        return source
+    model = fetch_model(f"modelscope://{source.name}@{source.revision}".removesuffix("@"), progress)
+    return ModelSource(source.name, mounts=_mounts(model.folder.resolve(), user))
+
+
+def _mounts(folder: Path, user: str) -> dict[str, Path]:
+    """Mount the folder, or each file where links lead out of it (a hub's cache) or the folder is private."""
+    uid = int(user.partition(":")[0])
+    entries = [
+        e for e in sorted(folder.rglob("*")) if not any(p[0] == "." for p in e.relative_to(folder).parts)
+    ]
+    files = [entry for entry in entries if entry.is_file()]
+    if closed := [file for file in files if not _may(uid, file, stat.S_IROTH)]:
+        raise UnavailableError(
+            f"The image runs as user {uid}, who may not read {closed[0].resolve()}.",
+            "Make the model's files readable (`chmod a+r`); its folder can stay private.",
+        )
+    is_open = all(_may(uid, e, stat.S_IROTH | stat.S_IXOTH) for e in [folder, *entries] if e.is_dir())
+    if is_open and not any(file.is_symlink() for file in files):
+        return {MODEL: folder}
+    return {f"{MODEL}/{file.relative_to(folder)}": file.resolve() for file in files}
+
+
+def _may(uid: int, path: Path, bits: int) -> bool:
+    status = path.stat()
+    return uid in (0, status.st_uid) or status.st_mode & bits == bits

@@ -1,0 +1,158 @@
+"""One description of a serving container, from which it is started and every printed form is made."""
+
+from __future__ import annotations
+
+import ipaddress
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from vllm_kiln.devices.catalog import Catalog, Device
+from vllm_kiln.errors import UsageError
+from vllm_kiln.host.machine import Machine
+from vllm_kiln.host.wiring import Wiring, choose_cards, parallel_arguments, wire
+from vllm_kiln.serving.model_source import ModelSource
+from vllm_kiln.vllm_flags import flag_value, worker_count
+
+API_KEY = "VLLM_API_KEY"
+SECRET_FLAGS = {"--api-key": API_KEY, "--hf-token": "HF_TOKEN"}
+_CACHE = "/home/kiln/.cache"
+_SWITCHES = ("VLLM_NO_USAGE_STATS", "DO_NOT_TRACK", "HF_HUB_OFFLINE")
+# These may hold passwords too.
+_HUB_ROUTES = (
+    "HF_ENDPOINT",
+    "http_proxy",
+    "https_proxy",
+    "no_proxy",
+    "HTTP_PROXY",
+    "HTTPS_PROXY",
+    "NO_PROXY",
+)
+_IMAGE_REFERENCE = re.compile(r"\w[\w./:@-]*", re.ASCII)
+
+
+@dataclass(frozen=True)
+class Request:
+    device: Device
+    image: str
+    model: ModelSource
+    cards: tuple[int, ...]
+    host: str
+    port: int
+    vllm_arguments: tuple[str, ...] = field(repr=False)
+
+
+@dataclass(frozen=True)
+class Service:
+    request: Request
+    name: str
+    arguments: tuple[str, ...]
+    wiring: Wiring
+    environment: Mapping[str, str]
+    passed_names: tuple[str, ...]
+    """Variables whose values come from whoever starts the container, and are never written down."""
+    secrets: Mapping[str, str] = field(repr=False)
+    """The values, for some of those, that were given as flags."""
+    needs_key: bool
+    volumes: Mapping[str, str]
+    """Each cache's path in the container, and its volume."""
+    container_port: int
+
+    @property
+    def published(self) -> str:
+        return _with_port(self.request.host, self.request.port)
+
+    @property
+    def is_public(self) -> bool:
+        return not ipaddress.ip_address(self.request.host).is_loopback
+
+    @property
+    def scheme(self) -> str:
+        given = [*self.request.device.spec.serve.args, *self.arguments]
+        return "https" if flag_value(given, "--ssl-certfile") else "http"
+
+    @property
+    def url(self) -> str:
+        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.request.host, self.request.host)
+        return f"{self.scheme}://{_with_port(host, self.request.port)}"
+
+
+def one_device(catalog: Catalog, selector: str) -> Device:
+    devices = catalog.select([selector])
+    if len(devices) > 1:
+        names = ", ".join(device.name for device in devices)
+        raise UsageError(f"--device {selector} names several devices.", f"Choose one of {names}.")
+    return devices[0]
+
+
+def plan_service(request: Request, machine: Machine, environment: Mapping[str, str]) -> Service:
+    _refuse_misfits(request)
+    spec, model = request.device.spec, request.model
+    given, secrets = _without_secrets(request.vllm_arguments)
+    effective = [*spec.serve.args, *given]
+    cards = choose_cards(spec.hardware, request.cards, effective, machine)
+    defaults = {
+        "--served-model-name": "" if model.hub else model.name,
+        "--revision": model.revision,
+        "--tokenizer-revision": "" if flag_value(effective, "--tokenizer") else model.revision,
+    }
+    added = [
+        f"{flag}={value}" for flag, value in defaults.items() if value and not flag_value(effective, flag)
+    ]
+    variables = {name: environment[name] for name in _SWITCHES if environment.get(name)}
+    if model.hub == "modelscope":
+        variables |= {"VLLM_USE_MODELSCOPE": "true", "MODELSCOPE_CACHE": f"{_CACHE}/huggingface/modelscope"}
+    name = request.device.repository.removeprefix("vllm-")
+    name = re.sub(r"[^a-z0-9]+", "-", name)[:50].rstrip("-")
+    # A cache that root has filled is closed to other users, so each has its own.
+    uid = spec.serve.user.partition(":")[0]
+    volumes = {f"{_CACHE}/huggingface": f"kiln-models-{uid}"} if model.hub else {}
+    port = flag_value(spec.serve.args, "--port") or ""
+    return Service(
+        request=request,
+        name=name,
+        arguments=(model.argument, *added, *parallel_arguments(cards, effective), *given),
+        wiring=wire(spec.hardware, cards, machine, spec.serve.user, worker_count(effective)),
+        environment=variables,
+        passed_names=(*SECRET_FLAGS.values(), *(n for n in _HUB_ROUTES if model.hub and environment.get(n))),
+        secrets=secrets,
+        needs_key=bool(secrets.get(API_KEY) or environment.get(API_KEY)),
+        volumes=volumes | {f"{_CACHE}/vllm": f"{name}-cache-{uid}"},
+        container_port=int(port) if port.isdecimal() else 8000,
+    )
+
+
+def _refuse_misfits(request: Request) -> None:
+    if not _IMAGE_REFERENCE.fullmatch(request.image):
+        raise UsageError(f"{request.image!r} is not an image reference.", "Give --image NAME[:TAG].")
+    if request.cards and not request.device.spec.hardware.name:
+        raise UsageError(f"{request.device.repository} computes on the CPU.", "Leave --cards out.")
+    for flag in ("--host", "--port", "--uds", "--model"):
+        if flag_value(request.vllm_arguments, flag) is not None:
+            raise UsageError(
+                f"{flag} after `--` would make the server differ from what is published.",
+                "Use serve's own --host, --port and --model, before `--`.",
+            )
+
+
+def _without_secrets(arguments: Sequence[str]) -> tuple[list[str], dict[str, str]]:
+    """Move keys from the command line, which every `ps` and log shows, into variables."""
+    kept, secrets, rest = [], {}, list(arguments)
+    while rest:
+        word = rest.pop(0)
+        flag, equals, value = word.partition("=")
+        variable = SECRET_FLAGS.get(flag.replace("_", "-"))
+        if not variable:
+            kept.append(word)
+            continue
+        values = [value] if equals else []
+        while rest and not rest[0].startswith("-"):
+            values.append(rest.pop(0))
+        if len(values) != 1 or not values[0] or variable in secrets:
+            raise UsageError(f"{flag} needs exactly one value here.", f"Give one, or set {variable}.")
+        secrets[variable] = values[0]
+    return kept, secrets
+
+
+def _with_port(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"

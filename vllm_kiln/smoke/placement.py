@@ -1,0 +1,96 @@
+"""Choose the highest level at which this host can test an image, and say why it is no higher."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from vllm_kiln.devices.catalog import Catalog
+from vllm_kiln.devices.schema import Hardware
+from vllm_kiln.evidence import Accelerator, Check, Level, failures
+from vllm_kiln.host.fit import blockers, examine, refusal
+from vllm_kiln.host.machine import Machine
+from vllm_kiln.host.wiring import Wiring, choose_cards, parallel_arguments, wire
+from vllm_kiln.image_manifest import Manifest
+from vllm_kiln.remedies import blames_the_run
+from vllm_kiln.smoke.options import SmokeOptions
+from vllm_kiln.smoke.verdicts import CPU_PLATFORM
+from vllm_kiln.vllm_flags import worker_count
+
+_NO_ADAPTER = re.compile(r"The portable kernels have no adapter for vLLM \S+(?=\.\s)")
+_OUR_LAYER_FAILED = re.compile(r"vllm-kiln: .*(does not run unpatched|Rebuild the image)")
+_EXCEPTION = re.compile(r"\b\w+(?:Error|Exception): .*|vllm-kiln: portable mode .*")
+
+
+@dataclass(frozen=True)
+class Placement:
+    level: Level = "cpu"
+    limited_by: str = ""
+    platform_class: str = ""
+    hardware: Hardware = field(default_factory=Hardware)
+    wiring: Wiring = field(default_factory=Wiring)
+    arguments: tuple[str, ...] = ()
+    accelerator: Accelerator | None = None
+    falls_back: bool = False
+    """An accelerator's image, switched to portable mode."""
+
+
+def place(manifest: Manifest, options: SmokeOptions, machine: Machine) -> Placement:
+    serve, hardware = manifest.spec.serve, manifest.spec.hardware
+    arguments = [*serve.args, *manifest.spec.smoke.args, *options.vllm_arguments]
+    wants_card = bool(hardware.name) and not serve.portable and not manifest.rehearsal
+    if not wants_card:
+        hardware = Hardware(cpu_flags=hardware.cpu_flags) if hardware.name else hardware
+    cards = choose_cards(hardware, options.cards, arguments, machine)
+    findings = examine(hardware, cards, machine, serve.user, Catalog())
+    obstacles = blockers(findings)
+    if obstacles and cards and options.cards:
+        raise refusal(manifest.device, findings)
+    reason, workers = " ".join(map(str, obstacles)), worker_count(arguments)
+    if obstacles and (not wants_card or obstacles[0].topic == "cpu"):
+        return Placement("static", reason)
+    if obstacles:
+        wiring = wire(Hardware(), (), machine, serve.user, workers)
+        return Placement("cpu", reason, CPU_PLATFORM, wiring=wiring, falls_back=True)
+    wiring = wire(hardware, cards, machine, serve.user, workers)
+    if not wants_card:
+        reason = "A rehearsal proves the recipe on a stand-in base, and uses no card." * manifest.rehearsal
+        return Placement("cpu", reason, serve.platform_class, wiring=wiring)
+    accelerator = Accelerator(
+        name=hardware.name,
+        pci_ids=sorted(set(machine.chips(hardware))),
+        cards=list(cards),
+        driver=machine.driver_version(hardware) or "unknown",
+    )
+    spread = tuple(parallel_arguments(cards, arguments))
+    return Placement("device", "", serve.platform_class, hardware, wiring, spread, accelerator)
+
+
+def why_not_portable(manifest: Manifest, checks: Sequence[Check], log: str) -> str:
+    """Why a fallback to portable mode could not start, if that is no fault of the image or of the run."""
+    death = next((check.detail for check in failures(checks) if check.name == "health"), "")
+    if not death.startswith("the server exited") or _OUR_LAYER_FAILED.search(log):
+        return ""
+    if found := _NO_ADAPTER.search(log):
+        return f"{found[0]}."
+    # An adapter is written for vLLM's own release, so there a death is a fault.
+    if manifest.spec.vllm.source in ("wheel", "sdist") or blames_the_run(f"{death}\n{log}"):
+        return ""
+    cause = [death, *_EXCEPTION.findall(log)][-1].strip()[:300]
+    return f"The vendor's vLLM does not start in portable mode ({cause})."
+
+
+def simulated(manifest: Manifest) -> list[str]:
+    """Where a rehearsal differs from the real image."""
+    plan = manifest.spec.rehearsal
+    differences = [
+        f"the base is the stand-in {plan.stand_in}",
+        plan.recipe and f"the recipe is that of {plan.recipe}",
+        plan.card and f"the card's name is given as {plan.card}",
+        plan.skip_steps and f"install steps are skipped: {', '.join(plan.skip_steps)}",
+        plan.args and f"vLLM is also given {' '.join(plan.args)}",
+        "system packages and hardware wiring are left out",
+        "the portable kernels compute",
+    ]
+    return [str(difference) for difference in differences if difference and manifest.rehearsal]
