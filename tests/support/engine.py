@@ -15,7 +15,7 @@ from vllm_kiln.site.settings import activate_site
 FIXTURE_OS = "vllm-kiln/fixture-os:latest"
 FIXTURE_DEVICE = """
     base.os_image = "vllm-kiln/fixture-os:latest"
-    base.conda = ["python 3.12.*", "setuptools", "tini"]
+    base.conda = ["python 3.12.*", "packaging", "setuptools", "tini"]
     vllm = { version = "0.32.0", local_version = "stub" }
     python.protected = ["setuptools"]
 """

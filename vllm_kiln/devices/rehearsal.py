@@ -46,7 +46,7 @@ def as_rehearsal(device: Device, catalog: Catalog) -> Device:
     )
     # What the stand-in had to leave out is missing from the rehearsal too.
     device = with_keys(
-        device, "python", exclude=list(dict.fromkeys(spec.python.exclude + stand_in.spec.python.exclude))
+        device, "python", exclude=list(dict.fromkeys(spec.python.exclude + stand_in.spec.python.exclude + rehearsal.skip_steps))
     )
     return replace(device, rehearsal=True, stand_in=stand_in)
 
