@@ -1,0 +1,65 @@
+import os
+import shutil
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from support.mirror import PASSWORD, Mirror, vllm_release
+from vllm_kiln.host import doctor
+
+
+@pytest.fixture(autouse=True)
+def mirror(tmp_path, host):
+    mirror = Mirror(tmp_path)
+    mirror.publish(vllm_release("0.32.0"))
+    settings = (
+        f'ca_bundle = "{mirror.ca}"\n[mirrors]\npython = "{mirror.index}"\nconda = "{mirror.channel}"\n'
+    )
+    Path(os.environ["KILN_CONFIG"]).write_text(settings)
+    yield mirror
+    mirror.close()
+
+
+@pytest.fixture
+def engine(monkeypatch, tmp_path):
+    facts = {"Version": "18.09.9", "Os": "linux", "Arch": "amd64", "free": 100e9}
+    client = SimpleNamespace(version=lambda: facts, info=lambda: {"DockerRootDir": str(tmp_path)})
+    monkeypatch.setattr(doctor, "connect", lambda: client)
+    monkeypatch.setattr(doctor, "local_image", lambda *_: None)
+    monkeypatch.setattr(doctor, "find_image", lambda *_: None)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=facts["free"]))
+    return facts
+
+
+def test_it_names_the_device_that_fits_and_warns_of_an_old_engine(kiln, host, engine):
+    host.install("mlu590", "cabc:0590", cards=[0, 1])
+    host.add_chip("10de:10f0", kind="0x040300")
+    outcome = kiln("doctor")
+    assert outcome.code == 0, outcome.out
+    for part in ("fit --device mlu590.", "can name 0,1", "600.1.2", "clone3", "classic", "index answers"):
+        assert part in outcome.out
+
+
+def test_it_goes_on_without_an_engine(kiln):
+    outcome = kiln("doctor")
+    assert outcome.code == 3
+    assert all(
+        part in outcome.out for part in ("Start Docker", "channel answers", "--device cpu", "Old Xeon")
+    )
+
+
+def test_a_devices_missing_base_and_card_have_remedies(kiln, engine):
+    outcome = kiln("doctor", "--device", "mlu370")
+    assert (outcome.code, outcome.err) == (3, "error: Something needed is missing: base, chip.\n")
+    assert all(part in outcome.out for part in ("Ask Cambricon", "--base-image", "this host has none"))
+
+
+def test_a_full_disk_and_a_refusing_mirror_are_missing(kiln, engine):
+    engine["free"] = 1e9
+    settings = Path(os.environ["KILN_CONFIG"])
+    settings.write_text(settings.read_text().replace(PASSWORD, "wrong-password"))
+    outcome = kiln("doctor", "--device", "cpu")
+    assert (outcome.code, outcome.err) == (3, "error: Something needed is missing: disk, mirrors.\n")
+    assert outcome.out.count("answered 401") == 2
+    assert "wrong-password" not in outcome.out

@@ -1,0 +1,230 @@
+import csv
+import os
+import shlex
+import shutil
+import subprocess
+
+import kubernetes_validate
+import pytest
+import yaml
+
+from vllm_kiln.devices.catalog import Catalog
+from vllm_kiln.remedies import remedies_for, thread_remedy
+
+AWKWARD = ["$HOME ${x:-y} $(PATH) $$", "a: 'b' \"c\" #d\n`e`; 模型", "1e3", "y"]
+pytestmark = pytest.mark.usefixtures("host")
+
+
+@pytest.fixture(autouse=True)
+def no_keys(monkeypatch):
+    for name in ("VLLM_API_KEY", "HF_TOKEN"):
+        monkeypatch.delenv(name, raising=False)
+
+
+@pytest.fixture
+def printed(kiln):
+    def run(form, device, *words, model="org/name"):
+        outcome = kiln("serve", "--device", device, "--model", model, "--print", form, *words)
+        assert outcome.code == 0, outcome.err
+        return shlex.split(outcome.out) if form == "docker" else outcome.out
+
+    return run
+
+
+def values(words, flag):
+    return [words[index + 1] for index, word in enumerate(words) if word == flag]
+
+
+def pod(text):
+    return next(yaml.safe_load_all(text))["spec"]["template"]["spec"]
+
+
+@pytest.mark.parametrize(
+    ("device", "flag", "expected"),
+    [
+        ("ascend910b", "--device", ["/dev/davinci2", "/dev/davinci3", "/dev/davinci_manager"]),
+        ("ascend910b", "-e", ["ASCEND_RT_VISIBLE_DEVICES=0,1"]),
+        ("mlu370", "-e", ["MLU_VISIBLE_DEVICES=0,1"]),
+        ("mlu370", "--ulimit", ["memlock=-1:-1"]),
+        ("vacc", "-e", ["VACC_VISIBLE_DEVICES=2,3"]),
+        ("rocm", "-e", ["HIP_VISIBLE_DEVICES=2,3"]),
+        ("cuda", "--gpus", ['"device=2,3"']),
+    ],
+)
+def test_cards_are_numbered_as_the_container_sees_them(printed, device, flag, expected):
+    words = printed("docker", device, "--cards", "3,2")
+    assert set(expected) <= set(values(words, flag))
+    assert values(words, "--tensor-parallel-size") == ["2"]
+    assert values(words, "-p") == ["127.0.0.1:8000:8000"]
+    assert ("--privileged" in words) == (device == "vacc")
+
+
+def test_optional_nodes_are_passed_where_they_exist(printed, host):
+    host.install("mlu370", "cabc:0370", cards=[4, 10])
+    host.add("/dev/cambricon_ipcm4")
+    words = printed("docker", "mlu370", "--", "-tp", "2")
+    nodes = ["dev4", "ipcm4", "dev10", "ctl"]
+    assert values(words, "--device") == [f"/dev/cambricon_{node}" for node in nodes]
+    assert "--tensor-parallel-size" not in words
+
+
+def test_tensor_parallelism_leaves_room_for_a_pipeline(printed):
+    words = printed("docker", "cuda", "--cards", "0,1,2,3", "--", "-pp", "2")
+    assert values(words, "--tensor-parallel-size") == ["2"]
+
+
+def test_a_rehearsal_gets_no_card(printed):
+    words = printed("docker", "mlu370", "--rehearse", "--host", "::1", "--port", "81")
+    assert words[-2:] == ["vllm-kiln/mlu370-rehearsal:latest", "org/name"]
+    assert (values(words, "--device"), values(words, "-p")) == ([], ["[::1]:81:8000"])
+
+
+@pytest.mark.parametrize("form", ["docker", "compose", "k8s"])
+def test_secrets_go_by_name(kiln, monkeypatch, form):
+    monkeypatch.setenv("HF_TOKEN", "hf_hidden")
+    outcome = kiln(
+        "serve", "--device=cpu", "--model=a/b", "--print", form, "--", "--api_key", "k3y", "--seed", "1"
+    )
+    assert not any(secret in outcome.out + outcome.err for secret in ("hf_hidden", "k3y"))
+    assert all(word in outcome.out for word in ("HF_TOKEN", "VLLM_API_KEY", "--seed"))
+
+
+def test_a_public_port_without_a_key_is_pointed_out(kiln):
+    assert (
+        "Anyone who" in kiln("serve", "--device=cpu", "--model=a/b", "--print=docker", "--host=0.0.0.0").err
+    )
+
+
+def test_text_stays_text_in_a_shell(kiln, tmp_path):
+    folder = tmp_path / 'a,b "$c'
+    folder.mkdir(mode=0o755)
+    (folder / "config.json").touch(0o644)
+    line = kiln("serve", "--device=cpu", "--model", folder, "--print=docker", "--", "--x", *AWKWARD).out
+    words = subprocess.check_output(["sh", "-c", f"printf '%s\\0' {line}"], text=True).split("\0")[:-1]
+    assert words[-4:] == AWKWARD
+    assert f"source={folder}" in next(csv.reader(values(words, "--mount")))
+
+
+def test_a_hubs_cache_is_mounted_through_its_links(printed, tmp_path):
+    (tmp_path / "snapshot").mkdir()
+    (tmp_path / "blob").touch(0o644)
+    (tmp_path / "snapshot/config.json").symlink_to("../blob")
+    (mount,) = values(printed("docker", "cpu", model=tmp_path / "snapshot"), "--mount")
+    assert f"source={tmp_path}/blob,target=/model/config.json" in mount
+
+
+@pytest.mark.parametrize("device", Catalog().names())
+def test_manifests_fit_the_kubernetes_schema(printed, device):
+    hardware = Catalog().load(device).spec.hardware
+    cards = ["--cards", "2,3"] if hardware.name else []
+    text = printed("k8s", device, *cards, "--", "--api-key=k", "--x", *AWKWARD, model="/srv/models/mine")
+    for document in yaml.safe_load_all(text):
+        kubernetes_validate.validate(document, "1.33", strict=True)
+    (container,) = pod(text)["containers"]
+    assert container["args"][-4:] == ["$$HOME $${x:-y} $$(PATH) $$$$", *AWKWARD[1:]]
+    assert all(f'- "{word}"' in text for word in AWKWARD[2:])
+    assert container.get("resources") == ({"limits": {hardware.kubernetes_resource: 2}} if cards else None)
+    assert {"startupProbe", "readinessProbe", "livenessProbe"} < set(container)
+    variables = {variable["name"]: variable for variable in container["env"]}
+    assert hardware.visible_variable not in variables
+    assert variables["VLLM_API_KEY"]["valueFrom"]["secretKeyRef"]["optional"] is False
+
+
+@pytest.mark.skipif(not shutil.which("docker-compose"), reason="docker-compose is not installed")
+@pytest.mark.parametrize("device", ["mlu370", "vacc", "ascend910b", "cuda", "rocm"])
+def test_compose_accepts_the_file(printed, tmp_path, device):
+    file = tmp_path / "compose.yaml"
+    file.write_text(printed("compose", device, "--cards", "0,1", "--", "--x", *AWKWARD))
+    result = subprocess.run(["docker-compose", "-f", file, "config"], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    (service,) = yaml.safe_load(result.stdout)["services"].values()
+    assert [word.replace("$$", "$") for word in service["command"][-4:]] == AWKWARD
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("--device cpu --cards 0", "Leave --cards out"),
+        ("--device cuda --cards 0,0", "twice"),
+        ("--device cuda --cards a", "such as 0,1"),
+        ("--device cuda --cards 0 -- -tp 2", "2 workers, but --cards names 1"),
+        ("--device cuda -- -tp x", "number of workers"),
+        ("--device mlu*", "several devices"),
+        ("--device cpu --port 70000", "not a port"),
+        ("--device cpu --host example", "not an IP address"),
+        ("--device cpu --image=--privileged", "not an image reference"),
+        ("--device cpu --model ./absent", "neither an existing folder"),
+        ("--device cpu -- --port 1", "serve's own"),
+        ("--device cpu -- --api-key first-key second-key", "exactly one value"),
+    ],
+)
+def test_bad_usage(kiln, words, message):
+    outcome = kiln("serve", "--model", "a/b", "--print", "docker", *words.split())
+    assert (outcome.code, outcome.out) == (2, "")
+    assert message in outcome.err
+
+
+@pytest.mark.parametrize(
+    ("installed", "pci_id", "removed", "words", "parts"),
+    [
+        ("mlu370", "cabc:0370", "/dev/cambricon_ctl", "mlu370", ["/dev/cambricon_ctl", "hardware.nodes"]),
+        (
+            "mlu370",
+            "cabc:0370",
+            "/dev/cambricon_dev1",
+            "mlu370 --cards 1",
+            ["cambricon_dev1", "--cards 0,2,3"],
+        ),
+        ("mlu590", "cabc:0590", "", "mlu370", ["MLU370", "cabc:0590", "--device mlu590"]),
+        ("ascend910b", "19e5:d802", "/usr/local/dcmi", "ascend910b", ["/usr/local/dcmi", "--mount"]),
+        ("cuda", "10de:2330", "", "cuda", ["535.54.03", "580"]),
+        ("vacc", "1ec6:0100:0020", "", "vacc", ["1ec6:0100:0020", "1ec6:0100:0022"]),
+    ],
+)
+def test_an_unfit_host_is_named_before_start(kiln, host, installed, pci_id, removed, words, parts):
+    host.install(installed, pci_id, driver="535.54.03\n")
+    if removed:
+        host.remove(removed)
+    outcome = kiln("serve", "--model", "a/b", "--device", *words.split())
+    assert outcome.code == 3
+    assert all(part in outcome.err for part in parts), outcome.err
+    assert "privileged" not in outcome.err
+
+
+def test_missing_cpu_flags_are_named_with_what_the_cpu_has(kiln, images):
+    images.add("wide", 'extends = "cpu"\nhardware.cpu_flags = ["avx2", "avx512f"]')
+    outcome = kiln("serve", "--images", images, "--device", "wide", "--model", "a/b")
+    assert outcome.code == 3
+    assert "needs avx512f; Old Xeon has avx, avx2" in outcome.err
+
+
+def test_restricted_nodes(kiln, host):
+    host.install("rocm", "1002:74a1")
+    host.remove("/dev/dri")
+    host.add("/etc/group", "video:x:44:\n")
+    group = host.add("/dev/dri/renderD128", mode=0o660).stat().st_gid
+    outcome = kiln("serve", "--device=rocm", "--model=a/b", "--print=docker")
+    assert values(shlex.split(outcome.out), "--group-add") == ["44", str(group)]
+    assert f"/dev/dri/renderD128 is open only to group {group}" in outcome.err
+    host.add("/dev/kfd", mode=0o600)
+    outcome = kiln("serve", "--device=rocm", "--model=a/b")
+    assert outcome.code == 3
+    assert f"/dev/kfd has mode 600 and owner {os.getuid()}" in outcome.err
+
+
+@pytest.mark.parametrize(
+    ("line", "advice"),
+    [
+        ("Error while creating shared memory segment /dev/shm/nccl-x", "--shm-size"),
+        ("get_mempolicy: Operation not permitted", "SYS_NICE"),
+        ("Warning: numa_migrate_pages failed. errno: 1", "SYS_NICE"),
+        ("RuntimeError: The NVIDIA driver on your system is too old", "older than the image"),
+        ("CUDA driver version is insufficient for CUDA runtime version", "older than the image"),
+        ("RuntimeError: can't start new thread", "clone3"),
+    ],
+)
+def test_a_log_is_explained(line, advice):
+    (remedy,) = remedies_for(f"loading\n{line}\n")
+    assert advice in remedy
+    assert "privileged" not in remedy
+    assert bool(thread_remedy(line)) == (advice == "clone3")
