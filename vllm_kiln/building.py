@@ -89,6 +89,8 @@ class ImageBuild:
                 n: d for n, d in download_layout(self.lock).items() if n.startswith(f"{layer.name}/")
             }
             inputs = _inputs(layer, image, downloads) | ({"the lock": self.lock.digest} if is_last else {})
+            if self.vendor_base and not stage:
+                inputs["the base's variables"] = value_sha256(self.vendor_base.environment)
             key = value_sha256(inputs)[:12]
             tag = f"vllm-kiln/layer:{layer.name}-{key}"
             if is_last:

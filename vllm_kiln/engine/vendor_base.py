@@ -125,7 +125,6 @@ def probe_base(client: docker.DockerClient, image: Image, device: Device, progre
     script += f'{base_environment_script(base)}set -- "$1" "$2"\n{RUN_BASE_PYTHON}'
     # Interactive, because vendors set variables in a .bashrc that returns early otherwise.
     arguments = [
-        "--norc",
         "-ic",
         script,
         "probe",
@@ -168,7 +167,10 @@ def _run_probe(client: docker.DockerClient, image: Image, arguments: list[str]) 
             f"The base {image.reference} has no bash, or no Python 3.10+ on its PATH:\n{last_lines(output.stderr, 3)}",
             "If its Python is in a venv, name that as base.venv in a device that extends this one.",
         )
-    return lines[-1]
+    facts = json.loads(lines[-1])
+    # Docker hands the host's proxy, with its password, to every container.
+    facts["environment"] = {n: v for n, v in facts["environment"].items() if not n.lower().endswith("_proxy")}
+    return json.dumps(facts)
 
 
 def _misfits(contents: BaseContents, device: Device) -> Iterator[str]:
