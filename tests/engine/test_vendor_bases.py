@@ -151,6 +151,7 @@ def test_missing_base_names_the_dockerfile_the_vendor_and_both_ways_on(images):
             f"ENV PATH={VENV}/bin:$PATH\nRUN ln -s /bin/true /usr/bin/g++",
         ),
     ],
+    ids=["mlu590", "rocm"],
 )
 def test_built_in_device_builds_on_a_fixture_base(images, make_base, device, version, packages, more):
     targets = real_files(version, "v1/core/sched/scheduler.py", "utils/cpu_triton_utils.py")

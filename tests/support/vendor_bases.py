@@ -4,6 +4,7 @@ import io
 import subprocess
 import tarfile
 import zipfile
+from dataclasses import replace
 from pathlib import Path
 
 import packaging
@@ -61,7 +62,8 @@ def editable_vllm(version, files):
 
 def real_files(version, *patterns):
     """What the built-in patches target, from vLLM's own release."""
-    folder = Releases(activate_site(), Progress()).published("vllm", version).folder
+    site = replace(activate_site(), extra_python_indexes=())  # The tests' own index has a stub of that name.
+    folder = Releases(site, Progress()).published("vllm", version).folder
     paths = (path for pattern in patterns for path in folder.glob(pattern))
     return {f"vllm/{path.relative_to(folder)}": path.read_text() for path in paths}
 

@@ -168,7 +168,7 @@ def _run_probe(client: docker.DockerClient, image: Image, arguments: list[str]) 
             "If its Python is in a venv, name that as base.venv in a device that extends this one.",
         )
     facts = json.loads(lines[-1])
-    # Docker hands the host's proxy, with its password, to every container.
+    # A proxy in a vendor's .bashrc belongs to the vendor's network, and may hold a password.
     facts["environment"] = {n: v for n, v in facts["environment"].items() if not n.lower().endswith("_proxy")}
     return json.dumps(facts)
 

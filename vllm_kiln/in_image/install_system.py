@@ -18,7 +18,14 @@ from pathlib import Path
 
 # BuildKit's secret, or a file in the stage that the classic builder throws away.
 _SITE_FILES = (Path("/kiln-site.json"), Path("/inputs/site.json"))
-_LEFTOVERS = ("/var/cache/ldconfig/aux-cache", "/var/log/alternatives.log")
+# Hooks and helper programs write these, whatever the manager itself was told.
+_LEFTOVERS = (
+    "cache/apt/**/*",
+    "cache/dnf/**/*",
+    "cache/yum/**/*",
+    "cache/ldconfig/*",
+    "log/alternatives.log",
+)
 
 
 def mirrored_apt_sources(
@@ -100,6 +107,11 @@ def with_dnf(packages: Sequence[str], mirror: str, authorities: str, scratch: Pa
     return subprocess.call([program, "install", "--assumeyes", *options, *packages])
 
 
+def _leftovers() -> set[tuple[Path, int]]:
+    paths = (path for pattern in _LEFTOVERS for path in Path("/var").glob(pattern))
+    return {(path, path.stat().st_mtime_ns) for path in paths if path.is_file()}
+
+
 def main(arguments: Sequence[str]) -> int:
     is_rpm = shutil.which("dnf") or shutil.which("yum")
     manager = "apt" if shutil.which("apt-get") else "dnf" if is_rpm else ""
@@ -110,7 +122,7 @@ def main(arguments: Sequence[str]) -> int:
         print(f"The base uses {manager}, for which the device lists no system package.")
         return 0
     site: dict[str, str] = next((json.loads(file.read_text()) for file in _SITE_FILES if file.is_file()), {})
-    absent = [path for path in map(Path, _LEFTOVERS) if not path.exists()]
+    inherited = _leftovers()
     with tempfile.TemporaryDirectory() as name:
         authorities = Path(name, "ca.pem")
         authorities.write_text(site.get("ca", ""))
@@ -120,8 +132,8 @@ def main(arguments: Sequence[str]) -> int:
             str(authorities) if site.get("ca") else "",
             Path(name),
         )
-    for path in absent:
-        path.unlink(missing_ok=True)
+    for path, _ in _leftovers() - inherited:
+        path.unlink()
     return exit_code
 
 
