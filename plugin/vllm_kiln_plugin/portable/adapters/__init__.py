@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import atexit
 import functools
+import gc
 import importlib
 import importlib.metadata
 from typing import Any
@@ -19,6 +21,8 @@ def activate() -> None:
     name = adapter_name(importlib.metadata.version("vllm"))
     importlib.import_module(f"{__name__}.{name}").install()
     when_imported("vllm.model_executor.models.registry", _inspect_models_here)
+    # Collecting all of torch and vLLM at exit takes seconds in each process, and `docker stop` allows ten.
+    atexit.register(gc.freeze)
 
 
 def _inspect_models_here(registry: Any) -> None:
