@@ -238,7 +238,7 @@ def test_dnf_uses_a_private_mirror_on_the_hosts_network_and_keeps_nothing_of_it(
         f'ca_bundle = "{mirror.ca}"\nbuild_network = "host"\nmirrors.dnf = "{mirror.channel}"\n'
     )
     env = {"KILN_CONFIG": str(tmp_path / "kiln.toml"), "HTTP_PROXY": f"http://me:{PASSWORD}@127.0.0.1:9"}
-    image = built(images, "rpm", base, "--engine=classic", env=env)
+    image = built(images, "rpm", base, "--engine=buildkit", env=env)
     assert (
         shell(image, "rpm -qf /usr/share/greeting; find /var/cache/dnf -type f || true")
         == "greeting-1-1.noarch"
