@@ -1,6 +1,9 @@
-"""The smoke test against servers that go wrong in known ways, each an image made from the real one."""
+"""The smoke test against servers that go wrong in known ways, in an image made from the real one."""
 
+import io
+import json
 import shutil
+import tarfile
 from dataclasses import replace
 from pathlib import Path
 
@@ -36,48 +39,66 @@ def client():
     return connect()
 
 
+def archive(files):
+    stream = io.BytesIO()
+    with tarfile.open(fileobj=stream, mode="w") as tar:
+        for name, text in files.items():
+            member = tarfile.TarInfo(name)
+            member.size = len(text.encode())
+            tar.addfile(member, io.BytesIO(text.encode()))
+    return stream.getvalue()
+
+
+@pytest.fixture(scope="module")
+def image(client, cpu_image):
+    """One image serves every fault, because some storage drivers take half a minute to add a layer."""
+    variables = dict.fromkeys(("http_proxy", "HTTP_PROXY"), "http://127.0.0.1:9")
+    variables["REAL_ENTRYPOINT"] = json.dumps(client.api.inspect_image(cpu_image)["Config"]["Entrypoint"])
+    entrypoint = ["python", "/fake_server.py"]
+    container = client.containers.create(cpu_image, entrypoint=entrypoint, environment=variables)
+    try:
+        files = {"fake_server.py": FAKE_SERVER, "broken/sitecustomize.py": BROKEN_KERNEL}
+        container.put_archive("/", archive(files))
+        made = container.commit().id
+    finally:
+        container.remove()
+    yield find_image(client, made)
+    client.api.remove_image(made, noprune=True)
+
+
 @pytest.fixture
-def derive(client, cpu_image, tmp_path):
+def image_of(client):
+    """Make an image that holds nothing but the given files."""
     made = []
 
-    def build(instructions, code=""):
-        context = tmp_path / f"context-{len(made)}"
-        context.mkdir()
-        (context / "code.py").write_text(code)
-        (context / "code.py").chmod(0o644)
-        # The label makes each image new, so that no stored evidence applies to it.
-        (context / "Dockerfile").write_text(f"FROM {cpu_image}\nLABEL test={context}\n{instructions}\n")
-        made.append(client.images.build(path=str(context), forcerm=True, network_mode="none")[0].id)
+    def build(files):
+        made.append(json.loads(client.api.import_image_from_data(archive(files)))["status"])
         return find_image(client, made[-1])
 
     yield build
-    left = [container for image in made for container in containers_of(client, image)]
+    client.api.remove_image(*made)
+
+
+@pytest.fixture(autouse=True)
+def no_container_is_left(client, image):
+    yield
+    left = containers_of(client, image.id)
     for container in left:
         client.api.remove_container(container["Id"], force=True)
-    for image in made:
-        client.api.remove_image(image)
     assert not left
 
 
 @pytest.fixture
-def fake(derive):
-    def build(fault, variables=""):
-        entrypoint = 'ENTRYPOINT ["python", "/fake_server.py"]'
-        return derive(
-            f"COPY code.py /fake_server.py\nENV FAULT={fault} {variables}\n{entrypoint}", FAKE_SERVER
-        )
-
-    return build
-
-
-@pytest.fixture
-def smoke(client, monkeypatch):
-    """Prove an image without its audit, which would only repeat itself."""
+def smoke(client, image, monkeypatch):
+    """Prove the image without its audit, which would only repeat itself."""
     audited = {"checks": [passed("audit", "")]}
     monkeypatch.setattr(proving, "_audited", lambda _client, found, _: found.model_copy(update=audited))
-    return lambda image, progress=None, **options: proving.prove(
-        client, image, SmokeOptions(**options), progress or Progress()
-    )
+
+    def run(fault, *flags, progress=None, **options):
+        chosen = SmokeOptions(vllm_arguments=("--fault", fault, *flags), **options)
+        return proving.prove(client, image, chosen, progress or Progress())
+
+    return run
 
 
 def containers_of(client, image_id):
@@ -89,16 +110,15 @@ def having(status, evidence):
 
 
 def test_a_correct_server_passes_despite_proxies_a_key_and_a_private_folder(
-    client, fake, tmp_path, monkeypatch
+    client, image, tmp_path, monkeypatch
 ):
-    image = fake("none", "http_proxy=http://127.0.0.1:9 HTTP_PROXY=http://127.0.0.1:9")
     folder = shutil.copytree(fetch_model(Smoke().model, Progress()).folder, tmp_path / "private")
     (folder / "config.json").chmod(0o600)
     folder.chmod(0o700)
-    flags = ("--port", "8123", "--api-key", "open-sesame", "--served-model-name", "mine")
+    flags = ("--fault", "none", "--port", "8123", "--api-key", "open-sesame", "--served-model-name", "mine")
     options = SmokeOptions(str(folder), vllm_arguments=flags)
     evidence = proving.prove(client, image, options, Progress())
-    assert (evidence.evidence, having("failed", evidence)) == ("cpu", {})
+    assert evidence.evidence == "cpu", proving.failure(evidence)
     assert {"healthcheck", "long-prompt", "shutdown", "correctness"} < set(having("passed", evidence))
     assert "Paris" in evidence.answer.text
     assert "open-sesame" not in evidence.model_dump_json() + evidence.diagnosis.log.read_text()
@@ -107,27 +127,27 @@ def test_a_correct_server_passes_despite_proxies_a_key_and_a_private_folder(
     monkeypatch.setattr(client.api, "create_container", lambda *_, **__: pytest.fail("a container"))
     again = proving.prove(client, image, options, Progress())
     assert (again.reused, again.checks) == (True, evidence.checks)
-    for change in ({"reuse": False}, {"keep": True}, {"vllm_arguments": flags[2:]}, {"model": ""}):
+    for change in ({"reuse": False}, {"keep": True}, {"vllm_arguments": flags[:2]}, {"model": ""}):
         with pytest.raises(pytest.fail.Exception, match="a container"):
             proving.prove(client, image, replace(options, **change), Progress())
 
 
 @pytest.mark.parametrize("fault", ["repeats-a-character", "loops", "fluent-but-wrong"])
-def test_a_wrong_answer_fails(fake, smoke, fault):
-    evidence = smoke(fake(fault))
+def test_a_wrong_answer_fails(smoke, fault):
+    evidence = smoke(fault)
     assert evidence.evidence == "none"
     assert "chat" in having("passed", evidence)
     assert "should be" in having("failed", evidence)["correctness"]
 
 
-def test_empty_text_fails(fake, smoke):
-    evidence = smoke(fake("empty-text"))
+def test_empty_text_fails(smoke):
+    evidence = smoke("empty-text")
     assert having("failed", evidence)["chat"] == "the text is empty"
     assert "correctness" in having("skipped", evidence)
 
 
-def test_ignoring_sigterm_fails(fake, smoke):
-    assert "still running" in having("failed", smoke(fake("ignores-sigterm")))["shutdown"]
+def test_ignoring_sigterm_fails(smoke):
+    assert "still running" in having("failed", smoke("ignores-sigterm"))["shutdown"]
 
 
 @pytest.mark.parametrize(
@@ -138,17 +158,16 @@ def test_ignoring_sigterm_fails(fake, smoke):
         ("dies-on-a-request", 600, "chat", "exited with code 7"),
     ],
 )
-def test_a_lost_server_fails_with_its_log_kept(fake, smoke, fault, timeout, check, detail):
-    evidence = smoke(fake(fault), timeout=timeout)
+def test_a_lost_server_fails_with_its_log_kept(smoke, fault, timeout, check, detail):
+    evidence = smoke(fault, timeout=timeout)
     assert list(having("failed", evidence)) == [check]
     assert detail in having("failed", evidence)[check]
     assert {"streaming", "shutdown", "correctness"} < set(having("skipped", evidence))
     assert "fake server starting" in evidence.diagnosis.log.read_text()
 
 
-def test_death_at_start_is_explained_and_never_reused(client, fake, smoke):
-    image = fake("dies-at-start")
-    error = proving.failure(smoke(image))
+def test_death_at_start_is_explained_and_never_reused(client, image, smoke):
+    error = proving.failure(smoke("dies-at-start"))
     assert type(error) is SmokeError
     for part in (
         "exited with code 1",
@@ -157,37 +176,38 @@ def test_death_at_start_is_explained_and_never_reused(client, fake, smoke):
         f"smoke --image {image.id}",
     ):
         assert part in str(error)
-    assert not smoke(image).reused
-    smoke(image, keep=True)
+    assert not smoke("dies-at-start").reused
+    smoke("dies-at-start", keep=True)
     (kept,) = containers_of(client, image.id)
     client.api.remove_container(kept["Id"])
 
 
-def test_an_interrupt_removes_the_container(client, fake, smoke):
+def test_an_interrupt_removes_the_container(client, image, smoke):
     class Impatient(Progress):
         def activity(self, text):
             raise KeyboardInterrupt
 
-    image = fake("never-answers")
     with pytest.raises(KeyboardInterrupt):
-        smoke(image, Impatient())
+        smoke("never-answers", progress=Impatient())
     assert not containers_of(client, image.id)
 
 
-def test_an_audit_that_cannot_run_fails_and_skips_the_smoke_test(client, derive):
-    evidence = proving.prove(client, derive("ENV PATH=/nowhere"), SmokeOptions(), Progress())
+def test_an_audit_that_cannot_run_fails_and_skips_the_smoke_test(client, image_of):
+    device = {"format": 1, "device": "bare", "spec": {"serve": {}, "smoke": {"model": Smoke().model}}}
+    evidence = proving.prove(
+        client, image_of({"opt/kiln/device.json": json.dumps(device)}), SmokeOptions(), Progress()
+    )
     assert type(proving.failure(evidence)) is BuildError
     assert having("skipped", evidence)["correctness"] == "the audit failed"
 
 
-def test_a_foreign_image_is_refused(client, derive):
+def test_a_foreign_image_is_refused(client, image_of):
     with pytest.raises(UsageError, match="not built by vllm-kiln"):
-        proving.prove(client, derive("USER 0\nRUN rm /opt/kiln/device.json"), None, Progress())
+        proving.prove(client, image_of({"hello": ""}), None, Progress())
 
 
-def test_a_subtly_broken_kernel_in_real_vllm_fails_only_correctness(derive, smoke):
-    image = derive("COPY code.py /broken/sitecustomize.py\nENV PYTHONPATH=/broken", BROKEN_KERNEL)
-    evidence = smoke(image, vllm_arguments=("--dtype", "bfloat16"))
+def test_a_subtly_broken_kernel_in_real_vllm_fails_only_correctness(smoke):
+    evidence = smoke("broken-kernel", "--dtype", "bfloat16")
     assert "Paris" in evidence.answer.text
     assert list(having("failed", evidence)) == ["correctness"]
     assert "differ from float32 transformers" in having("failed", evidence)["correctness"]

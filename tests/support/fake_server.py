@@ -1,4 +1,4 @@
-"""An entrypoint that speaks vLLM's API, and goes wrong in the way that FAULT names. It runs inside an image.
+"""An entrypoint that speaks vLLM's API, and goes wrong in the way that --fault names. It runs in an image.
 
 With no fault it answers from transformers, which shows that the others fail for their fault alone.
 """
@@ -11,8 +11,7 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
-FAULT = os.environ["FAULT"]
-MODEL, ARGUMENTS = sys.argv[1], sys.argv[2:]
+MODEL, _, FAULT, *ARGUMENTS = sys.argv[1:]
 FORCED_TEXT = {
     "repeats-a-character": "!",
     "loops": " and so on",
@@ -103,8 +102,11 @@ def describe_self(port):
     state = Path("/tmp/vllm-kiln")
     (state / "processes").mkdir(parents=True)
     server = {"format": 1, "host": "127.0.0.1", "port": port, "tls": False, "uds": None, "arguments": []}
+    patches = json.loads(Path("/opt/kiln/device.json").read_text()).get("runtime_patches", ())
     process = {
         "pid": 1,
+        "patches": {name: {"state": "not-needed"} for name in patches},
+        "patch_processes": {name: ["worker"] for name in patches},
         "roles": ["front-end", "engine-core", "worker"],
         "platform": "vllm.platforms.cpu.CpuPlatform",
         "config": {"dtype": "bfloat16", "block_size": 16, "max_model_len": 512, "tensor_parallel_size": 1},
@@ -114,6 +116,9 @@ def describe_self(port):
 
 
 def main():
+    if FAULT == "broken-kernel":
+        real = [*json.loads(os.environ["REAL_ENTRYPOINT"]), MODEL, *ARGUMENTS]
+        os.execvpe(real[0], real, {**os.environ, "PYTHONPATH": "/broken"})
     print("fake server starting with", *ARGUMENTS, flush=True)
     if FAULT == "dies-at-start":
         sys.exit("RuntimeError: can't allocate memory")
