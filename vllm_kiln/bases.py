@@ -41,7 +41,8 @@ def probed_base(
         stand_in = replace(stand_in, layers=tuple(layer for layer in stand_in.layers if layer.name in wanted))
         lock = current_lock(device.stand_in, plan.platform, site, progress, locked=False)
         image = ImageBuild(stand_in, lock, client, site, progress, engine).run()
-        client.api.tag(image.id, *reference.split(":"))  # The name that a rendered Dockerfile starts from.
+        repository, tag = reference.split(":")  # The name that a rendered Dockerfile starts from.
+        client.api.tag(image.id, repository, tag)
     else:
         image = pinned_base(client, device, reference, plan.platform, site, progress, locked=locked)
     return probe_base(client, image, device, progress)

@@ -28,6 +28,7 @@ from vllm_kiln.locking.lock_file import Lock
 from vllm_kiln.paths import INSTALLED, cache_folder
 from vllm_kiln.processes import run_captured
 from vllm_kiln.progress import Progress, StepLog
+from vllm_kiln.remedies import thread_remedy
 from vllm_kiln.rendering.context import Content, content_sha256, write_tar
 from vllm_kiln.rendering.dockerfile import dockerfile_string
 from vllm_kiln.rendering.download_layout import Download, download_layout
@@ -37,14 +38,6 @@ from vllm_kiln.site.settings import Site
 _BENEATH = "the layer beneath"
 # BuildKit closes a failure with a frame that repeats it; the step's own words come before.
 _BUILDKIT_CLOSING = re.compile(r"^#\d+ ERROR.*", re.MULTILINE | re.DOTALL)
-_NO_THREADS = re.compile(
-    r"can't start new thread|(failed to spawn|can't spawn worker) thread|pthread_create failed|thread failed to start"
-)
-_THREAD_REMEDY = (
-    "The build could not start a thread. Before 20.10.10, Docker's seccomp profile refuses clone3, which glibc 2.34 "
-    "and newer use for that.\nUpgrade Docker, give dockerd a newer profile with --seccomp-profile, or build on "
-    "another host."
-)
 
 
 @dataclass(frozen=True)
@@ -227,8 +220,8 @@ def _failure(layer: Layer, beneath: Image, log: StepLog, network: str) -> KilnEr
     problem = f"The {layer.name} layer failed:\n{last_lines(own_words)}"
     if "no space left" in output.lower():
         return UnavailableError(problem, f"{DISK_REMEDY}\nLog: {log.path}")
-    if _NO_THREADS.search(output):
-        return UnavailableError(problem, f"{_THREAD_REMEDY}\nLog: {log.path}")
+    if remedy := thread_remedy(output):
+        return UnavailableError(problem, f"{remedy}\nLog: {log.path}")
     if layer.needs_network and NO_ROUTE.search(output):
         return UnavailableError(problem, f"{network_remedy(network)}\nLog: {log.path}")
     shell = f"docker run --rm -it --user 0 --entrypoint sh {beneath.reference}"

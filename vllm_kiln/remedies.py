@@ -9,7 +9,10 @@ CLONE3_REMEDY = (
     "threads. Upgrade the engine and runc, or give dockerd a current default profile (--seccomp-profile)."
 )
 GPU_HOOK_REMEDY = "Install the NVIDIA Container Toolkit on the host, then restart the engine."
-_THREADS_REFUSED = r"can't start new thread|pthread_create failed|getaddrinfo\(\) thread failed to start"
+_THREADS_REFUSED = (
+    r"can't start new thread|(failed to spawn|can't spawn worker) thread"
+    r"|pthread_create failed|thread failed to start"
+)
 
 # The host, the flags or the model are at fault, whatever the image.
 _OF_THE_RUN = {

@@ -67,13 +67,14 @@ COPY plugin /
 
 FROM patches AS plugin
 COPY --from=plugin-inputs / /inputs
-RUN ["sh", "-c", "\"$@\" && rm -rf /inputs", "sh", "python", "-B", "/inputs/install_plugin.py", "10001:10001", "--version=vllm=0.32.0"]
+RUN ["sh", "-c", "\"$@\" && rm -rf /inputs", "sh", "python", "-B", "/inputs/install_plugin.py", "10001:10001", "torch-pickler", "--inherited=torch-pickler", "--version=vllm=0.32.0"]
 
 ENV HOME=/home/kiln \
     KILN_PORTABLE="1"
 LABEL org.opencontainers.image.title="vllm-kiln cpu" \
       org.opencontainers.image.description="Any x86-64 CPU, through the portable kernels" \
       org.opencontainers.image.version="0.32.0+cpu" \
+      io.vllm-kiln.rehearsal=false \
       io.vllm-kiln.device="cpu"
 USER 10001:10001
 EXPOSE 8000

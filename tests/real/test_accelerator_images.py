@@ -1,6 +1,7 @@
 """Accelerator recipes, as far as they go with no card."""
 
 import pytest
+
 from support.devices import docker, run_python
 from support.engine import build
 

@@ -4,6 +4,7 @@ import subprocess
 import sys
 
 import pytest
+
 from support.devices import CHECKOUT, run_kiln, run_python
 from support.engine import build
 

@@ -57,7 +57,7 @@ def test_old_engine_gets_the_classic_builder():
 
 
 def test_refused_thread_is_explained(images):
-    with pytest.raises(UnavailableError, match="seccomp profile refuses clone3"):
+    with pytest.raises(UnavailableError, match=r"seccomp profile .* refuses the clone3 call"):
         build_layer(images, "base", OldEngine("RuntimeError: can't start new thread"))
 
 

@@ -7,6 +7,7 @@ import pytest
 from support.devices import CHECKOUT
 from support.mirror import PASSWORD
 from vllm_kiln.devices.catalog import Catalog
+from vllm_kiln.devices.rehearsal import as_rehearsal
 from vllm_kiln.locking.device_locks import lock_state
 from vllm_kiln.platforms import parse_platform
 from vllm_kiln.rendering.plan import plan_image
@@ -33,6 +34,10 @@ def test_dockerfile_is_the_golden_one(name):
 def test_built_in_device_is_short_and_its_lock_is_fresh(name):
     device = Catalog().load(name)
     assert len(device.file.read_text().splitlines()) <= 40
+    if (
+        device.spec.rehearsal.recipe == name
+    ):  # Its real lock needs the vendor's own index, so users make that.
+        device = as_rehearsal(device, Catalog())
     assert lock_state(device, AMD64).is_fresh
 
 
@@ -105,3 +110,15 @@ def test_bad_template_is_explained(kiln, images, template, expected):
     outcome = kiln("--images", images, "--device", "mine", "--dry-run")
     assert outcome.code == 2
     assert expected in outcome.err
+
+
+@pytest.mark.parametrize("name", ["ascend910b", "ascend-a3", "ascend310p", "vacc"])
+def test_arm64_hosts_devices_render_and_lock_with_no_engine(kiln, tmp_path, name):
+    words = ("--device", name, "--platform", "linux/arm64")
+    assert (
+        kiln("lock", *words, "--check").code
+        == kiln("render", *words, "--locked", "--out", tmp_path).code
+        == 0
+    )
+    base = Catalog().load(name).spec.base
+    assert f'"{base.arm64_image or base.image}"' in (tmp_path / name / "Dockerfile").read_text()

@@ -55,13 +55,12 @@ def _build_and_prove(
     plan: Plan, arguments: argparse.Namespace, client: docker.DockerClient, site: Site, terminal: Terminal
 ) -> ImageEvidence:
     options = outcomes.smoke_options(arguments, reuse=not arguments.no_cache)
+    locked = is_locked(arguments, plan.device)
     try:
-        base = probed_base(
-            client, plan, site, terminal, arguments.engine, locked=is_locked(arguments, plan.device)
-        )
+        base = probed_base(client, plan, site, terminal, arguments.engine, locked=locked)
     except MissingBaseError as error:
         raise _how_to_supply_the_base(error, plan) from None
-    locked, contents = is_locked(arguments, plan.device), base.contents if base else None
+    contents = base.contents if base else None
     lock = current_lock(plan.device, plan.platform, site, terminal, locked=locked, vendor_base=contents)
     if not arguments.no_smoke:  # A mistyped model should not cost a build.
         fetch_model(options.model or plan.device.spec.smoke.model, terminal)

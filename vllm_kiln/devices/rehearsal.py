@@ -45,9 +45,8 @@ def as_rehearsal(device: Device, catalog: Catalog) -> Device:
         device, "serve", portable=True, platform_class=_CPU_PLATFORM, args=spec.serve.args + rehearsal.args
     )
     # What the stand-in had to leave out is missing from the rehearsal too.
-    device = with_keys(
-        device, "python", exclude=list(dict.fromkeys(spec.python.exclude + stand_in.spec.python.exclude + rehearsal.skip_steps))
-    )
+    left_out = [*spec.python.exclude, *stand_in.spec.python.exclude, *rehearsal.skip_steps]
+    device = with_keys(device, "python", exclude=list(dict.fromkeys(left_out)))
     return replace(device, rehearsal=True, stand_in=stand_in)
 
 

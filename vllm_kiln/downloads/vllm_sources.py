@@ -10,13 +10,10 @@ from urllib.parse import unquote, urlsplit
 
 from vllm_kiln.devices.schema import VllmTree
 from vllm_kiln.errors import UnavailableError, UsageError, last_lines
-from vllm_kiln.files import tree_files
 from vllm_kiln.paths import cache_folder
 from vllm_kiln.processes import run_captured
 from vllm_kiln.progress import Progress
 from vllm_kiln.site.settings import Site
-
-__all__ = ["fetch_tree", "tree_files"]
 
 
 def fetch_tree(tree: VllmTree, pin: str, site: Site, progress: Progress) -> tuple[Path, str]:

@@ -52,7 +52,7 @@ class DevicePackages:
 
 
 def _locked(name: str, lock: Lock) -> Pin | None:
-    for file in lock.python:
+    for file in (*lock.python, *lock.steps):
         if canonicalize_name(file.name) == name:
             return Pin(file.version, file)
     if name not in lock.base.packages:

@@ -1,0 +1,44 @@
+# Rendered by vllm-kiln for the device mlu370. Edit its device.toml, not this file.
+ARG BASE_IMAGE="cambricon-base/pytorch:v25.01-torch2.5.0-torchmlu1.24.1-ubuntu22.04-py310"
+
+# === base ===
+FROM ${BASE_IMAGE} AS vendor
+USER root
+SHELL ["/bin/sh", "-c"]
+WORKDIR /home/kiln
+ENV PATH="/opt/kiln/bin:${PATH}"
+
+FROM scratch AS base-inputs
+COPY base /
+
+FROM vendor AS base
+COPY --from=base-inputs / /inputs
+RUN ["sh", "-c", "\"$@\" && rm -rf /inputs", "sh", "bash", "-c", ". /inputs/base-environment.sh; exec \"$(type -aP python3 python | grep -vm1 ^/opt/kiln/)\" \"$@\"", "python", "-B", "/inputs/adopt_base.py", "torch", "torch-mlu*", "torchvision", "vllm", "vllm-mlu"]
+
+# === patches ===
+FROM scratch AS patches-inputs
+COPY patches /
+
+FROM base AS patches
+COPY --from=patches-inputs / /inputs
+RUN ["sh", "-c", "\"$@\" && rm -rf /inputs", "sh", "env", "PYTHONPATH=/inputs", "python", "-B", "-m", "vllm_kiln_plugin.source_patches", "apply", "/inputs/plan.json"]
+
+# === plugin ===
+FROM scratch AS plugin-inputs
+COPY plugin /
+
+FROM patches AS plugin
+COPY --from=plugin-inputs / /inputs
+RUN ["sh", "-c", "\"$@\" && rm -rf /inputs", "sh", "python", "-B", "/inputs/install_plugin.py", "0:0", "mlu-engine-args", "--inherited=mlu-engine-args", "--version=vllm=0.6.4.post1"]
+
+ENV HOME=/home/kiln
+LABEL org.opencontainers.image.title="vllm-kiln mlu370" \
+      org.opencontainers.image.description="Cambricon MLU370, unpaged" \
+      org.opencontainers.image.version="0.6.4.post1" \
+      io.vllm-kiln.rehearsal=false \
+      io.vllm-kiln.device="mlu370"
+USER 0:0
+EXPOSE 8000
+HEALTHCHECK --interval=15s --timeout=10s --start-period=20m CMD ["python", "-m", "vllm_kiln_plugin.healthcheck"]
+ENTRYPOINT ["python", "-m", "vllm_kiln_plugin.entrypoint"]
+CMD []
