@@ -32,6 +32,7 @@ AWKWARD = {
 }
 CONTENTS = """
 import hashlib, os, stat
+print(*sorted(os.listdir("/")))
 for root in ("/opt", "/home"):
     for folder, folders, files in os.walk(root):
         for path in (os.path.join(folder, name) for name in folders + files):

@@ -37,7 +37,7 @@ def test_tracked_tree_builds_with_a_runtime_patch_until_its_target_changes(image
 
     save(tree(7, "now, *, strict=False"))
     output, _ = build(images, "tracked", "--no-smoke", "--locked", expect=4)
-    for expected in ("(changed: timeouts.py)", "vllm.timeouts:deadline", "(now)", "strict=False"):
+    for expected in ("(changed: timeouts.py)", "vllm.timeouts:deadline", "(now)", "(now, *, strict)"):
         assert expected in output
 
 

@@ -66,13 +66,13 @@ class Mirror:
         self.files, self.dates, self.conda_records = {}, {}, {}
         self.damaged = set()
         authority, context = trustme.CA(), ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
-        authority.issue_cert("127.0.0.1").configure_cert(context)
+        authority.issue_cert("localhost").configure_cert(context)
         self.ca = folder / "ca.pem"
         authority.cert_pem.write_to_path(self.ca)
         self._server = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
         self._server.socket = context.wrap_socket(self._server.socket, server_side=True)
         self._server.mirror = self
-        self.host = f"127.0.0.1:{self._server.server_port}"
+        self.host = f"localhost:{self._server.server_port}"
         self.index = f"https://builder:{PASSWORD}@{self.host}/simple"
         self.channel = f"https://builder:{PASSWORD}@{self.host}/conda"
         threading.Thread(target=self._server.serve_forever, args=(0.02,), daemon=True).start()

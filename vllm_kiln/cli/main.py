@@ -17,7 +17,8 @@ from vllm_kiln.redaction import redact, redact_arguments
 
 
 def run() -> None:
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # A cancelled CI job cleans up as Ctrl-C does.
+    for number in (signal.SIGINT, signal.SIGTERM):  # A cancelled CI job cleans up as Ctrl-C does.
+        signal.signal(number, signal.default_int_handler)
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")

@@ -7,6 +7,8 @@ from __future__ import annotations
 
 import json
 import os
+import sys
+from importlib.metadata import entry_points
 from typing import Any
 
 import torch
@@ -17,6 +19,9 @@ PARAMETERS_PER_THREAD = 300_000_000
 
 
 def load(job: dict[str, Any]) -> tuple[Any, Any]:
+    # transformers imports any vendor backend that it finds, and that needs the driver.
+    for backend in entry_points(group="torch.backends"):
+        sys.modules.setdefault(backend.module.partition(".")[0], None)  # type: ignore[arg-type]
     trust = {"trust_remote_code": job["trust_remote_code"]}
     dtype_key = "dtype" if Version(transformers.__version__) >= Version("4.56") else "torch_dtype"
     tokenizer = transformers.AutoTokenizer.from_pretrained(job["model"], **trust)

@@ -6,6 +6,7 @@ vLLM imports this module in every process and only logs an import error, so it n
 from __future__ import annotations
 
 import os
+import sys
 
 from ..import_hooks import when_imported
 
@@ -32,6 +33,7 @@ SERVE_ARGUMENTS: tuple[str, ...] = ()
 def arm() -> None:
     """Run as Python starts in portable mode: torch and vLLM read the environment before they call a plugin."""
     _set_environment()
+    when_imported("torch", _hide_torch_backends)
     when_imported("vllm.platforms", _activate_without_plugins)
     # Only a module that was watched from its start can be waited for, as the adapter for 0.6.4 does.
     when_imported("vllm", lambda vllm: None)
@@ -42,6 +44,14 @@ def arm() -> None:
 def _set_environment() -> None:
     for name, value in ENVIRONMENT.items():
         os.environ.setdefault(name, value)
+
+
+def _hide_torch_backends(torch: object) -> None:
+    """transformers imports any vendor backend that it finds, autoload or not, and that needs the driver."""
+    from importlib.metadata import entry_points
+
+    for backend in entry_points(group="torch.backends"):
+        sys.modules.setdefault(backend.module.partition(".")[0], None)  # type: ignore[arg-type]
 
 
 def _activate_without_plugins(platforms: object) -> None:
