@@ -201,7 +201,7 @@ class _Beneath:
 def _inputs(layer: Layer, beneath: Image, downloads: Mapping[str, Download]) -> dict[str, str]:
     return {
         _BENEATH: beneath.id,
-        "its Dockerfile section": value_sha256(layer.text),
+        "its Dockerfile section": value_sha256([layer.text, layer.text_with_mounts]),
         **{name: content_sha256(content) for name, content in layer.files.items()},
         **{f"downloads/{name}": value_sha256(download.identity) for name, download in downloads.items()},
     }

@@ -8,7 +8,9 @@ MAMBA_ROOT_PREFIX=/scratch/mamba HOME=/scratch /inputs/downloads/micromamba crea
 cd $prefix
 rm -rf /scratch/mamba conda-meta/history lib/terminfo share/doc share/info share/man share/terminfo
 [ "${1:-}" = --keep-headers ] || rm -rf include lib/python3.??/site-packages/torch/include
-find lib/python3.??/site-packages -type d -name tests -prune -exec rm -rf {} +
+# Not every package can lose its tests: numpy.testing imports from numpy's.
+find lib/python3.??/site-packages -type d -name tests \( -path '*/sympy/*' -o -path '*/networkx/*' \) \
+    -prune -exec rm -rf {} +
 find . \( -name '*.a' -o -name '*.pyc' \) -delete
 bin/python -B /inputs/compile_bytecode.py lib/python3.??
 cd /
