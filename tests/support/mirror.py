@@ -72,6 +72,7 @@ class Mirror:
         self._server = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
         self._server.socket = context.wrap_socket(self._server.socket, server_side=True)
         self._server.mirror = self
+        self._server.handle_error = lambda *_: None  # Clients hang up on the answers that they refuse.
         self.host = f"localhost:{self._server.server_port}"
         self.index = f"https://builder:{PASSWORD}@{self.host}/simple"
         self.channel = f"https://builder:{PASSWORD}@{self.host}/conda"
