@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import shutil
 import socket
 import subprocess
 import time
@@ -86,8 +85,7 @@ def test_the_compose_file_starts_and_its_text_stays_text(serve, port, tmp_path):
     assert KEY not in text
     assert 'VLLM_NO_USAGE_STATS: "1"' in text
     (tmp_path / "compose.yaml").write_text(text)
-    program = ["docker-compose"] if shutil.which("docker-compose") else ["docker", "compose"]
-    compose = [*program, "-p", serve[4], "-f", str(tmp_path / "compose.yaml")]
+    compose = ["docker-compose", "-p", serve[4], "-f", str(tmp_path / "compose.yaml")]
     environment = {**os.environ, "VLLM_API_KEY": KEY, "COMPOSE_HTTP_TIMEOUT": "600"}
     try:
         subprocess.run([*compose, "up", "-d"], env=environment, check=True)

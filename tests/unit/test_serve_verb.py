@@ -1,7 +1,6 @@
 import csv
 import os
 import shlex
-import shutil
 import subprocess
 
 import kubernetes_validate
@@ -130,7 +129,6 @@ def test_manifests_fit_the_kubernetes_schema(printed, device):
     assert variables["VLLM_API_KEY"]["valueFrom"]["secretKeyRef"]["optional"] is False
 
 
-@pytest.mark.skipif(not shutil.which("docker-compose"), reason="docker-compose is not installed")
 @pytest.mark.parametrize("device", ["mlu370", "vacc", "ascend910b", "cuda", "rocm"])
 def test_compose_accepts_the_file(printed, tmp_path, device):
     file = tmp_path / "compose.yaml"
