@@ -19,7 +19,7 @@ from vllm_kiln.evidence import ImageEvidence, not_built
 from vllm_kiln.locking.device_locks import current_lock, lock_state, stale_lock_error
 from vllm_kiln.paths import cache_folder
 from vllm_kiln.proving import prove
-from vllm_kiln.rendering.plan import Plan
+from vllm_kiln.rendering.plan import Plan, base_reference
 from vllm_kiln.rendering.standalone import standalone_context, write_context
 from vllm_kiln.site.settings import Site, activate_site
 
@@ -91,9 +91,10 @@ def _describe(plan: Plan, arguments: argparse.Namespace) -> None:
     spec, state = plan.device.spec, lock_state(plan.device, plan.platform)
     if not state.is_fresh and is_locked(arguments, plan.device):
         raise stale_lock_error(plan.device, state)
+    lock = str(state.path) if state.is_fresh else f"{state.staleness}; it would be refreshed"
+    smoke = "" if arguments.no_smoke else f", and smoke with {arguments.model or spec.smoke.model}"
     print(f"{plan.device.name}: would build vLLM {spec.vllm.version} for {plan.platform}")
+    print(f"  Base    {base_reference(spec, plan.platform) or spec.base.os_image}")
     print(f"  Layers  {', '.join(layer.name for layer in plan.layers)}")
-    print(f"  Lock    {state.path if state.is_fresh else f'{state.staleness}; it would be refreshed'}")
-    print(
-        f"  Checks  the audit{'' if arguments.no_smoke else f', and smoke with {arguments.model or spec.smoke.model}'}"
-    )
+    print(f"  Lock    {'none: it adds no package' if state.inputs.adds_nothing else lock}")
+    print(f"  Checks  the audit{smoke}")
