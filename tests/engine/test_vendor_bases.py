@@ -184,6 +184,7 @@ def test_fork_and_its_plugin_install_on_a_cambricon_base(images, make_base):
     assert run_python(image, code) == f"{SITE_PACKAGES}/vllm/__init__.py 0.6.4"
 
 
+@pytest.mark.large
 def test_steps_and_system_packages_are_the_same_from_both_builders_and_leave_no_trace(
     images, base, mirror, tmp_path
 ):

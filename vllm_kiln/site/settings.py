@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import ssl
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -16,6 +17,7 @@ from vllm_kiln.paths import cache_folder
 from vllm_kiln.site import kiln_toml, other_tools
 
 _CA_VARIABLES = ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "PIP_CERT", "GIT_SSL_CAINFO")
+_CERTIFICATE = re.compile(r"-----BEGIN [A-Z ]*CERTIFICATE-----[^-]+-----END [A-Z ]*CERTIFICATE-----")
 _PROXY_VARIABLES = ("http_proxy", "https_proxy", "HTTP_PROXY", "HTTPS_PROXY")
 
 
@@ -114,7 +116,9 @@ def _combined_bundle(bundles: tuple[str, ...]) -> Path:
         if public.is_file():
             texts.append(public.read_text(encoding="utf-8", errors="replace"))
             break
-    combined = "\n".join(dict.fromkeys(texts))
+    # The bundles overlap, and BuildKit takes no secret above 500 KB.
+    certificates = dict.fromkeys(_CERTIFICATE.findall("\n".join(texts)))
+    combined = "".join(f"{certificate}\n" for certificate in certificates)
     path = cache_folder("certificates") / f"{value_sha256(combined)[:16]}.pem"
     if not path.exists():
         write_atomically(path, combined)
