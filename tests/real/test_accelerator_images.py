@@ -19,15 +19,15 @@ def test_mlu370_rehearsal_serves_unpaged_with_its_patch_applied(images):
     assert (
         docker("inspect", '--format={{index .Config.Labels "io.vllm-kiln.rehearsal"}}', image["id"]) == "true"
     )
-    assert "front-end" in image["patch_processes"]["mlu-engine-args"]
-    assert "2048" in " ".join(check["detail"] for check in image["checks"])
+    assert passed["patches"] == "mlu-engine-args applied in front-end, engine-core, worker"
+    assert "a block of 2048" in " ".join(check["detail"] for check in image["checks"])
     assert "correctness" in passed
 
 
 @pytest.mark.large
 def test_vacc_rehearsal_serves_and_writes_bootinfos(images):
-    image, _ = proved(images, "vacc", "--rehearse")
-    assert image["patch_processes"]["vacc-bootstrap"]
+    image, passed = proved(images, "vacc", "--rehearse")
+    assert passed["patches"] == "vacc-bootstrap applied in front-end, engine-core, worker"
     boot = "import vllm.plugins as p; p.load_general_plugins(); print(open('.bootinfos').read())"
     assert run_python(image["id"], boot).splitlines()[-1].startswith("[vccl]@@@")
 
