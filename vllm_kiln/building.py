@@ -24,7 +24,7 @@ from vllm_kiln.engine.os_image import ensure_os_image
 from vllm_kiln.engine.vendor_base import ProbedBase
 from vllm_kiln.errors import BuildError, KilnError, UnavailableError, last_lines
 from vllm_kiln.files import value_sha256, write_atomically
-from vllm_kiln.locking.lock_file import Lock
+from vllm_kiln.locking.lock_file import Lock, lock_text
 from vllm_kiln.paths import INSTALLED, cache_folder
 from vllm_kiln.processes import run_captured
 from vllm_kiln.progress import Progress, StepLog
@@ -61,35 +61,48 @@ class ImageBuild:
         os_image = self.plan.device.spec.base.os_image
         return ensure_os_image(self.client, os_image, self.plan.platform, self.site, self.progress)
 
-    def _beneath(self, image: Image, stage: str) -> _Beneath:
+    def _beneath(self, image: Image, stage: str) -> Beneath:
         """Stand-ins for the stages that a section refers to."""
         if stage:
-            return _Beneath(image, f"FROM {image.reference} AS {stage}\n")
+            return Beneath(image, f"FROM {image.reference} AS {stage}\n")
         if not self.vendor_base:
-            return _Beneath(image, f"ARG OS_IMAGE={image.reference}\n")
+            return Beneath(image, f"ARG OS_IMAGE={image.reference}\n")
         # Baked in, the scripts' variables also reach `docker exec` and any other entrypoint.
         added = self.vendor_base.environment
         variables = " ".join(f"{name}={dockerfile_string(added[name])}" for name in sorted(added))
-        return _Beneath(image, f"ARG BASE_IMAGE=probed\nFROM {image.reference} AS probed\nENV {variables}\n")
+        return Beneath(image, f"ARG BASE_IMAGE=probed\nFROM {image.reference} AS probed\nENV {variables}\n")
+
+    def _layers(self) -> tuple[Layer, ...]:
+        """The image keeps its lock, for its SBOM and for hotfixes."""
+        text = lock_text(self.lock).encode()
+        return tuple(
+            replace(layer, files={**layer.files, f"{layer.name}/lock.json": text}) if layer.is_last else layer
+            for layer in self.plan.layers
+        )
+
+    def _downloads_of(self, layer: Layer) -> dict[str, Download]:
+        layout = download_layout(self.lock)
+        return {name: file for name, file in layout.items() if name.startswith(f"{layer.name}/")}
+
+    def _may_reuse(self) -> bool:
+        return not self.no_cache
 
     def run(self) -> Image:
         plan = self.plan
         root = self._root()
         image, stage, reused = root, "", []
-        for layer in plan.layers:
-            is_last = layer.name == "plugin"
-            downloads = {
-                n: d for n, d in download_layout(self.lock).items() if n.startswith(f"{layer.name}/")
-            }
-            inputs = _inputs(layer, image, downloads) | ({"the lock": self.lock.digest} if is_last else {})
+        for layer in self._layers():
+            is_last, downloads = layer.is_last, self._downloads_of(layer)
+            inputs = _inputs(layer, image, downloads)
             if self.vendor_base and not stage:
                 inputs["the base's variables"] = value_sha256(self.vendor_base.environment)
             key = value_sha256(inputs)[:12]
             tag = f"vllm-kiln/layer:{layer.name}-{key}"
             if is_last:
-                tag = f"{plan.device.repository}:{plan.device.spec.vllm.version.replace('+', '-')}-{key}"
+                version = re.sub(r"[^\w.]", "-", plan.device.spec.vllm.version)[:100]
+                tag = f"{plan.device.repository}:{version}-{key}"
             with FileLock(cache_folder("guards") / key):
-                built = None if self.no_cache else find_image(self.client, tag)
+                built = find_image(self.client, tag) if self._may_reuse() else None
                 changes = self._changes(layer, inputs)
                 if built:
                     reused.append(layer.name)
@@ -106,7 +119,7 @@ class ImageBuild:
         self,
         layer: Layer,
         tag: str,
-        beneath: _Beneath,
+        beneath: Beneath,
         downloads: Mapping[str, Download],
         labels: Mapping[str, str],
         changes: str,
@@ -119,7 +132,7 @@ class ImageBuild:
         files.update(
             {f"downloads/{name}": content for name, content in self._fetch(layer, downloads).items()}
         )
-        secret = package_manager_settings(self.site) if layer.name == "system" else b""
+        secret = package_manager_settings(self.site) if "system/install_system.py" in files else b""
         if secret and not self._builder.has_mounts:
             files["system/site.json"] = secret  # Only a stage that is thrown away sees it.
         network = self.site.build_network if layer.needs_network else "none"
@@ -163,10 +176,7 @@ class ImageBuild:
             "io.vllm-kiln.lock": self.lock.digest,
             "io.vllm-kiln.version": __version__,
             "org.opencontainers.image.created": datetime.now(timezone.utc).strftime("%Y-%m-%dT%H:%M:%SZ"),
-            "org.opencontainers.image.base.name": self.site.original_reference(root.reference),
-            "org.opencontainers.image.base.digest": root.repo_digests[0].partition("@")[2]
-            if root.repo_digests
-            else root.id,
+            **self._origin_labels(root),
         }
         if shutil.which("git"):
             describe = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
@@ -174,6 +184,13 @@ class ImageBuild:
             if exit_code == 0 and not (self.plan.device.built_in and INSTALLED):
                 labels["org.opencontainers.image.revision"] = commit.strip()
         return labels
+
+    def _origin_labels(self, root: Image) -> dict[str, str]:
+        digest = root.repo_digests[0].partition("@")[2] if root.repo_digests else root.id
+        return {
+            "org.opencontainers.image.base.name": self.site.original_reference(root.reference),
+            "org.opencontainers.image.base.digest": digest,
+        }
 
     def _inputs_path(self, layer: Layer) -> Path:
         return (
@@ -192,7 +209,7 @@ class ImageBuild:
 
 
 @dataclass(frozen=True)
-class _Beneath:
+class Beneath:
     image: Image
     head: str
     """The Dockerfile lines that put it under the name which the next section uses."""
@@ -207,7 +224,7 @@ def _inputs(layer: Layer, beneath: Image, downloads: Mapping[str, Download]) -> 
     }
 
 
-def _dockerfile(section: str, beneath: _Beneath, has_downloads: bool) -> bytes:
+def _dockerfile(section: str, beneath: Beneath, has_downloads: bool) -> bytes:
     downloads = "FROM scratch AS downloads\nCOPY downloads /downloads\n" if has_downloads else ""
     return (beneath.head + downloads + section).encode()
 

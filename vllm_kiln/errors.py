@@ -46,6 +46,12 @@ class SmokeError(KilnError):
     exit_code = 5
 
 
+class PublishError(KilnError):
+    """The gate refused an image, a registry failed, or what was published does not match its evidence."""
+
+    exit_code = 6
+
+
 def suggestion(typed: str, known: Iterable[str]) -> str:
     """Return " Did you mean ...?" for the nearest known name, or nothing."""
     nearest = difflib.get_close_matches(typed.lower(), list(known), n=1)

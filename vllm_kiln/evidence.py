@@ -5,9 +5,18 @@ from __future__ import annotations
 from collections.abc import Sequence
 from datetime import datetime, timezone
 from pathlib import Path
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+from pydantic import (
+    AwareDatetime,
+    BaseModel,
+    ConfigDict,
+    Field,
+    SerializerFunctionWrapHandler,
+    ValidationError,
+    field_validator,
+    model_serializer,
+)
 
 from vllm_kiln import __version__
 from vllm_kiln.errors import UsageError
@@ -103,10 +112,32 @@ class ImageEvidence(Record):
     base_digest: str = ""
     lock: str = ""
     commit: str = ""
-    time: datetime = Field(default_factory=lambda: datetime.now(timezone.utc).replace(microsecond=0))
+    time: AwareDatetime = Field(default_factory=lambda: datetime.now(timezone.utc).replace(microsecond=0))
     timings: dict[str, float] = {}
     reused: bool = False
     diagnosis: Diagnosis | None = Field(default=None, exclude=True)
+    vllm_version: str = ""
+    inputs: str = ""
+    """The hash of all that the build was given."""
+    hotfix_of: str = ""
+    top_evidence: Level = "device"
+    release_platforms: list[str] = []
+    accepted: bool = False
+    """Somebody released it below its top level, with --accept-evidence."""
+    repository: str = ""
+    digest: str = ""
+    tags: list[str] = []
+
+    def reaches(self, level: Level) -> bool:
+        return LEVELS.index(self.evidence) >= LEVELS.index(level)
+
+    def unpublished(self) -> ImageEvidence:
+        return self.model_copy(update={"repository": "", "digest": "", "tags": []})
+
+    @model_serializer(mode="wrap")
+    def _place_only_if_published(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        absent = () if self.digest else ("repository", "digest", "tags")
+        return {key: value for key, value in serialize(self).items() if key not in absent}
 
 
 class Report(Record):
@@ -122,8 +153,12 @@ def level_of(audit: Sequence[Check], smoke: Sequence[Check], served_at: Level = 
     return served_at if correct else "static"
 
 
-def not_built(device: str, detail: str) -> ImageEvidence:
-    return ImageEvidence(device=device, checks=[failed("build", detail)])
+def top_level(*, has_accelerator: bool, portable: bool) -> Level:
+    return "device" if has_accelerator and not portable else "cpu"
+
+
+def not_built(device: str, detail: str, *, rehearsal: bool = False) -> ImageEvidence:
+    return ImageEvidence(device=device, rehearsal=rehearsal, checks=[failed("build", detail)])
 
 
 def write_report(path: Path, report: Report) -> None:
@@ -140,7 +175,7 @@ def write_report(path: Path, report: Report) -> None:
 
 def read_report(path: Path) -> Report:
     try:
-        return Report.model_validate_json(path.read_bytes())
+        return Report.model_validate_json(path.read_bytes().removeprefix(b"\xef\xbb\xbf"))
     except OSError as error:
         raise UsageError(f"The report {path} cannot be read: {error.strerror}.") from None
     except ValidationError as error:

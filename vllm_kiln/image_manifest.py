@@ -13,7 +13,7 @@ from vllm_kiln.devices.schema import Hardware
 from vllm_kiln.engine.client import Image
 from vllm_kiln.engine.containers import read_image_file
 from vllm_kiln.errors import UsageError
-from vllm_kiln.evidence import Record, first_problem
+from vllm_kiln.evidence import Record, first_problem, top_level
 from vllm_kiln.files import write_atomically
 
 DEVICE_FILE = "/opt/kiln/device.json"
@@ -41,7 +41,13 @@ class _Rehearsal(Record):
     args: tuple[str, ...] = ()
 
 
+class _Publish(Record):
+    redistributable: bool = True
+    platforms: tuple[str, ...] = ()
+
+
 class _Vllm(Record):
+    version: str = ""
     source: Any = "sdist"
 
 
@@ -57,6 +63,7 @@ class _Spec(Record):
     vllm: _Vllm = _Vllm()
     hardware: Annotated[Hardware, BeforeValidator(_known_keys)] = Hardware()
     rehearsal: _Rehearsal = _Rehearsal()
+    publish: _Publish = _Publish()
 
 
 class Manifest(Record):
@@ -65,6 +72,16 @@ class Manifest(Record):
     rehearsal: bool = False
     runtime_patches: tuple[str, ...] = ()
     spec: _Spec
+
+    @property
+    def release_facts(self) -> dict[str, Any]:
+        """What the evidence repeats, so that a candidate can be promoted without reading its layers."""
+        spec = self.spec
+        return {
+            "vllm_version": spec.vllm.version,
+            "top_evidence": top_level(has_accelerator=bool(spec.hardware.name), portable=spec.serve.portable),
+            "release_platforms": list(spec.publish.platforms),
+        }
 
 
 def read_manifest(client: docker.DockerClient, image: Image) -> Manifest:

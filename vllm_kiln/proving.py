@@ -37,6 +37,7 @@ from vllm_kiln.smoke.patch_states import applied_patches
 from vllm_kiln.smoke.placement import place, simulated, why_not_portable
 from vllm_kiln.smoke.run import CHECKS, OFFLINE, SmokePlan, run_smoke
 from vllm_kiln.smoke.server import last_words, printed_json
+from vllm_kiln.standing import known_records, remember_record, standing
 
 _AUDIT = ("-m", "vllm_kiln_plugin.audit")
 _AUDIT_SECONDS = 900
@@ -61,7 +62,9 @@ def prove(
     if plan:
         evidence = _with_settings(evidence, plan)
     stored = _stored_path(evidence, options)
-    if options is None or (options.reuse and not options.keep):
+    verdict = standing(known_records(image.id))
+    still_passes = verdict is not None and verdict.evidence != "none"
+    if still_passes and (options is None or (options.reuse and not options.keep)):
         with suppress(OSError, ValidationError):
             earlier = ImageEvidence.model_validate_json(stored.read_bytes())
             return earlier.model_copy(update={"image": image.reference, "reused": True})
@@ -77,6 +80,7 @@ def prove(
         evidence = _smoked(client, evidence, manifest, plan, progress)
     timings = {phase: round(seconds, 1) for phase, seconds in progress.timings.items()}
     evidence = evidence.model_copy(update={"timings": timings})
+    remember_record(evidence)
     if evidence.evidence == "none":
         stored.unlink(missing_ok=True)  # An earlier pass no longer stands.
     else:
@@ -130,6 +134,8 @@ def _unproved(image: Image, manifest: Manifest) -> ImageEvidence:
         base_digest=image.labels.get("org.opencontainers.image.base.digest", ""),
         lock=image.labels.get("io.vllm-kiln.lock", ""),
         commit=image.labels.get("org.opencontainers.image.revision", ""),
+        hotfix_of=image.labels.get("io.vllm-kiln.hotfix-of", ""),
+        **manifest.release_facts,
     )
 
 

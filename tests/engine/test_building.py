@@ -11,19 +11,11 @@ from pathlib import Path
 import pytest
 
 from support.devices import KILN, docker, run_kiln, run_python
-from support.engine import build, kiln_images
+from support.engine import READ_PATCH, build, kiln_images
 from support.mirror import PASSWORD, wheel
 from vllm_kiln.paths import cache_folder
 from vllm_kiln.site.settings import activate_site
 
-PATCH = """--- a/vllm/timeouts.py
-+++ b/vllm/timeouts.py
-@@ -1,3 +1,3 @@
- CONNECT = 1
--READ = 2
-+READ = {}
- WRITE = 3
-"""
 AWKWARD = {
     "QUOTES": "say \"hi\" 'there'",
     "DOLLAR": "$HOME ${X} `id`",
@@ -100,7 +92,7 @@ def test_changed_patch_rebuilds_only_from_its_layer_and_is_named(images):
         images.add(
             "patched",
             'extends = "fixture"\nvllm.patches = ["slow.patch"]',
-            {"slow.patch": PATCH.format(seconds)},
+            {"slow.patch": READ_PATCH.format(seconds)},
         )
         output, image = build(images, "patched", "--no-smoke")
     assert built_layers(output) == ["patches", "plugin"]

@@ -1,11 +1,13 @@
 """`patches check` on real releases, which it downloads."""
 
 import json
+import re
 
 import pytest
 
 from support.devices import CHECKOUT
 from support.stacks import _DEVICE_FOLDERS
+from support.workflows import run_github_job
 from vllm_kiln.cli.main import main
 
 
@@ -46,3 +48,8 @@ def test_targets_in_torch_and_a_vendors_package(check):
     patches = ["torch-pickler", "ascend-cuda-aliases"]
     found = check("v0_18", patches, "--package", "vllm-ascend==0.23.0")
     assert [(found[name]["status"], found[name]["in_range"]) for name in patches] == [("ok", True)] * 2
+
+
+def test_the_weekly_workflow_checks_the_newest_release():
+    output = run_github_job("patches.yml", "check", {"vars": {}}, {})
+    assert re.search(r"cpu-slot-mapping +upstream", output)

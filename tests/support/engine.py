@@ -1,28 +1,41 @@
 """Small real images: Debian and conda's Python, with a stub in vLLM's place."""
 
 import json
+import os
 import subprocess
 from contextlib import contextmanager
 
-from support.devices import docker, run_kiln
+from support.devices import CHECKOUT, docker, run_kiln
 from vllm_kiln.devices.schema import Base
 from vllm_kiln.engine.client import connect
 from vllm_kiln.engine.os_image import ensure_os_image
+from vllm_kiln.files import value_sha256
 from vllm_kiln.platforms import parse_platform
 from vllm_kiln.progress import Progress
 from vllm_kiln.site.settings import activate_site
 
-FIXTURE_OS = "vllm-kiln/fixture-os:latest"
-FIXTURE_DEVICE = """
-    base.os_image = "vllm-kiln/fixture-os:latest"
+# Another checkout may be testing on the same engine.
+_OWNER = value_sha256(str(CHECKOUT))[:8]
+_LABEL = f"io.vllm-kiln.tested-by={_OWNER}"
+FIXTURE_OS = f"vllm-kiln/fixture-os:{_OWNER}"
+FIXTURE_DEVICE = f"""
+    base.os_image = "{FIXTURE_OS}"
     base.conda = ["python 3.12.*", "packaging", "setuptools", "tini"]
-    vllm = { version = "0.32.0", local_version = "stub" }
+    vllm = {{ version = "0.32.0", local_version = "stub" }}
     python.protected = ["setuptools"]
+"""
+READ_PATCH = """--- a/vllm/timeouts.py
++++ b/vllm/timeouts.py
+@@ -1,3 +1,3 @@
+ CONNECT = 1
+-READ = 2
++READ = {}
+ WRITE = 3
 """
 
 
 def kiln_images():
-    listed = docker("images", "--filter=label=io.vllm-kiln.fixture", "--format={{.Repository}}:{{.Tag}}")
+    listed = docker("images", f"--filter=label={_LABEL}", "--format={{.Repository}}:{{.Tag}}")
     return [name for name in listed.split() if "<none>" not in name]
 
 
@@ -30,13 +43,14 @@ def kiln_images():
 def removing_own_images():
     """Make FIXTURE_OS. All that is built on it inherits its label, and is removed by that at the end."""
     debian = ensure_os_image(connect(), Base().os_image, parse_platform(None), activate_site(), Progress())
-    dockerfile = f"FROM {debian.reference}\nLABEL io.vllm-kiln.fixture=true\n"
+    dockerfile = f"FROM {debian.reference}\nLABEL {_LABEL}\n"
     subprocess.run(["docker", "build", "-q", "--tag", FIXTURE_OS, "-"], input=dockerfile.encode(), check=True)
     try:
         yield
     finally:
-        docker("rmi", *kiln_images(), check=False)
-        docker("image", "prune", "--force", "--filter=label=io.vllm-kiln.fixture", check=False)
+        if not os.environ.get("KEEP_FIXTURES"):
+            docker("rmi", *kiln_images(), check=False)
+            docker("image", "prune", "--force", f"--filter=label={_LABEL}", check=False)
 
 
 def build(images, device, *options, expect=0, **run_options):

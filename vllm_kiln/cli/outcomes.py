@@ -1,4 +1,4 @@
-"""What `build` and `smoke` share: their options, verdict, summary and report."""
+"""What the verbs that handle evidence share: options, verdict, summaries and report."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from vllm_kiln.cli.main import print_error, program_name
 from vllm_kiln.cli.terminal import duration, printable
 from vllm_kiln.errors import SmokeError, UsageError
-from vllm_kiln.evidence import LEVELS, Accelerator, ImageEvidence, Report, write_report
+from vllm_kiln.evidence import Accelerator, ImageEvidence, Report, write_report
 from vllm_kiln.proving import failure
 from vllm_kiln.smoke.options import SmokeOptions
 
@@ -23,9 +23,13 @@ _MEANINGS = {
 }
 
 
-def smoke_options(arguments: argparse.Namespace, *, reuse: bool) -> SmokeOptions:
+def check_report_path(arguments: argparse.Namespace) -> None:
     if arguments.report and arguments.report.is_dir():
         raise UsageError(f"--report {arguments.report} is a folder.", "Give the name of a file.")
+
+
+def smoke_options(arguments: argparse.Namespace, *, reuse: bool) -> SmokeOptions:
+    check_report_path(arguments)
     return SmokeOptions(
         arguments.model, arguments.timeout, arguments.keep, arguments.vllm_arguments, reuse, arguments.cards
     )
@@ -35,7 +39,7 @@ def conclude(evidence: ImageEvidence, arguments: argparse.Namespace, timings: Ma
     """Print the summary and any failure, and return the exit code."""
     print(_summary(evidence, arguments, timings), flush=True)
     error = failure(evidence)
-    if not error and arguments.require and LEVELS.index(evidence.evidence) < LEVELS.index(arguments.require):
+    if not error and arguments.require and not evidence.reaches(arguments.require):
         error = SmokeError(
             f"{evidence.image} reached `{evidence.evidence}` evidence, but `{arguments.require}` is required.",
             evidence.limited_by
@@ -47,6 +51,23 @@ def conclude(evidence: ImageEvidence, arguments: argparse.Namespace, timings: Ma
 def save_report(arguments: argparse.Namespace, images: list[ImageEvidence]) -> None:
     if arguments.report:
         write_report(arguments.report, Report(images=images))
+
+
+def published_summary(title: str, evidence: ImageEvidence, more: Mapping[str, str]) -> str:
+    rows = {
+        "Image": f"{evidence.repository}@{evidence.digest}" if evidence.digest else evidence.image,
+        "Tags": ", ".join(evidence.tags),
+        "Evidence": f"{evidence.evidence}: {_MEANINGS[evidence.evidence]}",
+        "Accepted": f"by a flag, in place of `{evidence.top_evidence}`" if evidence.accepted else "",
+        "Card": _card(evidence.accelerator) if evidence.accelerator else "",
+        "Tested": f"{evidence.time:%Y-%m-%d %H:%M} UTC" + f", with {evidence.model}" * bool(evidence.dtype),
+    }
+    return _block(f"{evidence.device} for {evidence.platform}: {title}", {**rows, **more})
+
+
+def _block(title: str, rows: Mapping[str, str]) -> str:
+    lines = [f"  {name:<9} {' '.join(printable(value).split())}" for name, value in rows.items() if value]
+    return "\n".join(["", printable(title), *lines])
 
 
 def _summary(evidence: ImageEvidence, arguments: argparse.Namespace, timings: Mapping[str, float]) -> str:
@@ -68,10 +89,7 @@ def _summary(evidence: ImageEvidence, arguments: argparse.Namespace, timings: Ma
         or "nothing to do",
         "Serve it": _serve_command(evidence, arguments) if evidence.evidence != "none" else "",
     }
-    lines = [f"  {name:<9} {' '.join(printable(value).split())}" for name, value in rows.items() if value]
-    return "\n".join(
-        ["", evidence.device + " (rehearsal: not the vendor's stack)" * evidence.rehearsal, *lines]
-    )
+    return _block(evidence.device + " (rehearsal: not the vendor's stack)" * evidence.rehearsal, rows)
 
 
 def _card(card: Accelerator) -> str:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from vllm_kiln import __version__
+from vllm_kiln.cli import publishing_options as publishing
 from vllm_kiln.cli.patches_options import patches_options
 from vllm_kiln.cli.serve_options import card_numbers, doctor_options, serve_options
 from vllm_kiln.errors import UsageError, suggestion
@@ -88,6 +89,22 @@ def _build(verb: _Parser) -> None:
     verb.add_argument("--no-cache", action="store_true", help="build every layer and run every check again")
     verb.add_argument("--no-smoke", action="store_true", help="stop after the audit, at `static` evidence")
     verb.add_argument("--dry-run", action="store_true", help="say what would be built, and change nothing")
+    verb.add_argument(
+        "--from",
+        dest="release",
+        metavar="REF",
+        help="a hotfix: add only new patches and packages to this release",
+    )
+    verb.add_argument("--push", metavar="REPO", help="publish each image that passes")
+    publishing.push_options(verb)
+    buildx = verb.add_argument_group(
+        "buildx", "With any of these, all layers are built in one run of buildx."
+    )
+    buildx.add_argument("--builder", metavar="NAME", default="", help="a builder, which may be remote")
+    buildx.add_argument(
+        "--cache-from", metavar="CACHE", action="append", default=[], help="as buildx takes it"
+    )
+    buildx.add_argument("--cache-to", metavar="CACHE", action="append", default=[], help="as buildx takes it")
     _smoke_options(verb)
 
 
@@ -116,6 +133,9 @@ def _lock(verb: _Parser) -> None:
 def _smoke(verb: _Parser) -> None:
     """Audit and smoke-test an image, which carries its own spec"""
     verb.add_argument("--image", metavar="REF", required=True, help="the image to test")
+    verb.add_argument("--attach", action="store_true", help="upload the evidence to the image's registry")
+    publishing.sign_options(verb)
+    publishing.login_options(verb)
     _smoke_options(verb)
 
 
@@ -187,4 +207,9 @@ _VERBS = {
     "serve": _serve,
     "doctor": doctor_options,
     "patches": patches_options,
+    "publish": publishing.publish_options,
+    "promote": publishing.promote_options,
+    "verify": publishing.verify_options,
+    "export": publishing.export_options,
+    "matrix": publishing.matrix_options,
 }

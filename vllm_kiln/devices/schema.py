@@ -34,6 +34,8 @@ from vllm_kiln.devices.values import (
     VersionText,
     matching,
 )
+from vllm_kiln.errors import UsageError
+from vllm_kiln.platforms import PLATFORMS, parse_platform
 
 
 @dataclass(frozen=True)
@@ -188,6 +190,25 @@ class Smoke(Table):
     logs: list[ImagePath] = []
 
 
+def _platform(text: str) -> str:
+    try:
+        return str(parse_platform(text or "nothing"))
+    except UsageError:
+        raise ValueError(f"must be {' or '.join(map(str, PLATFORMS))}.") from None
+
+
+class Publish(Table):
+    redistributable: bool = True
+    platforms: list[Annotated[str, AfterValidator(_platform)]] = []
+
+
+class Ci(Table):
+    """Runner labels. In each, `{arch}` is amd64 or arm64."""
+
+    runner: list[Line] = []
+    card_runner: list[Line] = []
+
+
 def _path_left_alone(variables: dict[str, str]) -> dict[str, str]:
     if "PATH" in variables:
         raise ValueError(
@@ -211,3 +232,5 @@ class Spec(Table):
     env: Annotated[Variables, AfterValidator(_path_left_alone)] = {}
     serve: Serve = Serve()
     smoke: Smoke = Smoke()
+    publish: Publish = Publish()
+    ci: Ci = Ci()

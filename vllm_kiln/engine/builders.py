@@ -8,7 +8,7 @@ import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import IO, Protocol
+from typing import IO, Any, Protocol
 
 import docker
 
@@ -83,9 +83,12 @@ class ClassicBuilder:
     def build(self, job: BuildJob, log: StepLog) -> bool:
         made: list[str] = []
         succeeded = False
+        api: Any = self.client.api
+        # The SDK would ask every credential helper, and fail on a broken one. These builds pull nothing.
+        api._set_auth_headers = lambda headers: None
         try:
             # Its cache stays off: layers are reused by their tags, and no two builds then share a leftover.
-            for event in self.client.api.build(
+            for event in api.build(
                 fileobj=job.context,
                 custom_context=True,
                 tag=job.tag,
@@ -126,7 +129,7 @@ def choose_builder(client: docker.DockerClient, wanted: str) -> Builder:
 
 
 def _buildkit_commands() -> Iterator[tuple[str, ...]]:
-    for program in _on_path("docker"):
+    for program in programs_on_path("docker"):
         exit_code, version = run_captured([program, "--version"])
         if exit_code or not version.startswith("Docker"):
             continue
@@ -135,7 +138,7 @@ def _buildkit_commands() -> Iterator[tuple[str, ...]]:
             yield program, "build"
 
 
-def _on_path(name: str) -> list[str]:
+def programs_on_path(name: str) -> list[str]:
     candidates = (os.path.join(folder, name) for folder in os.get_exec_path())
     return list(
         dict.fromkeys(path for path in candidates if os.path.isfile(path) and os.access(path, os.X_OK))

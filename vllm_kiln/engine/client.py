@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from datetime import datetime, timezone
 
 import docker
 import requests
@@ -12,6 +13,7 @@ from vllm_kiln.errors import BuildError, KilnError, UnavailableError
 
 ENGINE_ERRORS = (DockerException, requests.RequestException)
 _SLOWEST_CALL_SECONDS = 1800
+_UNKNOWN_TIME = datetime.fromtimestamp(0, timezone.utc)
 DISK_REMEDY = (
     "Free disk space. `docker image prune --all --filter label=io.vllm-kiln.layer` removes unused kiln images, "
     "`docker builder prune` BuildKit's cache, and KILN_CACHE_DIR moves the downloads."
@@ -26,6 +28,7 @@ class Image:
     platform: str
     labels: dict[str, str]
     repo_digests: tuple[str, ...]
+    created: datetime = _UNKNOWN_TIME
 
 
 def connect() -> docker.DockerClient:
@@ -64,6 +67,7 @@ def find_image(client: docker.DockerClient, reference: str) -> Image | None:
         platform=f"{found['Os']}/{found['Architecture']}",
         labels=(found.get("Config") or {}).get("Labels") or {},
         repo_digests=tuple(found.get("RepoDigests") or ()),
+        created=datetime.fromisoformat(f"{(found.get('Created') or '1970-01-01T00:00:00')[:19]}+00:00"),
     )
 
 

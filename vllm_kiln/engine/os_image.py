@@ -11,12 +11,13 @@ from pathlib import Path
 import docker
 from filelock import FileLock
 
+from vllm_kiln.downloads.debian_packages import unpack_debian_packages
 from vllm_kiln.engine.client import Image, find_image
 from vllm_kiln.engine.pulling import local_image, pull_image
 from vllm_kiln.errors import UnavailableError, last_lines
 from vllm_kiln.paths import cache_folder
 from vllm_kiln.platforms import Platform
-from vllm_kiln.processes import run_captured, run_streaming
+from vllm_kiln.processes import run_streaming
 from vllm_kiln.progress import Progress, StepLog
 from vllm_kiln.site.settings import Site
 
@@ -107,21 +108,7 @@ def _mmdebstrap_root(suite: str) -> Path:
         raise UnavailableError(
             "Making an OS image needs mmdebstrap, or apt and perl to fetch it.", _remedy(suite)
         )
-    with tempfile.TemporaryDirectory(dir=cache_folder("scratch")) as name:
-        folder = Path(name)
-        (folder / "lists/partial").mkdir(parents=True)
-        apt = ["apt-get", "-q", "-o", f"Dir::State::lists={folder}/lists", "-o", f"Dir::Cache={folder}"]
-        run_captured([*apt, "update"])  # One dead source among the host's fails this, harmlessly.
-        exit_code, output = run_captured([*apt, "download", *lacking], folder=folder)
-        for package in folder.glob("*.deb"):
-            exit_code = (
-                exit_code or run_captured(["dpkg-deb", "--extract", str(package), f"{folder}/root"])[0]
-            )
-        if exit_code:
-            raise UnavailableError(
-                f"apt could not fetch mmdebstrap:\n{last_lines(output, 6)}", _remedy(suite)
-            )
-        (folder / "root").replace(root)
+    unpack_debian_packages(lacking, root, _remedy(suite))
     return root
 
 

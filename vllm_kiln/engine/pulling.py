@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 import docker
 from docker.errors import APIError, DockerException
 
@@ -16,17 +18,25 @@ def local_image(client: docker.DockerClient, reference: str, site: Site) -> Imag
 
 
 def pull_image(
-    client: docker.DockerClient, reference: str, platform: str, site: Site, progress: Progress
+    client: docker.DockerClient,
+    reference: str,
+    platform: str,
+    site: Site,
+    progress: Progress,
+    login: Mapping[str, str] | None = None,
 ) -> Image:
     source = site.pull_reference(reference)
     if not site.may_pull:
         raise UnavailableError(
             f"{source} is not on this engine, and KILN_PULL=never.", "Load or pull it yourself."
         )
+    own_login = dict(login) if login and source == reference else None  # A mirror has another.
     with progress.step(f"Pull {source}", "base"):
         try:
             # A pull that fails midway raises nothing: the fault is one of its events.
-            for event in client.api.pull(source, platform=platform, stream=True, decode=True):
+            for event in client.api.pull(
+                source, platform=platform, stream=True, decode=True, auth_config=own_login
+            ):
                 if "error" in event:
                     raise DockerException(event["error"])
                 progress.activity(" ".join(str(event.get(part, "")) for part in ("id", "status", "progress")))

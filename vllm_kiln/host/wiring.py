@@ -61,9 +61,7 @@ def parallel_arguments(cards: Sequence[int], arguments: Sequence[str]) -> list[s
 
 def wire(hardware: Hardware, cards: Sequence[int], machine: Machine, user: str, workers: int = 1) -> Wiring:
     nodes = resolved(node_entries(hardware, cards), machine)
-    # A driver that is shown only some cards counts those from 0. One that sees all keeps the host's numbers.
-    sees_all = hardware.privileged or not (hardware.card_nodes or hardware.gpus)
-    visible = ",".join(map(str, cards if sees_all else range(len(cards))))
+    visible = ",".join(map(str, cards if sees_all_cards(hardware) else range(len(cards))))
     groups = [machine.group_id(name) for name in hardware.groups]
     groups += [str(s.st_gid) for _, s in restricted_nodes(nodes, machine, user) if group_may_use(s)]
     shared_memory = hardware.shared_memory or (_SHARED_MEMORY if cards or workers > 1 else "")
@@ -79,6 +77,21 @@ def wire(hardware: Hardware, cards: Sequence[int], machine: Machine, user: str, 
         privileged=hardware.privileged,
         locks_memory=hardware.locks_memory,
     )
+
+
+def sees_all_cards(hardware: Hardware) -> bool:
+    """A driver that is shown only some cards counts those from 0. One that sees all keeps the host's numbers."""
+    return hardware.privileged or not (hardware.card_nodes or hardware.gpus)
+
+
+def fixed_flags(hardware: Hardware) -> list[str]:
+    """The flags of `docker run` that are the same on any host."""
+    memory = "--ipc=host" if hardware.host_ipc else f"--shm-size={hardware.shared_memory or _SHARED_MEMORY}"
+    return [
+        memory,
+        *["--privileged"] * hardware.privileged,
+        *["--ulimit=memlock=-1:-1"] * hardware.locks_memory,
+    ]
 
 
 def node_entries(hardware: Hardware, cards: Sequence[int]) -> list[str]:

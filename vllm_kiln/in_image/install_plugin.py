@@ -45,7 +45,9 @@ def make_account(user: str) -> None:
 if __name__ == "__main__":
     install_plugin(Path(__file__).with_name("vllm_kiln_plugin.whl"))
     make_account(sys.argv[1])
-    shutil.copyfile(Path(__file__).with_name("device.json"), "/opt/kiln/device.json")
+    for record in map(Path(__file__).with_name, ("device.json", "lock.json")):
+        if record.exists():  # A rendered context has no lock while the device's is stale.
+            shutil.copyfile(record, f"/opt/kiln/{record.name}")
     sys.exit(
         subprocess.call([sys.executable, "-B", "-m", "vllm_kiln_plugin.runtime", "install", *sys.argv[2:]])
     )

@@ -56,6 +56,10 @@ def _environment() -> jinja2.Environment:
     return environment
 
 
+def render_template(name: str, values: Mapping[str, object]) -> str:
+    return _environment().get_template(name).render(values)
+
+
 def render_dockerfile(values: Mapping[str, object], user_template: str) -> str:
     skeleton = _environment().get_template("Dockerfile.j2")
     if not user_template:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from vllm_kiln.locking.lock_file import Lock, LockedFile, step_layer
@@ -44,6 +44,14 @@ def download_layout(lock: Lock) -> dict[str, Download]:
         if not (file and file.file.endswith(".whl")):
             layout.update({f"{layer}/build-packages/{tool.file}": Download(tool) for tool in lock.vllm_build})
     return layout
+
+
+def package_layout(layer: str, files: Sequence[LockedFile], lock: Lock) -> dict[str, Download]:
+    return {
+        f"{layer}/uv": Download(lock.python_installer, is_program=True),
+        f"{layer}/installed.json": _installed({file.name: file.version for file in files}),
+        **{f"{layer}/packages/{file.file}": Download(file) for file in files},
+    }
 
 
 def _installed(packages: Mapping[str, str]) -> Download:

@@ -17,9 +17,11 @@ from vllm_kiln.locking.lock_file import step_layer
 from vllm_kiln.platforms import Platform
 from vllm_kiln.rendering.base_environment import RUN_BASE_PYTHON, base_environment_script
 from vllm_kiln.rendering.context import Content
-from vllm_kiln.rendering.dockerfile import render_dockerfile, split_sections
+from vllm_kiln.rendering.dockerfile import render_dockerfile, render_template, split_sections
 from vllm_kiln.rendering.plugin_wheel import plugin_wheel
 
+PLUGIN_WHEEL = "vllm_kiln_plugin.whl"
+_INSTALLING = ("compile_bytecode.py", "installing.py", "stage_changes.py")
 _PLUGIN_PACKAGE = paths.PLUGIN / "vllm_kiln_plugin"
 
 
@@ -33,6 +35,7 @@ class Layer:
     files: Mapping[str, Content]
     needs_network: bool
     """Only system packages and the user's own instructions may; the rest install what was downloaded beforehand."""
+    is_last: bool = False
 
 
 @dataclass(frozen=True)
@@ -57,11 +60,41 @@ def plan_image(device: Device, platform: Platform) -> Plan:
             mounting[name],
             _under(name, files.get(name, {})),
             name in online or bool(device.spec.template),
+            is_last=name == "plugin",
         )
         for name, text in split_sections(plain).items()
         if name != "downloads"
     )
     return Plan(device, platform, plain, tuple(layers))
+
+
+def plan_hotfix(plan: Plan, document: Mapping[str, Any], *, adds_packages: bool) -> Plan:
+    """The layers that go on top of a release, which will then describe itself by `document`."""
+    device = plan.device
+    values = {
+        "adds_packages": adds_packages,
+        "runtime_patches": _runtime_install_arguments(device),
+        "user": device.spec.serve.user,
+    }
+    plain, with_mounts = (
+        render_template("Hotfix.j2", {**values, "mounts": mounts}) for mounts in (False, True)
+    )
+    files = {
+        "hotfix-packages": _scripts(*_INSTALLING, "install_hotfix_packages.py"),
+        "hotfix": {
+            **_scripts("install_hotfix.py"),
+            **_source_patch_files(device),
+            **_runtime_patch_files(device),
+            "device.json": _json(document),
+        },
+    }
+    layers = (
+        Layer(
+            name, text, split_sections(with_mounts)[name], _under(name, files[name]), False, name == "hotfix"
+        )
+        for name, text in split_sections(plain).items()
+    )
+    return Plan(device, plan.platform, plain, tuple(layers))
 
 
 def _under(folder: str, files: Mapping[str, Content]) -> dict[str, Content]:
@@ -140,9 +173,9 @@ def _scripts(*names: str) -> dict[str, Content]:
     return {name: paths.IN_IMAGE_SCRIPTS / name for name in names}
 
 
-def _layer_files(device: Device) -> dict[str, dict[str, Content]]:
-    installing = _scripts("compile_bytecode.py", "installing.py", "stage_changes.py")
-    manifest = {
+def device_document(device: Device) -> dict[str, Any]:
+    """What an image says about itself."""
+    return {
         "format": 1,
         "device": device.name,
         "rehearsal": device.rehearsal,
@@ -150,6 +183,10 @@ def _layer_files(device: Device) -> dict[str, dict[str, Content]]:
         "runtime_patches": list(map(patch_id, runtime_patches(device))),
         "spec": _without_local_paths(device.spec),
     }
+
+
+def _layer_files(device: Device) -> dict[str, dict[str, Content]]:
+    installing = _scripts(*_INSTALLING)
     return {
         "base": _base_layer_files(device.spec.base),
         "system": _scripts("install_system.py", "stage_changes.py", "stage_everything.py"),
@@ -162,11 +199,15 @@ def _layer_files(device: Device) -> dict[str, dict[str, Content]]:
         "patches": _patch_layer_files(device),
         "plugin": {
             **_scripts("install_plugin.py"),
-            **{f"runtime/{Path(e).name}": Path(e) for e in runtime_patches(device) if Path(e).is_absolute()},
-            "device.json": _json(manifest),
-            "vllm_kiln_plugin.whl": plugin_wheel(),
+            **_runtime_patch_files(device),
+            "device.json": _json(device_document(device)),
+            PLUGIN_WHEEL: plugin_wheel(),
         },
     }
+
+
+def _runtime_patch_files(device: Device) -> dict[str, Content]:
+    return {f"runtime/{Path(e).name}": Path(e) for e in runtime_patches(device) if Path(e).is_absolute()}
 
 
 def _base_layer_files(base: Base) -> dict[str, Content]:
@@ -194,6 +235,11 @@ def _patch_layer_files(device: Device) -> dict[str, Content]:
     """Only the applier goes here, so that an edit elsewhere in the plugin leaves this layer alone."""
     files = _under("vllm_kiln_plugin/source_patches", source_files(_PLUGIN_PACKAGE / "source_patches"))
     files["vllm_kiln_plugin/__init__.py"] = b""
+    return files | _source_patch_files(device)
+
+
+def _source_patch_files(device: Device) -> dict[str, Content]:
+    files: dict[str, Content] = {}
     patches = []
     for entry in source_patches(device):
         diffs = _under("diffs", {path.name: path for path in patch_files(entry)})
@@ -208,7 +254,7 @@ def _patch_layer_files(device: Device) -> dict[str, Content]:
 
 
 def _without_local_paths(spec: Spec) -> dict[str, Any]:
-    document = spec.model_dump(mode="json")
+    document = spec.model_dump(mode="json", exclude={"ci"})
     if Path(spec.base.image).is_file():
         document["base"]["image"] = Path(spec.base.image).name
     document["template"] = Path(spec.template).name

@@ -9,6 +9,7 @@ from vllm_kiln import paths
 from vllm_kiln.errors import UsageError
 from vllm_kiln.files import source_files
 from vllm_kiln.locking.device_locks import LockState, local_files
+from vllm_kiln.locking.lock_file import lock_text
 from vllm_kiln.rendering.context import Content, write_folder
 from vllm_kiln.rendering.plan import Plan
 
@@ -32,6 +33,7 @@ def standalone_context(plan: Plan, state: LockState) -> dict[str, Content]:
     return {
         "Dockerfile": plan.dockerfile.encode(),
         **({} if state.inputs.adds_nothing else downloading),
+        **({"plugin/lock.json": lock_text(state.lock).encode()} if state.lock and state.is_fresh else {}),
         **{name: content for layer in plan.layers for name, content in layer.files.items()},
     }
 

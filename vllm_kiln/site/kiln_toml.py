@@ -19,6 +19,7 @@ _KEYS = {
     "proxy": ("proxy", False),
     "no_proxy": ("no_proxy", False),
     "build_network": ("build_network", False),
+    "insecure_registries": ("insecure_registries", True),
     "mirrors.python": ("python_index", False),
     "mirrors.extra_python": ("extra_python_indexes", True),
     "mirrors.conda": ("conda_channel", False),

@@ -38,6 +38,7 @@ class Site:
     proxy: str = ""
     no_proxy: str = ""
     registries: Mapping[str, str] = field(default_factory=dict)
+    insecure_registries: tuple[str, ...] = ()
     build_network: str = "default"
     may_pull: bool = True
 
@@ -90,7 +91,7 @@ def activate_site() -> Site:
     redaction.remember_environment_secrets()
     site = load_site(os.environ, Path.cwd())
     if site.ca_bundles:
-        os.environ.update(dict.fromkeys(_CA_VARIABLES, str(_combined_bundle(site.ca_bundles))))
+        os.environ.update(dict.fromkeys(_CA_VARIABLES, str(combined_bundle(site.ca_bundles))))
     if site.proxy:
         os.environ.update(dict.fromkeys(_PROXY_VARIABLES, site.proxy))
     if site.no_proxy:
@@ -100,7 +101,7 @@ def activate_site() -> Site:
     return site
 
 
-def _combined_bundle(bundles: tuple[str, ...]) -> Path:
+def combined_bundle(bundles: tuple[str, ...]) -> Path:
     """A private CA adds to the public ones: only some hosts are behind it."""
     texts = []
     for bundle in bundles:

@@ -1,0 +1,90 @@
+# One device's way to a release, so that it never waits for another's card. Its jobs share only the registry.
+name: Device
+
+on:
+  workflow_call:
+    inputs:
+      entry:
+        description: One entry of `build.py matrix`
+        type: string
+        required: true
+    secrets:
+      KILN_PASSWORD:
+        required: true
+      COSIGN_PRIVATE_KEY:
+        required: false
+      COSIGN_PASSWORD:
+        required: false
+
+env:
+  KILN_REPO: ${{ vars.KILN_REPO }}
+  KILN_USERNAME: ${{ vars.KILN_USERNAME }}
+  KILN_IMAGES: ${{ vars.KILN_IMAGES }}
+  KILN_SIGN: ${{ vars.KILN_SIGN }}
+
+jobs:
+  build:
+    strategy:
+      fail-fast: false
+      matrix:
+        include: ${{ fromJSON(inputs.entry).builds }}
+    runs-on: ${{ matrix.runner }}
+    steps:
+      - uses: actions/checkout@v4
+        with:
+          persist-credentials: false
+      - if: env.KILN_SIGN != ''
+        uses: sigstore/cosign-installer@v4.0.0
+      - env:
+          DEVICE: ${{ fromJSON(inputs.entry).device }}
+          PLATFORM: ${{ matrix.platform }}
+          REDISTRIBUTE: ${{ vars.KILN_ALLOW_REDISTRIBUTION }}
+          KILN_PASSWORD: ${{ secrets.KILN_PASSWORD }}
+          COSIGN_PRIVATE_KEY: ${{ secrets.COSIGN_PRIVATE_KEY }}
+          COSIGN_PASSWORD: ${{ secrets.COSIGN_PASSWORD }}
+        run: |
+          [ "$REDISTRIBUTE" = true ] || REDISTRIBUTE=
+          .ci/kiln build --device "$DEVICE" --platform "$PLATFORM" --push "$KILN_REPO" --candidate \
+            ${KILN_IMAGES:+--images "$KILN_IMAGES"} ${REDISTRIBUTE:+--allow-redistribution}
+
+  card:
+    needs: build
+    if: fromJSON(inputs.entry).level == 'device'
+    strategy:
+      fail-fast: false
+      matrix:
+        include: ${{ fromJSON(inputs.entry).builds }}
+    runs-on: ${{ matrix.card_runner }}
+    steps:
+      - uses: actions/checkout@v4
+        with:
+          persist-credentials: false
+      - if: env.KILN_SIGN != ''
+        uses: sigstore/cosign-installer@v4.0.0
+      - env:
+          CANDIDATE: ${{ matrix.candidate }}
+          KILN_PASSWORD: ${{ secrets.KILN_PASSWORD }}
+          COSIGN_PRIVATE_KEY: ${{ secrets.COSIGN_PRIVATE_KEY }}
+          COSIGN_PASSWORD: ${{ secrets.COSIGN_PASSWORD }}
+        run: .ci/kiln smoke --image "$KILN_REPO:$CANDIDATE" --require device --attach
+
+  promote:
+    needs: [build, card]
+    if: ${{ !cancelled() && needs.build.result == 'success' && needs.card.result != 'failure' }}
+    runs-on: ${{ fromJSON(inputs.entry).runner }}
+    # Two jobs at once could both take the same revision.
+    concurrency: promote-${{ fromJSON(inputs.entry).device }}
+    steps:
+      - uses: actions/checkout@v4
+        with:
+          persist-credentials: false
+      - if: env.KILN_SIGN != ''
+        uses: sigstore/cosign-installer@v4.0.0
+      - env:
+          CANDIDATES: ${{ fromJSON(inputs.entry).candidates }}
+          KILN_PASSWORD: ${{ secrets.KILN_PASSWORD }}
+          COSIGN_PRIVATE_KEY: ${{ secrets.COSIGN_PRIVATE_KEY }}
+          COSIGN_PASSWORD: ${{ secrets.COSIGN_PASSWORD }}
+        run: |
+          for tag in $CANDIDATES; do set -- "$@" "$KILN_REPO:$tag"; done
+          .ci/kiln promote "$@" --forward-only

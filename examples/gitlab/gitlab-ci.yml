@@ -1,0 +1,58 @@
+# Copy this to .gitlab-ci.yml. docs/ci.md lists the variables.
+include:
+  - local: examples/gitlab/runners.yml
+
+variables:
+  KILN_REPO: $CI_REGISTRY_IMAGE
+  KILN_DEVICES: cpu
+
+stages: [test, select, images]
+
+tests:
+  extends: .kiln
+  stage: test
+  timeout: 90m
+  rules:
+    - if: $CI_PIPELINE_SOURCE == "merge_request_event"
+  script:
+    - .ci/run
+
+patches:
+  extends: .kiln
+  stage: test
+  rules:
+    - if: $CI_PIPELINE_SOURCE == "schedule"
+  script:
+    - |
+      status=0
+      for device in $(echo "$KILN_DEVICES" | tr , ' '); do
+        python3 build.py patches check --device "$device" --vllm latest ${KILN_IMAGES:+--images "$KILN_IMAGES"} || status=$?
+      done
+      exit "$status"
+
+.on-main:
+  rules:
+    - if: $CI_COMMIT_BRANCH == $CI_DEFAULT_BRANCH && $CI_PIPELINE_SOURCE != "schedule"
+
+select:
+  extends: [.kiln, .on-main]
+  stage: select
+  variables:
+    GIT_DEPTH: "0"
+  script:
+    - git cat-file -e "$CI_COMMIT_BEFORE_SHA^{commit}" 2>/dev/null || CI_COMMIT_BEFORE_SHA=0
+    - >
+      python3 build.py matrix --format gitlab --device "$KILN_DEVICES" --since "$CI_COMMIT_BEFORE_SHA"
+      ${KILN_IMAGES:+--images "$KILN_IMAGES"} > images.yml
+  artifacts:
+    paths: [images.yml]
+
+images:
+  extends: .on-main
+  stage: images
+  trigger:
+    strategy: depend
+    include:
+      - artifact: images.yml
+        job: select
+      - local: examples/gitlab/runners.yml

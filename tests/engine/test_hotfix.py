@@ -1,0 +1,70 @@
+import json
+
+import pytest
+
+from support.devices import DeviceFolder, docker, run_kiln, run_python
+from support.engine import FIXTURE_DEVICE, READ_PATCH, build
+from support.mirror import wheel
+from support.registry import releases_of
+
+PUSH = ("--no-smoke", "--accept-evidence=static", "--push")
+PULLS = {"KILN_PULL": "missing"}  # From the registry on loopback, the only one that these builds name.
+
+
+def layers(image):
+    return json.loads(docker("inspect", "--format={{json .RootFS.Layers}}", image))
+
+
+@pytest.fixture
+def friday(tmp_path):
+    """The same device in a fresh clone, whose OS image nobody has."""
+    folder = DeviceFolder(tmp_path / "clone")
+
+    def edit(more, files=None):
+        device = FIXTURE_DEVICE.replace("fixture-os", "absent-os").replace('"stub" }', f'"stub"{more[0]} }}')
+        folder.add("fixture", f"{device}    {more[1]}\n", files)
+        return folder
+
+    return edit
+
+
+@pytest.mark.parametrize("engine", ["buildkit", "classic"])
+def test_only_the_patch_and_the_wheel_go_on_top_as_the_next_revision(
+    images, friday, repo, relay, tmp_path, engine
+):
+    name = relay.via(repo)
+    _, first = build(images, "fixture", *PUSH, name)
+    file, content = wheel("team-parser", "1.0")
+    clone = friday(
+        (', patches = ["slow.patch"]', f'python.packages = ["./{file}"]'),
+        {"slow.patch": READ_PATCH.format(60), file: content},
+    )
+    relay.requests.clear()
+    options = ("--from", f"{name}:fixture-latest", f"--engine={engine}", *PUSH, name)
+    output, fixed = build(clone, "fixture", *options, env=PULLS)
+    assert sum(size for _, _, size in relay.requests) < 2e6
+    assert "The hotfix installs team-parser 1.0." in output
+    assert layers(fixed["id"])[: len(layers(first["id"]))] == layers(first["id"])
+    assert (
+        run_python(fixed["id"], "import os, team_parser, vllm.timeouts as t; print(t.READ, os.getuid())")
+        == "60 10001"
+    )
+    assert (fixed["hotfix_of"], fixed["tags"][0]) == (first["id"], "fixture-0.32.0-r2")
+    assert releases_of(repo)["fixture-0.32.0-r1"] == first["digest"]
+    run_kiln("verify", f"{name}:fixture-latest")
+
+
+def test_a_hotfix_of_a_hotfix_replaces_its_patch(images, friday, first_build):
+    release = first_build[1]["image"]
+    for seconds in (30, 45):
+        clone = friday((', patches = ["slow.patch"]', ""), {"slow.patch": READ_PATCH.format(seconds)})
+        release = build(clone, "fixture", "--from", release, "--no-smoke")[1]["image"]
+    assert run_python(release, "from vllm.timeouts import READ; print(READ)") == "45"
+    output, _ = build(friday(("", 'env.TZ = "UTC"')), "fixture", "--from", release, "--no-smoke", expect=4)
+    assert "env.TZ, the patch slow, which it lacks" in output
+
+
+def test_another_devices_release_is_refused(images, first_build):
+    images.add("sibling", 'extends = "fixture"')
+    output, _ = build(images, "sibling", "--from", first_build[1]["image"], "--no-smoke", expect=2)
+    assert "is fixture for linux/" in output

@@ -1,0 +1,76 @@
+"""`promote` and `verify` against the real registry. They need no engine, and here they have none."""
+
+import json
+import uuid
+from dataclasses import dataclass
+
+import pytest
+
+from support.records import record
+from vllm_kiln.publishing.published import SBOM, SBOM_IMAGE_ID, attach_evidence
+from vllm_kiln.registry.attachments import attach
+from vllm_kiln.registry.logins import Login
+from vllm_kiln.registry.references import parse_repository
+from vllm_kiln.registry.repository import DOCKER_MANIFEST, OciManifest, Repository, descriptor_of
+from vllm_kiln.registry.transport import Transport
+from vllm_kiln.site.settings import Site
+
+
+@pytest.fixture(autouse=True)
+def _no_engine(apart_from_this_machine):
+    pass
+
+
+@dataclass
+class Candidate:
+    repository: Repository
+    manifest: OciManifest
+    fields: dict
+
+    def __str__(self):
+        return f"{self.repository.name}@{self.digest}"
+
+    @property
+    def digest(self):
+        return self.manifest.digest
+
+    def prove(self, level, **fields):
+        evidence = record(level, id=self.manifest.config_digest, **{**self.fields, **fields})
+        return attach_evidence(self.repository, self.manifest, evidence)
+
+    def add_sbom(self, image_id=""):
+        properties = [{"name": SBOM_IMAGE_ID, "value": image_id or self.manifest.config_digest}]
+        content = json.dumps({"metadata": {"component": {"properties": properties}}}).encode()
+        attach(self.repository, self.manifest, SBOM, content, record("static").time)
+
+
+@pytest.fixture
+def candidate(repo):
+    def make(level="device", *, name=repo, login=(), labels=None, has_sbom=True, **fields):
+        reference = parse_repository(name)
+        repository = Repository(reference, Transport(reference.registry, Login(*login), Site()))
+        labels = {"io.vllm-kiln.device": fields.get("device", "card"), **(labels or {})}
+        architecture, layer = fields.get("platform", "linux/amd64").split("/")[1], uuid.uuid4().bytes
+        config = {
+            "os": "linux",
+            "architecture": architecture,
+            "config": {"Labels": labels},
+            "comment": layer.hex(),
+        }
+        config = json.dumps(config).encode()
+        for blob in (config, layer):
+            repository.put_blob(blob)
+        manifest = OciManifest.of(
+            DOCKER_MANIFEST,
+            config=descriptor_of("application/vnd.docker.container.image.v1+json", config),
+            layers=[descriptor_of("application/vnd.docker.image.rootfs.diff.tar.gzip", layer)],
+        )
+        repository.put(manifest)
+        made = Candidate(repository, manifest, fields)
+        if has_sbom:
+            made.add_sbom()
+        if level:
+            made.prove(level)
+        return made
+
+    return make

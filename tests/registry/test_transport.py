@@ -1,0 +1,131 @@
+import io
+import json
+from urllib.parse import parse_qs, urlsplit
+
+import pytest
+
+from support.registry import BASIC, LOGIN, PASSWORD, USER, error_answer, releases_of, run
+from vllm_kiln.registry import trust
+from vllm_kiln.registry.repository import OCI_INDEX, digest_of
+
+
+@pytest.fixture
+def guarded(candidate, secure_registry):
+    return candidate(name=secure_registry.new_repository(), login=(USER, PASSWORD))
+
+
+@pytest.fixture
+def docker_config(tmp_path, monkeypatch):
+    monkeypatch.setenv("DOCKER_CONFIG", str(tmp_path))
+    return lambda **config: (tmp_path / "config.json").write_text(json.dumps(config))
+
+
+def test_password_on_standard_input(kiln, guarded, monkeypatch):
+    for typed, code in ((f"{PASSWORD}\r\n", 0), ("not-the-password", 6), ("", 2)):
+        monkeypatch.setattr("sys.stdin", io.StringIO(typed))
+        outcome = kiln("promote", guarded, *LOGIN)
+        assert outcome.code == code
+        assert ("UNAUTHORIZED" in outcome.err and "docker login" in outcome.err) == (code == 6)
+        assert PASSWORD not in outcome.out + outcome.err
+
+
+def test_dockers_logins_and_helpers(kiln, guarded, secure_registry, docker_config, tmp_path, monkeypatch):
+    helper = tmp_path / "docker-credential-team"
+    helper.write_text(f"#!/bin/sh\necho '{json.dumps({'Username': USER, 'Secret': PASSWORD})}'\n")
+    helper.chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
+    host, broken = secure_registry.host, {"other.invalid": "absent"}
+    docker_config(auths={host: {"auth": BASIC}}, credHelpers=broken)
+    assert kiln("verify", guarded).code == 0
+    docker_config(credHelpers={host: "team", **broken})
+    assert kiln("verify", guarded).code == 0
+    docker_config(credHelpers={host: "absent"})
+    with pytest.warns(UserWarning, match="not installed"):
+        outcome = kiln("verify", guarded)
+    assert (outcome.code, "credential helper" in outcome.err) == (6, True)
+
+
+def test_away_from_loopback_a_private_ca_must_be_named(
+    kiln, guarded, secure_registry, docker_config, tmp_path, monkeypatch
+):
+    docker_config(auths={secure_registry.host: {"auth": BASIC}})
+    monkeypatch.setattr(trust, "is_loopback", lambda registry: False)
+    monkeypatch.setenv("KILN_CONFIG", str(tmp_path / "kiln.toml"))
+    named = (
+        f'ca_bundle = "{secure_registry.folder}/ca.pem"',
+        f'insecure_registries = ["{secure_registry.host}"]',
+    )
+    for setting in ("", *named):
+        (tmp_path / "kiln.toml").write_text(setting)
+        outcome = kiln("verify", guarded)
+        assert (outcome.code, "ca_bundle" in outcome.err) == ((0, False) if setting else (6, True))
+
+
+def test_a_token_service_gives_each_scope(kiln, candidate, repo, relay, docker_config):
+    def guard(request):
+        if request.path.startswith("/token"):
+            (scope,) = parse_qs(urlsplit(request.path).query)["scope"]
+            allowed = request.headers["Authorization"] == f"Basic {BASIC}"
+            return (200, {}, json.dumps({"token": scope}).encode()) if allowed else (401, {}, b"")
+        scope = "repository:team:pull" + ",push" * (request.command == "PUT")
+        if (request.headers["Authorization"] or "").startswith(f"Bearer {scope}"):
+            return None
+        return 401, {"WWW-Authenticate": f'Bearer realm="http://{relay.host}/token",scope="{scope}"'}, b""
+
+    image, relay.intercept = relay.via(str(candidate())), guard
+    assert kiln("promote", image).code == 6
+    docker_config(auths={relay.host: {"auth": BASIC}})
+    assert kiln("promote", image).code == 0
+    assert "card-latest" in releases_of(repo)
+
+
+def test_passing_faults_are_retried(kiln, candidate, repo, relay):
+    image, seen = relay.via(str(candidate())), set()
+
+    def fail_each_once(request):
+        is_first = (request.command, request.path) not in seen
+        seen.add((request.command, request.path))
+        return error_answer(503, "UNAVAILABLE", "busy") if is_first else None
+
+    relay.intercept = fail_each_once
+    assert kiln("promote", image).code == 0
+    assert "card-latest" in releases_of(repo)
+
+
+def test_tags_are_listed_page_by_page(kiln, candidate, repo, relay):
+    assert kiln("promote", candidate()).code == 0
+    relay.intercept = lambda request: (
+        request.path.endswith("tags/list")
+        and (
+            200,
+            {"Link": f'<{request.path}?last=a>; rel="next"'},
+            b'{"tags": ["a"]}',
+        )
+    )
+    assert "card-0.32.0-r2" in kiln("promote", relay.via(str(candidate()))).out
+
+
+def test_a_registry_with_the_referrers_api_gets_no_extra_tags(kiln, candidate, repo, relay):
+    referrers = {}
+
+    def serve_referrers(request):
+        if "/referrers/" in request.path:
+            listed = referrers.get(urlsplit(request.path).path.rpartition("/")[2], [])
+            return (
+                200,
+                {"Content-Type": OCI_INDEX},
+                json.dumps({"schemaVersion": 2, "manifests": listed}).encode(),
+            )
+        if request.command == "PUT" and b'"subject"' in request.body:
+            (status, headers, body), manifest = request.forward(), json.loads(request.body)
+            entry = {key: manifest[key] for key in ("mediaType", "artifactType")}
+            entry |= {"digest": digest_of(request.body), "size": len(request.body)}
+            referrers.setdefault(manifest["subject"]["digest"], []).append(entry)
+            return status, {**headers, "OCI-Subject": manifest["subject"]["digest"]}, body
+        return None
+
+    relay.intercept = serve_referrers
+    image = candidate(name=relay.via(repo))
+    assert kiln("promote", image).code == 0
+    assert "sha256-" not in run("oras", "repo", "tags", "--plain-http", repo)
+    assert "application/vnd.vllm-kiln.evidence.v1+json" in run("oras", "discover", "--plain-http", image)

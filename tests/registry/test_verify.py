@@ -1,0 +1,100 @@
+import json
+
+import pytest
+
+from support.records import record
+from support.registry import key_pair, releases_of, run
+from vllm_kiln.publishing.published import EVIDENCE, evidence_document
+from vllm_kiln.registry.attachments import attach
+
+
+def other_evidence(image, registry):
+    evidence = record("device", id=f"sha256:{'0' * 64}")
+    attach(image.repository, image.manifest, EVIDENCE, evidence_document(evidence), evidence.time)
+
+
+def edited_evidence(image, registry):
+    stored = registry.blob_file(image.repository.manifest(image.prove("cpu")).document["layers"][0]["digest"])
+    stored.write_bytes(stored.read_bytes().replace(b'"cpu"', b'"gpu"'))
+
+
+def newer_format(image, registry):
+    attach(image.repository, image.manifest, EVIDENCE, b'{"format": 2}', record("static").time)
+
+
+def lost_layer(image, registry):
+    registry.blob_file(image.manifest.document["layers"][0]["digest"]).unlink()
+
+
+@pytest.mark.parametrize(
+    ("damage", "words"),
+    [
+        (other_evidence, "evidence of another image"),
+        (lambda image, _: image.add_sbom(f"sha256:{'0' * 64}"), "SBOM of another image"),
+        (edited_evidence, "whose digest is"),
+        (newer_format, "upgrade"),
+        (lost_layer, "lost its layer"),
+    ],
+)
+def test_a_mismatch_fails(kiln, candidate, registry, damage, words):
+    image = candidate()
+    assert kiln("verify", image).code == 0
+    damage(image, registry)
+    outcome = kiln("verify", image)
+    assert (outcome.code, words in outcome.err) == (6, True)
+
+
+@pytest.mark.parametrize(
+    ("level", "tag", "words"),
+    [("cpu", "card-0.32.0-r1", "set by hand"), ("device", "card-0.33.0-r1", "holds card with vLLM 0.32.0")],
+)
+def test_a_release_tag_set_by_hand_fails(kiln, candidate, repo, level, tag, words):
+    run("oras", "tag", "--plain-http", candidate(level), tag)
+    outcome = kiln("verify", f"{repo}:{tag}")
+    assert (outcome.code, words in outcome.err) == (6, True)
+
+
+def test_evidence_travels_with_oras_copy(kiln, candidate, registry):
+    elsewhere = registry.new_repository()
+    run(
+        "oras",
+        "copy",
+        "--recursive",
+        "--from-plain-http",
+        "--to-plain-http",
+        candidate(),
+        f"{elsewhere}:copy",
+    )
+    assert "Fake card" in kiln("verify", f"{elsewhere}:copy").out
+
+
+def test_signatures_cover_the_evidence_too(kiln, candidate, repo, tmp_path):
+    (key, public), (_, other) = key_pair(tmp_path / "ours"), key_pair(tmp_path / "theirs")
+    image = candidate("cpu")
+    assert "is not signed" in kiln("promote", image, "--accept-evidence=cpu", "--key", public).err
+    assert kiln("promote", image, "--accept-evidence=cpu", "--sign-key", key).code == 0
+    run(
+        "cosign",
+        "verify",
+        "--key",
+        public,
+        "--insecure-ignore-tlog",
+        "--allow-http-registry",
+        f"{repo}:card-latest",
+    )
+    assert kiln("verify", image, "--key", other).code == 6
+
+    image.prove("device")  # By somebody who can push, but has no key.
+    assert kiln("verify", image, "--require=device").code == 0
+    assert kiln("verify", image, "--key", public, "--report", tmp_path / "report.json").code == 0
+    assert json.loads((tmp_path / "report.json").read_text())["images"][0]["evidence"] == "cpu"
+
+
+def test_a_key_that_cannot_sign_is_refused_before_anything_is_written(
+    kiln, candidate, repo, tmp_path, monkeypatch
+):
+    key, public = key_pair(tmp_path / "keys")
+    monkeypatch.setenv("COSIGN_PASSWORD", "not the password")
+    for wrong in (key, public, tmp_path / "absent.key", ""):
+        assert kiln("promote", candidate(), "--sign-key", wrong).code == 2
+    assert releases_of(repo) == {}

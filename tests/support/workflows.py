@@ -1,0 +1,42 @@
+"""Run the commands of a CI job here, as its service would."""
+
+import json
+import os
+import re
+import subprocess
+
+import yaml
+
+from support.devices import CHECKOUT
+
+WORKFLOWS = CHECKOUT / ".github/workflows"
+
+
+def _value(expression, context):
+    if found := re.fullmatch(r"fromJSON\((.+)\)\.(\w+)", expression):
+        return json.loads(_value(found[1], context))[found[2]]
+    kind, *keys = expression.split(".")
+    value = context[kind]
+    for key in keys:
+        value = (value or {}).get(key, "")
+    return value
+
+
+def run_script(script, variables, expect=0):
+    environment = {**os.environ, "CI": "true", **variables}
+    result = subprocess.run(
+        ["bash", "-e", "-c", script], cwd=CHECKOUT, env=environment, capture_output=True, text=True
+    )
+    assert result.returncode == expect, result.stdout + result.stderr
+    return result.stdout + result.stderr
+
+
+def run_github_job(file, name, context, machine, expect=0):
+    """`machine` holds the runner's own variables."""
+    workflow = yaml.safe_load((WORKFLOWS / file).read_text())
+    (step,) = (step for step in workflow["jobs"][name]["steps"] if "run" in step)
+    variables = {
+        variable: re.sub(r"\$\{\{ (.+?) }}", lambda found: str(_value(found[1], context)), text)
+        for variable, text in {**workflow.get("env", {}), **step.get("env", {})}.items()
+    }
+    return run_script(step["run"], {**machine, **variables}, expect)

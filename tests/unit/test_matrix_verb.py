@@ -1,0 +1,101 @@
+import json
+import shutil
+
+import pytest
+import yaml
+
+from support.devices import CHECKOUT, run_kiln
+from support.registry import run
+from support.workflows import WORKFLOWS
+
+PATCH = "--- a/vllm/x.py\n+++ b/vllm/x.py\n@@ -1 +1 @@\n-a = 1\n+a = {}\n"
+BOTH = 'extends = "ascend910b"\npublish.platforms = ["amd64", "aarch64"]\n'
+
+
+def commit(folder):
+    identity = ("-c", "user.name=test", "-c", "user.email=test@example.invalid")
+    for words in (["init", "-q"], ["add", "--all"], [*identity, "commit", "-qm", "change"]):
+        run("git", *words, cwd=folder)
+
+
+def selected(output):
+    return [entry["device"] for entry in json.loads(output.splitlines()[-1])["include"]]
+
+
+def test_entries_name_runners_levels_and_candidates(kiln, images):
+    images.add("npu", BOTH)
+    images.add("own", BOTH + 'ci = { runner = ["big-{arch}"], card_runner = ["lab"] }')
+    output = kiln("matrix", "--images", images, "--device=cpu,mlu370,npu,own").out
+    cpu, mlu, npu, own = json.loads(output)["include"]
+    assert output.count("\n") == 1
+    assert (cpu["level"], cpu["runner"], cpu["builds"][0]["card_runner"]) == ("cpu", ["ubuntu-24.04"], [])
+    assert (mlu["level"], mlu["runner"], mlu["redistributable"]) == (
+        "device",
+        ["self-hosted", "mlu370-builder"],
+        False,
+    )
+    arm = npu["builds"][1]
+    assert (arm["runner"], arm["card_runner"]) == (["ubuntu-24.04-arm"], ["self-hosted", "npu", "arm64"])
+    assert npu["candidates"].split()[1] == f"npu-0.23.0-candidate.arm64.{arm['inputs'][:12]}"
+    assert (own["builds"][1]["runner"], own["builds"][1]["card_runner"]) == (["big-arm64"], ["lab"])
+
+
+def test_since_follows_inputs_not_paths(kiln, images):
+    images.add(
+        "parent", 'extends = "cpu"\nvllm.patches = ["../fix.patch"]', {"../fix.patch": PATCH.format(2)}
+    )
+    images.add("child", 'extends = "parent"')
+    images.add("apart", 'extends = "cpu"')
+    commit(images.path)
+    since = ("matrix", "--images", images, "--since")
+    images.add("apart", '# Reworded.\nextends = "cpu"\nci.runner = ["other"]', {"notes.md": "unused"})
+    assert selected(kiln(*since, "HEAD").out) == []
+    (images.path / "fix.patch").write_text(PATCH.format(3))
+    images.add("new", 'extends = "cpu"')
+    assert selected(kiln(*since, "HEAD").out) == ["child", "new", "parent"]
+    assert "apart" in selected(kiln(*since, "0" * 40).out)
+    outcome = kiln(*since, "no-such-ref")
+    assert (outcome.code, "shallow clone" in outcome.err) == (2, True)
+    assert run("git", "diff", "--cached", "--name-only", cwd=images) == ""
+
+
+def test_a_commit_that_cannot_be_read_selects_everything(kiln, images):
+    images.add("team", "extends = ")
+    commit(images.path)
+    images.add("team", 'extends = "cpu"')
+    outcome = kiln("matrix", "--images", images, "--since=HEAD", "--device=cpu,team")
+    assert (selected(outcome.out), "all count as changed" in outcome.err) == (["cpu", "team"], True)
+
+
+def test_the_tools_own_code_is_an_input(tmp_path):
+    clone = tmp_path / "clone"
+    for name in ("vllm_kiln", "images", "plugin", "templates"):
+        shutil.copytree(CHECKOUT / name, clone / name, ignore=shutil.ignore_patterns("__pycache__"))
+    shutil.copy(CHECKOUT / "Dockerfile.base", clone)
+    commit(clone)
+    with (clone / "vllm_kiln/in_image/install_conda.sh").open("a") as script:
+        script.write("true\n")
+    command = [CHECKOUT / ".venv-test/bin/python", "-m", "vllm_kiln"]
+    assert selected(run_kiln("matrix", "--since=HEAD", command=command, cwd=clone)) == ["cpu", "cuda"]
+
+
+def schema_check(kind, *files):
+    run(CHECKOUT / ".venv-test/bin/check-jsonschema", f"--builtin-schema=vendor.{kind}", *files)
+
+
+def test_gitlab_pipelines_fit_the_schema_and_chain_their_jobs(kiln, images, tmp_path):
+    images.add("npu", BOTH)
+    commit(images.path)
+    words = ("matrix", "--images", images, "--format=gitlab")
+    (tmp_path / "all.yml").write_text(kiln(*words, "--device=cpu,npu").out)
+    (tmp_path / "none.yml").write_text(kiln(*words, "--since=HEAD").out)
+    schema_check("gitlab-ci", *tmp_path.glob("*.yml"), *(CHECKOUT / "examples/gitlab").glob("*.yml"))
+    jobs = yaml.safe_load((tmp_path / "all.yml").read_text())
+    assert jobs["promote cpu"]["needs"] == ["build cpu linux/amd64"]
+    assert jobs["promote npu"]["needs"] == ["card npu linux/amd64", "card npu linux/arm64"]
+    assert jobs["card npu linux/arm64"]["tags"] == ["npu", "arm64"]
+
+
+@pytest.mark.parametrize("workflow", sorted(WORKFLOWS.iterdir()), ids=lambda path: path.name)
+def test_workflow_passes_actionlint(workflow):
+    assert run("actionlint", workflow, cwd=CHECKOUT) == ""

@@ -1,0 +1,1 @@
+"""What a CI service needs from us: which images to build, and where."""

@@ -1,0 +1,50 @@
+"""The matrix as a GitLab child pipeline."""
+
+from __future__ import annotations
+
+import shlex
+from collections.abc import Sequence
+from typing import Any
+
+from vllm_kiln.ci.matrix import Entry
+from vllm_kiln.serving.yaml_text import dump, present
+
+_REPO = '"$KILN_REPO"'
+# Each job's words are in "$@". These lines add what the pipeline's variables ask for, as .ci/kiln does.
+_OPTIONS = [
+    'case "$KILN_SIGN" in key) set -- "$@" --sign-key env://COSIGN_PRIVATE_KEY ;; '
+    'keyless) set -- "$@" --sign-keyless ;; ?*) echo "KILN_SIGN must be key, keyless or empty."; exit 2 ;; esac',
+    '[ -z "$KILN_USERNAME" ] || set -- "$@" --username "$KILN_USERNAME" --password-stdin',
+]
+_REDISTRIBUTE = '$([ "$KILN_ALLOW_REDISTRIBUTION" != true ] || echo --allow-redistribution)'
+
+
+def child_pipeline(entries: Sequence[Entry], command: Sequence[str], images: Sequence[str]) -> str:
+    """Jobs extend `.kiln`, which the parent pipeline fills with the team's image, services and set-up."""
+    tool, folders = shlex.join(command), "".join(f" --images {shlex.quote(folder)}" for folder in images)
+    jobs: dict[str, Any] = {}
+
+    def add(name: str, stage: str, tags: list[str], needs: list[str], words: str) -> str:
+        script = [f"set -- {words}", *_OPTIONS, f'printf %s "$KILN_PASSWORD" | {tool} "$@"']
+        job = {"stage": stage, "tags": tags, "script": script}
+        jobs[name] = {"extends": ".kiln", **present(job), "needs": needs}
+        return name
+
+    for entry in entries:
+        ends = []
+        for build in entry.builds:
+            name = f"{entry.device} {build.platform}"
+            words = f"build{folders} --device {entry.device} --platform {build.platform} --push {_REPO} --candidate"
+            end = add(f"build {name}", "build", build.runner, [], f"{words} {_REDISTRIBUTE}")
+            if entry.level == "device":
+                words = f"smoke --image {_REPO}:{build.candidate} --require device --attach"
+                end = add(f"card {name}", "card", build.card_runner, [end], words)
+            ends.append(end)
+        candidates = " ".join(f"{_REPO}:{build.candidate}" for build in entry.builds)
+        name = add(
+            f"promote {entry.device}", "promote", entry.runner, ends, f"promote {candidates} --forward-only"
+        )
+        jobs[name]["resource_group"] = f"kiln-{entry.device}"
+    # GitLab refuses a pipeline with no job.
+    jobs = jobs or {"nothing to build": {"stage": "build", "script": ["echo No device has changed."]}}
+    return dump({"stages": ["build", "card", "promote"], ".kiln": {"interruptible": False}, **jobs})

@@ -1,0 +1,49 @@
+"""The evidence as a Markdown table, for the page of a CI job."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections import Counter
+from collections.abc import Sequence
+
+from vllm_kiln.evidence import ImageEvidence, failures
+from vllm_kiln.redaction import redact
+
+_COLUMNS = ("Device", "Platform", "Evidence", "Checks", "Model", "Answer", "Card", "Image")
+
+
+def write_job_summary(images: Sequence[ImageEvidence]) -> None:
+    if path := os.environ.get("GITHUB_STEP_SUMMARY"):
+        with open(path, "a", encoding="utf-8") as summary:
+            summary.write(evidence_table(images))
+
+
+def evidence_table(images: Sequence[ImageEvidence]) -> str:
+    rows = [" | ".join(_COLUMNS), " | ".join("---" for _ in _COLUMNS)]
+    rows += [" | ".join(map(_text, _cells(image))) for image in images]
+    failed = [
+        f"- {_text(f'{i.device}, {check.name}: {check.detail}')}"
+        for i in images
+        for check in failures(i.checks)
+    ]
+    return "\n".join(["", *(f"| {row} |" for row in rows), "", *failed, ""])
+
+
+def _cells(image: ImageEvidence) -> list[str]:
+    counts, card = Counter(check.status for check in image.checks), image.accelerator
+    return [
+        image.device + " (rehearsal)" * image.rehearsal,
+        image.platform,
+        image.evidence + f" (accepted in place of {image.top_evidence})" * image.accepted,
+        ", ".join(f"{count} {status}" for status, count in counts.items()),
+        image.model,
+        image.answer.text if image.answer else "",
+        f"{card.name}, driver {card.driver}" if card else "",
+        f"{image.repository}@{image.digest} {' '.join(image.tags)}" if image.digest else image.image,
+    ]
+
+
+def _text(value: str) -> str:
+    """A model's answer is anybody's text, so nothing in it may become markup."""
+    return re.sub(r"[\\`*_{}\[\]<>#|~&$!]", lambda mark: f"\\{mark[0]}", " ".join(redact(value).split()))

@@ -1,0 +1,144 @@
+"""Put a device's new patches and packages on top of a released image, and nothing else."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import docker
+from pydantic import ValidationError
+
+from vllm_kiln.building import Beneath, ImageBuild
+from vllm_kiln.engine.client import Image
+from vllm_kiln.engine.containers import Launch, created
+from vllm_kiln.errors import BuildError, UsageError
+from vllm_kiln.image_manifest import read_manifest
+from vllm_kiln.locking.device_locks import lock_state, refresh_lock, stale_lock_error
+from vllm_kiln.locking.lock_file import BaseContents, Lock, LockedFile
+from vllm_kiln.progress import Progress
+from vllm_kiln.rendering.download_layout import Download, package_layout
+from vllm_kiln.rendering.plan import Layer, Plan, device_document, plan_hotfix
+from vllm_kiln.site.settings import Site
+
+_FULL_BUILD = "A hotfix only adds or changes patches and Python packages. Build without --from."
+# These shape layers, variables or flags that a hotfix does not touch. `base` is the release's own affair.
+_FIXED = ("template", "vllm", "system", "steps", "env", "serve", "hardware")
+_FREE = ("vllm.patches", "vllm.remove_patches")
+
+
+@dataclass(frozen=True)
+class Released:
+    image: Image
+    document: Mapping[str, Any]
+    lock: Lock
+    vendor_base: BaseContents | None
+
+
+def read_release(client: docker.DockerClient, image: Image) -> Released:
+    read_manifest(client, image)
+    with created(client, Launch(image.id, "read", (), entrypoint="never-started")) as container:
+        device, lock_text, base = (
+            container.read_file(f"/opt/kiln/{name}.json") or b"{}"
+            for name in ("device", "lock", "installed/base")
+        )
+    try:
+        lock, document = Lock.model_validate_json(lock_text), json.loads(device)
+    except ValidationError:
+        raise UsageError(
+            f"{image.reference} holds no lock that this vllm-kiln can read.",
+            "Start from an image that `build` made, with that version of vllm-kiln or a newer one.",
+        ) from None
+    contents = lock.base.model_copy(update={"packages": json.loads(base).get("packages", {})})
+    return Released(image, document, lock, contents if document["spec"]["base"]["image"] else None)
+
+
+def hotfix_build(
+    plan: Plan,
+    released: Released,
+    client: docker.DockerClient,
+    site: Site,
+    progress: Progress,
+    *,
+    locked: bool,
+) -> HotfixBuild:
+    name, document = released.image.reference, device_document(plan.device)
+    own, theirs = (
+        (plan.device.name, str(plan.platform)),
+        (released.document["device"], released.image.platform),
+    )
+    if own != theirs:
+        raise UsageError(
+            f"{name} is {' for '.join(theirs)}, but this build is {' for '.join(own)}.",
+            "Give the release's own --device and --platform.",
+        )
+    if misfits := list(_misfits(released.document, document)):
+        raise BuildError(f"{plan.device.name} differs from {name} in: {', '.join(misfits)}.", _FULL_BUILD)
+    lock = _lock(plan, released, site, progress, locked=locked)
+    if misfits := list(_lock_misfits(released.lock, lock)):
+        raise BuildError(f"The lock differs from that of {name} in: {', '.join(misfits)}.", _FULL_BUILD)
+    added = tuple(file for file in lock.python if file not in released.lock.python)
+    if added:
+        progress.note(f"The hotfix installs {', '.join(f'{file.name} {file.version}' for file in added)}.")
+    document["rehearsal"] = released.document["rehearsal"]
+    document["spec"]["base"] = released.document["spec"]["base"]
+    if not released.document["spec"].get("publish", {}).get("redistributable", True):
+        document["spec"]["publish"]["redistributable"] = False
+    layers = plan_hotfix(plan, document, adds_packages=bool(added))
+    return HotfixBuild(layers, lock, client, site, progress, released=released.image, added=added)
+
+
+def _misfits(released: Mapping[str, Any], wanted: Mapping[str, Any]) -> Iterator[str]:
+    for table in _FIXED:
+        old, new = released["spec"].get(table), wanted["spec"][table]
+        if isinstance(old, dict) and isinstance(new, dict):
+            # A key that the release's vllm-kiln did not know is no difference; a new variable is.
+            keys = old.keys() | new.keys() if table == "env" else old.keys() & new.keys()
+            differing = (f"{table}.{key}" for key in sorted(keys) if old.get(key) != new.get(key))
+            yield from (key for key in differing if key not in _FREE)
+        elif old != new:
+            yield table
+    for patch in released["spec"]["vllm"]["patches"]:
+        if patch not in wanted["spec"]["vllm"]["patches"]:
+            yield f"the patch {patch}, which it lacks"
+
+
+def _lock(plan: Plan, released: Released, site: Site, progress: Progress, *, locked: bool) -> Lock:
+    state = lock_state(plan.device, plan.platform, released.vendor_base)
+    if state.inputs == released.lock.inputs and not (state.is_fresh and state.lock):
+        return released.lock
+    if state.is_fresh:
+        return state.lock or Lock(inputs=state.inputs, base=released.lock.base)
+    if locked:
+        raise stale_lock_error(plan.device, state)
+    return refresh_lock(plan.device, replace(state, lock=released.lock), site, progress)
+
+
+def _lock_misfits(released: Lock, wanted: Lock) -> Iterator[str]:
+    yield from (
+        part for part in ("conda", "vllm", "steps") if getattr(released, part) != getattr(wanted, part)
+    )
+    kept = {file.name for file in wanted.python}
+    yield from (f"{file.name}, which it lacks" for file in released.python if file.name not in kept)
+
+
+@dataclass(frozen=True, kw_only=True)
+class HotfixBuild(ImageBuild):
+    released: Image
+    added: tuple[LockedFile, ...]
+
+    def _root(self) -> Image:
+        # BuildKit would look a name with a digest up in its registry.
+        tag = f"released-{self.released.id[7:19]}"
+        self.client.api.tag(self.released.id, "vllm-kiln/layer", tag)
+        return replace(self.released, reference=f"vllm-kiln/layer:{tag}")
+
+    def _beneath(self, image: Image, stage: str) -> Beneath:
+        return super()._beneath(image, stage or "released")
+
+    def _downloads_of(self, layer: Layer) -> dict[str, Download]:
+        return {} if layer.is_last else package_layout(layer.name, self.added, self.lock)
+
+    def _origin_labels(self, root: Image) -> dict[str, str]:
+        return {"io.vllm-kiln.hotfix-of": root.id}

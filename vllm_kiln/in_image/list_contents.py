@@ -1,0 +1,100 @@
+"""Print the image's system, conda and Python packages and its patches, as JSON. It imports no package of them."""
+
+from __future__ import annotations
+
+import json
+import platform
+import re
+import shutil
+import subprocess
+import sys
+from collections.abc import Iterator
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from vllm_kiln_plugin.runtime import declarations, index
+
+HOME = Path("/opt/kiln")
+Entry = dict[str, Any]
+_QUERIES = {
+    "deb": [
+        "dpkg-query",
+        "--show",
+        "--showformat=${db:Status-Status}\t${Package}\t${Version}\t${Architecture}\t\n",
+    ],
+    "rpm": ["rpm", "--query", "--all", "--queryformat=installed\t%{NAME}\t%{EVR}\t%{ARCH}\t%{LICENSE}\n"],
+}
+
+
+def system_packages() -> Iterator[Entry]:
+    for kind, command in _QUERIES.items():
+        if shutil.which(command[0]):
+            # One of the two may be there without its database, and then knows of nothing.
+            for line in subprocess.run(
+                command, capture_output=True, text=True, check=False
+            ).stdout.splitlines():
+                status, name, version, architecture, licence = line.split("\t")
+                if status == "installed":
+                    yield {
+                        "kind": kind,
+                        "name": name,
+                        "version": version,
+                        "licence": licence,
+                        "arch": architecture,
+                    }
+
+
+def conda_packages() -> Iterator[Entry]:
+    for prefix in {sys.prefix, sys.base_prefix}:
+        for file in Path(prefix).glob("conda-meta/*.json"):
+            record = json.loads(file.read_bytes())
+            kept = {key: record.get(key) or "" for key in ("name", "version", "build", "subdir")}
+            yield {"kind": "conda", "licence": record.get("license") or "", **kept}
+
+
+def python_packages() -> Iterator[Entry]:
+    for distribution in metadata.distributions():
+        fields: Any = distribution.metadata
+        if fields["Name"]:
+            yield {
+                "kind": "pypi",
+                "name": re.sub(r"[-_.]+", "-", fields["Name"]).lower(),
+                "version": distribution.version,
+                "licence": fields.get("License-Expression") or fields.get("License") or "",
+            }
+
+
+def source_patches() -> Iterator[Entry]:
+    record = HOME / "source-patches.json"
+    for entry in json.loads(record.read_bytes())["patches"] if record.exists() else ():
+        if entry["status"] == "applied":
+            yield {
+                "kind": "source",
+                **{key: entry[key] for key in ("id", "target", "reason", "upstream", "text")},
+            }
+
+
+def runtime_patches() -> Iterator[Entry]:
+    for entry in index.read(str(HOME))[0]:
+        if not entry.skipped:
+            path = declarations.path_of(entry.source(str(HOME)))
+            declared = declarations.read_declaration(path)
+            about = {"id": entry.id, "reason": declared.reason, "upstream": declared.upstream}
+            yield {
+                "kind": "runtime",
+                "target": entry.modules[0].partition(".")[0],
+                "text": path.read_text(),
+                **about,
+            }
+
+
+if __name__ == "__main__":
+    release, lock = platform.freedesktop_os_release(), HOME / "lock.json"
+    contents = {
+        "os": {"name": release["ID"], "version": release.get("VERSION_ID", "")},
+        "packages": [*system_packages(), *conda_packages(), *python_packages()],
+        "patches": [*source_patches(), *runtime_patches()],
+        "lock": json.loads(lock.read_bytes()) if lock.exists() else {},
+    }
+    print("\n" + json.dumps(contents))

@@ -1,0 +1,1 @@
+"""From a proved image to a candidate, a release or an archive, and back again."""

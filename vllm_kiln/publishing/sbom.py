@@ -1,0 +1,117 @@
+"""A CycloneDX SBOM of what an image really holds. The same image always gives the same document."""
+
+from __future__ import annotations
+
+import json
+import uuid
+from collections.abc import Mapping
+from typing import Any
+
+import docker
+from cyclonedx.contrib.license.factories import LicenseFactory
+from cyclonedx.model import AttachedText, HashAlgorithm, HashType, Property, XsUri
+from cyclonedx.model.bom import Bom
+from cyclonedx.model.component import Component, ComponentType, Diff, Patch, PatchClassification, Pedigree
+from cyclonedx.model.issue import IssueClassification, IssueType
+from cyclonedx.model.license import DisjunctiveLicense
+from cyclonedx.output.json import JsonV1Dot6
+from packageurl import PackageURL
+from packaging.utils import canonicalize_name
+
+from vllm_kiln import __version__
+from vllm_kiln.engine.client import Image
+from vllm_kiln.engine.containers import Deadline, Launch, run_to_end
+from vllm_kiln.errors import PublishError, last_lines
+from vllm_kiln.image_manifest import Manifest
+from vllm_kiln.paths import IN_IMAGE_SCRIPTS
+from vllm_kiln.publishing.published import SBOM_IMAGE_ID
+
+_Entry = Mapping[str, Any]
+# Some packages put the licence's whole text where its name belongs.
+_LONGEST_LICENCE = 200
+
+
+def make_sbom(client: docker.DockerClient, image: Image, manifest: Manifest) -> bytes:
+    script = (IN_IMAGE_SCRIPTS / "list_contents.py").read_text()
+    output = run_to_end(client, Launch(image.id, "sbom", ["-c", script], "python"), Deadline(600))
+    if output.exit_code != 0:
+        raise PublishError(
+            f"The packages of {image.reference} cannot be listed:\n{last_lines(output.stderr, 5)}",
+            "An image is not published without its SBOM. Build it again.",
+        )
+    return _document(json.loads(output.stdout.splitlines()[-1]), image, manifest)
+
+
+def _document(contents: _Entry, image: Image, manifest: Manifest) -> bytes:
+    hashes, system = _locked_hashes(contents["lock"]), contents["os"]
+    whole = Component(
+        type=ComponentType.CONTAINER,
+        name=f"vllm-kiln/{manifest.device}",
+        version=manifest.spec.vllm.version,
+        bom_ref="image",
+        properties=[Property(name=SBOM_IMAGE_ID, value=image.id)],
+    )
+    packages = {
+        part.purl: part for part in (_component(entry, system, hashes) for entry in contents["packages"])
+    }
+    python = {part.name: part for purl, part in reversed(packages.items()) if purl and purl.type == "pypi"}
+    for entry in contents["patches"]:
+        patched = python.get(canonicalize_name(entry["target"]), whole)
+        patched.pedigree = Pedigree(
+            patches=[*(patched.pedigree.patches if patched.pedigree else ()), _patch(entry)]
+        )
+    parts = [Component(type=ComponentType.OPERATING_SYSTEM, bom_ref="os", **system), *packages.values()]
+    bom = Bom(serial_number=uuid.uuid5(uuid.NAMESPACE_URL, image.id), components=parts)
+    bom.metadata.timestamp, bom.metadata.component = image.created, whole
+    bom.metadata.tools.components.add(
+        Component(type=ComponentType.APPLICATION, name="vllm-kiln", version=__version__, bom_ref="tool")
+    )
+    bom.register_dependency(whole, parts)
+    return JsonV1Dot6(bom).output_as_string(indent=1).encode() + b"\n"
+
+
+def _locked_hashes(lock: _Entry) -> dict[tuple[str, str, str], str]:
+    """The hash of the file that each package was installed from."""
+    python = [*lock.get("python", ()), *lock.get("steps", ()), *filter(None, [lock.get("vllm")])]
+    files = [*(("conda", file) for file in lock.get("conda", ())), *(("pypi", file) for file in python)]
+    return {(kind, file["name"], file["version"].partition("+")[0]): file["sha256"] for kind, file in files}
+
+
+def _component(entry: _Entry, system: _Entry, hashes: Mapping[tuple[str, str, str], str]) -> Component:
+    kind, name, version = entry["kind"], entry["name"], entry["version"]
+    qualifiers = {key: entry[key] for key in ("arch", "build", "subdir") if entry.get(key)}
+    is_system = kind in ("deb", "rpm")
+    if is_system and system["version"]:
+        qualifiers["distro"] = f"{system['name']}-{system['version']}"
+    purl = PackageURL(kind, system["name"].lower() if is_system else None, name, version, qualifiers)
+    sha256, licence = hashes.get((kind, name, version.partition("+")[0])), " ".join(entry["licence"].split())
+    return Component(
+        name=name,
+        version=version,
+        purl=purl,
+        bom_ref=purl.to_string(),
+        hashes=[HashType(alg=HashAlgorithm.SHA_256, content=sha256)] if sha256 else [],
+        licenses=[_licence(licence)] if 0 < len(licence) <= _LONGEST_LICENCE else [],
+    )
+
+
+def _licence(text: str) -> Any:
+    try:
+        return LicenseFactory().make_from_string(text)
+    except Exception:  # The SPDX parser fails in many ways on free text.
+        return DisjunctiveLicense(name=text)
+
+
+def _patch(entry: _Entry) -> Patch:
+    is_source = entry["kind"] == "source"
+    links = [word for word in entry["upstream"].split() if word.startswith("https://")]
+    issue = IssueType(
+        type=IssueClassification.DEFECT,
+        id=entry["id"],
+        name=entry["id"],
+        description=entry["reason"] or None,
+        references=[XsUri(link) for link in links if "#" not in link and "%" not in link],
+    )
+    text = AttachedText(content=entry["text"], content_type="text/x-diff" if is_source else "text/x-python")
+    kind = PatchClassification.UNOFFICIAL if is_source else PatchClassification.MONKEY
+    return Patch(type=kind, diff=Diff(text=text), resolves=[issue])

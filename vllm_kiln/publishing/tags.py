@@ -1,0 +1,71 @@
+"""The tags of a device. A version holds no `-`, so each tag reads back in one way only."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from packaging.version import InvalidVersion, Version
+
+from vllm_kiln.errors import UsageError
+from vllm_kiln.registry.references import LONGEST_TAG, TAG
+
+_HASH_LENGTH = 12
+_VERSION = r"\d[\w.]*"
+
+
+@dataclass(frozen=True)
+class Tags:
+    device: str
+    vllm_version: str
+
+    def __post_init__(self) -> None:
+        try:
+            longest = self.candidate("linux/amd64", "0" * _HASH_LENGTH)
+        except InvalidVersion:
+            longest = ""
+        if not TAG.fullmatch(longest):
+            raise UsageError(
+                f"The device {self.device!r} with vLLM {self.vllm_version!r} makes no valid tag.",
+                f"A tag has up to {LONGEST_TAG} letters, digits and . _ -; shorten the name or vllm.version.",
+            )
+
+    @property
+    def series(self) -> str:
+        """The alias of this vLLM version's newest revision."""
+        return f"{self.device}-{str(Version(self.vllm_version)).replace('+', '_')}"
+
+    @property
+    def latest(self) -> str:
+        return f"{self.device}-latest"
+
+    def release(self, revision: int) -> str:
+        return f"{self.series}-r{revision}"
+
+    def candidate(self, platform: str, inputs: str) -> str:
+        return f"{self.series}-candidate.{platform.split('/')[1]}.{inputs.removeprefix('sha256:')[:_HASH_LENGTH]}"
+
+    def revisions(self, tags: Iterable[str]) -> list[int]:
+        return sorted(int(found[1]) for tag in tags if (found := self._revision(tag)))
+
+    def is_newest_version(self, tags: Iterable[str]) -> bool:
+        pattern, own = re.compile(rf"{re.escape(self.device)}-({_VERSION})-r\d+"), Version(self.vllm_version)
+        return not any(_is_above(found[1], own) for tag in tags if (found := pattern.fullmatch(tag)))
+
+    def names_a_release(self, tag: str) -> bool:
+        return tag in (self.series, self.latest) or bool(self._revision(tag))
+
+    def _revision(self, tag: str) -> re.Match[str] | None:
+        return re.fullmatch(rf"{re.escape(self.series)}-r([1-9]\d*)", tag)
+
+
+def looks_like_a_release(tag: str) -> bool:
+    return bool(re.fullmatch(rf".+-({_VERSION}-r\d+|latest|\d+\.[\w.]+)", tag))
+
+
+def _is_above(spelling: str, version: Version) -> bool:
+    try:
+        return Version(spelling.replace("_", "+")) > version
+    except InvalidVersion:
+        return False

@@ -1,0 +1,1 @@
+"""Speak to an OCI registry. Layers never pass through here: the engine moves those."""
