@@ -44,7 +44,7 @@ def test_run_script_loads_the_unpacked_image_and_starts_it(exported, unpacked):
     result = subprocess.run([unpacked / "run.sh", unpacked], capture_output=True, text=True, env=variables)
     name = json.loads((unpacked / "vllm-kiln.json").read_text())["image"]
     assert docker("inspect", "--format={{.Id}}", name) == exported[1]
-    assert "vllm.entrypoints" in result.stderr  # The entrypoint got as far as the stub's missing server.
+    assert "no vllm command" in result.stderr  # The entrypoint got as far as the stub's missing server.
     docker("rmi", name)
 
 

@@ -177,12 +177,8 @@ def test_build_pushes_only_what_passed_and_a_failure_hides_no_older_image(images
     _, image = build(images, "flaky", "--no-smoke", *options, env={"DOCKER_CONFIG": str(tmp_path)})
     assert releases_of(repo)["flaky-0.32.0-r1"] == image["digest"]
 
-    model = tmp_path / "model"
-    model.mkdir()
-    for name in ("config.json", "tokenizer.json", "model.safetensors"):
-        (model / name).write_text("{}")
     elsewhere = f"{repo}-elsewhere"
-    _, image = build(images, "flaky", "--model", model, "--push", elsewhere, ACCEPT, expect=5)
+    _, image = build(images, "flaky", "--push", elsewhere, ACCEPT, expect=5)
     assert "digest" not in image
     build(images, "flaky", "--no-smoke", "--push", elsewhere, ACCEPT, expect=6)
     run_kiln("export", "--images", images, "--device=flaky", "--out", tmp_path / "flaky.tar", expect=6)

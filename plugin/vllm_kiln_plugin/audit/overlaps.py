@@ -11,7 +11,7 @@ from .image import Image, Verdict, judge, noted
 
 # Launchers and data outside the import path, and what careless wheels leave at the top of it.
 _TRIVIAL = re.compile(
-    r"\.\./|(tests?|docs?|examples?|benchmarks?|licenses?)/"
+    r"\.\./|(tests?|docs?|examples?|benchmarks?|licenses?)/|(build_backend|setup|conftest)\.py$"
     r"|(readme|licen[cs]e|copying|notice|authors|changelog|changes)[^/]*(?<!\.py)$|[^/]*\.(md|rst|txt|toml)$",
     re.IGNORECASE,
 )

@@ -225,6 +225,7 @@ def test_a_declared_conflict_excuses_only_itself(audit):
         ("kit/__init__.py", "", "__path__ = extend_path(__path__, __name__)", False),
         ("LICENSE", "MIT", "BSD", False),
         ("README.md", "One", "Two", False),
+        ("build_backend.py", "a = 1", "a = 2", False),
     ],
 )
 def test_owners_of_one_file_are_both_named(audit, path, first, second, fault):
