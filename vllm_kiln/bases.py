@@ -40,7 +40,7 @@ def probed_base(
         wanted = ("base", "dependencies", "vllm") if device.spec.vllm.source == "base" else ("base",)
         stand_in = replace(stand_in, layers=tuple(layer for layer in stand_in.layers if layer.name in wanted))
         lock = current_lock(device.stand_in, plan.platform, site, progress, locked=False)
-        image = ImageBuild(stand_in, lock, client, site, progress, engine).run()
+        image = ImageBuild(stand_in, lock, client, site, progress, engine).run().image
         repository, tag = reference.split(":")  # The name that a rendered Dockerfile starts from.
         client.api.tag(image.id, repository, tag)
     else:

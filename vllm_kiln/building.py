@@ -6,7 +6,7 @@ import json
 import re
 import shutil
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import datetime, timezone
@@ -23,6 +23,7 @@ from vllm_kiln.engine.client import DISK_REMEDY, Image, find_image
 from vllm_kiln.engine.os_image import ensure_os_image
 from vllm_kiln.engine.vendor_base import ProbedBase
 from vllm_kiln.errors import BuildError, KilnError, UnavailableError, last_lines
+from vllm_kiln.evidence import LayerSize
 from vllm_kiln.files import value_sha256, write_atomically
 from vllm_kiln.locking.lock_file import Lock, lock_text
 from vllm_kiln.paths import INSTALLED, cache_folder
@@ -34,6 +35,7 @@ from vllm_kiln.rendering.dockerfile import dockerfile_string
 from vllm_kiln.rendering.download_layout import Download, download_layout
 from vllm_kiln.rendering.plan import Layer, Plan
 from vllm_kiln.site.settings import Site
+from vllm_kiln.sizes import compared_with_last_build
 
 _BENEATH = "the layer beneath"
 # BuildKit closes a failure with a frame that repeats it; the step's own words come before.
@@ -81,16 +83,16 @@ class ImageBuild:
         )
 
     def _downloads_of(self, layer: Layer) -> dict[str, Download]:
-        layout = download_layout(self.lock)
-        return {name: file for name, file in layout.items() if name.startswith(f"{layer.name}/")}
+        layout, folder = download_layout(self.lock), "vllm" if layer.name == "kernels" else layer.name
+        return {name: file for name, file in layout.items() if name.startswith(f"{folder}/")}
 
     def _may_reuse(self) -> bool:
         return not self.no_cache
 
-    def run(self) -> Image:
+    def run(self) -> Built:
         plan = self.plan
         root = self._root()
-        image, stage, reused = root, "", []
+        image, stage, reused, sizes = root, "", [], []
         for layer in self._layers():
             is_last, downloads = layer.is_last, self._downloads_of(layer)
             inputs = _inputs(layer, image, downloads)
@@ -110,10 +112,11 @@ class ImageBuild:
                     labels = {"io.vllm-kiln.layer": layer.name, **(self._provenance(root) if is_last else {})}
                     built = self._build(layer, tag, self._beneath(image, stage), downloads, labels, changes)
                 write_atomically(self._inputs_path(layer), json.dumps(inputs))
+            sizes.append(LayerSize(name=layer.name, size=built.size - image.size, changed=changes))
             image, stage = built, layer.name
         if reused:
             self.progress.note(f"Unchanged layers of {plan.device.name}: {', '.join(reused)}")
-        return image
+        return Built(image, compared_with_last_build(plan, sizes))
 
     def _build(
         self,
@@ -122,7 +125,7 @@ class ImageBuild:
         beneath: Beneath,
         downloads: Mapping[str, Download],
         labels: Mapping[str, str],
-        changes: str,
+        changes: Sequence[str],
     ) -> Image:
         section = layer.text_with_mounts if self._builder.has_mounts else layer.text
         files: dict[str, Content] = {
@@ -137,7 +140,9 @@ class ImageBuild:
             files["system/site.json"] = secret  # Only a stage that is thrown away sees it.
         network = self.site.build_network if layer.needs_network else "none"
         proxies = proxy_variables() if layer.needs_network else {}
-        title = f"Build the {layer.name} layer with {self._builder.name}{changes}"
+        more = f" and {len(changes) - 4} more" if len(changes) > 4 else ""
+        title = f"Build the {layer.name} layer with {self._builder.name}"
+        title += f" (changed: {', '.join(changes[:4])}{more})" if changes else ""
         with (
             self.progress.step(title, "build"),
             tempfile.TemporaryFile(dir=cache_folder("scratch")) as context,
@@ -198,14 +203,18 @@ class ImageBuild:
             / f"{self.plan.platform.architecture}-{layer.name}.json"
         )
 
-    def _changes(self, layer: Layer, inputs: Mapping[str, str]) -> str:
-        """Say which inputs differ from those of this device's last build."""
+    def _changes(self, layer: Layer, inputs: Mapping[str, str]) -> list[str]:
+        """The inputs that differ from those of this device's last build."""
         earlier = inputs
         with suppress(OSError, ValueError):
             earlier = json.loads(self._inputs_path(layer).read_text())
-        changed = sorted({name.rpartition("/")[2] for name, _ in inputs.items() ^ earlier.items()})
-        more = f" and {len(changed) - 4} more" if len(changed) > 4 else ""
-        return f" (changed: {', '.join(changed[:4])}{more})" if changed else ""
+        return sorted({name.rpartition("/")[2] for name, _ in inputs.items() ^ earlier.items()})
+
+
+@dataclass(frozen=True)
+class Built:
+    image: Image
+    layers: list[LayerSize]
 
 
 @dataclass(frozen=True)

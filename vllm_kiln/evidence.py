@@ -77,6 +77,14 @@ class Accelerator(Record):
     driver: str
 
 
+class LayerSize(Record):
+    name: str
+    size: int
+    growth: int | None = None
+    """Since this device's last build on this machine, if there was one."""
+    changed: list[str] = []
+
+
 class Diagnosis(Record):
     """Where to look after a failure. It names local paths, so it is never stored."""
 
@@ -99,6 +107,7 @@ class ImageEvidence(Record):
     patches_run: list[str] = []
     checks: list[Check] = []
     size: int = 0
+    layers: list[LayerSize] = []
     platform: str = ""
     answer: Answer | None = None
     model: str = ""

@@ -24,7 +24,7 @@ from vllm_kiln.site.settings import Site
 
 _FULL_BUILD = "A hotfix only adds or changes patches and Python packages. Build without --from."
 # These shape layers, variables or flags that a hotfix does not touch. `base` is the release's own affair.
-_FIXED = ("template", "vllm", "system", "steps", "env", "serve", "hardware")
+_FIXED = ("template", "vllm", "kernels", "system", "steps", "env", "serve", "hardware")
 _FREE = ("vllm.patches", "vllm.remove_patches")
 
 
@@ -97,7 +97,7 @@ def _misfits(released: Mapping[str, Any], wanted: Mapping[str, Any]) -> Iterator
             keys = old.keys() | new.keys() if table == "env" else old.keys() & new.keys()
             differing = (f"{table}.{key}" for key in sorted(keys) if old.get(key) != new.get(key))
             yield from (key for key in differing if key not in _FREE)
-        elif old != new:
+        elif old is not None and old != new:
             yield table
     for patch in released["spec"]["vllm"]["patches"]:
         if patch not in wanted["spec"]["vllm"]["patches"]:

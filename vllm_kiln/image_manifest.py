@@ -30,6 +30,8 @@ class _Smoke(Record):
     model: str
     card_model: str = ""
     args: tuple[str, ...] = ()
+    forced_args: tuple[str, ...] = ()
+    operators: tuple[str, ...] = ()
     logs: tuple[str, ...] = ()
 
 

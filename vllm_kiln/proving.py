@@ -35,7 +35,7 @@ from vllm_kiln.remedies import remedies_for
 from vllm_kiln.smoke.options import SmokeOptions
 from vllm_kiln.smoke.patch_states import applied_patches
 from vllm_kiln.smoke.placement import place, simulated, why_not_portable
-from vllm_kiln.smoke.run import CHECKS, OFFLINE, SmokePlan, run_smoke
+from vllm_kiln.smoke.run import CHECKS, OFFLINE, OPERATORS, SmokePlan, run_smoke
 from vllm_kiln.smoke.server import last_words, printed_json
 from vllm_kiln.standing import known_records, remember_record, standing
 
@@ -95,7 +95,7 @@ def failure(evidence: ImageEvidence) -> KilnError | None:
         return None
     subject, diagnosis = evidence.image or evidence.device, evidence.diagnosis
     if diagnosis is None:
-        in_smoke = all(check.name in CHECKS for check in failures(evidence.checks))
+        in_smoke = all(check.name in (*CHECKS, OPERATORS) for check in failures(evidence.checks))
         return (SmokeError if in_smoke else BuildError)(f"{subject} failed these checks:\n{listed}")
     log = diagnosis.log.read_text(encoding="utf-8") if diagnosis.log.exists() else ""
     kind, stage = (BuildError, "audit") if diagnosis.stage == "audit" else (SmokeError, "smoke test")
@@ -116,8 +116,17 @@ def _smoke_plan(image: Image, manifest: Manifest, options: SmokeOptions, progres
         progress.note(f"--cards is not used: {image.reference} computes on the CPU.")
     own_model = (smoke.card_model if placement.accelerator else "") or smoke.model
     model = fetch_model(options.model or own_model, progress)
+    operators = () if placement.falls_back or serve.portable else smoke.operators
     return SmokePlan(
-        image.id, model, options, serve.args, smoke.args, placement, manifest.runtime_patches, smoke.logs
+        image.id,
+        model,
+        options,
+        serve.args,
+        smoke.args,
+        placement,
+        manifest.runtime_patches,
+        smoke.logs,
+        operators,
     )
 
 

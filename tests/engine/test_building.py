@@ -172,6 +172,7 @@ def test_two_runs_at_once_build_each_layer_once(images):
     assert sorted(map(built_layers, outputs)) == [[], ["plugin"]]
 
 
+@pytest.mark.large
 def test_plain_docker_build_accepts_a_rendered_context_even_with_no_lock_of_its_own(images, mirror, tmp_path):
     images.add("plain", 'extends = "fixture"\npython.packages = ["six"]')
     run_kiln("render", "--images", images, "--device", "plain", "--out", tmp_path)
@@ -193,3 +194,12 @@ def test_plain_docker_build_accepts_a_rendered_context_even_with_no_lock_of_its_
 
 def test_missing_image_is_not_pulled_when_pulls_are_off():
     assert "KILN_PULL=never" in run_kiln("smoke", "--image", "vllm-kiln/nonesuch:1", expect=3)
+
+
+def test_a_size_budget_fails_the_build_and_the_report_weighs_each_layer(images, first_build):
+    layers = {layer["name"]: layer["size"] for layer in first_build[1]["layers"]}
+    assert list(layers) == ["base", "dependencies", "vllm", "patches", "plugin"]
+    assert layers["base"] > 100 * layers["plugin"] > 0
+    images.add("slim", 'extends = "fixture"\nsize_budget = "10 MB"')
+    output, image = build(images, "slim", "--no-smoke", expect=4)
+    assert ("its size_budget is 10 MB" in output, image["evidence"]) == (True, "none")

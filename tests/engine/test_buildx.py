@@ -1,14 +1,13 @@
 """`--builder`, `--cache-from` and `--cache-to`, through the real buildx."""
 
 import json
-import re
 
 import pytest
 
-from support.devices import docker, run_python
-from support.engine import build
+from support.engine import FIXTURE_OS, build
 from support.registry import run
-from support.remote_builder import remote_buildkit
+from vllm_kiln.engine.buildx import as_oci_layout
+from vllm_kiln.engine.client import connect, find_image
 from vllm_kiln.paths import cache_folder
 
 
@@ -17,39 +16,35 @@ def own_buildx_settings(tmp_path, monkeypatch):
     monkeypatch.setenv("BUILDX_CONFIG", str(tmp_path / "buildx"))
 
 
-def last_log(device):
-    return max(cache_folder("logs", device).glob("*-whole-*.log")).read_text()
-
-
 def test_an_unknown_builder_is_refused_before_any_work(images):
     output, _ = build(images, "fixture", "--no-smoke", "--builder=absent", expect=3)
     assert "docker buildx ls" in output
 
 
-def test_the_engines_own_builder_writes_an_inline_cache(images, repo):
-    images.add("inline", 'extends = "fixture"')
-    options = ("--builder=default", "--cache-to=type=inline", "--push", repo)
-    output, image = build(images, "inline", "--no-smoke", *options)
-    assert ("with the builder default" in output, image["evidence"]) == (True, "static")
-    name = f"docker://{repo}@{image['digest']}"
-    assert "moby.buildkit.cache.v0" in json.loads(
-        run("skopeo", "inspect", "--config", "--raw", "--tls-verify=false", name)
-    )
+def test_a_base_that_no_registry_has_becomes_an_oci_layout(tmp_path, monkeypatch):
+    monkeypatch.setenv("KILN_CACHE_DIR", str(tmp_path / "cache"))
+    image = find_image(connect(), FIXTURE_OS)
+    folder, _, digest = as_oci_layout(connect(), image).removeprefix("oci-layout://").partition("@")
+    run(
+        "skopeo", "--insecure-policy", "copy", f"oci:{folder}", f"dir:{tmp_path}/copy"
+    )  # It checks each digest.
+    assert json.loads((tmp_path / "copy/manifest.json").read_text())["config"]["digest"] == image.id
+    assert json.loads(run("skopeo", "inspect", f"oci:{folder}"))["Digest"] == digest
 
 
 @pytest.mark.large
-def test_a_remote_builder_is_sent_the_base_and_shares_its_cache(images, tmp_path):
-    images.add("far", 'extends = "fixture"')
-    cache, options = tmp_path / "cache", ("--no-smoke", "--builder=far")
-    with remote_buildkit(tmp_path / "builder") as address:
-        run("docker-buildx", "create", "--name=far", "--driver=remote", address)
-        _, image = build(images, "far", *options, f"--cache-to=type=local,dest={cache},mode=max")
-        assert run_python(image["id"], "import vllm.timeouts as t; print(t.READ)") == "2"
-        assert "Compiling" in last_log("far")
+def test_caches_reach_buildkit(images, repo):
+    images.add("inline", 'extends = "fixture"')
+    output, image = build(
+        images, "inline", "--no-smoke", "--builder=default", "--cache-to=type=inline", "--push", repo
+    )
+    assert ("with the builder default" in output, image["evidence"]) == (True, "static")
+    name = f"{repo}:{image['tags'][0]}"
+    config = run("skopeo", "inspect", "--config", "--raw", "--tls-verify=false", f"docker://{name}")
+    assert "moby.buildkit.cache.v0" in json.loads(config)
 
-        docker("rmi", image["image"], "vllm-kiln/far:latest")
-        run("docker-buildx", "prune", "--builder=far", "--all", "--force")
-        _, image = build(images, "far", *options, f"--cache-from=type=local,src={cache}")
-    assert image["evidence"] == "static"
-    assert "Compiling" not in last_log("far")
-    assert re.search(r"importing cache manifest", last_log("far"))
+    images.add("inline", 'extends = "fixture"\nenv.EDITED = "1"')
+    build(images, "inline", "--no-smoke", f"--cache-from=type=registry,ref={name}")
+    log = max(cache_folder("logs", "inline").glob("*-whole-*.log")).read_text()
+    assert f"importing cache manifest from {name}" in log
+    assert "Compiling" not in log

@@ -44,6 +44,7 @@ def test_github_jobs_find_each_others_work_and_stop_without_the_card(settings, t
     check_outputs(*(run_github_job("device.yml", job, context, {}, code) for job, code in codes.items()))
 
 
+@pytest.mark.large
 def test_gitlab_jobs_do_the_same(settings, images):
     jobs = yaml.safe_load(run_kiln("matrix", "--images", images, "--device=unserved", "--format=gitlab"))
     scripts = ["\n".join(job["script"]) for job in jobs.values() if "script" in job]

@@ -28,7 +28,7 @@ def friday(tmp_path):
     return edit
 
 
-@pytest.mark.parametrize("engine", ["buildkit", "classic"])
+@pytest.mark.parametrize("engine", ["buildkit", pytest.param("classic", marks=pytest.mark.large)])
 def test_only_the_patch_and_the_wheel_go_on_top_as_the_next_revision(
     images, friday, repo, relay, tmp_path, engine
 ):

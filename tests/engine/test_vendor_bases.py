@@ -224,6 +224,7 @@ def assert_no_trace(image, mirror, folder):
         assert trace.encode() not in everything
 
 
+@pytest.mark.large
 def test_dnf_uses_a_private_mirror_on_the_hosts_network_and_keeps_nothing_of_it(
     images, base, mirror, tmp_path
 ):

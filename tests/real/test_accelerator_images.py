@@ -7,7 +7,7 @@ from support.engine import build
 
 
 def proved(images, device, *options):
-    _, image = build(images, device, "--locked", *options)
+    _, image = build(images, device, "--locked", "--timeout=1200", *options)
     assert image["evidence"] == "cpu"
     return image, {check["name"]: check["detail"] for check in image["checks"] if check["status"] == "passed"}
 

@@ -76,7 +76,12 @@ def test_the_tools_own_code_is_an_input(tmp_path):
     with (clone / "vllm_kiln/in_image/install_conda.sh").open("a") as script:
         script.write("true\n")
     command = [CHECKOUT / ".venv-test/bin/python", "-m", "vllm_kiln"]
-    assert selected(run_kiln("matrix", "--since=HEAD", command=command, cwd=clone)) == ["cpu", "cuda"]
+    assert selected(run_kiln("matrix", "--since=HEAD", command=command, cwd=clone)) == [
+        "cpu",
+        "cpu-native",
+        "cuda",
+        "zen",
+    ]
 
 
 def schema_check(kind, *files):

@@ -262,3 +262,24 @@ def test_a_second_test_waits_for_the_same_card_only(smoke, engine, host):
     smoke("ascend910b", "--cards", "1")
     rival.join()
     assert events == [0, "Waiting for card 1, which another test is using.", "served", 1]
+
+
+def test_zen_is_forced_elsewhere_and_must_be_vllms_own_choice_on_its_processor(smoke, engine, host, images):
+    zen = "vllm.platforms.zen_cpu.ZenCpuPlatform"
+    images.add("epyc", 'extends = "zen"\nsmoke.operators = []')
+    engine.platform = zen
+    assert smoke("epyc")[1]["evidence"] == "cpu"
+    host.add("/proc/cpuinfo", "vendor_id : AuthenticAMD\nmodel name : EPYC 9654\nflags : avx2 avx512f\n")
+    _, found = smoke("epyc")
+    assert (found["evidence"], found["accelerator"]["name"]) == ("device", "EPYC 9654")
+    forced, own = engine.created
+    assert (forced["environment"]["KILN_PLATFORM"], "float32" in forced["command"]) == (zen, True)
+    assert (own["environment"]["KILN_PLATFORM"], "float32" in own["command"]) == ("", False)
+    assert "operators" not in [check["name"] for check in found["checks"]]
+    engine.platform = verdicts.CPU_PLATFORM
+    assert f"not {zen}" in smoke("epyc", expect=5)[0].err
+
+
+def test_operators_that_the_worker_does_not_report_fail_the_test(smoke, engine):
+    assert "did not run in the worker" in smoke("cpu-native", expect=5)[0].err
+    assert "_C::cpu_attention_with_kv_cache" in engine.created[0]["environment"]["KILN_WATCH_OPERATORS"]

@@ -25,6 +25,7 @@ from vllm_kiln.rendering.input_hash import input_hash
 from vllm_kiln.rendering.plan import Plan, base_reference
 from vllm_kiln.rendering.standalone import standalone_context, write_context
 from vllm_kiln.site.settings import Site, activate_site
+from vllm_kiln.sizes import check_budget
 from vllm_kiln.standing import remember_build
 
 if TYPE_CHECKING:
@@ -114,12 +115,16 @@ def _build_and_prove(
         raise _how_to_supply_the_base(error, plan) from None
     if not arguments.no_smoke:  # A mistyped model should not cost a build.
         fetch_model(options.model or plan.device.spec.smoke.model, terminal)
-    image = build.run()
+    built = build.run()
+    check_budget(plan.device, built.layers)
+    image = built.image
     evidence = prove(client, image, None if arguments.no_smoke else options, terminal)
     if evidence.evidence != "none":
         client.api.tag(image.id, plan.device.repository, "latest")
     # A hotfix is not what these inputs would build, so it must not take their candidate's tag.
-    return evidence.model_copy(update={"inputs": "" if arguments.release else input_hash(plan)})
+    return evidence.model_copy(
+        update={"inputs": "" if arguments.release else input_hash(plan), "layers": built.layers}
+    )
 
 
 def _how_to_supply_the_base(error: MissingBaseError, plan: Plan) -> UnavailableError:

@@ -13,6 +13,7 @@ from vllm_kiln.cli.terminal import duration, printable
 from vllm_kiln.errors import SmokeError, UsageError
 from vllm_kiln.evidence import Accelerator, ImageEvidence, Report, write_report
 from vllm_kiln.proving import failure
+from vllm_kiln.sizes import describe_layers
 from vllm_kiln.smoke.options import SmokeOptions
 
 _MEANINGS = {
@@ -75,6 +76,7 @@ def _summary(evidence: ImageEvidence, arguments: argparse.Namespace, timings: Ma
     rows = {
         "Image": evidence.image,
         "Size": f"{evidence.size / 1e9:.2f} GB",
+        "Layers": describe_layers(evidence.layers),
         "Evidence": f"{evidence.evidence}: {_MEANINGS[evidence.evidence]}",
         "No higher": evidence.limited_by if evidence.evidence != "none" else "",
         "Card": _card(evidence.accelerator) if evidence.accelerator else "",
@@ -93,6 +95,8 @@ def _summary(evidence: ImageEvidence, arguments: argparse.Namespace, timings: Ma
 
 
 def _card(card: Accelerator) -> str:
+    if not card.cards:
+        return card.name
     return f"{card.name}, card {','.join(map(str, card.cards))}, driver {card.driver}"
 
 

@@ -12,11 +12,12 @@ from vllm_kiln import paths
 from vllm_kiln.devices.consistency import inconsistencies
 from vllm_kiln.devices.merging import merge
 from vllm_kiln.devices.reading import read_spec
-from vllm_kiln.devices.schema import Spec
+from vllm_kiln.devices.schema import Hardware, Spec
 from vllm_kiln.errors import UsageError, suggestion
 
 FILE_NAME = "device.toml"
 DEEPEST_CHAIN = 16
+_CPU_FLAGS = {"avx2": "avx2", "avx512": "avx512f", "amx": "avx512_bf16"}
 _IMAGE_NAME = re.compile(r"[a-z0-9]+([._-][a-z0-9]+)*")
 
 
@@ -117,7 +118,9 @@ class Catalog:
         if problems:
             raise UsageError("\n".join(problems))
         own_patches = (entry for entry in self._read[chain[0]][0].vllm.patches if Path(entry).is_absolute())
-        return Device(name, spec, tuple(chain), frozenset(own_patches))
+        # A budget is not inherited: a child that adds packages is meant to be larger.
+        own = {"size_budget": self._read[chain[0]][0].size_budget, "hardware": _with_kernels_needs(spec)}
+        return Device(name, spec.model_copy(update=own), tuple(chain), frozenset(own_patches))
 
     def _chain(self, file: Path) -> tuple[list[Path], list[str]]:
         chain, problems = [], []
@@ -145,6 +148,13 @@ class Catalog:
                 file = candidates[0]
                 continue
             return chain, [*problems, f"{file}: extends: {problem}"]
+
+
+def _with_kernels_needs(spec: Spec) -> Hardware:
+    """The host needs the least of the instruction sets that the kernels are compiled for."""
+    least = [flag for name, flag in _CPU_FLAGS.items() if name in spec.kernels.instruction_sets][:1]
+    flags = list(dict.fromkeys([*least, *spec.hardware.cpu_flags]))
+    return spec.hardware.model_copy(update={"cpu_flags": flags})
 
 
 def _device_files(folder: Path) -> list[Path]:

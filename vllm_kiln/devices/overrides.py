@@ -34,6 +34,8 @@ def with_vllm_source(device: Device, source: str) -> Device:
         raise UsageError(
             f"--vllm-source: {problem}", "Give a folder, archive, wheel, URL or git+URL@REF."
         ) from None
+    # The budget was set for the device's own vLLM.
+    device = replace(device, spec=device.spec.model_copy(update={"size_budget": ""}))
     return replace(with_keys(device, "vllm", source=tree), overridden=True)
 
 

@@ -104,6 +104,13 @@ class Vllm(Table):
         return self.source if isinstance(self.source, VllmTree) else None
 
 
+class Kernels(Table):
+    """vLLM's own CPU kernels, compiled from its source."""
+
+    instruction_sets: list[Literal["avx2", "avx512", "amx"]] = []
+    patches: list[ExistingPath] = []
+
+
 Conflict = Annotated[str, matching(r"[\w.-]+ needs [\w.*-]+", 'a conflict such as "vllm-ascend needs torch"')]
 
 
@@ -164,7 +171,13 @@ class Hardware(Table):
     oldest_driver: Annotated[str, matching(r"[\d.]*", "a driver version")] = ""
     driver_libraries: list[Line] = []
     cpu_flags: list[Line] = []
+    cpu_vendor: Line = ""
+    """Set where the processor itself is the accelerator, and there is no card."""
     compiles_at_run_time: bool = False
+
+    @property
+    def has_cards(self) -> bool:
+        return bool(self.name) and not self.cpu_vendor
 
 
 class Rehearsal(Table):
@@ -187,6 +200,8 @@ class Smoke(Table):
     model: Line = "HuggingFaceTB/SmolLM2-135M-Instruct@12fd25f77366fa6b3b4b768ec3050bf629380bac"
     args: ServeArguments = []
     card_model: Line = ""
+    forced_args: ServeArguments = []
+    operators: list[Annotated[str, matching(r"\w+::\w+", 'an operator such as "_C::rms_norm"')]] = []
     logs: list[ImagePath] = []
 
 
@@ -221,9 +236,11 @@ class Spec(Table):
     format: Literal[1] = 1
     extends: Line = ""
     description: Annotated[str, AfterValidator(lambda text: " ".join(text.split()))] = ""
+    size_budget: Annotated[str, matching(r"(\d+(\.\d+)? ?[MG]B)?", 'a size such as "2.1 GB"')] = ""
     template: ExistingPath = ""
     base: Base = Base()
     vllm: Vllm = Vllm()
+    kernels: Kernels = Kernels()
     python: Python = Python()
     system: System = System()
     steps: list[Step] = []
@@ -234,3 +251,10 @@ class Spec(Table):
     smoke: Smoke = Smoke()
     publish: Publish = Publish()
     ci: Ci = Ci()
+
+    @property
+    def compiles_kernels(self) -> bool:
+        """A wheel, or a base, brings its own."""
+        tree = self.vllm.tree
+        has_source = self.vllm.source == "sdist" or (tree is not None and not tree.path.endswith(".whl"))
+        return bool(self.kernels.instruction_sets) and has_source

@@ -54,7 +54,7 @@ def examine(
     hardware: Hardware, cards: Sequence[int], machine: Machine, user: str, catalog: Catalog
 ) -> list[Finding]:
     findings = list(_cpu(hardware, machine))
-    if hardware.name:
+    if hardware.has_cards:
         chip = _chip(hardware, machine, catalog)
         findings.append(chip)
         if chip.status == "missing":  # Nodes and a driver for a card that is not there would only be noise.
@@ -67,7 +67,10 @@ def examine(
 def _cpu(hardware: Hardware, machine: Machine) -> Iterator[Finding]:
     host, flags = machine.describe(), machine.cpu_flags()
     has = f"{host.cpu} has {', '.join(host.cpu_features) or 'no vector extensions'}"
-    if lacking := [flag for flag in hardware.cpu_flags if flag not in flags]:
+    lacking = [flag for flag in hardware.cpu_flags if flag not in flags]
+    if hardware.cpu_vendor and hardware.cpu_vendor != machine.cpu_vendor():
+        lacking.insert(0, f"a processor by {hardware.cpu_vendor}")
+    if lacking:
         remedy = "Use a host with those instructions, or --device cpu, which needs none."
         yield Finding("cpu", "missing", f"The image needs {', '.join(lacking)}; {has}.", remedy)
     else:

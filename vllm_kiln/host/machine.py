@@ -63,6 +63,9 @@ class Machine:
         rows = (line.split(":") for line in _read(self.path("/etc/group")).splitlines())
         return next((row[2] for row in rows if row[0] == name and len(row) > 2), name)
 
+    def cpu_vendor(self) -> str:
+        return self._cpu_facts().get("vendor_id", "")
+
     def cpu_flags(self) -> list[str]:
         facts = self._cpu_facts()
         return (facts.get("flags") or facts.get("Features") or "").split()

@@ -39,7 +39,7 @@ def choose_cards(
 ) -> tuple[int, ...]:
     """The cards asked for, or else the host's first, one for each worker."""
     workers = worker_count(arguments)
-    if not hardware.name:
+    if not hardware.has_cards:
         return ()
     if asked and len(asked) < workers:
         raise UsageError(

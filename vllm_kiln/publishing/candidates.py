@@ -62,7 +62,7 @@ def publish(
         if held_back and options.signer:
             published.sign(repository, options.signer)
     place = {"repository": repository.name, "digest": manifest.digest, "tags": tags}
-    own = {"image": evidence.image, "inputs": evidence.inputs}
+    own = {"image": evidence.image, "inputs": evidence.inputs, "layers": proved.layers}
     return Outcome(published.evidence.model_copy(update=place | own), held_back, is_new)
 
 

@@ -8,7 +8,7 @@ import docker
 
 from vllm_kiln.engine.client import Image, find_image
 from vllm_kiln.errors import PublishError
-from vllm_kiln.evidence import ImageEvidence, failures, level_of
+from vllm_kiln.evidence import ImageEvidence, LayerSize, failures, level_of
 from vllm_kiln.image_manifest import Manifest, read_manifest
 from vllm_kiln.standing import known_records, last_build, standing
 
@@ -20,6 +20,8 @@ class Proved:
     image: Image
     manifest: Manifest
     evidence: ImageEvidence
+    layers: list[LayerSize]
+    """For the report only: how they changed differs from run to run, and attached evidence must not."""
 
 
 def last_built(device: str) -> ImageEvidence:
@@ -54,7 +56,9 @@ def admitted(client: docker.DockerClient, claim: ImageEvidence, *, redistributes
     if not manifest.spec.publish.redistributable and not redistributes:
         raise redistribution_error(claim.device)
     facts = {**manifest.release_facts, "image": claim.image, "inputs": claim.inputs, "reused": False}
-    return Proved(image, manifest, evidence.unpublished().model_copy(update=facts))
+    return Proved(
+        image, manifest, evidence.unpublished().model_copy(update=facts | {"layers": []}), claim.layers
+    )
 
 
 def refuse_unproved(evidence: ImageEvidence, name: str) -> None:

@@ -153,6 +153,7 @@ def _template_values(device: Device, platform: Platform) -> dict[str, object]:
             }
             for layer, step in _steps(spec).items()
         ],
+        "compiles_kernels": spec.compiles_kernels,
         "build_variables": [f"{name}={value}" for name, value in spec.vllm.build_env.items()],
         "runtime_patches": _runtime_install_arguments(device),
         "vllm_version": spec.vllm.version + local_version,
@@ -194,6 +195,7 @@ def _layer_files(device: Device) -> dict[str, dict[str, Content]]:
             layer: installing | _scripts("run_step.py", "probe_base.py") | _step_files(step)
             for layer, step in _steps(device.spec).items()
         },
+        "kernels": installing | _scripts("compile_kernels.py") | _kernel_files(device.spec),
         "dependencies": installing | _scripts("install_dependencies.py", "record_protected.py"),
         "vllm": installing | _scripts("install_vllm.py") | _vllm_tree_files(device.spec),
         "patches": _patch_layer_files(device),
@@ -219,6 +221,13 @@ def _base_layer_files(base: Base) -> dict[str, Content]:
 
 def _vllm_tree_files(spec: Spec) -> dict[str, Content]:
     return _source_files(Path(spec.vllm.tree.path)) if spec.vllm.tree and spec.vllm.tree.path else {}
+
+
+def _kernel_files(spec: Spec) -> dict[str, Content]:
+    if not spec.compiles_kernels:
+        return {}
+    patches = {f"patches/{n:02}-{Path(file).name}": Path(file) for n, file in enumerate(spec.kernels.patches)}
+    return {**patches, **_vllm_tree_files(spec)}
 
 
 def _step_files(step: Step) -> dict[str, Content]:
@@ -254,9 +263,10 @@ def _source_patch_files(device: Device) -> dict[str, Content]:
 
 
 def _without_local_paths(spec: Spec) -> dict[str, Any]:
-    document = spec.model_dump(mode="json", exclude={"ci"})
+    document = spec.model_dump(mode="json", exclude={"ci", "size_budget"})
     if Path(spec.base.image).is_file():
         document["base"]["image"] = Path(spec.base.image).name
+    document["kernels"]["patches"] = [Path(file).name for file in spec.kernels.patches]
     document["template"] = Path(spec.template).name
     document["steps"] = [
         {**step, **{key: Path(step[key]).name for key in ("package", "source", "script")}}

@@ -125,7 +125,7 @@ def plan_service(request: Request, machine: Machine, environment: Mapping[str, s
 def _refuse_misfits(request: Request) -> None:
     if not _IMAGE_REFERENCE.fullmatch(request.image):
         raise UsageError(f"{request.image!r} is not an image reference.", "Give --image NAME[:TAG].")
-    if request.cards and not request.device.spec.hardware.name:
+    if request.cards and not request.device.spec.hardware.has_cards:
         raise UsageError(f"{request.device.repository} computes on the CPU.", "Leave --cards out.")
     for flag in ("--host", "--port", "--uds", "--model"):
         if flag_value(request.vllm_arguments, flag) is not None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from vllm_kiln.devices.catalog import Catalog
@@ -34,6 +34,7 @@ class Placement:
     accelerator: Accelerator | None = None
     falls_back: bool = False
     """An accelerator's image, switched to portable mode."""
+    environment: Mapping[str, str] = field(default_factory=dict)
 
 
 def place(manifest: Manifest, options: SmokeOptions, machine: Machine) -> Placement:
@@ -48,11 +49,15 @@ def place(manifest: Manifest, options: SmokeOptions, machine: Machine) -> Placem
     if obstacles and cards and options.cards:
         raise refusal(manifest.device, findings)
     reason, workers = " ".join(map(str, obstacles)), worker_count(arguments)
+    if wants_card and hardware.cpu_vendor:
+        return _on_processor(manifest, machine, reason, wire(hardware, (), machine, serve.user, workers))
     if obstacles and (not wants_card or obstacles[0].topic == "cpu"):
         return Placement("static", reason)
     if obstacles:
         wiring = wire(Hardware(), (), machine, serve.user, workers)
-        return Placement("cpu", reason, CPU_PLATFORM, wiring=wiring, falls_back=True)
+        return Placement(
+            "cpu", reason, CPU_PLATFORM, wiring=wiring, falls_back=True, environment={"KILN_PORTABLE": "1"}
+        )
     wiring = wire(hardware, cards, machine, serve.user, workers)
     if not wants_card:
         reason = "A rehearsal proves the recipe on a stand-in base, and uses no card." * manifest.rehearsal
@@ -65,6 +70,20 @@ def place(manifest: Manifest, options: SmokeOptions, machine: Machine) -> Placem
     )
     spread = tuple(parallel_arguments(cards, arguments))
     return Placement("device", "", serve.platform_class, hardware, wiring, spread, accelerator)
+
+
+def _on_processor(manifest: Manifest, machine: Machine, obstacle: str, wiring: Wiring) -> Placement:
+    """On its own processor vLLM must choose the platform by itself. On any other, the platform is forced."""
+    spec, platform = manifest.spec, manifest.spec.serve.platform_class
+    if obstacle:
+        forced = {"KILN_PLATFORM": platform}
+        return Placement(
+            "cpu", obstacle, platform, wiring=wiring, arguments=spec.smoke.forced_args, environment=forced
+        )
+    processor = Accelerator(name=machine.describe().cpu, pci_ids=[], cards=[], driver="none")
+    return Placement(
+        "device", "", platform, spec.hardware, wiring, (), processor, environment={"KILN_PLATFORM": ""}
+    )
 
 
 def why_not_portable(manifest: Manifest, checks: Sequence[Check], log: str) -> str:

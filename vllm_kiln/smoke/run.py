@@ -38,6 +38,7 @@ CHECKS = (
     "shutdown",
     "correctness",
 )
+OPERATORS = "operators"  # Only for a device that names some.
 OFFLINE = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "HF_HUB_OFFLINE": "1"}
 _NO_PLUGINS = {"VLLM_PLUGINS": "", "KILN_PATCHES": "off", "TORCH_DEVICE_BACKEND_AUTOLOAD": "0"}
 
@@ -52,6 +53,7 @@ class SmokePlan:
     placement: Placement
     runtime_patches: tuple[str, ...] = ()
     logs: tuple[str, ...] = ()
+    operators: tuple[str, ...] = ()
 
     @property
     def arguments(self) -> list[str]:
@@ -105,11 +107,12 @@ def run_smoke(client: docker.DockerClient, plan: SmokePlan, log: StepLog, progre
 
 
 def _launch(plan: SmokePlan, mounts: Mapping[str, Path]) -> Launch:
+    watched = {"KILN_WATCH_OPERATORS": ",".join(plan.operators)} if plan.operators else {}
     return Launch(
         plan.image_id,
         "smoke",
         [MODEL, *plan.arguments],
-        environment=OFFLINE | ({"KILN_PORTABLE": "1"} if plan.placement.falls_back else {}),
+        environment=OFFLINE | watched | dict(plan.placement.environment),
         read_only_mounts=mounts,
         wiring=plan.placement.wiring,
     )
@@ -131,6 +134,7 @@ class _Interview:
             **{name: partial(self._questions, name) for name in questions.QUESTIONS},
             "platform": self._platform,
             "patches": self._patches,
+            **({OPERATORS: self._operators} if self.plan.operators else {}),
             "long-prompt": self._long_prompts,
             "healthcheck": self._healthcheck,
             "shutdown": self._shutdown,
@@ -161,11 +165,14 @@ class _Interview:
         self.findings.processes = self.server.processes()
         placement = self.plan.placement
         return verdicts.judge_platform(
-            self.findings.processes, placement.platform_class, on_card=placement.level == "device"
+            self.findings.processes, placement.platform_class, on_card=bool(placement.wiring.cards)
         )
 
     def _patches(self) -> Check:
         return judge_patches(self.findings.processes, self.plan.runtime_patches)
+
+    def _operators(self) -> Check:
+        return verdicts.judge_operators(self.findings.processes, self.plan.operators)
 
     def _long_prompts(self) -> Check:
         block_size, context = self.findings.config.block_size, self.findings.config.max_model_len
@@ -225,7 +232,7 @@ def _score(
     dtype = findings.config.dtype
     if not dtype:
         return failed("correctness", "no process reported its dtype, which the tolerance depends on")
-    if plan.placement.level == "device" and dtype == "float32":
+    if plan.placement.wiring.cards and dtype == "float32":
         dtype = "float16"  # Cards multiply float32 in formats such as TF32, which have float16's precision.
     job = json.dumps(reference_job(plan, findings.replies, dtype))
     environment = {**OFFLINE, **_NO_PLUGINS, "HF_HUB_DISABLE_PROGRESS_BARS": "1", "KILN_JOB": job}

@@ -29,6 +29,12 @@ class PatchState(Record):
     detail: str = ""
 
 
+class OperatorUse(Record):
+    calls: int
+    source: str
+    """The file that registered its kernel."""
+
+
 class ProcessReport(Record):
     pid: int
     roles: list[str]
@@ -36,6 +42,7 @@ class ProcessReport(Record):
     config: EngineConfig | None = None
     patches: dict[str, PatchState] = Field(default_factory=dict)
     patch_processes: dict[str, list[str]] = Field(default_factory=dict)  # The roles that need each patch.
+    operators: dict[str, OperatorUse] = Field(default_factory=dict)
 
 
 def engine_config(processes: Sequence[ProcessReport]) -> EngineConfig:
@@ -63,6 +70,22 @@ def judge_platform(processes: Sequence[ProcessReport], expected: str, *, on_card
     if on_card and (found == CPU_PLATFORM or engine_config(serving).device_type == "cpu"):
         return failed("platform", f"the server was given a card, but computes on the CPU ({found})")
     return passed("platform", f"{found} in the front end, engine core and worker")
+
+
+def judge_operators(processes: Sequence[ProcessReport], wanted: Sequence[str]) -> Check:
+    uses = [(name, p.operators.get(name)) for p in processes if "worker" in p.roles for name in wanted]
+    found = []
+    for name, use in uses:
+        if use is None or not use.calls:
+            return failed("operators", f"{name} did not run in the worker's first step")
+        if not use.source.endswith((".cpp", ".cc", ".cu")):
+            return failed(
+                "operators", f"{name} is no compiled kernel: it comes from {use.source or 'nowhere'}"
+            )
+        found.append(f"{name} ran {use.calls} times, compiled from {use.source}")
+    if not found:
+        return failed("operators", "no worker reported")
+    return passed("operators", f"in the worker's first step, {'; '.join(dict.fromkeys(found))}")
 
 
 def judge_replies(name: str, replies: Sequence[Reply]) -> Check:

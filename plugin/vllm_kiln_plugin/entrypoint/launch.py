@@ -8,7 +8,7 @@ from typing import Any
 
 from packaging.version import Version
 
-from .. import portable
+from .. import fast_start, portable
 from ..runtime import guards
 from . import arguments
 from .limits import Limits
@@ -38,6 +38,10 @@ def plan(
         release = Version(spec["vllm"]["version"]).release
         _size_kv_cache(launch, share, limits, release)
         _fit_threads(launch, limits, release)
+        is_plain = _workers(launch.command) == 1 and "VLLM_WORKER_MULTIPROC_METHOD" not in environment
+        # Not as a fallback: a card's torch may have opened its driver, which does not survive a fork.
+        if spec["serve"].get("portable") and release >= (0, 32) and is_plain:
+            launch.environment.setdefault(fast_start.SWITCH, "1")
     return launch
 
 

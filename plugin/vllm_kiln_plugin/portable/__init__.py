@@ -11,6 +11,7 @@ import sys
 from ..import_hooks import when_imported
 
 SWITCH = "KILN_PORTABLE"
+FORCED_PLATFORM = "KILN_PLATFORM"
 PLATFORM_CLASS = "vllm.platforms.cpu.CpuPlatform"
 
 ENVIRONMENT: dict[str, str] = {
@@ -61,9 +62,9 @@ def _activate_without_plugins(platforms: object) -> None:
 
 
 def platform() -> str | None:
-    """The `vllm.platform_plugins` entry point. Inert unless portable mode is switched on."""
+    """The `vllm.platform_plugins` entry point. Inert unless portable mode is on, or a platform is forced."""
     if os.environ.get(SWITCH) != "1":
-        return None
+        return os.environ.get(FORCED_PLATFORM) or None
     _set_environment()
     try:
         from .adapters import activate

@@ -134,3 +134,21 @@ def test_limits_come_from_either_cgroup_version(tmp_path, files, expected):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     assert read_limits(tmp_path) == expected
+
+
+@pytest.mark.parametrize(
+    ("words", "environment", "is_own_engine", "is_fast"),
+    [
+        ("m", {}, True, True),
+        ("m", {}, False, False),
+        ("m -tp 2", {}, True, False),
+        ("m", {"VLLM_WORKER_MULTIPROC_METHOD": "spawn"}, True, False),
+    ],
+)
+def test_only_a_lone_portable_worker_starts_fast(words, environment, is_own_engine, is_fast):
+    spec = {
+        "serve": {"args": [], "kv_cache_share": 0, "portable": is_own_engine},
+        "vllm": {"version": "0.32.0"},
+    }
+    planned = launch.plan(words.split(), {"KILN_PORTABLE": "1", **environment}, spec, Limits(GIB, None))
+    assert ("KILN_FAST_START" in planned.environment) == is_fast

@@ -1,0 +1,59 @@
+from __future__ import annotations
+
+import argparse
+import json
+import os
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from benchmarks import building, commands, publishing, serving
+from benchmarks.contenders import Figures, Pair, made_pair
+from vllm_kiln.host.machine import Machine
+from vllm_kiln.site.settings import activate_site
+
+PARTS: dict[str, Callable[[Pair], Figures]] = {
+    "build": building.cold_build,
+    "rebuild": building.rebuilds,
+    "commands": commands.command_times,
+    "publish": publishing.sizes_and_pushes,
+    "start": serving.first_token,
+    "load": serving.under_load,
+}
+
+
+def ratios(figures: Figures) -> dict[str, float]:
+    pairs = {
+        name: value for name, value in figures.items() if isinstance(value, dict) and "baseline" in value
+    }
+    return {name: round(value["ours"] / value["baseline"], 3) for name, value in pairs.items()}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="benchmarks/run")
+    parser.add_argument("--json", type=Path, required=True, metavar="FILE", help="where to write the figures")
+    parser.add_argument(
+        "--only", nargs="+", choices=PARTS, default=list(PARTS), help="these parts, in this order"
+    )
+    parser.add_argument(
+        "--keep", type=Path, metavar="DIR", help="keep the work there, for more runs with --only"
+    )
+    arguments = parser.parse_args()
+    os.environ.pop("CI", None)
+    figures: dict[str, Any] = {}
+    with made_pair(activate_site(), arguments.keep) as pair:
+        for name in arguments.only:
+            print(f"Measuring: {name}", file=sys.stderr, flush=True)
+            figures |= PARTS[name](pair)
+            result = {
+                "format": 1,
+                "ratios": ratios(figures),
+                "figures": figures,
+                "host": Machine().describe().model_dump(),
+            }
+            arguments.json.write_text(json.dumps(result, indent=2) + "\n")
+    print(json.dumps(ratios(figures), indent=2))
+
+
+main()

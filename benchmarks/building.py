@@ -1,0 +1,36 @@
+"""Build times. Ours always include the audit; the baseline has none."""
+
+from __future__ import annotations
+
+import uuid
+
+from benchmarks.contenders import OURS, Figures, Pair, run, timed
+from vllm_kiln.rendering.context import write_folder
+
+
+def _both(pair: Pair) -> Figures:
+    seconds: Figures = {}
+    with timed(seconds, "ours"):
+        pair.build_ours()
+    with timed(seconds, "baseline"):
+        pair.build_baseline()
+    return seconds
+
+
+def cold_build(pair: Pair) -> Figures:
+    return {"cold_build": _both(pair)}
+
+
+def rebuilds(pair: Pair) -> Figures:
+    figures: Figures = {}
+    for name, edit in (("patch_rebuild", pair.edit_patch), ("plugin_rebuild", pair.edit_plugin)):
+        edit()
+        figures[name] = _both(pair)
+    # What the engine takes to make any layer on an image of this size.
+    write_folder(
+        {"Dockerfile": f"FROM {OURS}\nRUN touch /tmp/{uuid.uuid4()}\n".encode()}, pair.folder / "empty"
+    )
+    with timed(figures, "empty_layer"):
+        pair.docker_build(pair.folder / "empty")
+    figures["storage_driver"] = run("docker", "info", "--format={{.Driver}}")
+    return figures
