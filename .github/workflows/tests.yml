@@ -20,4 +20,6 @@ jobs:
       - uses: actions/checkout@v4
         with:
           persist-credentials: false
+      # The tests pull nothing themselves, and making this image instead needs root.
+      - run: docker pull debian:trixie-slim
       - run: .ci/run

@@ -246,3 +246,28 @@ def test_dnf_uses_a_private_mirror_on_the_hosts_network_and_keeps_nothing_of_it(
         == "greeting-1-1.noarch"
     )
     assert_no_trace(image, mirror, tmp_path)
+
+
+def test_a_hotfix_on_a_vendors_base_needs_only_the_release(images, base):
+    _, release = build(images, "vendor", "--base-image", base, "--no-smoke")
+    file, content = wheel("team-parser", "1.0", ["helper"])
+    images.add(
+        "vendor", f'{VENDOR}packages = ["./{file}"]', {"slow.patch": PATCH.replace("60", "90"), file: content}
+    )
+    output, fixed = build(images, "vendor", "--from", release["image"], "--no-smoke")
+    assert "The hotfix installs team-parser 1.0." in output
+    assert run_python(fixed["id"], "import team_parser, vllm.timeouts as t; print(t.READ)") == "90"
+
+
+def test_a_base_tag_that_moves_in_its_registry_changes_nothing(images, base, make_base, repo):
+    def push(image):
+        docker("tag", image, f"{repo}:1")
+        docker("push", f"{repo}:1")
+
+    push(base)
+    images.add("vendor", VENDOR.replace("vendor.invalid/card:1", f"{repo}:1"))
+    _, first = build(images, "vendor", "--no-smoke")
+    push(make_base("moved", {"/moved": "to something with no vLLM"}))
+    _, second = build(images, "vendor", "--no-smoke", env={"KILN_PULL": "missing"})
+    assert (second["evidence"], second["base_digest"]) == ("static", first["base_digest"])
+    assert first["base_digest"] in next(images.path.glob("vendor/*.base.json")).read_text()

@@ -4,6 +4,8 @@ import json
 import os
 import random
 import subprocess
+from contextlib import nullcontext
+from unittest.mock import Mock
 
 import pytest
 
@@ -11,11 +13,14 @@ from support.records import record
 from support.registry import run
 from vllm_kiln.ci.job_summary import evidence_table
 from vllm_kiln.devices.catalog import Catalog
-from vllm_kiln.errors import UsageError
+from vllm_kiln.engine import pushing
+from vllm_kiln.errors import PublishError, UsageError
 from vllm_kiln.evidence import Answer
 from vllm_kiln.image_manifest import Manifest
+from vllm_kiln.progress import Progress
 from vllm_kiln.publishing.run_script import run_script
 from vllm_kiln.publishing.tags import Tags
+from vllm_kiln.registry.logins import Login
 from vllm_kiln.registry.references import TAG
 from vllm_kiln.rendering.plan import device_document
 from vllm_kiln.standing import standing
@@ -143,3 +148,25 @@ def test_run_script_wires_the_customers_own_cards(images, tmp_path):
     assert words[words.index("vllm-kiln/x:1") + 1 :] == [
         *("/model", "--served-model-name=my model", "--tensor-parallel-size", "2", "--seed", "a b")
     ]
+
+
+@pytest.mark.parametrize(
+    ("endings", "said"),
+    [
+        ([{"status": "Pushed"}] * 3, "without a digest"),
+        ([{"error": "received unexpected HTTP status: 502"}] * 3, "502"),
+        ([{"error": "denied: quota"}], "docker login"),
+        ([{"error": "x509: certificate signed by unknown authority"}], "certs.d"),
+        ([{"error": "EOF"}, {"status": f"t: digest: sha256:{'a' * 64} size: 1"}], ""),
+    ],
+)
+def test_a_push_is_retried_and_succeeds_only_with_a_digest(monkeypatch, endings, said):
+    """The engine reports these in the stream, under a status of 200."""
+    api = Mock(**{"push.side_effect": [[ending] for ending in endings]})
+    monkeypatch.setattr(pushing, "find_image", lambda *_: None)
+    monkeypatch.setattr(pushing, "_PAUSES", (0, 0))
+    with pytest.raises(PublishError, match=said) if said else nullcontext():
+        assert (
+            pushing.push_image(Mock(api=api), Mock(), REPO, "t", Login(), Progress()) == f"sha256:{'a' * 64}"
+        )
+    assert api.push.call_count == len(endings)
