@@ -96,7 +96,8 @@ def why_not_portable(manifest: Manifest, checks: Sequence[Check], log: str) -> s
     # An adapter is written for vLLM's own release, so there a death is a fault.
     if manifest.spec.vllm.source in ("wheel", "sdist") or blames_the_run(f"{death}\n{log}"):
         return ""
-    cause = [death, *_EXCEPTION.findall(log)][-1].strip()[:300]
+    causes = [line for line in _EXCEPTION.findall(log) if "See root cause above" not in line]
+    cause = [death, *causes][-1].strip()[:300]
     return f"The vendor's vLLM does not start in portable mode ({cause})."
 
 

@@ -19,11 +19,14 @@ MODEL is a Hugging Face name, such as HuggingFaceTB/SmolLM2-135M-Instruct, or a 
 """
 
 
-def _vllm_script() -> str:
+def _vllm_command() -> list[str]:
     script = shutil.which("vllm", path=os.path.dirname(sys.executable)) or shutil.which("vllm")
     if script is None:
         raise StartError(f"no vllm command is beside {sys.executable} or on PATH. Rebuild the image.")
-    return script
+    with open(script, "rb") as file:
+        first_line = file.readline(300)
+    # Its own Python may be the one beneath this venv, which has vLLM but not our plugin.
+    return [sys.executable, script] if first_line.startswith(b"#!") and b"python" in first_line else [script]
 
 
 def main(arguments: list[str]) -> int:
@@ -37,10 +40,10 @@ def main(arguments: list[str]) -> int:
         plan.notes += patches.confirm(plan.environment, manifest.home())
         environment = {**plan.environment, **home.settle(plan.environment)}
         environment |= state.start(plan.command, environment)
-        script = _vllm_script()
+        vllm = _vllm_command()
         for note in plan.notes:
             print(f"vllm-kiln: {note}", file=sys.stderr, flush=True)
-        os.execve(script, [script, "serve", *plan.command.words()], environment)
+        os.execve(vllm[0], [*vllm, "serve", *plan.command.words()], environment)
     except (StartError, manifest.ManifestError, OSError) as error:
         print(f"vllm-kiln: {error}", file=sys.stderr)
         return getattr(error, "exit_code", StartError.exit_code)

@@ -73,3 +73,10 @@ def test_a_uid_with_no_passwd_entry_gets_a_name(tmp_path, monkeypatch):
         "USER": "kiln",
         "LOGNAME": "kiln",
     }
+
+
+def test_vllm_runs_in_the_python_that_has_the_plugin(tmp_path, executed):
+    (tmp_path / "vllm").write_text("#!/usr/bin/python3\n")
+    entrypoint.main(["m"])
+    [(program, words, _)] = executed
+    assert [program, *words[:2]] == [str(tmp_path / name) for name in ("python", "python", "vllm")]
