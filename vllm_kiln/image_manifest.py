@@ -30,6 +30,7 @@ class _Smoke(Record):
     model: str
     card_model: str = ""
     args: tuple[str, ...] = ()
+    forced_imports: tuple[str, ...] = ()
     forced_args: tuple[str, ...] = ()
     operators: tuple[str, ...] = ()
     logs: tuple[str, ...] = ()

@@ -1,4 +1,4 @@
-"""The shipped workflows, job by job, on real vLLM. Only the card is fake: a host tree with /dev/null as its node."""
+"""The shipped workflows, job by job, on real vLLM. Only the accelerator is fake: a processor in a host tree."""
 
 import json
 import subprocess
@@ -15,14 +15,14 @@ DEVICE = """
 extends = "cpu"
 env.KILN_PORTABLE = "1"
 serve.portable = false
-smoke.args = ["--kv-cache-memory-bytes", "500000000"]
-hardware = { name = "Fake card", pci_ids = ["1234:0001"], card_nodes = ["/dev/null"] }
+smoke.args = ["--dtype", "float32", "--kv-cache-memory-bytes", "500000000"]
+hardware = { name = "Fake card", cpu_vendor = "Imaginary" }
 """
 FIX = "--- /dev/null\n+++ b/vllm/friday.py\n@@ -0,0 +1 @@\n+FIXED = True\n"
 
 
 @pytest.mark.large
-def test_candidate_card_promotion_and_hotfix(images, cpu_image, secure_registry, tmp_path):
+def test_candidate_card_promotion_and_hotfix(images, secure_registry, tmp_path):
     images.add("carded", DEVICE)
     repo, (key, public) = secure_registry.new_repository(), key_pair(tmp_path / "keys")
     context = {
@@ -44,7 +44,6 @@ def test_candidate_card_promotion_and_hotfix(images, cpu_image, secure_registry,
     (entry,) = json.loads((tmp_path / "output").read_text().removeprefix("matrix="))["include"]
     context |= {"inputs": {"entry": json.dumps(entry)}, "matrix": entry["builds"][0]}
     host = FakeHost(tmp_path / "host")
-    host.add_chip("1234:0001")
     with_card = {
         "KILN_HOST_ROOT": str(host.root),
         "KILN_CACHE_DIR": str(tmp_path / "card"),
@@ -57,7 +56,7 @@ def test_candidate_card_promotion_and_hotfix(images, cpu_image, secure_registry,
             "device.yml", "promote", context, no_engine, expect=6
         )
         docker("rmi", *docker("images", "--format={{.Repository}}:{{.Tag}}", "vllm-kiln/carded").split())
-        host.add("/dev/null")
+        host.add("/proc/cpuinfo", "vendor_id : Imaginary\nmodel name : Fake card\n")
         summary = {"GITHUB_STEP_SUMMARY": str(tmp_path / "summary.md")}
         assert "Pull " in run_github_job("device.yml", "card", context, with_card | summary)
         assert "Paris" in (tmp_path / "summary.md").read_text()

@@ -115,7 +115,7 @@ def test_a_hubs_cache_is_mounted_through_its_links(printed, tmp_path):
 @pytest.mark.parametrize("device", Catalog().names())
 def test_manifests_fit_the_kubernetes_schema(printed, device):
     hardware = Catalog().load(device).spec.hardware
-    cards = ["--cards", "2,3"] if hardware.name else []
+    cards = ["--cards", "2,3"] if hardware.has_cards else []
     text = printed("k8s", device, *cards, "--", "--api-key=k", "--x", *AWKWARD, model="/srv/models/mine")
     for document in yaml.safe_load_all(text):
         kubernetes_validate.validate(document, "1.33", strict=True)

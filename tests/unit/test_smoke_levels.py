@@ -273,7 +273,10 @@ def test_zen_is_forced_elsewhere_and_must_be_vllms_own_choice_on_its_processor(s
     _, found = smoke("epyc")
     assert (found["evidence"], found["accelerator"]["name"]) == ("device", "EPYC 9654")
     forced, own = engine.created
-    assert (forced["environment"]["KILN_PLATFORM"], "float32" in forced["command"]) == (zen, True)
+    assert (forced["environment"]["KILN_PLATFORM"], "float32" in forced["command"]) == (
+        f"zentorch,{zen}",
+        True,
+    )
     assert (own["environment"]["KILN_PLATFORM"], "float32" in own["command"]) == ("", False)
     assert "operators" not in [check["name"] for check in found["checks"]]
     engine.platform = verdicts.CPU_PLATFORM

@@ -200,6 +200,7 @@ class Smoke(Table):
     model: Line = "HuggingFaceTB/SmolLM2-135M-Instruct@12fd25f77366fa6b3b4b768ec3050bf629380bac"
     args: ServeArguments = []
     card_model: Line = ""
+    forced_imports: list[Annotated[str, matching(r"[\w.]+", "a module's name")]] = []
     forced_args: ServeArguments = []
     operators: list[Annotated[str, matching(r"\w+::\w+", 'an operator such as "_C::rms_norm"')]] = []
     logs: list[ImagePath] = []

@@ -76,7 +76,7 @@ def _on_processor(manifest: Manifest, machine: Machine, obstacle: str, wiring: W
     """On its own processor vLLM must choose the platform by itself. On any other, the platform is forced."""
     spec, platform = manifest.spec, manifest.spec.serve.platform_class
     if obstacle:
-        forced = {"KILN_PLATFORM": platform}
+        forced = {"KILN_PLATFORM": ",".join([*spec.smoke.forced_imports, platform])}
         return Placement(
             "cpu", obstacle, platform, wiring=wiring, arguments=spec.smoke.forced_args, environment=forced
         )

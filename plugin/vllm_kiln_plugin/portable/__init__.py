@@ -11,7 +11,6 @@ import sys
 from ..import_hooks import when_imported
 
 SWITCH = "KILN_PORTABLE"
-FORCED_PLATFORM = "KILN_PLATFORM"
 PLATFORM_CLASS = "vllm.platforms.cpu.CpuPlatform"
 
 ENVIRONMENT: dict[str, str] = {
@@ -61,10 +60,21 @@ def _activate_without_plugins(platforms: object) -> None:
         platform()
 
 
+def _forced_platform() -> str | None:
+    """KILN_PLATFORM is a class, after any modules that vLLM would have imported had it chosen that itself."""
+    *modules, name = os.environ.get("KILN_PLATFORM", "").split(",")
+    for module in modules:
+        try:
+            __import__(module)
+        except Exception as error:
+            raise SystemExit(f"vllm-kiln: KILN_PLATFORM needs {module}, which fails: {error}") from error
+    return name or None
+
+
 def platform() -> str | None:
     """The `vllm.platform_plugins` entry point. Inert unless portable mode is on, or a platform is forced."""
     if os.environ.get(SWITCH) != "1":
-        return os.environ.get(FORCED_PLATFORM) or None
+        return _forced_platform()
     _set_environment()
     try:
         from .adapters import activate
