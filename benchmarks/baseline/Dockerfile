@@ -28,7 +28,7 @@ RUN --mount=source=patches,target=/patches cd /opt/conda/lib/python3.12/site-pac
  && python -m compileall -q vllm
 
 RUN --mount=source=plugin,target=/plugin \
-    pip install --quiet --no-deps --no-build-isolation /plugin && useradd --create-home --uid 10001 vllm
+    pip install --quiet --no-deps --no-build-isolation /plugin && echo vllm:x:10001:10001::/tmp:/bin/sh >> /etc/passwd
 
 ENV KILN_PORTABLE=1
 USER vllm
