@@ -19,7 +19,8 @@ from vllm_kiln.locking.device_locks import lock_state, refresh_lock, stale_lock_
 from vllm_kiln.locking.lock_file import BaseContents, Lock, LockedFile
 from vllm_kiln.progress import Progress
 from vllm_kiln.rendering.download_layout import Download, package_layout
-from vllm_kiln.rendering.plan import Layer, Plan, device_document, plan_hotfix
+from vllm_kiln.rendering.layer_files import device_document
+from vllm_kiln.rendering.plan import Layer, Plan, plan_hotfix
 from vllm_kiln.site.settings import Site
 
 _FULL_BUILD = "A hotfix only adds or changes patches and Python packages. Build without --from."

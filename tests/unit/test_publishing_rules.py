@@ -22,7 +22,7 @@ from vllm_kiln.publishing.run_script import run_script
 from vllm_kiln.publishing.tags import Tags
 from vllm_kiln.registry.logins import Login
 from vllm_kiln.registry.references import TAG
-from vllm_kiln.rendering.plan import device_document
+from vllm_kiln.rendering.layer_files import device_document
 from vllm_kiln.standing import standing
 
 REPO = "127.0.0.1:9/team/vllm"

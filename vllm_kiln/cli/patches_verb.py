@@ -21,7 +21,7 @@ from vllm_kiln.patching.descriptions import describe
 from vllm_kiln.patching.exporting import Export, prepare_export
 from vllm_kiln.patching.releases import Releases
 from vllm_kiln.platforms import parse_platform
-from vllm_kiln.rendering.plan import patch_files
+from vllm_kiln.rendering.layer_files import patch_files
 from vllm_kiln.site.settings import activate_site
 
 _MOST_LISTED = 10

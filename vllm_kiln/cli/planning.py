@@ -11,7 +11,8 @@ from vllm_kiln.locking.device_locks import locked_by_default, with_local_source
 from vllm_kiln.platforms import parse_platform
 from vllm_kiln.plugin_calls import describe_patches
 from vllm_kiln.progress import Progress
-from vllm_kiln.rendering.plan import Plan, patch_files, plan_image, source_patches
+from vllm_kiln.rendering.layer_files import patch_files, source_patches
+from vllm_kiln.rendering.plan import Plan, plan_image
 from vllm_kiln.site.settings import Site
 
 

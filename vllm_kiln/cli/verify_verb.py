@@ -8,7 +8,7 @@ from vllm_kiln.cli import outcomes, registry_access
 from vllm_kiln.cli.terminal import Terminal
 from vllm_kiln.errors import PublishError, UsageError
 from vllm_kiln.evidence import ImageEvidence
-from vllm_kiln.publishing.archive import verify_archive
+from vllm_kiln.publishing.archive_checks import verify_archive
 from vllm_kiln.publishing.verifying import verify
 from vllm_kiln.registry.references import parse_image
 from vllm_kiln.site.settings import activate_site

@@ -19,7 +19,7 @@ from vllm_kiln.paths import cache_folder
 from vllm_kiln.platforms import Platform
 from vllm_kiln.plugin_calls import call_plugin
 from vllm_kiln.progress import Progress
-from vllm_kiln.rendering.plan import patch_files
+from vllm_kiln.rendering.layer_files import patch_files
 from vllm_kiln.site.settings import Site
 
 LATEST = "latest"

@@ -8,7 +8,8 @@ from vllm_kiln.files import value_sha256
 from vllm_kiln.locking.base_pins import read_pin
 from vllm_kiln.locking.device_locks import lock_state
 from vllm_kiln.rendering.context import Content, content_sha256
-from vllm_kiln.rendering.plan import PLUGIN_WHEEL, Plan, base_reference
+from vllm_kiln.rendering.layer_files import PLUGIN_WHEEL
+from vllm_kiln.rendering.plan import Plan, base_reference
 
 
 def input_hash(plan: Plan) -> str:
