@@ -4,6 +4,7 @@ import json
 import re
 
 import pytest
+from packaging.version import Version
 
 from support.devices import CHECKOUT
 from support.stacks import _DEVICE_FOLDERS
@@ -52,4 +53,5 @@ def test_targets_in_torch_and_a_vendors_package(check):
 
 def test_the_weekly_workflow_checks_the_newest_release():
     output = run_github_job("patches.yml", "check", {"vars": {}}, {})
-    assert re.search(r"cpu-slot-mapping +upstream", output)
+    assert Version(re.search(r"cpu on vllm ([\w.]+)", output)[1]) >= Version("0.35.0")
+    assert "cpu-slot-mapping  (out of range)" in output
