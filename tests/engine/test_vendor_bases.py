@@ -250,7 +250,7 @@ def test_dnf_uses_a_private_mirror_on_the_hosts_network_and_keeps_nothing_of_it(
 
 def test_a_hotfix_on_a_vendors_base_needs_only_the_release(images, base):
     _, release = build(images, "vendor", "--base-image", base, "--no-smoke")
-    file, content = wheel("team-parser", "1.0", ["helper"])
+    file, content = wheel("team-parser", "1.0", ["torch"])
     images.add(
         "vendor", f'{VENDOR}packages = ["./{file}"]', {"slow.patch": PATCH.replace("60", "90"), file: content}
     )

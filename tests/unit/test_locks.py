@@ -294,3 +294,18 @@ def test_absent_base_is_locked_from_declared_facts_and_refreshed_to_fit_the_real
     assert on_real_base("2.13.0+cpu", locked=True).base.packages == {"torch": "2.13.0"}
     assert on_real_base("2.13.1", locked=False).base.packages == {"torch": "2.13.1"}
     assert locked(images, "vendor") == {"web": "1.0", "extra": "1.0"}
+
+
+@pytest.mark.parametrize(("needs", "added"), [("kit", {}), ("kit>=2", {"kit": "2.0"})])
+def test_a_vendors_own_packages_stay_though_no_index_has_them(images, mirror, needs, added):
+    mirror.publish(wheel("kit", "2.0"))
+    mirror.publish(wheel("extra", "1.0", [needs, "card-tools"]))
+    images.add(
+        "vendor",
+        'base.image = "vendor.invalid/card:1"\nvllm = { version = "0.32.0", source = "base" }\n'
+        'python.packages = ["extra"]',
+    )
+    base = BaseContents(python="3.12.7", glibc="2.35", packages={"kit": "1.0+card", "card-tools": "3"})
+    arguments = (images.load("vendor"), parse_platform("amd64"), activate_site(), Progress())
+    lock = current_lock(*arguments, locked=False, vendor_base=base)
+    assert {file.name: file.version for file in lock.python} == {"extra": "1.0", **added}

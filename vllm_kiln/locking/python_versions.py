@@ -8,7 +8,7 @@ import sys
 import tempfile
 import zipfile
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import date
 from pathlib import Path
 from urllib.parse import unquote
@@ -28,6 +28,7 @@ from vllm_kiln.processes import run_captured
 from vllm_kiln.site.settings import Site
 
 _UV_GLIBC_MINORS = (17, 28, *range(31, 41))
+_NOT_LISTED = re.compile(r"([\w.-]+)\s+was\s+not\s+found\s+in\s+the\s+(?:package|provided)")
 _NETWORK_FAULT = re.compile(
     r"Failed to fetch|error sending request|Request failed|40[13] (Unauth|Forbid)|credentials"
 )
@@ -54,10 +55,39 @@ def resolve_versions(question: Question, site: Site) -> dict[str, str]:
     while True:
         succeeded, text = _ask_uv(question, waivers, site)
         if succeeded:
-            return _read_answer(text, question)
+            return _keeping_the_base(_read_answer(text, question), question, waivers, site)
+        unlisted = {str(canonicalize_name(name)) for name in _NOT_LISTED.findall(text)} & _keepable(question)
+        if unlisted:
+            question = _supplied_by_the_base(question, unlisted)
+            continue
         if not (further := waivers_for(text, question.inputs.conflicts) - waivers):
             raise _explain(text, question)
         waivers |= further
+
+
+def _keepable(question: Question) -> set[str]:
+    """The packages of somebody else's base that nothing has been told to replace."""
+    told = {*question.supplied, *question.requirements, *(wheel.name for wheel in question.local_wheels)}
+    held = () if question.inputs.conda else question.base.packages.items()
+    return {name for name, version in held if question.preferred.get(name) == version} - told
+
+
+def _supplied_by_the_base(question: Question, names: Collection[str]) -> Question:
+    return replace(question, supplied={**question.supplied, **{n: question.base.packages[n] for n in names}})
+
+
+def _keeping_the_base(
+    answer: dict[str, str], question: Question, waivers: Collection[Waiver], site: Site
+) -> dict[str, str]:
+    """uv prefers only versions that an index has, and would trade a vendor's own build for a namesake."""
+    for name in sorted(_keepable(question)):
+        if answer.get(name, question.base.packages[name]) != question.base.packages[name]:
+            keeping = _supplied_by_the_base(question, [name])
+            succeeded, text = _ask_uv(keeping, waivers, site)
+            other = _read_answer(text, keeping) if succeeded else {}
+            if name in other and all(answer.get(n) == version for n, version in other.items() if n != name):
+                answer, question = other, keeping
+    return answer
 
 
 def _ask_uv(question: Question, waivers: Collection[Waiver], site: Site) -> tuple[bool, str]:
