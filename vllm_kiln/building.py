@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import json
 import re
+import shlex
 import shutil
 import tempfile
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from datetime import datetime, timezone
 from functools import cached_property
@@ -17,19 +18,19 @@ import docker
 from filelock import FileLock
 
 from vllm_kiln import __version__
-from vllm_kiln.engine.build_network import NO_ROUTE, network_remedy, package_manager_settings, proxy_variables
+from vllm_kiln.engine.appending import StepFailedError, append_layer, compares_slowly, packed_changes
+from vllm_kiln.engine.build_network import NO_ROUTE, package_manager_settings, proxy_variables
 from vllm_kiln.engine.builders import Builder, BuildJob, choose_builder
-from vllm_kiln.engine.client import DISK_REMEDY, Image, find_image
+from vllm_kiln.engine.client import ENGINE_ERRORS, Image, find_image
 from vllm_kiln.engine.os_image import ensure_os_image
 from vllm_kiln.engine.vendor_base import ProbedBase
-from vllm_kiln.errors import BuildError, KilnError, UnavailableError, last_lines
 from vllm_kiln.evidence import LayerSize
 from vllm_kiln.files import value_sha256, write_atomically
+from vllm_kiln.layer_failure import layer_failure
 from vllm_kiln.locking.lock_file import Lock, lock_text
 from vllm_kiln.paths import INSTALLED, cache_folder
 from vllm_kiln.processes import run_captured
 from vllm_kiln.progress import Progress, StepLog
-from vllm_kiln.remedies import thread_remedy
 from vllm_kiln.rendering.context import Content, content_sha256, write_tar
 from vllm_kiln.rendering.dockerfile import dockerfile_string
 from vllm_kiln.rendering.download_layout import Download, download_layout
@@ -38,8 +39,6 @@ from vllm_kiln.site.settings import Site
 from vllm_kiln.sizes import compared_with_last_build
 
 _BENEATH = "the layer beneath"
-# BuildKit closes a failure with a frame that repeats it; the step's own words come before.
-_BUILDKIT_CLOSING = re.compile(r"^#\d+ ERROR.*", re.MULTILINE | re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -128,10 +127,7 @@ class ImageBuild:
         changes: Sequence[str],
     ) -> Image:
         section = layer.text_with_mounts if self._builder.has_mounts else layer.text
-        files: dict[str, Content] = {
-            "Dockerfile": _dockerfile(section, beneath, bool(downloads)),
-            **layer.files,
-        }
+        files: dict[str, Content] = dict(layer.files)
         files.update(
             {f"downloads/{name}": content for name, content in self._fetch(layer, downloads).items()}
         )
@@ -145,13 +141,37 @@ class ImageBuild:
         title += f" (changed: {', '.join(changes[:4])}{more})" if changes else ""
         with (
             self.progress.step(title, "build"),
+            self._after_a_shortcut(layer, section, beneath, tag) as (rest, start),
             tempfile.TemporaryFile(dir=cache_folder("scratch")) as context,
         ):
-            write_tar(files, context)
+            write_tar({**files, "Dockerfile": _dockerfile(rest, start, bool(downloads))}, context)
             job = BuildJob(
                 context, tag, str(self.plan.platform), network, labels, self.no_cache, proxies, secret
             )
             return self._run_job(job, layer, beneath.image)
+
+    @contextmanager
+    def _after_a_shortcut(
+        self, layer: Layer, section: str, beneath: Beneath, tag: str
+    ) -> Iterator[tuple[str, Beneath]]:
+        """What is left for the builder, and on what. A small layer may be appended without it."""
+        step, interim = layer.python_step, f"vllm-kiln/layer:appending-{tag.rpartition('-')[2]}"
+        if not (step and self.engine == "auto" and self._builder.has_mounts and compares_slowly(self.client)):
+            yield section, beneath
+            return
+        log = StepLog(self.plan.device.name, layer.name, self.progress)
+        try:
+            changes = packed_changes(self.client, beneath.image, step.files, step.command, log)
+            made_by = f"RUN {shlex.join(step.command)}"
+            if changes and append_layer(self.client, beneath.image, changes, made_by, interim):
+                yield step.rest, replace(beneath, head=beneath.head.replace(beneath.image.reference, interim))
+            else:
+                yield section, beneath
+        except StepFailedError:
+            raise layer_failure(layer, beneath.image, log, "none") from None
+        finally:
+            with suppress(*ENGINE_ERRORS):
+                self.client.api.remove_image(interim)
 
     def _run_job(self, job: BuildJob, layer: Layer, beneath: Image) -> Image:
         log = StepLog(self.plan.device.name, layer.name, self.progress)
@@ -164,7 +184,7 @@ class ImageBuild:
                 'build_network = "host" in kiln.toml goes there at once.'
             )
             return self._run_job(replace(job, network="host"), layer, beneath)
-        raise _failure(layer, beneath, log, job.network)
+        raise layer_failure(layer, beneath, log, job.network)
 
     def _fetch(self, layer: Layer, downloads: Mapping[str, Download]) -> Mapping[str, Content]:
         if not downloads:
@@ -236,19 +256,3 @@ def _inputs(layer: Layer, beneath: Image, downloads: Mapping[str, Download]) -> 
 def _dockerfile(section: str, beneath: Beneath, has_downloads: bool) -> bytes:
     downloads = "FROM scratch AS downloads\nCOPY downloads /downloads\n" if has_downloads else ""
     return (beneath.head + downloads + section).encode()
-
-
-def _failure(layer: Layer, beneath: Image, log: StepLog, network: str) -> KilnError:
-    output = log.text()
-    own_words = re.sub(
-        r"^#\d+ [\d.]+ ", "", _BUILDKIT_CLOSING.sub(lambda e: e[0].split("\n")[0], output), flags=re.MULTILINE
-    )
-    problem = f"The {layer.name} layer failed:\n{last_lines(own_words)}"
-    if "no space left" in output.lower():
-        return UnavailableError(problem, f"{DISK_REMEDY}\nLog: {log.path}")
-    if remedy := thread_remedy(output):
-        return UnavailableError(problem, f"{remedy}\nLog: {log.path}")
-    if layer.needs_network and NO_ROUTE.search(output):
-        return UnavailableError(problem, f"{network_remedy(network)}\nLog: {log.path}")
-    shell = f"docker run --rm -it --user 0 --entrypoint sh {beneath.reference}"
-    return BuildError(problem, f"Log: {log.path}\nA shell at the last good layer: {shell}")

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from support.devices import KILN, docker, run_kiln, run_python
-from support.engine import READ_PATCH, build, kiln_images
+from support.engine import FILE_TREE, READ_PATCH, build, kiln_images
 from support.mirror import PASSWORD, wheel
 from vllm_kiln.paths import cache_folder
 from vllm_kiln.site.settings import activate_site
@@ -22,17 +22,6 @@ AWKWARD = {
     "BACKSLASH": "a\\b\\",
     "BOUND": "pkg>=1 # é",
 }
-CONTENTS = """
-import hashlib, os, stat
-print(*sorted(os.listdir("/")))
-for root in ("/opt", "/home"):
-    for folder, folders, files in os.walk(root):
-        for path in (os.path.join(folder, name) for name in folders + files):
-            status = os.lstat(path)
-            regular = stat.S_ISREG(status.st_mode)
-            content = hashlib.sha256(open(path, "rb").read()).hexdigest() if regular else ""
-            print(path, oct(status.st_mode), status.st_uid, content)
-"""
 
 
 def built_layers(output):
@@ -77,7 +66,8 @@ def test_both_builders_give_the_same_contents(images, first_build):
     assert "with BuildKit" in output
     assert image["id"] != classic
     assert (
-        set(run_python(classic, CONTENTS).splitlines()) ^ set(run_python(image["id"], CONTENTS).splitlines())
+        set(run_python(classic, FILE_TREE).splitlines())
+        ^ set(run_python(image["id"], FILE_TREE).splitlines())
         == set()
     )
     for key in ("Env", "User", "Entrypoint", "Healthcheck", "WorkingDir", "ExposedPorts"):

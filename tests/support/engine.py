@@ -24,6 +24,17 @@ FIXTURE_DEVICE = f"""
     vllm = {{ version = "0.32.0", local_version = "stub" }}
     python.protected = ["setuptools"]
 """
+FILE_TREE = """
+import hashlib, os, stat
+print(*sorted(os.listdir("/")), open("/etc/passwd").read())
+for root in ("/opt", "/home"):
+    for folder, folders, files in os.walk(root):
+        for path in (os.path.join(folder, name) for name in folders + files):
+            status = os.lstat(path)
+            regular = stat.S_ISREG(status.st_mode)
+            content = hashlib.sha256(open(path, "rb").read()).hexdigest() if regular else ""
+            print(path, oct(status.st_mode), status.st_uid, content)
+"""
 READ_PATCH = """--- a/vllm/timeouts.py
 +++ b/vllm/timeouts.py
 @@ -1,3 +1,3 @@

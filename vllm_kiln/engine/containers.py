@@ -59,6 +59,7 @@ class Launch:
     wiring: Wiring = field(default_factory=Wiring)
     volumes: Mapping[str, str] = field(default_factory=dict)
     published: Published | None = None
+    user: str = ""
 
 
 @dataclass(frozen=True)
@@ -231,6 +232,7 @@ def _create(api: Any, name: str, launch: Launch) -> None:
             launch.image_id,
             list(launch.arguments),
             name=name,
+            user=launch.user or None,
             entrypoint=[launch.entrypoint] if launch.entrypoint else None,
             environment={**launch.wiring.environment, **launch.environment},
             ports=[launch.published.container_port] if launch.published else None,

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import json
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +18,18 @@ from vllm_kiln.rendering.context import Content
 from vllm_kiln.rendering.dockerfile import render_dockerfile, render_template, split_sections
 from vllm_kiln.rendering.layer_files import hotfix_files, layer_files, numbered_steps, runtime_patches, under
 
+_SMALL_LAYERS = ("patches", "plugin", "hotfix")
+_MOUNTING_RUN = re.compile(r"^RUN --mount=from=\S+,target=/(\w+) (?:--mount=\S+ )*(\[.*\])$", re.MULTILINE)
+
+
+@dataclass(frozen=True)
+class PythonStep:
+    command: list[str]
+    files: Mapping[str, Content]
+    """By their paths in the image."""
+    rest: str
+    """The section without it, which changes no file."""
+
 
 @dataclass(frozen=True)
 class Layer:
@@ -28,6 +42,15 @@ class Layer:
     needs_network: bool
     """Only system packages and the user's own instructions may; the rest install what was downloaded beforehand."""
     is_last: bool = False
+
+    @property
+    def python_step(self) -> PythonStep | None:
+        """Its one command, if that is the tool's own Python and writes a few files."""
+        found = _MOUNTING_RUN.search(self.text_with_mounts)
+        if self.name not in _SMALL_LAYERS or self.needs_network or not found:
+            return None
+        files = {found[1] + name.removeprefix(self.name): content for name, content in self.files.items()}
+        return PythonStep(json.loads(found[2]), files, self.text_with_mounts.replace(found[0], ""))
 
 
 @dataclass(frozen=True)
