@@ -37,6 +37,17 @@ def test_image_is_labelled_and_holds_no_cuda_or_caches(cpu_image):
     assert docker("run", "--rm", "--user=0", "--entrypoint=", cpu_image, *search.split()) == ""
 
 
+def test_a_fast_start_tells_transformers_what_python_would(cpu_image):
+    code = (
+        "from vllm_kiln_plugin import fast_start; fast_start.install()\n"
+        "import importlib.metadata as metadata; fast = metadata.packages_distributions\n"
+        "from transformers.utils.import_utils import PACKAGE_DISTRIBUTION_MAPPING as told\n"
+        "usual = metadata.packages_distributions\n"
+        "print(fast.__module__, usual.__module__, told == usual())"
+    )
+    assert run_python(cpu_image, code) == "vllm_kiln_plugin.fast_start importlib.metadata True"
+
+
 def test_portable_kernels_match_their_dense_references(cpu_image):
     assert "passed" in run_tests_in(cpu_image, "portable")
 
