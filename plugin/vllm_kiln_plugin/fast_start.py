@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from typing import Any
 
 SWITCH = "KILN_FAST_START"
-_OBJECTS_BETWEEN_COLLECTIONS = 200_000
+_OBJECTS_BETWEEN_COLLECTIONS = 2_000_000
 
 
 def install() -> None:
@@ -20,6 +20,8 @@ def install() -> None:
     usual = gc.get_threshold()
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     after_call("vllm.utils.gc_utils", "freeze_gc_heap", lambda: gc.set_threshold(*usual))
+    # It first collects, in each process. Frozen before any weights are loaded, most objects are spared that.
+    when_imported("vllm.v1.engine.core_client", lambda _: gc.freeze())
     when_imported("vllm.platforms.cpu", _fork_the_engine)
     when_imported("importlib.metadata", _list_packages_from_records)
 
