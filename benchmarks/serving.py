@@ -114,15 +114,14 @@ def first_token(pair: Pair) -> Figures:
 
 def under_load(pair: Pair) -> Figures:
     run(sys.executable, paths.DATA / "build.py", "--device=cpu-native", "--no-smoke")
-    figures: Figures = {"portable_batch1": {}, f"portable_batch{_AT_ONCE}": {}}
-    for name, image in (("baseline", "vllm-kiln/cpu-native:latest"), ("ours", OURS)):
-        with _served(image, {}) as server:
-            for batch in (1, _AT_ONCE):
-                rates = [server.tokens_per_second(batch) for _ in range(3)]
-                figures[f"portable_batch{batch}"][name] = round(statistics.median(rates), 1)
-            if image == OURS:
-                figures["soak"] = _soak(server)
-    return figures
+    figures: Figures = {}
+    with _served("vllm-kiln/cpu-native:latest", {}) as native, _served(OURS, {}) as portable:
+        for batch in (1, _AT_ONCE):
+            # Turn by turn, since a shared host's speed drifts by more than the two differ.
+            rounds = [(portable.tokens_per_second(batch), native.tokens_per_second(batch)) for _ in range(7)]
+            ours, baseline = (round(statistics.median(rates), 1) for rates in zip(*rounds, strict=True))
+            figures[f"portable_batch{batch}"] = {"ours": ours, "baseline": baseline}
+        return figures | {"soak": _soak(portable)}
 
 
 def _soak(server: _Server) -> Figures:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import platform
 
 import torch
 from torch.nn import functional
@@ -14,6 +15,8 @@ WIDEN_LIMIT = 1 << 21
 
 
 def linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    if weight.dtype == torch.float32:
+        return _float32_linear(x, weight, bias)
     if x.shape[:-1].numel() < WIDEN_FROM_ROWS or has_fast_matmul(weight.dtype):
         return functional.linear(x, weight, bias)
     output = x.new_empty((*x.shape[:-1], len(weight)))
@@ -22,8 +25,23 @@ def linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> 
     for start in range(0, len(weight), step):
         part = slice(start, start + step)
         part_bias = None if bias is None else bias[part].float()
-        output[..., part] = functional.linear(wide, weight[part].float(), part_bias)
+        output[..., part] = _float32_linear(wide, weight[part].float(), part_bias)
     return output
+
+
+def _float32_linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    if _has_slow_blas() and x.numel() and weight.is_contiguous():
+        return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+    return functional.linear(x, weight, bias)
+
+
+@functools.cache
+def _has_slow_blas() -> bool:
+    """OpenBLAS repacks the weight for every product, and so takes up to three times as long as oneDNN."""
+    backends = torch.backends
+    return (
+        platform.machine() == "x86_64" and backends.mkldnn.is_available() and not backends.mkl.is_available()
+    )
 
 
 @functools.cache

@@ -61,6 +61,16 @@ def test_this_cpu_multiplies_every_dtype():
         assert torch.equal(result, torch.full((32, 4), 8, dtype=dtype))
 
 
+def test_float32_products_of_any_layout_reach_onednn():
+    torch.manual_seed(0)
+    weight, bias, x = torch.randn(48, 64), torch.randn(48), torch.randn(64, 6)
+    for rows, matrix in [(x.T, weight), (x.T[:0], weight), (x[:, 0], weight), (x[::2].T, weight[:, ::2])]:
+        torch.testing.assert_close(layers.linear(rows, matrix, bias), rows @ matrix.T + bias)
+    with torch.profiler.profile() as profile:
+        layers.linear(x.T, weight, None)
+    assert "mkldnn::_linear_pointwise" in {event.key for event in profile.key_averages()}
+
+
 def tanh_gelu(x):
     return x / 2 * (1 + torch.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)))
 
