@@ -11,6 +11,16 @@ pytestmark = pytest.mark.large
 CPU = Path("/proc/cpuinfo").read_text()
 IS_ZEN = "AuthenticAMD" in CPU and "avx512f" in CPU
 AS_IF = "import torch\nfor name in {}: setattr(torch.cpu, f'_is_{{name}}_supported', lambda: {})\n"
+FLOAT32_LINEAR = """
+import torch
+from vllm.model_executor.layers import utils
+layer, x = torch.nn.Linear(8, 8).requires_grad_(False), torch.ones(3, 8)
+utils.dispatch_cpu_unquantized_gemm(layer, False)
+for linear in (torch.compile(layer.cpu_linear, fullgraph=True), layer.cpu_linear):
+    with torch.profiler.profile() as profile:
+        torch.testing.assert_close(linear(x, layer.weight, layer.bias), layer(x))
+print("mkldnn::_linear_pointwise" in {event.key for event in profile.key_averages()})
+"""
 
 
 def proved(images, device):
@@ -25,6 +35,8 @@ def test_cpu_native_serves_through_its_compiled_kernels(images):
         "_C::cpu_attention_with_kv_cache ran 30 times, compiled from torch_bindings.cpp"
         in passed["operators"]
     )
+
+    assert run_python(image["id"], FLOAT32_LINEAR).endswith("True")
 
     with_amx = AS_IF.format(["amx_tile", "avx512_bf16"], True) + "import vllm._custom_ops\n"
     loaded = "print(torch.cpu._is_amx_tile_supported(), hasattr(torch.ops._C, 'cpu_attention_with_kv_cache'))"

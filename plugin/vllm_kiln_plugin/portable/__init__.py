@@ -22,6 +22,9 @@ ENVIRONMENT: dict[str, str] = {
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
     # The second model runner is written in Triton.
     "VLLM_USE_V2_MODEL_RUNNER": "0",
+    # oneDNN and PyTorch each keep a kernel for every batch size, by default until those fill some 600 MB.
+    "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "32",
+    "LRU_CACHE_CAPACITY": "32",
     # Only ours: a vendor's plugins would claim the platform, and patch vLLM for their card.
     "VLLM_PLUGINS": "kiln_portable,kiln_patches",
 }

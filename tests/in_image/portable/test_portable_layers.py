@@ -1,4 +1,6 @@
 import math
+import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -69,6 +71,17 @@ def test_float32_products_of_any_layout_reach_onednn():
     with torch.profiler.profile() as profile:
         layers.linear(x.T, weight, None)
     assert "mkldnn::_linear_pointwise" in {event.key for event in profile.key_averages()}
+
+
+def test_memory_does_not_grow_with_each_new_batch_size():
+    def megabytes_after(batch_sizes):
+        for rows in batch_sizes:
+            layers.linear(torch.ones(rows, 576), weight, None)
+        return int(re.search(r"RssAnon:\s+(\d+)", Path("/proc/self/status").read_text())[1]) >> 10
+
+    weight = torch.ones(576, 576)
+    warm = megabytes_after(range(400, 350, -1))
+    assert megabytes_after(range(1, 350)) < warm + 40
 
 
 def tanh_gelu(x):
