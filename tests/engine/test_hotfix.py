@@ -54,6 +54,7 @@ def test_only_the_patch_and_the_wheel_go_on_top_as_the_next_revision(
     run_kiln("verify", f"{name}:fixture-latest")
 
 
+@pytest.mark.large
 def test_a_hotfix_of_a_hotfix_replaces_its_patch(images, friday, first_build):
     release = first_build[1]["image"]
     for seconds in (30, 45):

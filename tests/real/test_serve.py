@@ -68,6 +68,7 @@ def test_a_death_is_explained_and_leaves_no_container(serve):
     assert not docker("ps", "-aq", f"--filter=volume=kiln-{serve[4]}-cache-10001")
 
 
+@pytest.mark.large
 def test_the_compose_file_starts_and_its_text_stays_text(serve, port, tmp_path):
     words = [
         *KILN,

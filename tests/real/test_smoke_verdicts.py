@@ -132,7 +132,13 @@ def test_a_correct_server_passes_despite_proxies_a_key_and_a_private_folder(
             proving.prove(client, image, replace(options, **change), Progress())
 
 
-@pytest.mark.parametrize("fault", ["repeats-a-character", "loops", "fluent-but-wrong"])
+@pytest.mark.parametrize(
+    "fault",
+    [
+        "fluent-but-wrong",
+        *(pytest.param(name, marks=pytest.mark.large) for name in ("repeats-a-character", "loops")),
+    ],
+)
 def test_a_wrong_answer_fails(smoke, fault):
     evidence = smoke(fault)
     assert evidence.evidence == "none"
