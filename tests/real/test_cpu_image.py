@@ -20,7 +20,7 @@ def test_main_job_proves_the_image_and_shows_the_answer(cpu_build):
     assert {check["status"] for check in image["checks"]} == {"passed"}
     assert "Paris" in output
     assert re.search(rf"docker run .* {re.escape(image['image'])} ", output)
-    assert image["size"] < 2.2e9
+    assert image["size"] < 1.6e9
 
 
 def test_image_is_labelled_and_holds_no_cuda_or_caches(cpu_image):
@@ -35,6 +35,21 @@ def test_image_is_labelled_and_holds_no_cuda_or_caches(cpu_image):
     assert not re.search(r"nvidia|cuda|triton", names)
     search = "find / -xdev ( -name *.whl -o -name *.conda -o -path /root/.cache ) -not -path */_bundled/*"
     assert docker("run", "--rm", "--user=0", "--entrypoint=", cpu_image, *search.split()) == ""
+
+
+AFTER_TRIMMING = """
+import os, cv2, numba, numpy.testing, pycountry, transformers
+from importlib.util import find_spec
+from transformers.models.phi3 import modeling_phi3 as rare
+numpy.testing.assert_equal(numba.njit(lambda x: x * 2)(21), 42)
+assert cv2.imencode(".png", numpy.zeros((2, 2), "uint8"))[0] and pycountry.languages.get(alpha_2="fr")
+assert transformers.AutoConfig.for_model("phi3").model_type == "phi3" and find_spec("numba.tests") is None
+print(os.path.exists(rare.__cached__), os.path.exists(transformers.models.auto.__cached__))
+"""
+
+
+def test_trimmed_packages_still_work(cpu_image):
+    assert run_python(cpu_image, AFTER_TRIMMING) == "False True"
 
 
 def test_a_fast_start_tells_transformers_what_python_would(cpu_image):

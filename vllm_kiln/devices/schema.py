@@ -124,6 +124,20 @@ class Python(Table):
     conflicts: Annotated[list[Conflict], Adds()] = []
 
 
+FilePattern = Annotated[
+    str,
+    matching(r"!?[^/!\s\\][^\n\\]*(?<!/)", 'a pattern of files in site-packages, such as "numba/tests/*"'),
+]
+
+
+class Trim(Table):
+    """What the dependencies layer leaves out."""
+
+    drop: Annotated[list[FilePattern], Adds()] = []
+    skip_bytecode: Annotated[list[FilePattern], Adds()] = []
+    strip_symbols: bool = False
+
+
 SystemPackage = Annotated[str, matching(r"[a-zA-Z0-9][\w.+:=~-]*", "the name of a system package")]
 
 
@@ -243,6 +257,7 @@ class Spec(Table):
     vllm: Vllm = Vllm()
     kernels: Kernels = Kernels()
     python: Python = Python()
+    trim: Trim = Trim()
     system: System = System()
     steps: list[Step] = []
     hardware: Hardware = Hardware()

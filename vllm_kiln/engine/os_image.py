@@ -85,7 +85,10 @@ def _make_debian(
 def _options(tools: Path, site: Site) -> list[str]:
     traces = [*_HOST_TRACES, *(["etc/apt/sources.list"] if site.apt_mirror else [])]
     options = ["--variant=apt", "--include=ca-certificates", "--aptopt=Acquire::Retries 3"]
-    options += [f"--dpkgopt=path-exclude=/usr/share/{folder}/*" for folder in ("info", "locale", "man")]
+    options += [
+        f"--dpkgopt=path-exclude=/usr/share/{folder}/*" for folder in ("doc", "info", "locale", "man")
+    ]
+    options.append("--dpkgopt=path-include=/usr/share/doc/*/copyright")
     options.append("--customize-hook=rm -f " + " ".join(f'"$1/{trace}"' for trace in traces))
     if site.ca_bundles:
         options += [

@@ -2,6 +2,8 @@
 
 Bytecode records the time of its source, so each source gets a time made from its content. The result is then
 the same from any builder, and an import need not read the source to check it.
+
+Usage: compile_bytecode.py FOLDER PATTERN_TO_SKIP...
 """
 
 from __future__ import annotations
@@ -11,8 +13,9 @@ import os
 import sys
 import warnings
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from concurrent.futures import ProcessPoolExecutor
+from fnmatch import fnmatchcase
 from pathlib import Path
 from py_compile import PycInvalidationMode
 
@@ -38,6 +41,13 @@ def jobs_here(bytes_per_job: int) -> int:
     return job_count(bytes_per_job, len(os.sched_getaffinity(0)), available_memory())
 
 
+def matches(path: str, patterns: Sequence[str]) -> bool:
+    """Patterns start in site-packages. The last that fits decides, and one that begins with `!` says no."""
+    name = path.rpartition("-packages/")[2]
+    fitting = (pattern for pattern in reversed(patterns) if fnmatchcase(name, pattern.removeprefix("!")))
+    return not next(fitting, "!").startswith("!")
+
+
 def _compile(path: str) -> None:
     if not os.path.isfile(path):
         return
@@ -49,13 +59,13 @@ def _compile(path: str) -> None:
         compileall.compile_file(path, force=True, quiet=2, invalidation_mode=PycInvalidationMode.TIMESTAMP)
 
 
-def compile_files(paths: Iterable[str]) -> None:
-    sources = sorted(path for path in paths if path.endswith(".py"))
+def compile_files(paths: Iterable[str], skipped: Sequence[str] = ()) -> None:
+    sources = sorted(path for path in paths if path.endswith(".py") and not matches(path, skipped))
     print(f"Compiling {len(sources)} Python files", flush=True)
     with ProcessPoolExecutor(jobs_here(300_000_000)) as pool:
         list(pool.map(_compile, sources, chunksize=64))
 
 
 if __name__ == "__main__":
-    walked = (entry for root in sys.argv[1:] for entry in os.walk(os.path.abspath(root)))
-    compile_files(os.path.join(folder, name) for folder, _, names in walked for name in names)
+    walked = os.walk(os.path.abspath(sys.argv[1]))
+    compile_files((os.path.join(folder, name) for folder, _, names in walked for name in names), sys.argv[2:])

@@ -6,13 +6,19 @@ MAMBA_ROOT_PREFIX=/scratch/mamba HOME=/scratch /inputs/downloads/micromamba crea
     --yes --quiet --offline --no-rc --no-pyc \
     --prefix $prefix --relocate-prefix /opt/conda --file /inputs/downloads/explicit.txt
 cd $prefix
-rm -rf /scratch/mamba conda-meta/history lib/terminfo share/doc share/info share/man share/terminfo
-[ "${1:-}" = --keep-headers ] || rm -rf include lib/python3.??/site-packages/torch/include
-# Not every package can lose its tests: numpy.testing imports from numpy's.
-find lib/python3.??/site-packages -type d -name tests \( -path '*/sympy/*' -o -path '*/networkx/*' \) \
-    -prune -exec rm -rf {} +
+rm -rf /scratch/mamba conda-meta/history lib/terminfo share/doc share/info share/man share/terminfo \
+    bin/idle3* lib/python3.??/idlelib lib/python3.??/turtledemo
+[ "${1:-}" = --keep-headers ] || rm -rf include lib/python3.??/site-packages/torch/include \
+    bin/protoc* lib/libprotoc.*
+# The folders stay, with their helpers: numpy.testing imports from numpy's.
+find lib/python3.??/site-packages \( -path '*/tests/*test_*.py' -o -path '*/tests/data/*' \) -delete
 find . \( -name '*.a' -o -name '*.pyc' \) -delete
-bin/python -B /inputs/compile_bytecode.py lib/python3.??
+bin/python -B /inputs/strip_symbols.py bin lib
+# No server imports these. They still work, and are compiled as they load.
+bin/python -B /inputs/compile_bytecode.py lib/python3.?? '*/tests/*' '*/benchmarks/*' 'pip/*' 'numpy/f2py/*' \
+    'sympy/physics/*' 'sympy/stats/*' 'sympy/combinatorics/*' 'torch/testing/_internal/*' 'torch/onnx/_internal/*' \
+    'torch/_vendor/quack/*' 'torch/distributed/checkpoint/*' 'torch/distributed/pipelining/*' \
+    '*/lib2to3/*' '*/tkinter/*'
 cd /
 mv $prefix /opt/conda
 install -D --mode=644 /inputs/downloads/installed.json /opt/kiln/installed/base.json

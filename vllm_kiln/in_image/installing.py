@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import csv
 import json
 import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from importlib import invalidate_caches, metadata
 from pathlib import Path
 
@@ -50,11 +51,20 @@ def install(files: Sequence[Path], scratch: str, *options: str, **variables: str
             sys.exit(exit_code)
 
 
-def finish(layer: str, packages: Mapping[str, str]) -> None:
-    """Compile what was installed, and note it for the audit."""
+def installed_files(packages: Iterable[str]) -> list[str]:
+    """From RECORD as text: `metadata.files` looks for each on the disk."""
     invalidate_caches()
+    return [
+        os.path.join(str(package.locate_file("")), row[0])
+        for package in map(metadata.distribution, packages)
+        for row in csv.reader((package.read_text("RECORD") or "").splitlines())
+        if row and not row[0].startswith("../")
+    ]
+
+
+def finish(layer: str, packages: Mapping[str, str], skip_bytecode: Sequence[str] = ()) -> None:
+    """Compile what was installed, and note it for the audit."""
     Path(sys.prefix, ".lock").unlink(missing_ok=True)
-    files = (file for name in packages for file in metadata.files(name) or ())
-    compile_files(str(file.locate()) for file in files if ".." not in file.parts)
+    compile_files(installed_files(packages), skip_bytecode)
     (HOME / "installed").mkdir(parents=True, exist_ok=True)
     (HOME / "installed" / f"{layer}.json").write_text(json.dumps({"format": 1, "packages": packages}))

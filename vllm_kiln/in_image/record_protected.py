@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import csv
 import hashlib
 import json
+import os
 import re
 from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
+from functools import cache
 from importlib import metadata
 from pathlib import Path
 
@@ -16,28 +19,32 @@ def record_protected(patterns: Sequence[str], record: Path) -> None:
     for distribution in metadata.distributions():
         name = re.sub(r"[-_.]+", "-", distribution.metadata["Name"] or "").lower()
         if any(fnmatchcase(name, pattern) for pattern in patterns):
-            files = {
-                str(path): _sha256(path)
-                for path in _files(distribution)
-                if path.suffix != ".pyc" and path.is_file()
-            }
+            files = {path: _sha256(path) for path in _files(distribution) if os.path.isfile(path)}
             packages[name] = {"version": distribution.version, "files": files}
     record.write_text(json.dumps({"format": 1, "packages": packages}, sort_keys=True))
 
 
-def _files(distribution: metadata.Distribution) -> Iterator[Path]:
+def _files(distribution: metadata.Distribution) -> Iterator[str]:
+    real_folder = cache(os.path.realpath)
+    for path in {path for path in _named_files(distribution) if not path.endswith(".pyc")}:
+        folder, name = os.path.split(path)
+        yield os.path.realpath(path) if os.path.islink(path) else os.path.join(real_folder(folder), name)
+
+
+def _named_files(distribution: metadata.Distribution) -> Iterator[str]:
     """Conda and vendors often ship an incomplete RECORD, so whole top-level packages count too."""
-    for file in distribution.files or ():
-        yield Path(str(distribution.locate_file(file))).resolve()
+    root = str(distribution.locate_file(""))
+    recorded = [row[0] for row in csv.reader((distribution.read_text("RECORD") or "").splitlines()) if row]
+    yield from (os.path.join(root, name) for name in recorded or distribution.files or ())
     for package in (distribution.read_text("top_level.txt") or "").split():
-        folder = Path(str(distribution.locate_file(package)))
-        if (folder / "__init__.py").exists():
-            yield from (path.resolve() for path in folder.rglob("*"))
+        if os.path.exists(os.path.join(root, package, "__init__.py")):
+            for folder, _, names in os.walk(os.path.join(root, package)):
+                yield from (os.path.join(folder, name) for name in names)
 
 
-def _sha256(path: Path) -> str:
+def _sha256(path: str) -> str:
     digest = hashlib.sha256()
-    with path.open("rb") as stream:
+    with open(path, "rb") as stream:
         while block := stream.read(1 << 20):
             digest.update(block)
     return digest.hexdigest()

@@ -68,7 +68,11 @@ def layer_files(device: Device) -> dict[str, dict[str, Content]]:
             for layer, step in numbered_steps(device.spec).items()
         },
         "kernels": installing | _scripts("compile_kernels.py") | _kernel_files(device.spec),
-        "dependencies": installing | _scripts("install_dependencies.py", "record_protected.py"),
+        "dependencies": {
+            **installing,
+            **_scripts("install_dependencies.py", "record_protected.py", "strip_symbols.py"),
+            "trim.json": _json(device.spec.trim.model_dump()),
+        },
         "vllm": installing | _scripts("install_vllm.py") | _vllm_tree_files(device.spec),
         "patches": _patch_layer_files(device),
         "plugin": {
@@ -86,7 +90,7 @@ def _runtime_patch_files(device: Device) -> dict[str, Content]:
 
 def _base_layer_files(base: Base) -> dict[str, Content]:
     if not base.image:
-        return _scripts("compile_bytecode.py", "install_conda.sh")
+        return _scripts("compile_bytecode.py", "install_conda.sh", "strip_symbols.py")
     scripts = _scripts("adopt_base.py", "probe_base.py", "record_protected.py")
     return {**scripts, "base-environment.sh": base_environment_script(base).encode()}
 
@@ -135,7 +139,7 @@ def _source_patch_files(device: Device) -> dict[str, Content]:
 
 
 def _without_local_paths(spec: Spec) -> dict[str, Any]:
-    document = spec.model_dump(mode="json", exclude={"ci", "size_budget"})
+    document = spec.model_dump(mode="json", exclude={"ci", "size_budget", "trim"})
     if Path(spec.base.image).is_file():
         document["base"]["image"] = Path(spec.base.image).name
     document["kernels"]["patches"] = [Path(file).name for file in spec.kernels.patches]
