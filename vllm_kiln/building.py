@@ -8,7 +8,7 @@ import shlex
 import shutil
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from datetime import datetime, timezone
 from functools import cached_property
@@ -141,6 +141,7 @@ class ImageBuild:
         title += f" (changed: {', '.join(changes[:4])}{more})" if changes else ""
         with (
             self.progress.step(title, "build"),
+            self._fetching_later_layers(layer),
             self._after_a_shortcut(layer, section, beneath, tag) as (rest, start),
             tempfile.TemporaryFile(dir=cache_folder("scratch")) as context,
         ):
@@ -194,6 +195,20 @@ class ImageBuild:
 
         with self.progress.step(f"Fetch the {layer.name} layer's packages", "download"):
             return fetch_downloads(downloads, PackageSources(self.site), self.progress)
+
+    def _fetching_later_layers(self, building: Layer) -> AbstractContextManager[None]:
+        later = self.plan.layers[[layer.name for layer in self.plan.layers].index(building.name) + 1 :]
+        files = {
+            it.locked.sha256: it.locked
+            for layer in later
+            for it in self._downloads_of(layer).values()
+            if it.locked
+        }
+        if not files:
+            return nullcontext()
+        from vllm_kiln.downloads.package_sources import PackageSources
+
+        return PackageSources(self.site).fetching_ahead(list(files.values()))
 
     def _provenance(self, root: Image) -> dict[str, str]:
         """Labels that describe this build. They are no input of it, or no image would ever be reused."""

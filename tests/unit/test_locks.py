@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import threading
 from pathlib import Path
 
 import pytest
@@ -188,6 +189,19 @@ def test_damaged_download_is_refused_and_not_kept(lock, images, mirror):
     with pytest.raises(BuildError, match="is locked"):
         PackageSources(activate_site()).fetch([web], Progress())
     assert not stored_path(web.sha256).exists()
+
+
+@pytest.mark.parametrize("is_damaged", [False, True])
+def test_fetching_ahead_stores_good_files_and_leaves_errors_to_the_fetch(lock, images, mirror, is_damaged):
+    lock()
+    (web,) = read_lock(images.path / "parent/linux-amd64.lock").python
+    stored_path(web.sha256).unlink(missing_ok=True)
+    mirror.damaged.update([web.file] if is_damaged else [])
+    asked, answer = threading.Event(), mirror.answer
+    mirror.answer = lambda path: asked.set() or answer(path)
+    with PackageSources(activate_site()).fetching_ahead([web]):
+        assert asked.wait(30)
+    assert stored_path(web.sha256).exists() != is_damaged
 
 
 @pytest.mark.parametrize(("text", "remedy"), [("<<<<<<< HEAD", "Restore it"), ('{"format": 2}', "Upgrade")])

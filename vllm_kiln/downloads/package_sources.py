@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import sys
+import threading
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
@@ -88,6 +91,27 @@ class PackageSources:
         missing = [file for file in files if not store.stored_path(file.sha256).exists()]
         for done, file in enumerate(in_parallel(self._fetch_one, missing), 1):
             progress.activity(f"{done} of {len(missing)} files: {file.name} {file.version}")
+
+    @contextmanager
+    def fetching_ahead(self, files: Sequence[LockedFile]) -> Iterator[None]:
+        """Download beside other work, for as long as that lasts. `fetch` gets the rest, and reports any error."""
+        missing = deque(file for file in files if not store.stored_path(file.sha256).exists())
+
+        def work() -> None:
+            with suppress(Exception):  # An empty queue ends it too.
+                while True:
+                    self._fetch_one(missing.popleft())
+
+        # Daemons, so that a failed build does not wait for a large file.
+        threads = [threading.Thread(target=work, daemon=True) for _ in range(4)]
+        for thread in threads:
+            thread.start()
+        try:
+            yield
+        finally:
+            missing.clear()
+        for thread in threads:
+            thread.join()
 
     def _fetch_one(self, locked: LockedFile) -> LockedFile:
         if "/" in locked.file:
