@@ -323,3 +323,10 @@ def test_a_vendors_own_packages_stay_though_no_index_has_them(images, mirror, ne
     arguments = (images.load("vendor"), parse_platform("amd64"), activate_site(), Progress())
     lock = current_lock(*arguments, locked=False, vendor_base=base)
     assert {file.name: file.version for file in lock.python} == {"extra": "1.0", **added}
+
+
+@pytest.mark.parametrize(("pin", "exit_code"), [("2.13.0+cpu", 0), ("2.14.0+cpu", 4), ("2.13.0+cu130", 4)])
+def test_condas_torch_meets_a_cpu_wheels_pin_of_the_same_release(lock, images, pin, exit_code):
+    name, content = wheel("vllm", "0.32.0+cpu", ["web", f'torch=={pin}; platform_machine == "x86_64"'])
+    images.add("wheeled", f'extends = "parent"\nvllm.source = {{ path = "{name}" }}', {name: content})
+    assert ("do not fit together" in lock("wheeled", expect=exit_code)) == bool(exit_code)

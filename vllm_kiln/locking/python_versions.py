@@ -129,6 +129,7 @@ def _prepare(question: Question, waivers: Collection[Waiver], folder: Path) -> l
     for asker, requirements in question.requirements.items():
         version = inputs.vllm_version if asker == "vllm" else "0"
         needs = [loosened(asker, line, waivers) for line in requirements] if waivers else requirements
+        needs = [_without_cpu_label(line, protected) for line in needs] if inputs.conda else needs
         wheel_of_needs = f"{asker} @ {_metadata_wheel(folder, asker, version, needs).as_uri()}"
         asked += needs if question.no_deps else [wheel_of_needs]
     (folder / "uv.toml").write_text(uv_overrides([w for w in waivers if w[0] not in question.requirements]))
@@ -158,6 +159,14 @@ def _prepare(question: Question, waivers: Collection[Waiver], folder: Path) -> l
         ),
         f"--python-platform={parse_platform(inputs.platform).machine}-manylinux_2_{glibc}",
     ]
+
+
+def _without_cpu_label(line: str, from_conda: Collection[str]) -> str:
+    """vLLM's CPU wheel asks for torch==X+cpu, and conda's CPU build of X carries no such label."""
+    found = re.match(r"([\w.-]+)(\s*\(?==\s*[\w.]+)\+cpu\b(?!\.)", line)
+    if not found or canonicalize_name(found[1]) not in from_conda:
+        return line
+    return found[1] + found[2] + line[found.end() :]
 
 
 def _metadata_wheel(folder: Path, name: str, version: str, requirements: Sequence[str]) -> Path:

@@ -67,6 +67,9 @@ def requirements(image: Image) -> Verdict:
         found = image.versions.get(name)
         if found is not None and _allows(requirement, found):
             continue
+        # Conda's CPU builds lack the label that they have on PyTorch's own index.
+        if found is not None and _is_condas(image, name) and _allows(requirement, f"{found}+cpu"):
+            continue
         unmet = f"needs {name}{requirement.specifier}, but {found or 'none'} is installed"
         if _is_declared_conflict(image, owner, name):
             declared.append(f"{owner} {image.versions[owner]} {unmet}")
@@ -74,7 +77,7 @@ def requirements(image: Image) -> Verdict:
             continue
         elif (owner, requirement) in unmet_in_base:
             inherited.append(f"{owner} {unmet}")
-        elif found is None and (image.installed[owner].read_text("INSTALLER") or "").strip() == "conda":
+        elif found is None and _is_condas(image, owner):
             # A conda recipe has its own list of dependencies, but ships the metadata written for PyPI.
             left_to_conda.append(f"{name} (for {owner})")
         else:
@@ -86,6 +89,10 @@ def requirements(image: Image) -> Verdict:
         f"conda leaves out {listed(left_to_conda)}" if left_to_conda else "",
         noted(inherited),
     )
+
+
+def _is_condas(image: Image, name: str) -> bool:
+    return (image.installed[name].read_text("INSTALLER") or "").strip() == "conda"
 
 
 def _is_declared_conflict(image: Image, owner: str, name: str) -> bool:

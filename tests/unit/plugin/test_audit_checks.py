@@ -110,6 +110,12 @@ def test_a_sound_image_passes(audit):
     assert audit({"site/torch.so": "patched"}, patched=["site/torch.so"]) == {}
 
 
+def test_only_condas_torch_meets_a_pin_with_the_cpu_label(audit):
+    assert "needs torch==2+cpu" in audit(package("vllm", "0.32.0+cpu", "torch==2+cpu"))["requirements"]
+    assert audit({"site/torch-0.dist-info/INSTALLER": "conda"}) == {}
+    assert "needs torch==3+cpu" in audit(package("vllm", "0.32.0+cpu", "torch==3+cpu"))["requirements"]
+
+
 @pytest.mark.parametrize(
     ("changes", "check", "detail"),
     [
