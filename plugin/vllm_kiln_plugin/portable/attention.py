@@ -40,12 +40,15 @@ def paged_attention(
 ) -> None:
     """Fill `output`, which like `query` is [tokens, heads, head size]. The step's keys are already cached."""
     plan = batch.plan(key_cache, scoring.window)
-    by_kv_head = (key_cache.shape[1], -1)
+    by_kv_head = (query.shape[0], key_cache.shape[1], query.shape[1] // key_cache.shape[1], query.shape[2])
     # Always float32: without a BLAS for 16-bit floats, PyTorch's attention is some 20 times slower in them.
-    output, query = output.unflatten(1, by_kv_head), query.float().unflatten(1, by_kv_head)
+    output, query = output.view(by_kv_head), query.float().view(by_kv_head)
     for decodes in plan.decodes:
         key, value = decodes.reader.read(key_cache).float(), decodes.reader.read(value_cache).float()
-        output[decodes.rows] = _decode(query[decodes.rows], key, value, decodes, scoring).to(output.dtype)
+        if decodes.rows.shape[0] == by_kv_head[0]:  # The usual step, in which every row decodes.
+            output.copy_(_decode(query, key, value, decodes, scoring))
+        else:
+            output[decodes.rows] = _decode(query[decodes.rows], key, value, decodes, scoring).to(output.dtype)
     for prefill in plan.prefills:
         key, value = prefill.reader.read(key_cache).float(), prefill.reader.read(value_cache).float()
         rows = slice(prefill.request.first_row, prefill.request.first_row + prefill.request.query_count)

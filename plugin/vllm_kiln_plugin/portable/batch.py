@@ -41,7 +41,7 @@ class Request:
 class Decodes:
     """Requests with one query each, their keys padded on the left to the same length."""
 
-    rows: torch.Tensor
+    rows: torch.Tensor  # ascending
     reader: Reader
     distance: torch.Tensor  # [keys]: from the query back to each key
     visible: torch.Tensor | None  # [requests, 1, 1, keys]; None when there is no padding
@@ -97,7 +97,7 @@ class Batch:
         )
 
     def _decodes(self, group: dict[Request, range], cache: torch.Tensor) -> Decodes:
-        columns = [(request.index, request.first_row, keys[0], keys[-1]) for request, keys in group.items()]
+        columns = sorted((it.index, it.first_row, keys[0], keys[-1]) for it, keys in group.items())
         indices, rows, first, last = torch.tensor(columns).T[..., None]
         distance = torch.arange(max(map(len, group.values()))).flip(0)
         positions = last - distance

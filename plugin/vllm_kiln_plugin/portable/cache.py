@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+
 import torch
 
 
@@ -20,15 +22,22 @@ def write(
     slots: torch.Tensor,
 ) -> None:
     """Store [tokens, kv heads, head size] keys and values. Padding has a negative slot, or none."""
-    count = min(len(slots), len(key))
-    key, value, slots = key[:count], value[:count], slots[:count]
-    if count and slots.min() < 0:
-        real = slots >= 0
-        key, value, slots = key[real], value[real], slots[real]
-    block_size = key_cache.shape[2]
-    blocks, offsets = slots // block_size, slots % block_size
-    key_cache[blocks, :, offsets] = key
-    value_cache[blocks, :, offsets] = value
+    tokens, places = _places(tuple(slots.tolist()), key.shape[0], key_cache.shape[2])
+    if tokens is not None:
+        key, value = key[tokens], value[tokens]
+    key_cache.transpose(1, 2).index_put_(places, key)
+    value_cache.transpose(1, 2).index_put_(places, value)
+
+
+@functools.lru_cache(maxsize=8)  # The layers of a step ask alike.
+def _places(
+    slots: tuple[int, ...], count: int, block_size: int
+) -> tuple[torch.Tensor | None, tuple[torch.Tensor, ...]]:
+    """Which of `count` tokens are stored, unless all are; and their blocks and offsets."""
+    given = torch.tensor(slots[:count], dtype=torch.int64)
+    tokens = (given >= 0).nonzero().flatten()
+    real = given[tokens]
+    return None if len(tokens) == count else tokens, (real // block_size, real % block_size)
 
 
 class Reader:

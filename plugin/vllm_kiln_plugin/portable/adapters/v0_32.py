@@ -14,7 +14,7 @@ from ..attention import Scoring, paged_attention
 from ..batch import Batch
 from ..errors import UnsupportedError
 from ..registry import register
-from . import shared
+from . import lean_layers, shared
 from .refusals import refuse_unsupported
 
 # vLLM makes one scheduler-metadata tensor for each step and cache group, and hands it to every layer.
@@ -23,6 +23,7 @@ _batch_by_step = WeakIdKeyDictionary()
 
 def install() -> None:
     adapt_modules()
+    lean_layers.install()
     register("_C", _OPERATORS)
 
 
