@@ -28,7 +28,8 @@ def _watch(wrapper: Any, names: Sequence[str]) -> None:
         with torch.autograd.profiler.profile() as profile:
             result = original(self, scheduler_output, *args, **kwargs)
         ran = [event.name for event in profile.function_events]
-        uses.update({name: {"calls": ran.count(name), "source": _source(torch, name)} for name in names})
+        for name in names:
+            uses[name] = {"calls": ran.count(name), "source": _source(torch, name), "library": _library(name)}
         process_report.add_section("operators", lambda: uses)
         return result
 
@@ -40,3 +41,11 @@ def _source(torch: Any, name: str) -> str:
     table = torch._C._dispatch_dump_table(name)
     found = re.search(r"^CPU: registered at (\S+):\d+", table, re.MULTILINE)
     return os.path.basename(found[1]) if found else ""
+
+
+def _library(name: str) -> str:
+    """Which of vLLM's builds of the operator is loaded: it has one for each instruction set."""
+    namespace = re.escape(name.partition("::")[0])
+    with open("/proc/self/maps", errors="replace") as maps:
+        found = re.search(rf"/vllm/({namespace}(?:_AVX\w+)?)\.\S*so$", maps.read(), re.MULTILINE)
+    return f"vllm.{found[1]}" if found else ""

@@ -33,6 +33,7 @@ class OperatorUse(Record):
     calls: int
     source: str
     """The file that registered its kernel."""
+    library: str = ""
 
 
 class ProcessReport(Record):
@@ -82,7 +83,8 @@ def judge_operators(processes: Sequence[ProcessReport], wanted: Sequence[str]) -
             return failed(
                 "operators", f"{name} is no compiled kernel: it comes from {use.source or 'nowhere'}"
             )
-        found.append(f"{name} ran {use.calls} times, compiled from {use.source}")
+        into = f" into {use.library}" if use.library else ""
+        found.append(f"{name} ran {use.calls} times, compiled from {use.source}{into}")
     if not found:
         return failed("operators", "no worker reported")
     return passed("operators", f"in the worker's first step, {'; '.join(dict.fromkeys(found))}")
