@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 
 from ..manifest import ManifestError
 from ..runtime.errors import PatchError
@@ -22,10 +23,15 @@ CHECKS: dict[str, Callable[[Image], Verdict]] = {
     "plugin": files.plugin,
     "hygiene": hygiene.hygiene,
 }
+_WAITING_FOR_THE_DISK = ("protected", "run-time", "hygiene")
 
 
 def run(image: Image) -> list[dict[str, str]]:
-    return [{"name": name, **_verdict(check, image)._asdict()} for name, check in CHECKS.items()]
+    with ThreadPoolExecutor(len(_WAITING_FOR_THE_DISK)) as pool:
+        beside = {name: pool.submit(_verdict, CHECKS[name], image) for name in _WAITING_FOR_THE_DISK}
+        verdicts = {name: _verdict(check, image) for name, check in CHECKS.items() if name not in beside}
+    verdicts |= {name: future.result() for name, future in beside.items()}
+    return [{"name": name, **verdicts[name]._asdict()} for name in CHECKS]
 
 
 def _verdict(check: Callable[[Image], Verdict], image: Image) -> Verdict:

@@ -42,3 +42,12 @@ def package_folders(package: str, search_path: list[str]) -> list[Path]:
             with suppress(OSError, ValueError, SyntaxError, KeyError, IndexError):
                 return [Path(ast.literal_eval(_EDITABLE_MAPPING.findall(finder.read_text())[0])[package])]
     return [Path(folder) for folder in (spec.submodule_search_locations or ())] if spec else []
+
+
+def files_under(top: Path) -> list[str]:
+    """Bytecode aside. On some storage drivers, listing it takes as long as all the rest."""
+    found = []
+    for folder, folders, names in os.walk(top):
+        folders[:] = sorted(name for name in folders if name != "__pycache__")
+        found += [os.path.join(folder, name) for name in sorted(names)]
+    return found

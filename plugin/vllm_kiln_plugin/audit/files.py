@@ -101,7 +101,7 @@ def _patches(image: Image) -> bool:
 def _sha256(path: str) -> str | None:
     digest = hashlib.sha256()
     try:
-        with open(path, "rb") as file:
+        with open(path, "rb", buffering=0) as file:
             while block := file.read(2**20):
                 digest.update(block)
     except OSError:

@@ -7,7 +7,7 @@ import re
 import shutil
 from collections.abc import Iterator
 
-from .contents import package_folders
+from .contents import files_under, package_folders
 from .image import Image, Verdict, judge, matches, noted
 from .loader import Loader, libraries_among
 
@@ -62,8 +62,7 @@ def _files_on_disk(image: Image, name: str) -> Iterator[str]:
     for package in {*declared, name.replace("-", "_")}:
         for top in package_folders(package, image.search_path):
             # A namespace holds other distributions' files too.
-            for folder, _, files in os.walk(top) if (top / "__init__.py").exists() else ():
-                yield from (os.path.join(folder, file) for file in files)
+            yield from files_under(top) if (top / "__init__.py").exists() else ()
 
 
 def _compiler_gaps(image: Image) -> Iterator[str]:

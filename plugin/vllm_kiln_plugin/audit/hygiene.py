@@ -11,7 +11,7 @@ from importlib.util import MAGIC_NUMBER
 from itertools import chain
 from pathlib import Path
 
-from .contents import package_folders
+from .contents import files_under, package_folders
 from .image import Image, Verdict, judge, listed, noted
 
 _CACHES = (
@@ -73,14 +73,14 @@ def _written_by_the_build(image: Image, entries: list[str]) -> bool:
 
 def _sources(image: Image, package: str) -> Iterator[Path]:
     for folder in package_folders(package, image.search_path):
-        yield from sorted(folder.rglob("*.py"))
+        yield from (Path(file) for file in files_under(folder) if file.endswith(".py"))
 
 
 def _has_bytecode(source: Path) -> bool:
     """Whether Python would use the file's bytecode. A patch applied after compiling makes it outdated."""
     compiled = source.parent / "__pycache__" / f"{source.stem}.{sys.implementation.cache_tag}.pyc"
     try:
-        with compiled.open("rb") as file:
+        with compiled.open("rb", buffering=0) as file:
             magic, hash_based, modified, size = struct.unpack("<4sIII", file.read(16))
     except (OSError, struct.error):
         return False
