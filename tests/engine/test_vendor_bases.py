@@ -259,7 +259,6 @@ def test_a_hotfix_on_a_vendors_base_needs_only_the_release(images, base):
     assert run_python(fixed["id"], "import team_parser, vllm.timeouts as t; print(t.READ)") == "90"
 
 
-@pytest.mark.large
 def test_a_base_tag_that_moves_in_its_registry_changes_nothing(images, base, make_base, repo):
     def push(image):
         docker("tag", image, f"{repo}:1")

@@ -136,7 +136,8 @@ def test_a_correct_server_passes_despite_proxies_a_key_and_a_private_folder(
     "fault",
     [
         "fluent-but-wrong",
-        *(pytest.param(name, marks=pytest.mark.large) for name in ("repeats-a-character", "loops")),
+        "repeats-a-character",
+        "loops",
     ],
 )
 def test_a_wrong_answer_fails(smoke, fault):

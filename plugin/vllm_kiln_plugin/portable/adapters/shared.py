@@ -50,7 +50,15 @@ def hide_native_kernels() -> None:
 def adapt_linear_layers(module: Any) -> None:
     # On CPUs with AMX, vLLM would repack small weights for a native kernel and drop the originals.
     module.check_cpu_sgl_kernel = lambda n, k, dtype: False
-    module.cpu_unquantized_gemm = lambda layer, x, weight, bias=None: layers.linear(x, weight, bias)
+    module.cpu_unquantized_gemm = _linear
+
+
+def _linear(
+    layer: Any, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None
+) -> torch.Tensor:
+    # vLLM's parameters pass every use, even a look at their dtype, through a Python hook that does nothing.
+    with torch._C.DisableTorchFunctionSubclass():
+        return layers.linear(x, weight, bias)
 
 
 def bind_threads(cpu_list: str) -> str:
