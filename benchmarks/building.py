@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import statistics
 import uuid
 
 from benchmarks.contenders import OURS, Figures, Pair, run, timed
 from vllm_kiln.rendering.context import write_folder
+
+_ROUNDS = 3
 
 
 def _both(pair: Pair) -> Figures:
@@ -24,8 +27,12 @@ def cold_build(pair: Pair) -> Figures:
 def rebuilds(pair: Pair) -> Figures:
     figures: Figures = {}
     for name, edit in (("patch_rebuild", pair.edit_patch), ("plugin_rebuild", pair.edit_plugin)):
-        edit()
-        figures[name] = _both(pair)
+        rounds = []
+        for _ in range(_ROUNDS):
+            edit()
+            rounds.append(_both(pair))
+        medians = {side: statistics.median(it[side] for it in rounds) for side in ("ours", "baseline")}
+        figures[name] = {**medians, "rounds": rounds}
     # What the engine takes to make any layer on an image of this size.
     write_folder(
         {"Dockerfile": f"FROM {OURS}\nRUN touch /tmp/{uuid.uuid4()}\n".encode()}, pair.folder / "empty"
