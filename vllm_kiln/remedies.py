@@ -63,6 +63,10 @@ _OTHERS = {
         "The host's driver is older than the image's runtime. Upgrade the driver, or build on a base made for "
         "it. `doctor` shows the driver's version."
     ),
+    r"Could not load this library: \S*/torch(audio|codec)/": (
+        "That torchaudio or torchcodec is built for another torch; the default index has only CUDA's. Add "
+        'python.exclude = ["torchaudio", "torchcodec"] to the device, or use an index that has CPU builds.'
+    ),
     r"could not select device driver": GPU_HOOK_REMEDY,
     r"the deadline of [\d.]+ s passed": "If the log shows a server that was only slow, raise --timeout.",
     r"differ from float32 transformers": (

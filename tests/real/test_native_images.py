@@ -13,6 +13,11 @@ CPU = Path("/proc/cpuinfo").read_text()
 IS_ZEN = "AuthenticAMD" in CPU and "avx512f" in CPU
 ATTENTION_RAN = "_C::cpu_attention_with_kv_cache ran 30 times, compiled from torch_bindings.cpp into"
 AS_IF = "import torch\nfor name in {}: setattr(torch.cpu, f'_is_{{name}}_supported', lambda: {})\n"
+WHEELED = """
+extends = "cpu-native"
+vllm.source = {{ url = "{}" }}
+python.exclude = ["torchaudio", "torchcodec"]
+"""
 FLOAT32_LINEAR = """
 import torch
 from vllm.model_executor.layers import utils
@@ -93,7 +98,7 @@ def test_a_wheel_at_an_address_brings_the_kernels(images, tmp_path):
     """vLLM's own CPU wheel is on no index. This one has its requirements, and the kernels compiled above."""
     _, native = build(images, "cpu-native", "--locked", "--no-smoke")
     with served(cpu_wheel(native["id"], tmp_path)) as address:
-        images.add("wheeled", f'extends = "cpu-native"\nvllm.source = {{ url = "{address}" }}')
-        _, image = build(images, "wheeled", "--timeout=1200")
+        images.add("wheeled", WHEELED.format(address))
+        _, image = build(images, "wheeled", "--timeout=1200", "--", "--enforce-eager")
     assert "kernels" not in [layer["name"] for layer in image["layers"]]
     assert (image["evidence"], ATTENTION_RAN in str(image["checks"])) == ("cpu", True)

@@ -24,7 +24,7 @@ def wheel(name, version, requires=(), files=None, tag="py3-none-any"):
         f"{info}/METADATA": "\n".join([*metadata, *(f"Requires-Dist: {line}" for line in requires)]) + "\n",
         f"{info}/WHEEL": f"Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: {tag}\n",
     }
-    contents[f"{info}/RECORD"] = "".join(f"{path},,\n" for path in [*contents, f"{info}/RECORD"])
+    contents[f"{info}/RECORD"] = "".join(f'"{path}",,\n' for path in [*contents, f"{info}/RECORD"])
     stream = io.BytesIO()
     with zipfile.ZipFile(stream, "w") as archive:
         for path, text in contents.items():

@@ -218,6 +218,7 @@ def test_restricted_nodes(kiln, host):
         ("Warning: numa_migrate_pages failed. errno: 1", "SYS_NICE"),
         ("RuntimeError: The NVIDIA driver on your system is too old", "older than the image"),
         ("CUDA driver version is insufficient for CUDA runtime version", "older than the image"),
+        ("OSError: Could not load this library: /site/torchaudio/lib/_torchaudio.so", "python.exclude"),
         ("RuntimeError: can't start new thread", "clone3"),
     ],
 )
