@@ -13,7 +13,7 @@ from vllm_kiln.progress import Progress, StepLog
 WRITES = """
 import os, shutil, subprocess, sys, tempfile
 os.chdir("/opt/conda/lib/python3.12")
-shutil.rmtree("turtledemo")
+shutil.rmtree("xmlrpc")
 shutil.move("wsgiref", "moved")
 os.mkdir("wsgiref")
 open("wsgiref/only", "w").close()

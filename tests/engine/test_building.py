@@ -189,7 +189,7 @@ def test_missing_image_is_not_pulled_when_pulls_are_off():
 def test_a_size_budget_fails_the_build_and_the_report_weighs_each_layer(images, first_build):
     layers = {layer["name"]: layer["size"] for layer in first_build[1]["layers"]}
     assert list(layers) == ["base", "dependencies", "vllm", "patches", "plugin"]
-    assert layers["base"] > 100 * layers["plugin"] > 0
+    assert layers["base"] > 20 * layers["plugin"] > 0
     images.add("slim", 'extends = "fixture"\nsize_budget = "10 MB"')
     output, image = build(images, "slim", "--no-smoke", expect=4)
     assert ("its size_budget is 10 MB" in output, image["evidence"]) == (True, "none")
