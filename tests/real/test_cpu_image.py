@@ -42,15 +42,16 @@ import os, cv2, numba, numpy.testing, pycountry, transformers
 from importlib.util import find_spec
 from transformers.models.auto import configuration_auto as usual
 from transformers.models.phi3 import modeling_phi3 as rare
+from vllm.model_executor.models import interfaces as shared, phi3 as own
 numpy.testing.assert_equal(numba.njit(lambda x: x * 2)(21), 42)
 assert cv2.imencode(".png", numpy.zeros((2, 2), "uint8"))[0] and pycountry.languages.get(alpha_2="fr")
 assert transformers.AutoConfig.for_model("phi3").model_type == "phi3" and find_spec("numba.tests") is None
-print(os.path.exists(rare.__cached__), os.path.exists(usual.__cached__))
+print(*(os.path.exists(module.__cached__) for module in (rare, usual, own, shared)))
 """
 
 
 def test_trimmed_packages_still_work(cpu_image):
-    assert run_python(cpu_image, AFTER_TRIMMING) == "False True"
+    assert run_python(cpu_image, AFTER_TRIMMING).splitlines()[-1] == "False True False True"
 
 
 def test_a_fast_start_tells_transformers_what_python_would(cpu_image):

@@ -59,11 +59,14 @@ def _compile(path: str) -> None:
         compileall.compile_file(path, force=True, quiet=2, invalidation_mode=PycInvalidationMode.TIMESTAMP)
 
 
-def compile_files(paths: Iterable[str], skipped: Sequence[str] = ()) -> None:
-    sources = sorted(path for path in paths if path.endswith(".py") and not matches(path, skipped))
-    print(f"Compiling {len(sources)} Python files", flush=True)
+def compile_files(paths: Iterable[str], skipped: Sequence[str] = ()) -> list[str]:
+    """Return the sources that a pattern left out."""
+    sources = {path for path in paths if path.endswith(".py")}
+    wanted = {path for path in sources if not matches(path, skipped)}
+    print(f"Compiling {len(wanted)} Python files", flush=True)
     with ProcessPoolExecutor(jobs_here(300_000_000)) as pool:
-        list(pool.map(_compile, sources, chunksize=64))
+        list(pool.map(_compile, sorted(wanted), chunksize=64))
+    return sorted(sources - wanted)
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ import sys
 from contextlib import suppress
 
 from compile_bytecode import matches
-from installing import DOWNLOADS, HOME, finish, install, installed_files, scratch_folder
+from installing import DOWNLOADS, HOME, finish, install, installed_files, scratch_folder, trim_settings
 from record_protected import record_protected
 from strip_symbols import strip_files
 
@@ -16,7 +16,7 @@ if __name__ == "__main__":
     with scratch_folder() as scratch:
         install(sorted(DOWNLOADS.glob("packages/*")), scratch)
     packages = json.loads((DOWNLOADS / "installed.json").read_text())["packages"]
-    trim = json.loads((DOWNLOADS.parent / "trim.json").read_text())
+    trim = trim_settings()
     files = set(installed_files(packages))
     dropped = {path for path in files if matches(path, trim["drop"])}
     for path in dropped:

@@ -5,7 +5,7 @@ import sys
 from importlib import metadata
 from pathlib import Path
 
-from installing import DOWNLOADS, finish, install, scratch_folder
+from installing import DOWNLOADS, finish, install, scratch_folder, trim_settings
 
 if __name__ == "__main__":
     version = sys.argv[1]
@@ -18,4 +18,4 @@ if __name__ == "__main__":
         if source.is_dir():  # A build writes into its tree.
             source = Path(shutil.copytree(source, f"{scratch}/vllm"))
         install([source], scratch, PYTHONPATH=tools, **pinned)
-    finish("vllm", {"vllm": metadata.version("vllm")})
+    finish("vllm", {"vllm": metadata.version("vllm")}, trim_settings()["skip_bytecode"])

@@ -11,6 +11,7 @@ import tempfile
 from collections.abc import Iterable, Mapping, Sequence
 from importlib import invalidate_caches, metadata
 from pathlib import Path
+from typing import Any
 
 from compile_bytecode import available_memory, compile_files, jobs_here
 
@@ -62,9 +63,14 @@ def installed_files(packages: Iterable[str]) -> list[str]:
     ]
 
 
+def trim_settings() -> dict[str, Any]:
+    return dict(json.loads((DOWNLOADS.parent / "trim.json").read_text()))
+
+
 def finish(layer: str, packages: Mapping[str, str], skip_bytecode: Sequence[str] = ()) -> None:
     """Compile what was installed, and note it for the audit."""
     Path(sys.prefix, ".lock").unlink(missing_ok=True)
-    compile_files(installed_files(packages), skip_bytecode)
+    uncompiled = compile_files(installed_files(packages), skip_bytecode)
+    record = {"format": 1, "packages": packages, "uncompiled": uncompiled}
     (HOME / "installed").mkdir(parents=True, exist_ok=True)
-    (HOME / "installed" / f"{layer}.json").write_text(json.dumps({"format": 1, "packages": packages}))
+    (HOME / "installed" / f"{layer}.json").write_text(json.dumps(record))

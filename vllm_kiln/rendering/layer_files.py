@@ -60,6 +60,7 @@ def device_document(device: Device) -> dict[str, Any]:
 
 def layer_files(device: Device) -> dict[str, dict[str, Content]]:
     installing = _scripts(*_INSTALLING)
+    trimming = installing | {"trim.json": _json(device.spec.trim.model_dump())}
     return {
         "base": _base_layer_files(device.spec.base),
         "system": _scripts("install_system.py", "stage_changes.py", "stage_everything.py"),
@@ -68,12 +69,9 @@ def layer_files(device: Device) -> dict[str, dict[str, Content]]:
             for layer, step in numbered_steps(device.spec).items()
         },
         "kernels": installing | _scripts("compile_kernels.py") | _kernel_files(device.spec),
-        "dependencies": {
-            **installing,
-            **_scripts("install_dependencies.py", "record_protected.py", "strip_symbols.py"),
-            "trim.json": _json(device.spec.trim.model_dump()),
-        },
-        "vllm": installing | _scripts("install_vllm.py") | _vllm_tree_files(device.spec),
+        "dependencies": trimming
+        | _scripts("install_dependencies.py", "record_protected.py", "strip_symbols.py"),
+        "vllm": trimming | _scripts("install_vllm.py") | _vllm_tree_files(device.spec),
         "patches": _patch_layer_files(device),
         "plugin": {
             **_scripts("install_plugin.py"),

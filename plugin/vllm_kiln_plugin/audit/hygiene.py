@@ -40,7 +40,9 @@ def hygiene(image: Image) -> Verdict:
         sources = list(_sources(image, package))
         if not sources:
             problems.append(f"the package {package} cannot be found")
-        stale = [str(source) for source in sources if not _has_bytecode(source)]
+        stale = [
+            str(source) for source in sources if source not in image.uncompiled and not _has_bytecode(source)
+        ]
         if stale and package in image.vendors_own:
             inherited.append(f"{package} has missing or outdated bytecode for {len(stale)} files")
         elif stale:

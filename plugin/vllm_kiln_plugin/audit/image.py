@@ -64,6 +64,12 @@ class Image:
         return {name: manifest.read(self.home / "installed" / f"{name}.json", "packages") for name in names}
 
     @cached_property
+    def uncompiled(self) -> set[Path]:
+        """vLLM's files that `trim.skip_bytecode` left without bytecode."""
+        record = json.loads((self.home / "installed/vllm.json").read_bytes())
+        return set(map(Path, record.get("uncompiled", ())))
+
+    @cached_property
     def vendors_own(self) -> set[str]:
         """The packages that are still as a vendor's base had them. Their faults are not the build's."""
         if not self.on_vendor_base:

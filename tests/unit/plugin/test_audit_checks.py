@@ -144,6 +144,13 @@ def test_each_fault_is_named(audit, changes, check, detail):
     assert detail in audit(changes)[check]
 
 
+def test_only_files_that_the_build_left_uncompiled_may_lack_bytecode(audit, tmp_path):
+    skipped = [str(tmp_path / "site/vllm/rare.py")]
+    record = stored("installed/vllm", packages={"vllm": "0.32.0+cpu"}, uncompiled=skipped)
+    assert audit(record | {"site/vllm/rare.py": ""}) == {}
+    assert audit({"site/vllm/usual.py": ""})["hygiene"].endswith(f"for {tmp_path}/site/vllm/usual.py")
+
+
 def test_root_and_bad_patches_are_named(audit):
     assert "runs as root" in audit({}, uid=0)["hygiene"]
     assert audit({}, patches=[]) == {"source-patches": "fix is not recorded"}
