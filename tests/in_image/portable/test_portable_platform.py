@@ -1,4 +1,5 @@
 import importlib.metadata
+import inspect
 import os
 import subprocess
 import sys
@@ -28,6 +29,14 @@ def test_vllm_runs_on_its_own_cpu_platform():
 
     kind = type(current_platform)
     assert portable.platform() == f"{kind.__module__}.{kind.__name__}" == "vllm.platforms.cpu.CpuPlatform"
+
+
+def test_attention_is_called_without_pytorchs_dispatcher():
+    from vllm.platforms import current_platform
+
+    assert not current_platform.opaque_attention_op()
+    assert inspect.isfunction(torch.ops._C.cpu_attn_reshape_and_cache)
+    assert inspect.isfunction(torch.ops._C.cpu_attention_with_kv_cache)
 
 
 @pytest.mark.parametrize("switch", ["", "0"])

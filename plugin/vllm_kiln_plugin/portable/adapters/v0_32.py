@@ -25,6 +25,16 @@ def install() -> None:
     adapt_modules()
     lean_layers.install()
     register("_C", _OPERATORS)
+    _call_attention_directly()
+
+
+def _call_attention_directly() -> None:
+    """As operators, each layer's attention would pass from Python through PyTorch's C++ and back four times."""
+    torch.ops._C.cpu_attn_reshape_and_cache = _reshape_and_cache
+    torch.ops._C.cpu_attention_with_kv_cache = attention
+    # Only a compiler needs attention to be one opaque operator.
+    never: Any = classmethod(lambda cls: False)
+    when_imported("vllm.platforms.cpu", lambda it: setattr(it.CpuPlatform, "opaque_attention_op", never))
 
 
 def adapt_modules() -> None:
@@ -130,13 +140,6 @@ _OPERATORS: dict[str, Callable[..., object]] = {
     "get_scheduler_metadata(int num_reqs, int num_heads, int num_kv_heads, int head_dim, Tensor seq_lens,"
     " ScalarType dtype, Tensor query_start_loc, bool causal, int window, str isa, bool enable_kv_split,"
     " Tensor? dynamic_causal, str kv_cache_dtype) -> Tensor": lambda *step: torch.empty(0),
-    "cpu_attn_reshape_and_cache(Tensor key, Tensor value, Tensor(a!) key_cache, Tensor(b!) value_cache,"
-    " Tensor slot_mapping, str isa, float k_scale, float v_scale,"
-    " str kv_cache_dtype) -> ()": _reshape_and_cache,
-    "cpu_attention_with_kv_cache(Tensor query, Tensor key_cache, Tensor value_cache, Tensor(a!) output,"
-    " Tensor query_start_loc, Tensor seq_lens, float scale, bool causal, Tensor? alibi_slopes,"
-    " int sliding_window, Tensor block_table, float softcap, Tensor scheduler_metadata, Tensor? sinks,"
-    " Tensor? dynamic_causal, float k_scale, float v_scale, str kv_cache_dtype) -> ()": attention,
     "greedy_argmax(Tensor logits) -> Tensor": sampling.greedy,
     "fused_gumbel_argmax(Tensor logits, Tensor seeds) -> Tensor": sampling.gumbel,
 }
