@@ -24,7 +24,8 @@ from vllm_kiln.errors import UnavailableError
 from vllm_kiln.host.wiring import Wiring
 from vllm_kiln.remedies import remedies_for
 
-_POLL_SECONDS = 0.2
+# Most containers end within seconds, so they are asked often at first.
+_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.03, 0.2
 _LOG_LINES = 20_000
 _LONGEST_TAIL = 16 << 20
 
@@ -98,8 +99,10 @@ class Container:
         return bool(self._state()["OOMKilled"])
 
     def wait(self, deadline: Deadline) -> int | None:
+        pause = _FIRST_PAUSE_SECONDS
         while (code := self.exit_code()) is None and deadline.remaining:
-            time.sleep(_POLL_SECONDS)
+            time.sleep(pause)
+            pause = min(pause * 1.02, _LONGEST_PAUSE_SECONDS)
         return code
 
     def signal(self, name: str) -> None:

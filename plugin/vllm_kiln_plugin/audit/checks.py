@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 from ..manifest import ManifestError
 from ..runtime.errors import PatchError
@@ -27,6 +28,9 @@ _WAITING_FOR_THE_DISK = ("protected", "run-time", "hygiene")
 
 
 def run(image: Image) -> list[dict[str, str]]:
+    # Read here, or each thread would read all the metadata for itself. The checks report what breaks.
+    with suppress(Exception):
+        _ = image.versions
     with ThreadPoolExecutor(len(_WAITING_FOR_THE_DISK)) as pool:
         beside = {name: pool.submit(_verdict, CHECKS[name], image) for name in _WAITING_FOR_THE_DISK}
         verdicts = {name: _verdict(check, image) for name, check in CHECKS.items() if name not in beside}

@@ -72,7 +72,10 @@ def _distribution_records(folder: Path, contents: Contents) -> Contents:
     anchors = {*changed, f"{folder.name}/__init__.py"}
     updated: Contents = {}
     for record in sorted(folder.parent.glob("*.dist-info/RECORD")):
-        rows = {row[0]: row for row in csv.reader(decode(record.read_bytes()).splitlines()) if row}
+        text = decode(record.read_bytes())
+        if f"{folder.name}/" not in text:
+            continue
+        rows = {row[0]: row for row in csv.reader(text.splitlines()) if row}
         if anchors.isdisjoint(rows):
             continue
         for name, data in changed.items():
