@@ -32,7 +32,6 @@ def test_a_base_that_no_registry_has_becomes_an_oci_layout(tmp_path, monkeypatch
     assert json.loads(run("skopeo", "inspect", f"oci:{folder}"))["Digest"] == digest
 
 
-@pytest.mark.large
 def test_caches_reach_buildkit(images, repo):
     images.add("inline", 'extends = "fixture"')
     output, image = build(
