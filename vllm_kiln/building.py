@@ -197,9 +197,8 @@ class ImageBuild:
             return fetch_downloads(downloads, PackageSources(self.site), self.progress)
 
     def _fetching_later_layers(self, building: Layer) -> AbstractContextManager[None]:
-        if building.is_last:  # Also a whole build's only layer, which the plan does not list.
-            return nullcontext()
-        later = self.plan.layers[[layer.name for layer in self.plan.layers].index(building.name) + 1 :]
+        layers = self._layers()
+        later = layers[[layer.name for layer in layers].index(building.name) + 1 :]
         files = {
             it.locked.sha256: it.locked
             for layer in later
