@@ -79,11 +79,12 @@ def test_a_rehearsal_gets_no_card(printed):
 
 
 @pytest.mark.parametrize("form", ["docker", "compose", "k8s"])
-def test_secrets_go_by_name(kiln, monkeypatch, form):
+@pytest.mark.parametrize(
+    "key", ["--api_key k3y", "--api-k k3y", "--api_ke=k3y", "--hf-tok k3y", "--hf_t=k3y"]
+)
+def test_secrets_go_by_name(kiln, monkeypatch, form, key):
     monkeypatch.setenv("HF_TOKEN", "hf_hidden")
-    outcome = kiln(
-        "serve", "--device=cpu", "--model=a/b", "--print", form, "--", "--api_key", "k3y", "--seed", "1"
-    )
+    outcome = kiln("serve", "--device=cpu", "--model=a/b", "--print", form, "--", *key.split(), "--seed", "1")
     assert not any(secret in outcome.out + outcome.err for secret in ("hf_hidden", "k3y"))
     assert all(word in outcome.out for word in ("HF_TOKEN", "VLLM_API_KEY", "--seed"))
 
@@ -146,13 +147,14 @@ def test_compose_accepts_the_file(printed, tmp_path, device):
         ("--device cuda --cards 0,0", "twice"),
         ("--device cuda --cards a", "such as 0,1"),
         ("--device cuda --cards 0 -- -tp 2", "2 workers, but --cards names 1"),
-        ("--device cuda -- -tp x", "number of workers"),
+        ("--device cuda -- -tp x", "whole number"),
         ("--device mlu*", "several devices"),
         ("--device cpu --port 70000", "not a port"),
         ("--device cpu --host example", "not an IP address"),
         ("--device cpu --image=--privileged", "not an image reference"),
         ("--device cpu --model ./absent", "neither an existing folder"),
         ("--device cpu -- --port 1", "serve's own"),
+        ("--device cpu -- --por=1", "serve's own"),
         ("--device cpu -- --api-key first-key second-key", "exactly one value"),
     ],
 )

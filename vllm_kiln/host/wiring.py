@@ -53,7 +53,7 @@ def choose_cards(
 
 def parallel_arguments(cards: Sequence[int], arguments: Sequence[str]) -> list[str]:
     """Spread the model over the cards, unless the arguments say how."""
-    if flag_value(arguments, "--tensor-parallel-size", "-tp") is not None:
+    if flag_value(arguments, "--tensor-parallel-size") is not None:
         return []
     size = len(cards) // worker_count(arguments)
     return ["--tensor-parallel-size", str(size)] if size > 1 else []

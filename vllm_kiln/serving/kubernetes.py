@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from vllm_kiln.errors import UsageError
-from vllm_kiln.serving.service import API_KEY, SECRET_FLAGS, Service
+from vllm_kiln.serving.service import API_KEY, Service
 from vllm_kiln.serving.yaml_text import dump, literal, present
 
 _PROBE_SECONDS = 10
@@ -73,7 +73,7 @@ def _variables(service: Service) -> list[dict[str, Any]]:
     variables: list[dict[str, Any]] = [
         {"name": name, "value": literal(value)} for name, value in service.environment.items()
     ]
-    for name in dict.fromkeys([*SECRET_FLAGS.values(), *service.passed_names]):
+    for name in service.passed_names:
         optional = not (name == API_KEY and service.needs_key)
         reference = {"name": service.name, "key": name, "optional": optional}
         variables.append({"name": name, "valueFrom": {"secretKeyRef": reference}})

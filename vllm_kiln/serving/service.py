@@ -11,11 +11,12 @@ from vllm_kiln.devices.catalog import Catalog, Device
 from vllm_kiln.errors import UsageError
 from vllm_kiln.host.machine import Machine
 from vllm_kiln.host.wiring import Wiring, choose_cards, parallel_arguments, wire
+from vllm_kiln.plugin_code import serve_flags
 from vllm_kiln.serving.model_source import ModelSource
 from vllm_kiln.vllm_flags import flag_value, worker_count
 
 API_KEY = "VLLM_API_KEY"
-SECRET_FLAGS = {"--api-key": API_KEY, "--hf-token": "HF_TOKEN"}
+_SECRET_VARIABLES = tuple(serve_flags.SECRET_VARIABLES.values())
 _CACHE = "/home/kiln/.cache"
 _SWITCHES = ("VLLM_NO_USAGE_STATS", "DO_NOT_TRACK", "HF_HUB_OFFLINE")
 # These may hold passwords too.
@@ -114,7 +115,7 @@ def plan_service(request: Request, machine: Machine, environment: Mapping[str, s
         arguments=(model.argument, *added, *parallel_arguments(cards, effective), *given),
         wiring=wire(spec.hardware, cards, machine, spec.serve.user, worker_count(effective)),
         environment=variables,
-        passed_names=(*SECRET_FLAGS.values(), *(n for n in _HUB_ROUTES if model.hub and environment.get(n))),
+        passed_names=(*_SECRET_VARIABLES, *(n for n in _HUB_ROUTES if model.hub and environment.get(n))),
         secrets=secrets,
         needs_key=bool(secrets.get(API_KEY) or environment.get(API_KEY)),
         volumes=volumes | {f"{_CACHE}/vllm": f"{name}-cache-{uid}"},
@@ -137,20 +138,15 @@ def _refuse_misfits(request: Request) -> None:
 
 def _without_secrets(arguments: Sequence[str]) -> tuple[list[str], dict[str, str]]:
     """Move keys from the command line, which every `ps` and log shows, into variables."""
-    kept, secrets, rest = [], {}, list(arguments)
-    while rest:
-        word = rest.pop(0)
-        flag, equals, value = word.partition("=")
-        variable = SECRET_FLAGS.get(flag.replace("_", "-"))
-        if not variable:
-            kept.append(word)
-            continue
-        values = [value] if equals else []
-        while rest and not rest[0].startswith("-"):
-            values.append(rest.pop(0))
-        if len(values) != 1 or not values[0] or variable in secrets:
-            raise UsageError(f"{flag} needs exactly one value here.", f"Give one, or set {variable}.")
-        secrets[variable] = values[0]
+    command = serve_flags.split(arguments)
+    kept, secrets = list(command.positional), {}
+    for option in command.options:
+        if not (variable := serve_flags.SECRET_VARIABLES.get(option.name)):
+            kept += option.words
+        elif len(option.values) != 1 or not option.value or variable in secrets:
+            raise UsageError(f"{option.flag} needs exactly one value here.", f"Give one, or set {variable}.")
+        else:
+            secrets[variable] = option.value
     return kept, secrets
 
 

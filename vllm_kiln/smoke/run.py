@@ -26,7 +26,7 @@ from vllm_kiln.smoke.placement import Placement
 from vllm_kiln.smoke.replies import BadReplyError, Reply
 from vllm_kiln.smoke.server import Server, ServerLostError, last_words, printed_json, script
 from vllm_kiln.smoke.vendor_logs import collect_logs
-from vllm_kiln.vllm_flags import flag_value
+from vllm_kiln.vllm_flags import flag_value, is_on
 
 CHECKS = (
     "health",
@@ -63,8 +63,8 @@ class SmokePlan:
             chosen += ["--chat-template", questions.MINIMAL_CHAT_TEMPLATE]
         return [*chosen, "--return-tokens-as-token-ids"]
 
-    def flag(self, *names: str) -> str | None:
-        return flag_value([*self.image_arguments, *self.arguments], *names)
+    def flag(self, name: str) -> str | None:
+        return flag_value([*self.image_arguments, *self.arguments], name)
 
 
 @dataclass
@@ -208,7 +208,7 @@ def reference_job(plan: SmokePlan, replies: Sequence[Reply], dtype: str) -> dict
         "model": MODEL,
         "dtype": dtype,
         "chat_template": plan.flag("--chat-template"),
-        "trust_remote_code": plan.flag("--trust-remote-code") is not None,
+        "trust_remote_code": is_on([*plan.image_arguments, *plan.arguments], "--trust-remote-code"),
         "items": [
             {
                 "prompt": reply.question.prompt,

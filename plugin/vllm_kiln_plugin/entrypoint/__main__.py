@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 from .. import manifest
+from ..serve_flags import FlagError
 from . import StartError, home, init, launch, patches, state
 from .limits import read_limits
 
@@ -44,7 +45,7 @@ def main(arguments: list[str]) -> int:
         for note in plan.notes:
             print(f"vllm-kiln: {note}", file=sys.stderr, flush=True)
         os.execve(vllm[0], [*vllm, "serve", *plan.command.words()], environment)
-    except (StartError, manifest.ManifestError, OSError) as error:
+    except (StartError, FlagError, manifest.ManifestError, OSError) as error:
         print(f"vllm-kiln: {error}", file=sys.stderr)
         return getattr(error, "exit_code", StartError.exit_code)
 

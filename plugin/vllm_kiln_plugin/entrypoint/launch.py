@@ -8,9 +8,8 @@ from typing import Any
 
 from packaging.version import Version
 
-from .. import fast_start, portable
+from .. import fast_start, portable, serve_flags
 from ..runtime import guards
-from . import arguments
 from .limits import Limits
 
 GIB = 2**30
@@ -20,7 +19,7 @@ PORTABLE_KV_CACHE_SHARE = 0.25
 
 @dataclass
 class Launch:
-    command: arguments.Command
+    command: serve_flags.Command
     environment: dict[str, str]
     notes: list[str] = field(default_factory=list)
 
@@ -28,7 +27,7 @@ class Launch:
 def plan(
     words: Sequence[str], environment: Mapping[str, str], spec: dict[str, Any], limits: Limits
 ) -> Launch:
-    launch = Launch(arguments.parse(words).over(spec["serve"]["args"]), dict(environment))
+    launch = Launch(serve_flags.parse(words).over(spec["serve"]["args"]), dict(environment))
     share = spec["serve"]["kv_cache_share"]
     if environment.get(portable.SWITCH) == "1":
         _make_portable(launch)
@@ -38,7 +37,7 @@ def plan(
         release = Version(spec["vllm"]["version"]).release
         _size_kv_cache(launch, share, limits, release)
         _fit_threads(launch, limits, release)
-        is_plain = _workers(launch.command) == 1 and "VLLM_WORKER_MULTIPROC_METHOD" not in environment
+        is_plain = launch.command.workers == 1 and "VLLM_WORKER_MULTIPROC_METHOD" not in environment
         # Not as a fallback: a card's torch may have opened its driver, which does not survive a fork.
         if spec["serve"].get("portable") and release >= (0, 32) and is_plain:
             launch.environment.setdefault(fast_start.SWITCH, "1")
@@ -54,17 +53,12 @@ def _make_portable(launch: Launch) -> None:
     launch.environment["VLLM_PLUGINS"] = ",".join(dict.fromkeys(name for name in names if name not in hidden))
 
 
-def _workers(command: arguments.Command) -> int:
-    replicas = command.number("data-parallel-size-local", 0, 0) or command.number("data-parallel-size", 1)
-    return replicas * command.number("tensor-parallel-size", 1) * command.number("pipeline-parallel-size", 1)
-
-
 def _size_kv_cache(launch: Launch, share: float, limits: Limits, release: tuple[int, ...]) -> None:
     command = launch.command
     chosen = command.has("kv-cache-memory-bytes") or command.has("gpu-memory-utilization")
     if chosen or launch.environment.get("VLLM_CPU_KVCACHE_SPACE") or limits.memory_bytes is None:
         return
-    size = max(MIB, int(limits.memory_bytes * share / _workers(command)) // MIB * MIB)
+    size = max(MIB, int(limits.memory_bytes * share / command.workers) // MIB * MIB)
     rounding = ""
     # The flag dates from 0.11, but the CPU worker of 0.18 still ignores it.
     if release >= (0, 23):
@@ -90,7 +84,7 @@ def _fit_threads(launch: Launch, limits: Limits, release: tuple[int, ...]) -> No
     # Binding would replace the thread count with the number of cores.
     environment["VLLM_CPU_OMP_THREADS_BIND"] = "nobind" if release >= (0, 18) else "all"
     if not environment.get("OMP_NUM_THREADS"):
-        threads = max(1, int(limits.cpu_quota / _workers(launch.command)))
+        threads = max(1, int(limits.cpu_quota / launch.command.workers))
         environment["OMP_NUM_THREADS"] = str(threads)
         launch.notes.append(
             f"Threads: {threads} per worker, for a CPU quota of {limits.cpu_quota:g}."

@@ -8,22 +8,19 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from ..healthcheck import state_folder
-from . import StartError, UsageError
-from .arguments import Command
+from ..serve_flags import Command
+from . import StartError
 
 
 def start(command: Command, environment: Mapping[str, str]) -> dict[str, str]:
     """Replace the last run's state. Returns the variables that make the server's processes report."""
-    port = command.number("port", 8000)
-    if port > 65535:
-        raise UsageError(f"--port must be at most 65535, not {port}.")
     server = {
         "format": 1,
         "host": command.value("host") or "0.0.0.0",
-        "port": port,
+        "port": command.number("port", 8000),
         "tls": command.has("ssl-certfile"),
         "uds": command.value("uds"),
-        "arguments": command.words(masked=True),
+        "arguments": command.words(mask="***"),
     }
     folder = Path(state_folder(environment)).absolute()
     try:

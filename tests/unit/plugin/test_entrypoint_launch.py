@@ -1,8 +1,9 @@
 import pytest
 
 from vllm_kiln_plugin import portable
-from vllm_kiln_plugin.entrypoint import UsageError, launch
+from vllm_kiln_plugin.entrypoint import launch
 from vllm_kiln_plugin.entrypoint.limits import Limits, read_limits
+from vllm_kiln_plugin.serve_flags import FlagError
 
 GIB = 2**30
 
@@ -23,6 +24,8 @@ def plan(words, defaults="", environment=None, share=0.0, version="0.32.0", quot
         ("--optimization-level 1", "-O3"),
         ("-cc.mode 1", '--compilation-config {"a":2}'),
         ('--compilation-config {"mode":1}', "-cc.mode=2"),
+        ("-cc.mode 1", '--compil {"a":2}'),
+        ("--tensor-parallel-size 2", "-t 1"),
     ],
 )
 def test_the_users_flag_wins_in_any_spelling(default, given):
@@ -48,7 +51,7 @@ def test_a_config_file_wins_over_defaults_but_not_over_flags(tmp_path):
     [("a --model b", "twice"), ("--model", "needs a value"), ("m -tp x", "whole number")],
 )
 def test_bad_arguments_are_explained(words, message):
-    with pytest.raises(UsageError, match=message):
+    with pytest.raises(FlagError, match=message):
         plan(words, share=0.5)
 
 
@@ -58,7 +61,7 @@ def test_bad_arguments_are_explained(words, message):
 def test_a_bad_config_file_is_explained(tmp_path, text, message):
     if text:
         (tmp_path / "c.yaml").write_text(text)
-    with pytest.raises(UsageError, match=message):
+    with pytest.raises(FlagError, match=message):
         plan(f"m --config {tmp_path}/c.yaml")
 
 
