@@ -1,6 +1,7 @@
 """What the build tool asks about patches of both kinds, answered as JSON. Packages are only read as text.
 
 describe FILE...           what each patch says about itself
+settle FOLDER FILE...      the same, for diffs whose paths may start inside the vLLM in FOLDER
 check REQUEST.json         how each patch fares on the given packages
 try FILE FOLDER VERSION    the hash of each file that a source patch would leave in a package
 """
@@ -21,7 +22,7 @@ from .runtime.errors import PatchError as RuntimePatchError
 from .runtime.versions import out_of_range
 from .source_patches.check import check_plan
 from .source_patches.errors import MisfitError, PatchError
-from .source_patches.patch_files import load_patch
+from .source_patches.patch_files import load_patch, settled
 from .source_patches.plans import PlannedPatch, parse_plan, read_document
 from .source_patches.trees import Tree, try_patch
 
@@ -46,7 +47,7 @@ def _targeted(declaration: Declaration) -> list[str]:
     return list(dict.fromkeys(target.package for target in declaration.targets))
 
 
-def describe(file: Path) -> dict[str, Any]:
+def describe(file: Path, vllm: Path | None = None) -> dict[str, Any]:
     if file.suffix == ".py":
         declaration = read_declaration(file)
         facts = {key: getattr(declaration, key) for key in ("id", "reason", "remove_when", "upstream")}
@@ -56,9 +57,10 @@ def describe(file: Path) -> dict[str, Any]:
             "targets": list(dict.fromkeys(str(each) for each in declaration.targets if each.kind != "needs")),
             "versions": declaration.versions,
             "processes": declaration.processes,
+            "is_guess": False,
         }
     else:
-        patch = load_patch(file)
+        patch = settled(load_patch(file), vllm, lambda _: False)
         facts = {key: getattr(patch, key) for key in ("id", "reason", "remove_when", "upstream")}
         facts |= {
             "kind": "source",
@@ -66,6 +68,7 @@ def describe(file: Path) -> dict[str, Any]:
             "targets": patch.paths,
             "versions": {patch.target: patch.versions} if patch.versions else {},
             "processes": [],
+            "is_guess": patch.is_guess,
         }
     return {**facts, "file": str(file)}
 
@@ -140,7 +143,7 @@ def _check_runtime(entry: dict[str, Any], packages: _Packages) -> _Finding:
 def check(request: dict[str, Any]) -> list[_Finding]:
     packages = {name: Package(**facts) for name, facts in request["packages"].items()}
     runtime = [entry for entry in request["patches"] if entry["files"][0].endswith(".py")]
-    sources = [entry for entry in request["patches"] if entry not in runtime]
+    sources = [entry for entry in request["patches"] if not entry["files"][0].endswith(".py")]
     return [*_check_sources(sources, packages), *(_check_runtime(entry, packages) for entry in runtime)]
 
 
@@ -159,6 +162,8 @@ def result_of(file: Path, folder: Path, version: str) -> dict[str, str | None]:
 def _answer(verb: str, words: list[str]) -> dict[str, Any]:
     if verb == "describe":
         return {"patches": [describe(Path(word)) for word in words]}
+    if verb == "settle":
+        return {"patches": [describe(Path(word), Path(words[0])) for word in words[1:]]}
     if verb == "check":
         return {"patches": check(read_document(Path(words[0])))}
     return {"files": result_of(Path(words[0]), Path(words[1]), words[2])}
@@ -168,7 +173,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("verb", choices=("describe", "check", "try"))
+    parser.add_argument("verb", choices=("describe", "settle", "check", "try"))
     parser.add_argument("words", nargs="+")
     options = parser.parse_args()
     try:

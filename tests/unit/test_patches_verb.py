@@ -57,6 +57,7 @@ def release(core):
     }
     files |= {
         "vllm/old.py": "a = 1",
+        "vllm/v1/__init__.py": "",
         "vllm/empty.py": "",
         "vllm/dos.txt": "a\r\nb\r\n",
         "vllm/a b.json": "{}\n",
@@ -169,6 +170,47 @@ def test_torch_comes_from_the_locked_conda_package(check, images, mirror, tmp_pa
     assert (skipped.code, skipped.found[0]["read"], skipped.found[0]["in_range"]) == (0, False, False)
     assert not source_files(cache_folder("downloads"))
     assert check({"fix.patch": diff("torch")}).statuses == ["upstream"]
+
+
+def test_paths_from_inside_vllm_are_checked_and_listed_as_vllms(check, kiln, images):
+    inside = diff().replace("a/vllm/", "").replace("b/vllm/", "")
+    assert check({"fix.patch": inside}).statuses == ["ok"]
+    new_file = "--- /dev/null\n+++ b/v1/new.py\n@@ -0,0 +1 @@\n+A = 1\n"
+    assert check({"fix.patch": new_file}).statuses == ["ok"]
+    [listed] = json.loads(kiln("patches", "list", "--images", images, "--device", "d", "--json").out)[
+        "patches"
+    ]
+    assert (listed["packages"], listed["targets"]) == (["vllm"], ["vllm/v1/new.py"])
+
+    name, content = wheel("ours", "1", files={"v1/__init__.py": ""})
+    images.add("d", "", {name: content})
+    outcome = check({"fix.patch": new_file}, more=f'python.packages = ["{name}"]')
+    assert "v1 was not read" in outcome.found[0]["detail"]
+
+
+@pytest.mark.parametrize(
+    ("package", "more", "code"),
+    [
+        ("vendor_kit", "", 4),
+        ("other_name", 'python.packages = ["bundle"]', 0),
+        ("nowhere", 'python.packages = ["bundle"]', 4),
+        ("nowhere", 'steps = [{ script = "device.toml" }]', 0),
+    ],
+)
+def test_a_package_that_the_image_will_not_hold_fails(check, kiln, images, mirror, package, more, code):
+    mirror.publish_conda("python", "3.12.0")
+    mirror.publish_conda("micromamba", "2.0.0")
+    mirror.publish(wheel("uv", "0.13.0"))
+    mirror.publish(wheel("bundle", "1", ["vendor-kit==1.0", "part"]))
+    mirror.publish(wheel("part", "1", files={"other_name/core.py": CORE}))
+    images.add("d", DEVICE)
+    assert kiln("lock", "--images", images, "--device", "d").code == 0
+    patches = {"fix.patch": diff(package, "<1.1"), "hook.py": hook(package, versions={package: "<1.1"})}
+    outcome = check(patches, more=more)
+    assert outcome.code == code
+    assert [f"the package {package} is not there" in found["detail"] for found in outcome.found] == [
+        code == 4
+    ] * 2
 
 
 def test_what_cannot_be_read_is_never_ok_and_hides_no_fault(check):

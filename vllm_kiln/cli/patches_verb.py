@@ -15,7 +15,7 @@ from vllm_kiln.cli.main import print_error
 from vllm_kiln.cli.terminal import Terminal, printable
 from vllm_kiln.devices.catalog import Catalog, Device
 from vllm_kiln.devices.values import built_in_patches, patch_id
-from vllm_kiln.errors import BuildError, UsageError, suggestion
+from vllm_kiln.errors import BuildError, KilnError, UsageError, suggestion
 from vllm_kiln.patching.checking import LATEST, PatchCheck
 from vllm_kiln.patching.descriptions import describe
 from vllm_kiln.patching.exporting import Export, prepare_export
@@ -44,7 +44,17 @@ def _list(arguments: argparse.Namespace, devices: list[Device]) -> int:
     for device in devices:
         for file in (file for entry in device.spec.vllm.patches for file in patch_files(entry)):
             users.setdefault(file, []).append(device.name)
-    patches = [{**asdict(patch), "devices": users[Path(patch.file)]} for patch in describe(users)]
+    described = {patch.file: patch for patch in describe(users)}
+    in_doubt = {name for file, patch in described.items() if patch.is_guess for name in users[Path(file)]}
+    for device in (device for device in devices if device.name in in_doubt):
+        check = PatchCheck(device, parse_platform(None), activate_site(), terminal := Terminal())
+        try:
+            described |= {patch.file: patch for patch in check.described()}
+        except KilnError as error:
+            terminal.note(f"{device.name}: a patch's target is not certain. {error.problem}")
+    patches = [{**asdict(patch), "devices": users[Path(file)]} for file, patch in described.items()]
+    for patch in patches:
+        del patch["is_guess"]
     if arguments.json:
         print(json.dumps({"format": 1, "patches": patches}, indent=2))
     else:

@@ -12,8 +12,10 @@ from typing import Any
 from vllm_kiln.devices.catalog import Device
 from vllm_kiln.devices.values import patch_id
 from vllm_kiln.errors import UnavailableError, UsageError, suggestion
-from vllm_kiln.patching.descriptions import Description, describe
+from vllm_kiln.locking.device_locks import lock_state
+from vllm_kiln.patching.descriptions import Description, describe, settle
 from vllm_kiln.patching.device_packages import DevicePackages, Pin
+from vllm_kiln.patching.held_packages import HeldPackages
 from vllm_kiln.patching.releases import Release, Releases
 from vllm_kiln.paths import cache_folder
 from vllm_kiln.platforms import Platform
@@ -50,12 +52,29 @@ class PatchCheck:
     def __post_init__(self) -> None:
         self._files = {entry: patch_files(entry) for entry in self.device.spec.vllm.patches}
         self._patches = describe(file for files in self._files.values() for file in files)
-        self._packages = {name for patch in self._patches for name in (*patch.packages, *patch.versions)}
-        self._own = DevicePackages(self.device, self.platform)
+        state = lock_state(self.device, self.platform)
+        self._own = DevicePackages(self.device, state)
+        self._held = HeldPackages(self.device, state, self.site, self.progress)
         self._releases = Releases(self.site, self.progress)
+
+    @property
+    def _packages(self) -> set[str]:
+        return {name for patch in self._patches for name in (*patch.packages, *patch.versions)}
+
+    def described(self, vllm_version: str = "") -> list[Description]:
+        """The patches as a build reads them. vLLM itself is read only if their paths leave a doubt."""
+
+        def vllm() -> Path:
+            pin = self._own.pin("vllm")
+            if vllm_version or pin is None:
+                return Path(self._chosen("vllm", vllm_version).folder)
+            return self._tree() or self._read("vllm", pin).folder
+
+        return settle(self._patches, vllm, self._held.is_known)
 
     def against_releases(self, chosen: Mapping[str, str]) -> dict[str, Any]:
         """`chosen` maps packages to the versions to try. The others stay as the device has them."""
+        self._patches = self.described(chosen.get("vllm", ""))
         known = {"vllm", *self._packages}
         for name in sorted(chosen.keys() - known):
             raise UsageError(f"No patch of {self.device.name} concerns {name}.{suggestion(name, known)}")
@@ -70,8 +89,10 @@ class PatchCheck:
     def against_image(self, reference: str) -> dict[str, Any]:
         from vllm_kiln.patching.image_packages import installed_packages
 
-        targeted = {name for patch in self._patches for name in patch.packages}
         found = installed_packages(reference, {"vllm", *self._packages}, self.site, self.progress)
+        if "vllm" in found:
+            self._patches = settle(self._patches, lambda: found["vllm"].folder, found.__contains__)
+        targeted = {name for patch in self._patches for name in patch.packages}
         readings = {name: Reading() for name in sorted({"vllm", *self._packages})}
         for name, release in found.items():
             # A vendor's vLLM differs from the release whose number it bears, so that one is always compared.
@@ -90,14 +111,19 @@ class PatchCheck:
         release = self._releases.published(name, version)
         return self._compared(name, release, own if is_targeted else None)
 
-    def _unvaried(self, name: str, pin: Pin | None, live: list[Description]) -> Reading:
+    def _tree(self) -> Path | None:
         tree = self.device.spec.vllm.tree
+        return Path(tree.path, "vllm") if tree and tree.path and Path(tree.path, "vllm").is_dir() else None
+
+    def _unvaried(self, name: str, pin: Pin | None, live: list[Description]) -> Reading:
         is_targeted = any(name in patch.packages for patch in live)
-        if pin and name == "vllm" and tree and tree.path and Path(tree.path, "vllm").is_dir():
-            return Reading(pin.version, str(Path(tree.path, "vllm")))
+        if pin and name == "vllm" and (tree := self._tree()):
+            return Reading(pin.version, str(tree))
         if not is_targeted:
             return Reading(pin.version if pin else "", unread="no patch in range targets it")
         try:
+            if pin is None and self._held.is_absent(name):
+                return Reading()
             ranges = sorted({patch.versions.get(name, "") for patch in live if name in patch.packages})
             pin = pin or Pin(self._releases.version_in(name, ranges))
             return self._compared(name, self._read(name, pin), None)
@@ -124,10 +150,12 @@ class PatchCheck:
         return reading
 
     def _judge(self, readings: Mapping[str, Reading]) -> dict[str, Any]:
+        certain = {p.file: p.packages[0] for p in self._patches if p.kind == "source" and not p.is_guess}
         patches = [
             {
                 "id": patch_id(entry),
                 "files": list(map(str, files)),
+                "target": certain.get(entry, ""),
                 "inherited": entry not in self.device.own_patches,
             }
             for entry, files in self._files.items()

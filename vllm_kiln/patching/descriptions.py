@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -27,6 +27,8 @@ class Description:
     remove_when: str
     upstream: str
     processes: list[str]
+    is_guess: bool
+    """Its paths, such as `v1/core.py`, may start with a package or inside vLLM."""
 
     def covers(self, package: str, version: str) -> bool:
         try:
@@ -39,3 +41,13 @@ def describe(files: Iterable[Path]) -> list[Description]:
     names = list(dict.fromkeys(map(str, files)))
     found = call_plugin("patch_report", ["describe", *names])["patches"] if names else []
     return [Description(**patch) for patch in found]
+
+
+def settle(
+    patches: list[Description], vllm: Callable[[], Path], is_held: Callable[[str], bool]
+) -> list[Description]:
+    """Read each guess as the build will: inside vLLM, unless the image holds a package of that name."""
+    files = [p.file for p in patches if p.is_guess and (p.packages == ["vllm"] or not is_held(p.packages[0]))]
+    found = call_plugin("patch_report", ["settle", str(vllm()), *files])["patches"] if files else []
+    settled = {patch["file"]: Description(**patch) for patch in found}
+    return [settled.get(patch.file, patch) for patch in patches]

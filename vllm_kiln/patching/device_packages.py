@@ -11,9 +11,8 @@ from packaging.version import Version
 
 from vllm_kiln.devices.catalog import Device
 from vllm_kiln.downloads.store import store_local_file
-from vllm_kiln.locking.device_locks import local_files, lock_state
+from vllm_kiln.locking.device_locks import LockState, local_files
 from vllm_kiln.locking.lock_file import Lock, LockedFile
-from vllm_kiln.platforms import Platform
 
 _CONDA_NAMES = {"torch": "pytorch"}
 
@@ -25,8 +24,8 @@ class Pin:
 
 
 class DevicePackages:
-    def __init__(self, device: Device, platform: Platform) -> None:
-        self._device, self._state = device, lock_state(device, platform)
+    def __init__(self, device: Device, state: LockState) -> None:
+        self._device, self._state = device, state
 
     def pin(self, package: str) -> Pin | None:
         """The device file outranks the lock, which may be stale."""

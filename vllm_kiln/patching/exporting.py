@@ -72,7 +72,7 @@ def _header_of(patch: bytes) -> bytes:
 
 def _pinned(header: bytes, version: str) -> bytes:
     """A range that the user wrote stays; a pin follows the tree to its new release."""
-    pin = rb"(?im)^(versions:)[ \t]*(==[\w.!]+)?[ \t]*(?=\r?$)(?!\r?\n[ \t])"
+    pin = rb"(?im)^(versions:)[ \t]*(==[\w.!]+[ \t]*)?(?=\r?$)(?!\r?\n[ \t])"
     header = re.sub(pin, rb"\1 ==" + version.encode(), header, count=1)
     return header if header.endswith(b"\n") else header + b"\n\n"
 

@@ -22,6 +22,7 @@ OTHER_FILES = "other-files.json"
 """Beside the package: the hash of each file that the release has outside it."""
 COMPILED = re.compile(r".*\.(so(\.\d+)*|a|o|pyc|pyd|dll|dylib)")
 _HEADER = re.compile(r".*/include/.*\.(h|hpp|cuh)")  # torch has ten thousand.
+_IMPORT_NAME = re.compile(r"(?:.*site-packages/|[^/]+\.data/p\w+lib/)?(\w+)/")
 _Member = tuple[str, Callable[[], bytes]]
 
 
@@ -63,6 +64,23 @@ def _members(archive: Path) -> Iterator[_Member]:
             yield from ((name, path.read_bytes) for name, path in source_files(Path(folder)).items())
     else:
         yield from _tar_members(archive)
+
+
+def folder_names(stored: Path, file: str) -> set[str]:
+    """Every folder's name that may become an import name when this wheel, source or conda package is installed."""
+    with tempfile.TemporaryDirectory(dir=cache_folder("scratch")) as scratch:
+        archive = Path(scratch, Path(file).name)
+        archive.symlink_to(stored)
+        if "/" in file:
+            from rattler import PathsJson
+
+            entries = PathsJson.from_package_archive(archive).paths
+            paths = [path for entry in entries if "site-packages/" in (path := str(entry.relative_path))]
+        else:
+            paths = [name for name, _ in _members(archive)]
+    if file.endswith((".tar.gz", ".zip")):  # Only its build knows which of them it installs.
+        return {folder for path in paths for folder in path.split("/")[:-1]}
+    return {found[1] for path in paths if (found := _IMPORT_NAME.match(path))}
 
 
 def unpack(archive: Path, packages: set[str], folder: Path) -> None:

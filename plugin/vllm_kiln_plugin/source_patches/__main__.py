@@ -8,16 +8,18 @@ import os
 import sys
 from pathlib import Path
 
-from .applying import apply_plan
+from .applying import apply_plan, as_installed
 from .errors import PatchError
 from .patch_files import load_patches
 from .plans import load_plan
 
 
-def _apply(plan: Path) -> None:
-    for entry in apply_plan(load_plan(plan), Path(os.environ.get("KILN_HOME") or "/opt/kiln")):
+def _apply(path: Path) -> None:
+    plan = as_installed(load_plan(path))
+    entries = apply_plan(plan, Path(os.environ.get("KILN_HOME") or "/opt/kiln"))
+    for planned, entry in zip(plan.patches, entries, strict=True):
         print(f"{entry.id}: {entry.status} ({entry.detail})")
-        for notice in entry.patch().notices:
+        for notice in (planned.variant_for(entry.version) or planned.variants[0]).notices:
             print(f"{entry.id}: {notice}")
 
 

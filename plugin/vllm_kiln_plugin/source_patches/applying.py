@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from .errors import MisfitError, MissingError
 from .installed import Contents, contents_to_write, find_folder, find_version
-from .patch_files import Patch
+from .patch_files import Patch, settled
 from .plans import Plan, PlannedPatch
 from .record import RECORD_NAME, Entry, read_record, render_record, verify
 from .trees import Tree, revert_patch, try_patch
@@ -41,7 +42,7 @@ def _settle(planned: PlannedPatch, patch: Patch | None, tree: Tree, version: str
         folder=str(tree.folder),
         version=version,
         files={path: tree.sha256(path) for path in patch.paths} if status == "ok" else {},
-        text=patch.text,
+        text=patch.plain_text,
     )
 
 
@@ -59,26 +60,37 @@ def _entry_for(planned: PlannedPatch, tree: Tree, version: str, earlier: Entry |
     return _settle(planned, patch, tree, version)
 
 
-def _installed_tree(planned: PlannedPatch) -> Tree:
+def as_installed(plan: Plan) -> Plan:
+    """The plan, with each patch's paths read against the installed packages."""
+    vllm = find_folder("vllm")
+
+    def read(patch: Patch) -> Patch:
+        return settled(patch, vllm, lambda name: find_folder(name) is not None)
+
+    patches = (replace(planned, variants=tuple(map(read, planned.variants))) for planned in plan.patches)
+    return replace(plan, patches=tuple(patches))
+
+
+def _installed_folder(planned: PlannedPatch) -> Path:
     folder = find_folder(planned.target)
     if folder is None:
         raise MissingError(
             f"Patch {planned.id} is for the package {planned.target}, which is not installed. "
-            "Install it, or correct the patch's Target."
+            f"Install it, or correct the patch's Target.{planned.variants[0].other_reading}"
         )
-    return Tree(folder)
+    return folder
 
 
-def apply_plan(plan: Plan, home: Path) -> list[Entry]:
-    """Returns the entries of the plan's patches. On any error, no file has changed."""
-    recorded = read_record(home)
-    entries = {entry.id: entry for entry in recorded}
+def _in_memory(
+    plan: Plan, home: Path, *, compiles_each: bool
+) -> tuple[dict[str, Entry], dict[str, Tree], dict[Path, int]]:
+    entries = {entry.id: entry for entry in read_record(home)}
     sound = {result.id: entries[result.id] for result in verify(home) if result.status != "failed"}
     trees: dict[str, Tree] = {}
     modes: dict[Path, int] = {}
     for planned in plan.patches:
         if planned.target not in trees:
-            trees[planned.target] = _installed_tree(planned)
+            trees[planned.target] = Tree(_installed_folder(planned), {}, compiles_each)
         tree = trees[planned.target]
         version = plan.versions.get(planned.target) or find_version(planned.target)
         entry = _entry_for(planned, tree, version, sound.get(planned.id))
@@ -86,6 +98,15 @@ def apply_plan(plan: Plan, home: Path) -> list[Entry]:
             entries.pop(planned.id, None)  # The record keeps the order in which patches went in.
             entries[planned.id] = entry
             modes |= _new_modes(entry.patch(), tree)
+    return entries, trees, modes
+
+
+def apply_plan(plan: Plan, home: Path) -> list[Entry]:
+    """Returns the entries of the plan's patches. On any error, no file has changed."""
+    recorded = read_record(home)
+    entries, trees, modes = _in_memory(plan, home, compiles_each=False)
+    if not all(tree.compiles() for tree in trees.values()):
+        entries, trees, modes = _in_memory(plan, home, compiles_each=True)  # Names the patch at fault.
     contents: Contents = {}
     for tree in trees.values():
         contents |= contents_to_write(tree)

@@ -35,7 +35,7 @@ def _upstream_diff(patch: Patch, before: Tree, after: Tree, baseline: Path) -> s
     lines: list[str] = []
     for path in (path for path in patch.paths if path.endswith(".py")):
         then, now = (definitions(Tree(folder).read(path) or "") for folder in (baseline, before.folder))
-        for name in _touched(path, before, after):
+        for name in _touched(path, before, after) if then != now else ():
             old, new = then.get(name, "").splitlines(), now.get(name, "").splitlines()
             lines += difflib.unified_diff(
                 old, new, f"baseline {path}: {name}", f"{path}: {name}", lineterm=""
@@ -89,17 +89,35 @@ def check_plan(
     plan: Plan, releases: Mapping[str, tuple[Path, str]], baselines: Mapping[str, Path] | None = None
 ) -> list[Finding]:
     """`releases` maps each target to its package folder and version; `baselines` to an older folder."""
+    # Compiling a file after each of its patches is slow, and needed only to tell which one broke it.
+    findings, compiles = _check_all(plan, releases, baselines or {}, compiles_each=False)
+    return findings if compiles else _check_all(plan, releases, baselines or {}, compiles_each=True)[0]
+
+
+def _check_all(
+    plan: Plan,
+    releases: Mapping[str, tuple[Path, str]],
+    baselines: Mapping[str, Path],
+    *,
+    compiles_each: bool,
+) -> tuple[list[Finding], bool]:
     trees = {
-        target: (Tree(folder), Tree(folder)) for target, (folder, _) in releases.items() if folder.is_dir()
+        target: (Tree(folder, {}, compiles_each), Tree(folder, {}, compiles_each))
+        for target, (folder, _) in releases.items()
+        if folder.is_dir()
     }
     findings = []
     for planned in plan.patches:
         if planned.target in trees:
-            version, baseline = releases[planned.target][1], (baselines or {}).get(planned.target)
+            version, baseline = releases[planned.target][1], baselines.get(planned.target)
             findings.append(_check(planned, version, *trees[planned.target], baseline))
         else:
-            detail = f"the package {planned.target} is not there"
+            detail = (
+                f"the package {planned.target} is not there.{planned.variants[0].other_reading}".removesuffix(
+                    "."
+                )
+            )
             findings.append(
                 Finding(id=planned.id, status="missing", in_range=True, detail=detail, fails_build=True)
             )
-    return findings
+    return findings, all(tree.compiles() for pair in trees.values() for tree in pair)

@@ -1,9 +1,10 @@
-"""Reads unified diffs, as diff, git and GitHub write them."""
+"""Reads unified diffs, as diff, git and GitHub write them, and writes them as git does."""
 
 from __future__ import annotations
 
 import codecs
 import re
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from .errors import PatchError
@@ -13,9 +14,10 @@ _HUNK = re.compile(r"@@ -(\d{1,9})(?:,(\d{1,9}))? \+(\d{1,9})(?:,(\d{1,9}))? @@"
 _GIT_FIELD = re.compile(
     r"((?:old|new|new file|deleted file) mode|(?:rename|copy) (?:from|to)|(?:\w+ )?index) (.*)"
 )
-_BINARY = re.compile(r"GIT binary patch$|Binary files .* differ$")
+_GIT_NAMES = re.compile(r'("[^"]*"|\S+) ("[^"]*"|\S+)')
+_BINARY = re.compile(r"GIT binary patch$|Binary files (.*) differ$")
 _EPOCH = re.compile(r"1970-01-01 |1969-12-31 ")
-_TIMESTAMP = re.compile(r"\t| +(?=\d{4}-\d\d-\d\d \d\d:)")
+_TIMESTAMP = re.compile(r"\t|(?<! ) +(?=\d{4}-\d\d-\d\d \d\d:)")
 _REMAKE = "Make the diff again with `git diff` or `diff -u`."
 
 
@@ -27,6 +29,7 @@ class FileChange:
     copied: bool = False
     mode: str = ""
     unsupported: str = ""  # An error only if the file is in the package.
+    names: tuple[str, str] | None = None  # What each side calls the file, even where it is absent.
 
     @property
     def paths(self) -> list[str]:
@@ -42,24 +45,18 @@ def _unquote(name: str) -> str:
         raise PatchError(f"{name} is not a well-quoted path. {_REMAKE}") from None
 
 
-def _name(line: str) -> str | None:
+def _name(line: str) -> tuple[str, bool]:
+    """The name, and whether the file exists."""
     name, *stamp = _TIMESTAMP.split(line[4:].rstrip(), maxsplit=1)
     # `diff -N` marks an absent file with the time zero.
-    return None if name == "/dev/null" or (stamp and _EPOCH.match(stamp[0])) else _unquote(name)
+    return _unquote(name), name != "/dev/null" and not (stamp and _EPOCH.match(stamp[0]))
 
 
-def _without_prefix(name: str | None) -> str | None:
-    return name and re.sub(r"^(\./)*([ab]/)?", "", name)
-
-
-def _common_name(old: str, new: str) -> str:
-    """The one file that two names mean, as in x.py.orig and x.py, or old/vllm/x.py and new/vllm/x.py."""
-    (old_top, _, old_rest), (new_top, _, new_rest) = old.partition("/"), new.partition("/")
-    if old_top != new_top and old_rest == new_rest and "/" in new_rest:
-        shorter, longer = sorted((old_top, new_top), key=len)
-        is_backup = shorter.isidentifier() and longer.startswith(shorter)
-        return f"{shorter}/{new_rest}" if is_backup and not new_rest.startswith(f"{shorter}/") else new_rest
-    return old if new.startswith(old) else new
+def _git_names(text: str) -> tuple[str, str]:
+    """Names with spaces are not quoted. Unless the file moves, the two have the same length."""
+    match = _GIT_NAMES.fullmatch(text)
+    old, new = match.groups() if match else (text[: len(text) // 2], text[len(text) // 2 + 1 :])
+    return _unquote(old), _unquote(new)
 
 
 class _Reader:
@@ -87,9 +84,13 @@ class _Reader:
             if line.startswith("diff --git "):
                 found.append(self.git_change())
             elif self.at_names():
-                found.append(self.plain_change(renames=False))
-            elif _BINARY.match(line):
-                raise self.error("binary files cannot be patched")
+                found.append(self.plain_change())
+            elif binary := _BINARY.match(line):
+                if " and " not in (binary[1] or ""):
+                    raise self.error("binary files cannot be patched")
+                old, new = map(_unquote, binary[1].split(" and ", 1))
+                found.append(FileChange(old, new, unsupported="a binary file", names=(old, new)))
+                self.take()
             elif line.startswith("@@ -"):
                 raise self.error("this hunk has no `---` and `+++` lines before it")
             else:
@@ -97,47 +98,40 @@ class _Reader:
         return found
 
     def git_change(self) -> FileChange:
-        names = self.take().removeprefix("diff --git ").rstrip("\n")
+        both = _git_names(self.take().removeprefix("diff --git ").rstrip("\n"))
         fields = {}
         while match := _GIT_FIELD.match(self.peek()):
             fields[match[1]] = match[2]
             self.take()
-        # Unless the file moves, the line holds two names of the same length.
-        name = _without_prefix(_unquote(names[len(names) // 2 + 1 :]))
-        old, new = (
-            (None if "new file mode" in fields else name),
-            (None if "deleted file mode" in fields else name),
-        )
+        names: tuple[str, str] | None = both
+        old = None if "new file mode" in fields else both[0]
+        new = None if "deleted file mode" in fields else both[1]
         hunks: tuple[Hunk, ...] = ()
         unsupported = ""
         if self.at_names():
-            plain = self.plain_change(renames=True)
-            old, new, hunks = plain.old, plain.new, plain.hunks
+            plain = self.plain_change()
+            old, new, hunks, names = plain.old, plain.new, plain.hunks, plain.names or both
         elif _BINARY.match(self.peek()):
             self.take()
             unsupported = "a binary file"
         for verb in ("rename", "copy"):
             if f"{verb} from" in fields and f"{verb} to" in fields:
-                old, new = _unquote(fields[f"{verb} from"]), _unquote(fields[f"{verb} to"])
+                old, new, names = _unquote(fields[f"{verb} from"]), _unquote(fields[f"{verb} to"]), None
         modes = {value.rpartition(" ")[2] for key, value in fields.items() if key.endswith(("mode", "index"))}
         if modes & {"120000", "160000"}:
             unsupported = "a symlink or submodule"
         mode = fields.get("new file mode") or fields.get("new mode", "")
-        return FileChange(old, new, hunks, "copy from" in fields, mode, unsupported)
+        return FileChange(old, new, hunks, "copy from" in fields, mode, unsupported, names)
 
-    def plain_change(self, renames: bool) -> FileChange:
-        old, new = _name(self.take()), _name(self.take())
-        if old and new and not renames:
-            old, new = _without_prefix(old), _without_prefix(new)
-            old = new = _common_name(old or "", new or "")
-        else:
-            old, new = _without_prefix(old), _without_prefix(new)
+    def plain_change(self) -> FileChange:
+        (old, existed), (new, exists) = _name(self.take()), _name(self.take())
         hunks = []
         while self.peek().startswith("@@"):
             hunks.append(self.hunk())
-        if not hunks or not (old or new):
+        if not hunks or not ((existed and old) or (exists and new)):
             raise self.error("a file's name and a hunk that starts with `@@` are expected")
-        return FileChange(old, new, tuple(hunks))
+        names = None if "/dev/null" in (old, new) else (old, new)
+        return FileChange(old if existed else None, new if exists else None, tuple(hunks), names=names)
 
     def hunk(self) -> Hunk:
         match = _HUNK.match(self.peek())
@@ -182,3 +176,23 @@ def parse_diff(text: str) -> list[FileChange]:
     if not changes:
         raise PatchError(f"it holds no unified diff. {_REMAKE}")
     return changes
+
+
+def _git_lines(change: FileChange) -> Iterator[str]:
+    yield f"diff --git a/{change.old or change.new} b/{change.new or change.old}\n"
+    if not (change.old and change.new):
+        yield f"{'deleted' if change.old else 'new'} file mode {change.mode or 100644}\n"
+    elif change.old != change.new:
+        verb = "copy" if change.copied else "rename"
+        yield f"{verb} from {change.old}\n{verb} to {change.new}\n"
+    if change.hunks:
+        yield f"--- a/{change.old}\n" if change.old else "--- /dev/null\n"
+        yield f"+++ b/{change.new}\n" if change.new else "+++ /dev/null\n"
+    for hunk in change.hunks:
+        yield f"{hunk.heading}\n"
+        for line in hunk.lines:
+            yield line if line.endswith("\n") else f"{line}\n\\ No newline at end of file\n"
+
+
+def write_diff(changes: Sequence[FileChange]) -> str:
+    return "".join(line for change in changes for line in _git_lines(change))

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import re
-from collections.abc import Sequence
+import io
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from .errors import MisfitError
@@ -21,7 +21,7 @@ def encode(text: str) -> bytes:
 
 def split_lines(text: str) -> list[str]:
     """Unlike str.splitlines, and like diff, breaks only at line feeds."""
-    return re.findall(r"[^\n]*\n|[^\n]+", text)
+    return io.StringIO(text, newline="\n").readlines()
 
 
 @dataclass(frozen=True)
@@ -44,11 +44,18 @@ class Hunk:
         return Hunk(self.heading, self.new_index, self.old_index, lines)
 
 
-def _places(hunk: Hunk, lines: list[str], first: int, expected: int) -> list[int]:
+def _nearest_first(expected: int, first: int, last: int) -> Iterator[int]:
+    start = min(max(expected, first), last)
+    for distance in range(max(start - first, last - start) + 1):
+        yield start - distance
+        yield start + distance
+
+
+def _place(hunk: Hunk, lines: list[str], first: int, expected: int) -> int | None:
     old = hunk.old
     last = len(lines) - len(old)
     leads, trails = hunk.lines[0][0] == " ", hunk.lines[-1][0] == " "
-    candidates: Sequence[int] = range(first, last + 1)
+    candidates: Iterable[int] = _nearest_first(expected, first, last)
     # Context on one side only means that the hunk sits at that edge of the file.
     if not old:
         candidates = [expected]
@@ -56,7 +63,7 @@ def _places(hunk: Hunk, lines: list[str], first: int, expected: int) -> list[int
         candidates = [last]
     elif trails and not leads and hunk.old_index == 0:
         candidates = [0]
-    return [at for at in candidates if first <= at <= last and lines[at : at + len(old)] == old]
+    return next((at for at in candidates if first <= at <= last and lines[at : at + len(old)] == old), None)
 
 
 def locate(hunks: Sequence[Hunk], text: str) -> list[int]:
@@ -65,14 +72,12 @@ def locate(hunks: Sequence[Hunk], text: str) -> list[int]:
     found: list[int] = []
     first = offset = 0
     for number, hunk in enumerate(hunks, 1):
-        expected = hunk.old_index + offset
-        places = _places(hunk, lines, first, expected)
-        if not places:
+        at = _place(hunk, lines, first, hunk.old_index + offset)
+        if at is None:
             present = set(lines)
             gone = next((line for line in hunk.old if line not in present), None)
             cause = f"the file has no line {gone.rstrip()!r}" if gone else "the lines around it have changed"
             raise MisfitError(f"hunk {number} of {len(hunks)} ({hunk.heading}) does not fit: {cause}")
-        _, at = min((abs(place - expected), place) for place in places)
         found.append(at)
         first, offset = at + len(hunk.old), at - hunk.old_index
     return found

@@ -4,21 +4,21 @@ from __future__ import annotations
 
 import codecs
 import hashlib
+import os
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.version import InvalidVersion, Version
 
-from .diffs import FileChange, parse_diff
+from . import roots
+from .diffs import FileChange, parse_diff, write_diff
 from .errors import PatchError
 from .hunks import decode, encode
 
 _KEYS = ("format", "id", "target", "versions", "reason", "remove-when", "upstream")
-_NEVER_INSTALLED = {"benchmark", "benchmarks", "doc", "docs", "examples", "test", "tests"}
-_NATIVE_FOLDERS = {"cmake", "csrc", "rust"}
-_NOT_PACKAGES = _NEVER_INSTALLED | _NATIVE_FOLDERS | {"ci", "docker", "requirements", "scripts", "tools"}
 _NATIVE_FILE = re.compile(r"(\.(c|cc|cpp|cu|cuh|cxx|h|hip|hpp|pyx|rs|cmake)|CMakeLists\.txt)$")
 
 
@@ -33,6 +33,8 @@ class Patch:
     text: str
     changes: tuple[FileChange, ...]  # Their paths start with the target's name.
     notices: tuple[str, ...]
+    is_guess: bool  # Its paths name no package for certain, so only the installed ones can tell.
+    is_plain: bool  # Its paths are written as git writes them at the top of a checkout.
 
     @property
     def sha256(self) -> str:
@@ -41,6 +43,21 @@ class Patch:
     @property
     def paths(self) -> list[str]:
         return sorted({path for change in self.changes for path in change.paths})
+
+    @property
+    def plain_text(self) -> str:
+        """A form that every release of the plugin reads. A hotfix is audited by its release's own."""
+        return self.text if self.is_plain else f"Target: {self.target}\n\n{write_diff(self.changes)}"
+
+    @property
+    def other_reading(self) -> str:
+        """Advice for a patch whose package or files are not there."""
+        if not self.is_guess:
+            return ""
+        return (
+            f" Its paths were read as {self.paths[0]}. If they start inside a package, "
+            "name it in a first line such as `Target: vllm`."
+        )
 
     def header(self) -> dict[str, str]:
         keys = ("id", "target", "versions", "reason", "remove_when", "upstream")
@@ -95,17 +112,9 @@ def _check_path(path: str) -> None:
         )
 
 
-def _infer_target(paths: list[str]) -> str:
-    folders = {path.partition("/")[0] for path in paths if "/" in path}
-    packages = sorted(folder for folder in folders - _NOT_PACKAGES if folder.isidentifier())
-    if len(packages) > 1:
-        raise PatchError(f"it changes {' and '.join(packages)}. Split it, or name one in a `Target:` line.")
-    return packages[0] if packages else ""
-
-
 def _drop(path: str) -> str:
     top = PurePosixPath(path).parts[0]
-    if top in _NATIVE_FOLDERS or (top not in _NEVER_INSTALLED and _NATIVE_FILE.search(path)):
+    if top in roots.NATIVE_FOLDERS or (top not in roots.NEVER_INSTALLED and _NATIVE_FILE.search(path)):
         raise PatchError(
             f"{path} needs compiling, which a patch to an installed package cannot do. "
             "Build from a source tree that has the change."
@@ -117,7 +126,9 @@ def _select(changes: list[FileChange], target: str) -> tuple[list[FileChange], l
     kept, notices = [], []
     for change in changes:
         inside = [path.startswith(f"{target}/") for path in change.paths]
-        if not any(inside):
+        if change.unsupported and "/__pycache__/" in change.paths[0]:
+            notices.append("Dropped the bytecode in __pycache__, which the build writes anew.")
+        elif not any(inside):
             notices += [_drop(path) for path in change.paths]
         elif not all(inside):
             raise PatchError(
@@ -135,21 +146,40 @@ def _select(changes: list[FileChange], target: str) -> tuple[list[FileChange], l
                 kept.append(change)
     if not kept:
         raise PatchError(
-            f"it changes nothing in {target or 'a package'}. It needs a changed line, in a path that starts "
-            f"with the package's folder, as in {target or 'vllm'}/envs.py."
+            f"it changes nothing in {target}. It needs a changed line, in a path such as {target}/envs.py. "
+            "If its paths start inside a package, name that in a `Target:` line."
         )
     return kept, list(dict.fromkeys(notices))
 
 
-def parse_patch(text: str, patch_id: str) -> Patch:
+def _read_paths(written: list[FileChange], named: str) -> tuple[str, list[FileChange], bool]:
+    """The target, the changes with paths that start with it, and whether that target is a guess."""
+    changes = roots.with_one_name(written, named or "vllm")
+    paths = roots.paths_of(changes)
+    is_installed = any(map(roots.is_installed_path, roots.paths_of(written)))
+    may_be_inside = not is_installed and roots.may_start_inside(paths, bool(named))
+    folders = [named] if named else roots.package_folders(paths)
+    if named or is_installed or "vllm" in folders:
+        is_guess = False
+    else:
+        is_guess = may_be_inside if roots.folder_above(paths, "vllm") is None else bool(folders)
+    if len(folders) > 1 and not is_guess:
+        raise PatchError(f"it changes {' and '.join(folders)}. Split it, or name one in a `Target:` line.")
+    target = folders[0] if len(folders) == 1 else "vllm"
+    return target, roots.from_package(changes, target, may_be_inside), is_guess
+
+
+def parse_patch(text: str, patch_id: str, target: str = "") -> Patch:
+    """`target` stands for a `Target:` line."""
     header = _read_header(text)
     _check_header(header, patch_id)
-    changes = parse_diff(text)
-    paths = [path for change in changes for path in change.paths]
-    for path in paths:
+    written = parse_diff(text)
+    target, changes, is_guess = _read_paths(written, target or header.get("target", ""))
+    for path in roots.paths_of(changes):
         _check_path(path)
-    target = header.get("target") or _infer_target(paths)
     kept, notices = _select(changes, target)
+    sides = [(c.old and c.old.removeprefix("a/"), c.new and c.new.removeprefix("b/")) for c in written]
+    is_plain = sides == [(c.old, c.new) for c in changes] and not any(c.unsupported for c in changes)
     return Patch(
         id=patch_id,
         target=target,
@@ -160,29 +190,50 @@ def parse_patch(text: str, patch_id: str) -> Patch:
         text=text,
         changes=tuple(kept),
         notices=tuple(notices),
+        is_guess=is_guess,
+        is_plain=is_plain,
     )
 
 
-def load_patch(path: Path) -> Patch:
+def settled(patch: Patch, vllm: Path | None, is_installed: Callable[[str], bool]) -> Patch:
+    """Reads `v1/core.py` as vLLM's own, if vLLM has a `v1` and no package has that name."""
+    if not patch.is_guess or vllm is None or (patch.target != "vllm" and is_installed(patch.target)):
+        return patch
+    _, changes, _ = _read_paths(parse_diff(patch.text), "vllm")
+    starts = {path.split("/")[1] for path in roots.paths_of(changes) if path.startswith("vllm/")}
+    if any(os.path.exists(vllm / start) for start in starts):
+        try:
+            return parse_patch(patch.text, patch.id, "vllm")
+        except PatchError as error:
+            raise PatchError(f"Patch {patch.id}: {error}") from None
+    if patch.target == "vllm":
+        raise PatchError(
+            f"Patch {patch.id} changes {' and '.join(sorted(starts)[:5])}, which vLLM does not have. "
+            "Split it by package, and name each in a `Target:` line."
+        )
+    return patch
+
+
+def load_patch(path: Path, target: str = "") -> Patch:
     name = path.stem if path.suffix in (".patch", ".diff") else path.name
     try:
         data = path.read_bytes()
         # PowerShell's `>` writes UTF-16.
         is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
         text = data.decode("utf-16", "replace") if is_wide else decode(data).removeprefix("\ufeff")
-        return parse_patch(text.replace("\r\n", "\n"), name.partition("@")[0])
+        return parse_patch(text.replace("\r\n", "\n"), name.partition("@")[0], target)
     except OSError as error:
         raise PatchError(f"{path}: cannot be read ({error.strerror}).") from None
     except PatchError as error:
         raise PatchError(f"{path}: {error}") from None
 
 
-def load_patches(paths: list[Path]) -> list[Patch]:
+def load_patches(paths: list[Path], target: str = "") -> list[Patch]:
     """Reports every file's problem together."""
     patches, problems = [], []
     for path in paths:
         try:
-            patches.append(load_patch(path))
+            patches.append(load_patch(path, target))
         except PatchError as error:
             problems.append(str(error))
     if problems:

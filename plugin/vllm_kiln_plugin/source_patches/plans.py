@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -52,7 +53,7 @@ def read_document(path: Path) -> dict[str, Any]:
 
 
 def _planned(entry: dict[str, Any], folder: Path) -> PlannedPatch:
-    variants = load_patches([folder / name for name in entry["files"]])
+    variants = load_patches([folder / name for name in entry["files"]], entry.get("target", ""))
     if {variant.id for variant in variants} != {entry["id"]}:
         raise PatchError(f"Patch {entry['id']} needs files named {entry['id']}[@LABEL].patch, and no others.")
     if len({variant.target for variant in variants}) > 1:
@@ -67,8 +68,9 @@ def parse_plan(document: dict[str, Any], folder: Path) -> Plan:
         versions = {name: str(version) for name, version in document.get("versions", {}).items() if version}
     except (AttributeError, KeyError, TypeError):
         raise PatchError('A plan needs "patches": a list of objects, each with "id" and "files".') from None
-    ids = [patch.id for patch in patches]
-    if repeated := sorted({name for name in ids if ids.count(name) > 1}):
+    if repeated := sorted(
+        name for name, count in Counter(patch.id for patch in patches).items() if count > 1
+    ):
         raise PatchError(f"The plan lists {', '.join(repeated)} twice. Give each patch its own name.")
     return Plan(patches, versions)
 

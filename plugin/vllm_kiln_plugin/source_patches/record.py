@@ -39,7 +39,7 @@ class Entry:
     text: str  # The patch itself, so that the image can be checked without its build context.
 
     def patch(self) -> Patch:
-        return parse_patch(self.text, self.id)
+        return parse_patch(self.text, self.id, self.target)
 
 
 def read_record(home: Path) -> list[Entry]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import io
 import re
 import warnings
 from collections.abc import Mapping, Sequence
@@ -13,6 +14,9 @@ from .hunks import Hunk, encode, split_lines
 
 _TOKEN = re.compile(r"""#.*|"(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'|\w+|[^\s\\]""")
 _Token = tuple[str, int, int | None]  # Its text, its line and, if it starts that line, its column.
+_Definition = ast.ClassDef | ast.FunctionDef | ast.AsyncFunctionDef
+# By column and source. Each patch to a file leaves most of its statements as they were.
+_layouts: dict[tuple[int, str], str] = {}
 
 
 def compile_source(text: str, name: str) -> CodeType:
@@ -21,6 +25,7 @@ def compile_source(text: str, name: str) -> CodeType:
         return compile(encode(text), name, "exec", dont_inherit=True, optimize=0)
 
 
+@lru_cache(maxsize=16)
 def syntax_problem(text: str) -> str:
     try:
         compile_source(text, "<patched>")
@@ -38,32 +43,42 @@ def _parse(text: str) -> ast.Module:
             return ast.Module([], [])
 
 
-def _collect(body: list[ast.stmt], prefix: str, found: dict[str, str]) -> None:
-    for node in body:
+def _is_docstring(node: ast.stmt) -> bool:
+    return (
+        isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant) and type(node.value.value) is str
+    )
+
+
+def _layout(statement: ast.stmt) -> str:
+    for node in ast.walk(statement):
+        if isinstance(node, _Definition) and node.body and _is_docstring(node.body[0]):
+            del node.body[0]
+    return ast.unparse(statement)
+
+
+def _collect(body: list[ast.stmt], prefix: str, lines: list[str], found: dict[str, str]) -> None:
+    for node in body[1:] if body and _is_docstring(body[0]) else body:
         members: list[ast.stmt] = []
         if isinstance(node, ast.ClassDef):
             members, node.body = node.body, []
-        code = ast.unparse(node)
-        if isinstance(node, ast.ClassDef | ast.FunctionDef | ast.AsyncFunctionDef):
+        first = min(each.lineno for each in (node, *getattr(node, "decorator_list", ())))
+        source = (node.col_offset, "".join(lines[first - 1 : node.end_lineno]))
+        code = _layouts[source] = _layouts.get(source) or _layout(node)
+        if isinstance(node, _Definition):
             name = node.name
         elif isinstance(node, ast.Assign | ast.AnnAssign):
             name = ast.unparse(node.targets[0] if isinstance(node, ast.Assign) else node.target)
         else:
             name = code.partition("\n")[0]
         found[prefix + name] = found.get(prefix + name, "") + code + "\n"
-        _collect(members, f"{prefix}{name}.", found)
+        _collect(members, f"{prefix}{name}.", lines, found)
 
 
 @lru_cache(maxsize=64)
 def definitions(text: str) -> Mapping[str, str]:
     """Each function, method and other outer statement by name, in one layout and without docstrings."""
-    tree = _parse(text)
-    for node in ast.walk(tree):
-        documentable = ast.Module | ast.ClassDef | ast.FunctionDef | ast.AsyncFunctionDef
-        if isinstance(node, documentable) and ast.get_docstring(node) is not None:
-            del node.body[0]
     found: dict[str, str] = {}
-    _collect(tree.body, "", found)
+    _collect(_parse(text).body, "", io.StringIO(text, newline="").readlines(), found)
     return found
 
 
@@ -82,14 +97,25 @@ def _tokens(lines: list[str]) -> list[_Token]:
     return found[:-1] if found and found[-1][0] == "," else found
 
 
-def _occurrences(lines: list[str], code: list[_Token], statement_lines: set[int]) -> list[range]:
+@lru_cache(maxsize=1 << 16)
+def _bare(line: str) -> str:
+    """A line without anything that reformatting changes. Two fragments with equal tokens are equal here."""
+    return "".join(word for word, _, _ in _tokens([line]) if word != ",")
+
+
+def _occurrences(
+    lines: list[str], code: list[_Token], places: Mapping[str, list[int]], statement_lines: set[int]
+) -> list[range]:
     fragment = _tokens(lines)
-    wanted, words = [token[0] for token in fragment], [token[0] for token in code]
-    spans = (range(at, at + len(wanted)) for at, word in enumerate(words) if [word] == wanted[:1])
+    wanted = [token[0] for token in fragment]
+    if not wanted:
+        return []
+    rarest = min(range(len(wanted)), key=lambda index: len(places.get(wanted[index], ())))
+    starts = (at - rarest for at in places.get(wanted[rarest], ()) if at >= rarest)
     return [
         span
-        for span in spans
-        if words[span.start : span.stop] == wanted
+        for span in (range(start, start + len(wanted)) for start in starts)
+        if [token[0] for token in code[span.start : span.stop]] == wanted
         # Where a statement starts, indentation is meaning and not formatting.
         and all(
             ours is None or theirs is None or ours == theirs or line not in statement_lines
@@ -100,11 +126,18 @@ def _occurrences(lines: list[str], code: list[_Token], statement_lines: set[int]
 
 def holds_results(hunks: Sequence[Hunk], text: str) -> bool:
     """Whether the code has what every hunk makes, and no longer what it replaces."""
-    code = _tokens(split_lines(text))
+    lines = split_lines(text)
+    # Most patches are not upstream, and this shows it without parsing the file.
+    if hunks and "".join(map(_bare, hunks[0].new)) not in "".join(map(_bare, lines)):
+        return False
+    code = _tokens(lines)
+    places: dict[str, list[int]] = {}
+    for at, (word, _, _) in enumerate(code):
+        places.setdefault(word, []).append(at)
     statement_lines = {node.lineno for node in ast.walk(_parse(text)) if isinstance(node, ast.stmt)}
     proved = False
     for hunk in hunks:
-        before, after = (_occurrences(side, code, statement_lines) for side in (hunk.old, hunk.new))
+        before, after = (_occurrences(side, code, places, statement_lines) for side in (hunk.old, hunk.new))
         if not after:
             return False
         if before == after:  # The hunk edits only comments, so it proves nothing either way.

@@ -20,9 +20,10 @@ class Tree:
 
     folder: Path
     edits: dict[str, str | None] = field(default_factory=dict)
+    compiles_each: bool = True  # Otherwise the caller asks `compiles` after the last patch.
 
     def fork(self) -> Tree:
-        return Tree(self.folder, dict(self.edits))
+        return replace(self, edits=dict(self.edits))
 
     def file(self, path: str) -> Path:
         return self.folder.resolve() / path.partition("/")[2]
@@ -37,9 +38,18 @@ class Tree:
             raise MisfitError(f"{path} is a folder")
         return decode(file.read_bytes()) if file.exists() else None
 
+    def compiles(self) -> bool:
+        return not any(_new_syntax_problem(path, Tree(self.folder), self) for path in self.edits)
+
     def sha256(self, path: str) -> str | None:
         text = self.read(path)
         return None if text is None else hashlib.sha256(encode(text)).hexdigest()
+
+
+def _new_syntax_problem(path: str, before: Tree, after: Tree) -> str:
+    problem = syntax_problem(after.read(path) or "") if path.endswith(".py") else ""
+    # A release may use syntax that is newer than the Python that checks it.
+    return problem if problem and not syntax_problem(before.read(path) or "") else ""
 
 
 def _make(change: FileChange, tree: Tree) -> None:
@@ -74,10 +84,8 @@ def apply_patch(patch: Patch, tree: Tree) -> None:
     trial = tree.fork()
     for change in patch.changes:
         _make(change, trial)
-    for path in patch.paths:
-        problem = syntax_problem(trial.read(path) or "") if path.endswith(".py") else ""
-        # A release may use syntax that is newer than the Python that checks it.
-        if problem and not syntax_problem(tree.read(path) or ""):
+    for path in patch.paths if tree.compiles_each else ():
+        if problem := _new_syntax_problem(path, tree, trial):
             raise MisfitError(f"{path} would no longer compile: {problem}")
     tree.edits = trial.edits
 
@@ -120,5 +128,6 @@ def try_patch(patch: Patch, tree: Tree) -> tuple[str, str]:
             return "upstream", "the change is already there"
         apply_patch(patch, tree)
     except MisfitError as error:
-        return error.status, str(error)
+        advice = patch.other_reading
+        return error.status, f"{error}.{advice.removesuffix('.')}" if advice else str(error)
     return "ok", ""

@@ -1,6 +1,7 @@
 import base64
 import difflib
 import hashlib
+import itertools
 import json
 import os
 import random
@@ -12,6 +13,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from vllm_kiln_plugin.source_patches import hunks, syntax
 from vllm_kiln_plugin.source_patches.__main__ import main
 from vllm_kiln_plugin.source_patches.check import check_plan
 from vllm_kiln_plugin.source_patches.diffs import parse_diff
@@ -117,7 +119,7 @@ def test_each_form_applies_once(site, form):
         (diff().replace("+ 2", "+ 1"), "changes nothing"),
         (outside("toy/../x.py"), "outside the package"),
         (diff() + outside("csrc/k.cu"), "needs compiling"),
-        (diff() + outside("other/x.py"), "Split it"),
+        (diff() + outside("vllm/x.py"), "Split it"),
         ("diff --git a/toy/b b/toy/b\nGIT binary patch\nliteral 1\n", "binary"),
         ("diff --git a/toy/l b/toy/l\nnew file mode 120000\n", "symlink"),
     ],
@@ -250,6 +252,42 @@ def test_check(site, text, status, version):
     assert ("+    a = 7" in finding["detail"]) == (status == "changed")
     assert not text or (release / "m.py").read_text() == text
     assert check_plan(plan, {})[0]["status"] == "missing"
+
+
+def functions(count, changed=()):
+    return "".join(
+        f"def f{n}(x):\n    y = x\n    return y + {n}{' + 1' * (n in changed)}\n\n\n" for n in range(count)
+    )
+
+
+def test_a_file_is_compiled_once_for_all_its_patches_and_a_broken_one_is_named(site, monkeypatch):
+    texts = [functions(40, range(n)) for n in range(31)]
+    patches = {f"p{n}": diff(*pair) for n, pair in enumerate(itertools.pairwise(texts))}
+    site.module.write_text(texts[0])
+    read = []
+    for name, real in (("compile_source", syntax.compile_source), ("_parse", syntax._parse)):
+        monkeypatch.setattr(
+            syntax, name, lambda text, *more, real=real: read.append(text) or real(text, *more)
+        )
+
+    def statuses(patches):
+        return [
+            found["status"]
+            for found in check_plan(load_plan(site.plan(patches)), {"toy": (site.package, "1")})
+        ]
+
+    assert (statuses(patches), read) == (["ok"] * 30, [texts[-1]])
+    broken = {"broken": diff(texts[0], texts[0].replace("y + 38", "y +"))}
+    assert statuses(broken | patches) == ["conflict"] + ["ok"] * 30
+
+
+def test_each_hunk_is_sought_near_its_own_line(monkeypatch):
+    tried, real = [], hunks._nearest_first
+    monkeypatch.setattr(hunks, "_nearest_first", lambda *span: (tried.append(at) or at for at in real(*span)))
+    old, new, above = functions(300), functions(300, range(300)), "# note\n" * 50
+    [change] = parse_diff(diff(old, new, context=1))
+    assert apply_hunks(change.hunks, above + old) == above + new
+    assert len(tried) < len(change.hunks) + 2 * 51
 
 
 def test_round_trip_against_difflib():
