@@ -59,7 +59,8 @@ class _Handler(BaseHTTPRequestHandler):
         data = content if isinstance(content, bytes) else json.dumps(content).encode()
         self.send_response(status)
         self.send_header("Content-Length", str(len(data)))
-        self.send_header("ETag", hashlib.sha256(data).hexdigest())
+        as_git = hashlib.sha1(b"blob %d\0%s" % (len(data), data))
+        self.send_header("ETag", (hashlib.sha256(data) if data == WEIGHTS else as_git).hexdigest())
         self.send_header("X-Repo-Commit", self.server.commit)
         if error_code:
             self.send_header("X-Error-Code", error_code)

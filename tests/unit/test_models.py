@@ -84,6 +84,21 @@ def test_a_pinned_model_that_lost_a_file_is_fetched_again(hub):
 
 
 @HUBS
+@pytest.mark.parametrize("name", ["model.safetensors", "tokenizer.json"])
+@pytest.mark.parametrize("damage", [lambda data: data[:-1], lambda data: data[:-1] + b"X"])
+def test_a_damaged_file_is_fetched_again_and_never_served(prefix, hub, name, damage):
+    pinned = f"{prefix}org/model@{hub.commit}"
+    file = fetch(pinned).folder / name
+    file.write_bytes(damage(SERVABLE[name]))
+    fetch(pinned)
+    assert file.read_bytes() == SERVABLE[name]
+    file.write_bytes(damage(SERVABLE[name]))
+    hub.stop()
+    with pytest.raises(UnavailableError):
+        fetch(pinned)
+
+
+@HUBS
 def test_an_unpinned_model_follows_the_hub_and_survives_its_absence(prefix, hub):
     first = fetch(f"{prefix}org/model")
     hub.commit, hub.files["config.json"] = "b" * 40, b'{"new": 1}'

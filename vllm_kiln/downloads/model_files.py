@@ -52,12 +52,17 @@ def problems_in(folder: Path) -> list[str]:
 
 
 def content_revision(folder: Path) -> str:
-    """A digest of the files that serving reads. Weights are large, so it is remembered by their `stat`."""
-    stats = {name: (folder / name).stat() for name in needed_in(folder)}
-    state = {name: (s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for name, s in stats.items()}
-    memo = cache_folder("models", "digests-1") / value_sha256([str(folder), state])
+    """A digest of the files that serving reads."""
+    return "sha256:" + value_sha256({name: remembered_sha256(folder / name) for name in needed_in(folder)})
+
+
+def remembered_sha256(path: Path) -> str:
+    """Weights are large, so they are read again only once something has written to them."""
+    status = path.stat()
+    state = [str(path), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+    memo = cache_folder("models", "digests-2") / value_sha256(state)
     if not memo.exists():
-        write_atomically(memo, "sha256:" + value_sha256({name: file_sha256(folder / name) for name in stats}))
+        write_atomically(memo, file_sha256(path))
     return memo.read_text(encoding="utf-8")
 
 

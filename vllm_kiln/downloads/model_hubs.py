@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import errno
 import glob
+import hashlib
 import os
 import sys
 from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
 
 from vllm_kiln.downloads import model_files
@@ -14,6 +16,7 @@ from vllm_kiln.errors import KilnError, UnavailableError, UsageError
 from vllm_kiln.progress import Progress
 
 _LISTING_SECONDS = 15
+_GIT_HASH_LENGTH = 40
 _FORMS = "A model is `org/name[@revision]`, `modelscope://org/name[@revision]` or a folder."
 
 
@@ -23,7 +26,7 @@ class HubUnreachableError(UnavailableError):
 
 def from_hugging_face(repository: str, revision: str, progress: Progress) -> tuple[Path, str]:
     """Return the model's folder and its commit."""
-    from huggingface_hub import HfApi
+    from huggingface_hub import HfApi, hf_hub_url
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
     api = HfApi(endpoint=os.environ.get("HF_ENDPOINT"))
@@ -33,12 +36,25 @@ def from_hugging_face(repository: str, revision: str, progress: Progress) -> tup
         with disable_progress_bars():
             for number, name in enumerate(names, 1):
                 progress.activity(f"{name} ({number} of {len(names)})")
-                path = api.hf_hub_download(repository, name, revision=info.sha)
+                download = partial(api.hf_hub_download, repository, name, revision=info.sha)
+                path = Path(download())
+                # The client trusts whatever its cache holds.
+                address = hf_hub_url(repository, name, revision=info.sha, endpoint=api.endpoint)
+                if not _has_hash(path, api.get_hf_file_metadata(url=address).etag or ""):
+                    download(force_download=True)
     except KilnError:
         raise
     except Exception as error:  # Its HTTP library, and so its transport errors, differ between releases.
         raise _explain_hugging_face(error, repository, revision) from None
-    return Path(path).parent, str(info.sha)
+    return path.parent, str(info.sha)
+
+
+def _has_hash(path: Path, etag: str) -> bool:
+    """The hub knows a large file by its SHA-256, and a small one as git does."""
+    if len(etag) != _GIT_HASH_LENGTH:
+        return model_files.remembered_sha256(path) == etag
+    content = path.read_bytes()
+    return hashlib.sha1(b"blob %d\0%s" % (len(content), content), usedforsecurity=False).hexdigest() == etag
 
 
 def in_hugging_face_cache(repository: str, revision: str) -> tuple[Path, str] | None:

@@ -41,12 +41,12 @@ def fetch_model(name: str, progress: Progress) -> Model:
             "Give a folder, `org/name[@revision]` or `modelscope://org/name[@revision]`.",
         )
     hub, repository, revision = parts.groups("")
-    known = _recall(name)
+    known, damaged = _recall(name)
     if known and _COMMIT.fullmatch(revision):
         return known
     with progress.step(f"Fetch {hub}{repository}", "model"):
-        model = _from_hub(hub, repository, revision, known, progress)
-    _remember(name, model)
+        model = _from_hub(hub, repository, revision, known, damaged, progress)
+        _remember(name, model)
     return model
 
 
@@ -63,13 +63,16 @@ def _from_folder(folder: Path, progress: Progress) -> Model:
         raise UsageError(f"{error.filename} cannot be used: {error.strerror}.") from None
 
 
-def _from_hub(hub: str, repository: str, revision: str, known: Model | None, progress: Progress) -> Model:
+def _from_hub(
+    hub: str, repository: str, revision: str, known: Model | None, damaged: Path | None, progress: Progress
+) -> Model:
     download = model_hubs.from_modelscope if hub == _MODELSCOPE else model_hubs.from_hugging_face
     try:
         folder, found = download(repository, revision, progress)
     except model_hubs.HubUnreachableError:
         if not known and not hub and (cached := model_hubs.in_hugging_face_cache(repository, revision)):
-            known = None if model_files.problems_in(cached[0]) else Model(repository, cached[1], cached[0])
+            is_usable = cached[0] != damaged and not model_files.problems_in(cached[0])
+            known = Model(repository, cached[1], cached[0]) if is_usable else None
         if not known:
             raise
         progress.note(f"The hub cannot be reached; using the cached {known.name} at {known.revision[:19]}.")
@@ -86,20 +89,18 @@ def _record(name: str) -> Path:
     return cache_folder("models") / f"{value_sha256(name)}.json"
 
 
-def _sizes(folder: Path) -> dict[str, int]:
-    return {name: (folder / name).stat().st_size for name in model_files.needed_in(folder)}
-
-
 def _remember(name: str, model: Model) -> None:
-    record = {"format": 1, **vars(model), "folder": str(model.folder), "sizes": _sizes(model.folder)}
+    contents = model_files.content_revision(model.folder)
+    record = {"format": 1, **vars(model), "folder": str(model.folder), "contents": contents}
     write_atomically(_record(name), json.dumps(record))
 
 
-def _recall(name: str) -> Model | None:
-    """The copy that an earlier run fetched, if it is still all there."""
+def _recall(name: str) -> tuple[Model | None, Path | None]:
+    """The copy that an earlier run fetched, if it is still as it was; otherwise its folder, if it is damaged."""
     try:
         record = json.loads(_record(name).read_bytes())
         model = Model(record["name"], record["revision"], Path(record["folder"]))
-        return model if record["format"] == 1 and record["sizes"] == _sizes(model.folder) else None
+        is_intact = record["contents"] == model_files.content_revision(model.folder)
     except (OSError, ValueError, KeyError, TypeError):
-        return None
+        return None, None
+    return (model, None) if is_intact else (None, model.folder)
