@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 from contextlib import suppress
-from dataclasses import replace
 
 import docker
 
@@ -15,10 +14,11 @@ from vllm_kiln.engine.pinned_base import pinned_base
 from vllm_kiln.engine.pulling import local_image
 from vllm_kiln.engine.vendor_base import ProbedBase, probe_base
 from vllm_kiln.errors import UnavailableError
+from vllm_kiln.locking.base_pins import read_pin
 from vllm_kiln.locking.device_locks import current_lock
 from vllm_kiln.locking.lock_file import BaseContents
 from vllm_kiln.progress import Progress
-from vllm_kiln.rendering.plan import Plan, base_reference, plan_image
+from vllm_kiln.rendering.plan import Plan, base_reference
 from vllm_kiln.site.settings import Site
 
 
@@ -30,21 +30,20 @@ def probed_base(
     engine: str = "auto",
     *,
     locked: bool = False,
+    no_cache: bool = False,
 ) -> ProbedBase | None:
     device, reference = plan.device, base_reference(plan.device.spec, plan.platform)
     if not reference:
         return None
-    if device.stand_in:
-        stand_in = plan_image(device.stand_in, plan.platform)
-        # It stops where a vendor's image does: with vLLM unpatched, or before vLLM if the recipe installs that.
-        wanted = ("base", "dependencies", "vllm") if device.spec.vllm.source == "base" else ("base",)
-        stand_in = replace(stand_in, layers=tuple(layer for layer in stand_in.layers if layer.name in wanted))
-        lock = current_lock(device.stand_in, plan.platform, site, progress, locked=False)
-        image = ImageBuild(stand_in, lock, client, site, progress, engine).run().image
+    if plan.stand_in:
+        lock = current_lock(plan.stand_in.device, plan.platform, site, progress, locked=locked)
+        image = ImageBuild(plan.stand_in, lock, client, site, progress, engine, no_cache).run().image
         repository, tag = reference.split(":")  # The name that a rendered Dockerfile starts from.
         client.api.tag(image.id, repository, tag)
     else:
+        pin = read_pin(device, plan.platform, reference)
         image = pinned_base(client, device, reference, plan.platform, site, progress, locked=locked)
+        plan.used.base_pin = pin or read_pin(device, plan.platform, reference)
     return probe_base(client, image, device, progress)
 
 

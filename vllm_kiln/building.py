@@ -27,11 +27,12 @@ from vllm_kiln.engine.vendor_base import ProbedBase
 from vllm_kiln.evidence import LayerSize
 from vllm_kiln.files import value_sha256, write_atomically
 from vllm_kiln.layer_failure import layer_failure
+from vllm_kiln.locking.device_locks import local_files
 from vllm_kiln.locking.lock_file import Lock, lock_text
 from vllm_kiln.paths import INSTALLED, cache_folder
 from vllm_kiln.processes import run_captured
 from vllm_kiln.progress import Progress, StepLog
-from vllm_kiln.rendering.context import Content, content_sha256, write_tar
+from vllm_kiln.rendering.context import Content, changed_meanwhile, identity, write_tar
 from vllm_kiln.rendering.dockerfile import dockerfile_string
 from vllm_kiln.rendering.download_layout import Download, download_layout
 from vllm_kiln.rendering.plan import Layer, Plan
@@ -90,11 +91,12 @@ class ImageBuild:
 
     def run(self) -> Built:
         plan = self.plan
+        plan.used.lock = self.lock
         root = self._root()
         image, stage, reused, sizes = root, "", [], []
         for layer in self._layers():
             is_last, downloads = layer.is_last, self._downloads_of(layer)
-            inputs = _inputs(layer, image, downloads)
+            inputs = layer_inputs(layer, image, downloads)
             if self.vendor_base and not stage:
                 inputs["the base's variables"] = value_sha256(self.vendor_base.environment)
             key = value_sha256(inputs)[:12]
@@ -194,16 +196,32 @@ class ImageBuild:
         from vllm_kiln.downloads.package_sources import PackageSources
 
         with self.progress.step(f"Fetch the {layer.name} layer's packages", "download"):
+            self._store_own_wheels(downloads)
             return fetch_downloads(downloads, PackageSources(self.site), self.progress)
+
+    def _store_own_wheels(self, downloads: Mapping[str, Download]) -> None:
+        """No index has these, so the cache gets them from the device's folder."""
+        from vllm_kiln.downloads import store
+
+        locked = {it.locked.file: it.locked.sha256 for it in downloads.values() if it.locked}
+        for path in local_files(self.plan.device):
+            sha256 = locked.get(path.name)
+            if (
+                sha256
+                and not store.holds(sha256)
+                and not (path.is_file() and store.store_local_file(path) == sha256)
+            ):
+                raise changed_meanwhile(path)
 
     def _fetching_later_layers(self, building: Layer) -> AbstractContextManager[None]:
         layers = self._layers()
         later = layers[[layer.name for layer in layers].index(building.name) + 1 :]
+        own_wheels = {path.name for path in local_files(self.plan.device)}
         files = {
             it.locked.sha256: it.locked
             for layer in later
             for it in self._downloads_of(layer).values()
-            if it.locked
+            if it.locked and it.locked.file not in own_wheels
         }
         if not files:
             return nullcontext()
@@ -260,11 +278,12 @@ class Beneath:
     """The Dockerfile lines that put it under the name which the next section uses."""
 
 
-def _inputs(layer: Layer, beneath: Image, downloads: Mapping[str, Download]) -> dict[str, str]:
+def layer_inputs(layer: Layer, beneath: Image, downloads: Mapping[str, Download]) -> dict[str, str]:
+    """All that the layer's key is made from."""
     return {
         _BENEATH: beneath.id,
         "its Dockerfile section": value_sha256([layer.text, layer.text_with_mounts]),
-        **{name: content_sha256(content) for name, content in layer.files.items()},
+        **{name: identity(content) for name, content in layer.files.items()},
         **{f"downloads/{name}": value_sha256(download.identity) for name, download in downloads.items()},
     }
 

@@ -96,22 +96,6 @@ def test_own_template_fills_a_block(images):
     assert "\nRUN echo 'a; b'\n" in layers["vllm"]
 
 
-@pytest.mark.parametrize(
-    ("template", "expected"),
-    [
-        ("{% block after_vlm %}{% endblock %}", "no block 'after_vlm'"),
-        ("{% block after_vllm %}{{ nothing }}{% endblock %}", "'nothing' is undefined"),
-        ("{% block after_vllm %}{{ spec.__class__.__mro__ }}{% endblock %}", "unsafe"),
-        ("\n{% block %}", "line 2"),
-    ],
-)
-def test_bad_template_is_explained(kiln, images, template, expected):
-    images.add("mine", 'extends = "cpu"\ntemplate = "x.j2"', {"x.j2": template})
-    outcome = kiln("--images", images, "--device", "mine", "--dry-run")
-    assert outcome.code == 2
-    assert expected in outcome.err
-
-
 @pytest.mark.parametrize("name", ["ascend910b", "ascend-a3", "ascend310p", "vacc"])
 def test_arm64_hosts_devices_render_and_lock_with_no_engine(kiln, tmp_path, name):
     words = ("--device", name, "--platform", "linux/arm64")
@@ -122,3 +106,13 @@ def test_arm64_hosts_devices_render_and_lock_with_no_engine(kiln, tmp_path, name
     )
     base = Catalog().load(name).spec.base
     assert f'"{base.arm64_image or base.image}"' in (tmp_path / name / "Dockerfile").read_text()
+
+
+def test_all_devices_with_rehearse_rehearses_those_that_can_be(kiln):
+    outcome = kiln("--device", "all", "--rehearse", "--dry-run", "--platform", "amd64")
+    bases = dict(re.findall(r"^(\S+): would build.*\n  Base +(\S+)", outcome.out, re.MULTILINE))
+    assert (outcome.code, list(bases)) == (0, Catalog().names())
+    assert (bases["cpu"], bases["mlu370"]) == ("debian:trixie-slim", "vllm-kiln/stand-in:vllm-0.6")
+    for named in ("cpu", "all,CPU"):
+        outcome = kiln("--device", named, "--rehearse", "--dry-run")
+        assert (outcome.code, "cpu has no rehearsal" in outcome.err) == (2, True)

@@ -38,7 +38,9 @@ def chosen_build(
         hotfix = hotfix_build(plan, released, client, site, progress, locked=locked)
         return replace(hotfix, engine=arguments.engine, no_cache=arguments.no_cache)
     buildx = find_buildx(arguments.builder) if wants_buildx(arguments) else None
-    base = probed_base(client, plan, site, progress, arguments.engine, locked=locked)
+    base = probed_base(
+        client, plan, site, progress, arguments.engine, locked=locked, no_cache=arguments.no_cache
+    )
     contents = base.contents if base else None
     lock = current_lock(plan.device, plan.platform, site, progress, locked=locked, vendor_base=contents)
     common = (plan, lock, client, site, progress, arguments.engine, arguments.no_cache, base)

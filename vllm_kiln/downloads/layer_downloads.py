@@ -9,6 +9,7 @@ from pathlib import Path
 
 from vllm_kiln.downloads import store
 from vllm_kiln.downloads.package_sources import PackageSources
+from vllm_kiln.downloads.seals import is_intact, seal
 from vllm_kiln.files import replacing
 from vllm_kiln.locking.lock_file import LockedFile
 from vllm_kiln.paths import cache_folder
@@ -32,7 +33,7 @@ def _content(entry: Download) -> Path | bytes:
 def _program(package: LockedFile) -> Path:
     """Unpack an installer here, since a bare OS image can open neither wheels nor conda packages."""
     program = cache_folder("programs") / f"{package.name}-{package.sha256[:16]}"
-    if not program.exists():
+    if not is_intact(program):
         with tempfile.TemporaryDirectory(dir=cache_folder("scratch")) as name, replacing(program) as partial:
             archive, unpacked = Path(name, Path(package.file).name), Path(name, "unpacked")
             archive.symlink_to(store.stored_path(package.sha256))
@@ -44,4 +45,5 @@ def _program(package: LockedFile) -> Path:
                 extract(archive, unpacked)
             next(path for path in unpacked.rglob(package.name) if path.is_file()).replace(partial)
             partial.chmod(0o755)
+        seal(program)
     return program

@@ -88,7 +88,9 @@ class PackageSources:
                 )
 
     def fetch(self, files: Sequence[LockedFile], progress: Progress) -> None:
-        missing = [file for file in files if not store.stored_path(file.sha256).exists()]
+        """Afterwards the store has each file with its locked bytes, whatever it had before."""
+        held = list(in_parallel(store.holds, [file.sha256 for file in files]))
+        missing = [file for file, is_held in zip(files, held, strict=True) if not is_held]
         for done, file in enumerate(in_parallel(self._fetch_one, missing), 1):
             progress.activity(f"{done} of {len(missing)} files: {file.name} {file.version}")
 

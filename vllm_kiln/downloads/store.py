@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import hashlib
-import shutil
 import tempfile
 import time
+from collections.abc import Iterable
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -14,7 +14,7 @@ from requests.adapters import HTTPAdapter, Retry
 
 from vllm_kiln import __version__
 from vllm_kiln.errors import BuildError, UnavailableError
-from vllm_kiln.files import file_sha256, replacing
+from vllm_kiln.files import file_sha256
 from vllm_kiln.paths import cache_folder
 from vllm_kiln.site.settings import Site
 
@@ -28,12 +28,19 @@ def stored_path(sha256: str) -> Path:
     return cache_folder("downloads") / sha256
 
 
+def holds(sha256: str) -> bool:
+    """Whether the file is there with those very bytes. A damaged one is replaced when it is stored again."""
+    try:
+        return file_sha256(stored_path(sha256)) == sha256
+    except OSError:
+        return False
+
+
 def store_local_file(path: Path) -> str:
-    sha256 = file_sha256(path)
-    if not stored_path(sha256).exists():
-        with replacing(stored_path(sha256)) as partial:
-            shutil.copyfile(path, partial)
-    return sha256
+    if holds(sha256 := file_sha256(path)):
+        return sha256
+    with path.open("rb") as stream:  # It is named by what is copied, as it may be edited meanwhile.
+        return _save(iter(lambda: stream.read(1 << 20), b""))
 
 
 def unreachable(address: str, error: requests.RequestException) -> UnavailableError:
@@ -85,7 +92,7 @@ def open_session(site: Site) -> requests.Session:
 
 def download(session: requests.Session, address: str, sha256: str | None) -> str:
     """Put the file in the store, unless it is there, and return its hash."""
-    if sha256 and stored_path(sha256).exists():
+    if sha256 and holds(sha256):
         return sha256
     is_local = "://" not in address
     found = store_local_file(Path(address)) if is_local else _download_with_retries(session, address)
@@ -106,7 +113,7 @@ def _download_with_retries(session: requests.Session, address: str) -> str:
             with session.get(address, stream=True, timeout=TIMEOUT) as response:
                 response.raise_for_status()
                 started = True
-                return _save(response)
+                return _save(response.iter_content(1 << 20))
         except requests.RequestException as error:
             # The adapter has already retried whatever failed before the body began.
             if not started or attempt == _ATTEMPTS:
@@ -115,12 +122,12 @@ def _download_with_retries(session: requests.Session, address: str) -> str:
         attempt += 1
 
 
-def _save(response: requests.Response) -> str:
+def _save(blocks: Iterable[bytes]) -> str:
     digest = hashlib.sha256()
     with tempfile.TemporaryDirectory(dir=cache_folder("scratch")) as folder:
         partial = Path(folder, "download")
         with partial.open("wb") as stream:
-            for block in response.iter_content(1 << 20):
+            for block in blocks:
                 digest.update(block)
                 stream.write(block)
         partial.replace(stored_path(digest.hexdigest()))

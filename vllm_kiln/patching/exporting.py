@@ -13,11 +13,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from vllm_kiln.errors import BuildError, KilnError, UsageError
-from vllm_kiln.files import replacing, tree_files
+from vllm_kiln.files import replacing
 from vllm_kiln.patching.releases import Release
 from vllm_kiln.patching.tree_diff import Change, other_changes, package_changes, unified_diff
 from vllm_kiln.paths import cache_folder
 from vllm_kiln.plugin_calls import call_plugin
+from vllm_kiln.source_trees import list_tree
 
 FILE_NAME = "vllm-tree.patch"
 _MARK = b"# Written by `vllm-kiln patches export`."
@@ -54,7 +55,7 @@ def prepare_export(tree: Path, release: Release, folder: Path) -> Export:
     earlier = file.read_bytes() if file.exists() else b""
     if (file.exists() and _MARK not in _header_of(earlier)) or file.is_symlink():
         raise UsageError(f"{file} was not written by `patches export`.", "Move it, or give another --out.")
-    files = tree_files(tree)
+    files = list_tree(tree).files
     changes = package_changes(release.folder, tree, files)
     header = _pinned(_header_of(earlier) or _HEADER, release.version)
     content = header + unified_diff(changes) if changes or earlier else b""

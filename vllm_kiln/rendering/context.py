@@ -5,36 +5,97 @@ from __future__ import annotations
 import hashlib
 import io
 import os
-import shutil
 import tarfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import IO
 
+from vllm_kiln.errors import BuildError, UsageError
 from vllm_kiln.files import file_sha256
 
-Content = Path | bytes
 # Any constant will do, so long as a wheel can hold it: ZIP starts in 1980.
 _FIXED_TIME = 1_000_000_000
 
 
-def content_sha256(content: Content) -> str:
-    return hashlib.sha256(content).hexdigest() if isinstance(content, bytes) else file_sha256(content)
+@dataclass(frozen=True)
+class HeldFile:
+    """A small file, as it was when it was read."""
+
+    data: bytes
+    executable: bool = False
+    made_from: str = ""
+    """Identifies a generated file whose own bytes differ between machines."""
 
 
-def _mode(content: Content) -> int:
-    """Only the executable bit carries over, so that a user's umask does not reach the image."""
-    return 0o755 if isinstance(content, Path) and content.stat().st_mode & 0o100 else 0o644
+@dataclass(frozen=True)
+class HashedFile:
+    """A file that may be too large to hold. It is checked against its hash as it is sent."""
+
+    path: Path
+    sha256: str
+    size: int
+    executable: bool = False
+
+
+@dataclass(frozen=True)
+class EmptyFolder:
+    pass
+
+
+Input = bytes | HeldFile | HashedFile | EmptyFolder
+"""What a plan holds. No later edit can change it."""
+Content = Input | Path
+
+
+def hashed_file(path: Path) -> HashedFile:
+    with reading(path):
+        return HashedFile(path, file_sha256(path), path.stat().st_size, is_executable(path))
+
+
+def file_bytes(path: Path) -> bytes:
+    with reading(path):
+        return path.read_bytes()
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise UsageError(
+            f"{path}: cannot be read: {error.strerror}.", "The build needs it. Make it readable."
+        ) from None
+
+
+def is_executable(content: Content) -> bool:
+    """Only this bit carries over, so that a user's umask does not reach the image."""
+    if isinstance(content, Path):
+        return bool(content.stat().st_mode & 0o100)
+    return isinstance(content, HeldFile | HashedFile) and content.executable
+
+
+def identity(content: Input) -> str:
+    """Two inputs with the same identity are the same in a build context."""
+    if isinstance(content, EmptyFolder):
+        return "an empty folder"
+    if isinstance(content, HeldFile) and content.made_from:
+        return content.made_from
+    digest = content.sha256 if isinstance(content, HashedFile) else hashlib.sha256(_data(content)).hexdigest()
+    return f"{digest} executable" if is_executable(content) else digest
 
 
 def write_folder(files: Mapping[str, Content], folder: Path) -> None:
     for name, content in files.items():
         target = folder / name
+        if isinstance(content, EmptyFolder):
+            target.mkdir(parents=True, exist_ok=True)
+            continue
         target.parent.mkdir(parents=True, exist_ok=True)
-        if isinstance(content, bytes):
-            target.write_bytes(content)
-        else:
-            shutil.copyfile(content, target)
+        with _opened(content) as (source, _), target.open("wb") as stream:
+            stream.writelines(iter(partial(source.read, 1 << 20), b""))
         os.chmod(target, _mode(content))
 
 
@@ -42,8 +103,57 @@ def write_tar(files: Mapping[str, Content], stream: IO[bytes]) -> None:
     with tarfile.open(fileobj=stream, mode="w") as archive:
         for name, content in sorted(files.items()):
             entry = tarfile.TarInfo(name)
-            entry.mtime = _FIXED_TIME
-            entry.mode = _mode(content)
-            entry.size = len(content) if isinstance(content, bytes) else content.stat().st_size
-            with io.BytesIO(content) if isinstance(content, bytes) else content.open("rb") as source:
-                archive.addfile(entry, source)
+            entry.mtime, entry.mode = _FIXED_TIME, _mode(content)
+            if isinstance(content, EmptyFolder):
+                entry.type = tarfile.DIRTYPE
+                archive.addfile(entry)
+            else:
+                with _opened(content) as (source, entry.size):
+                    archive.addfile(entry, source)
+
+
+def changed_meanwhile(path: Path) -> BuildError:
+    return BuildError(
+        f"{path} changed after this run had read it, so the image would not match its recorded inputs.",
+        "Run the command again. The layers that were finished are kept.",
+    )
+
+
+def _mode(content: Content) -> int:
+    return 0o755 if isinstance(content, EmptyFolder) or is_executable(content) else 0o644
+
+
+def _data(content: bytes | HeldFile) -> bytes:
+    return content if isinstance(content, bytes) else content.data
+
+
+@contextmanager
+def _opened(content: bytes | HeldFile | HashedFile | Path) -> Iterator[tuple[IO[bytes] | _Checking, int]]:
+    if isinstance(content, bytes | HeldFile):
+        yield io.BytesIO(_data(content)), len(_data(content))
+    elif isinstance(content, Path):
+        with content.open("rb") as stream:
+            yield stream, content.stat().st_size
+    else:
+        try:
+            stream = content.path.open("rb")
+        except OSError:
+            raise changed_meanwhile(content.path) from None
+        with stream:
+            yield _Checking(content, stream), content.size
+
+
+class _Checking:
+    """Reads a hashed file, and fails before it hands over the end of any other content."""
+
+    def __init__(self, file: HashedFile, stream: IO[bytes]) -> None:
+        self._file, self._stream, self._left, self._digest = file, stream, file.size, hashlib.sha256()
+
+    def read(self, size: int = -1, /) -> bytes:
+        size = self._left if size < 0 else min(size, self._left)
+        block = self._stream.read(size)
+        self._digest.update(block)
+        self._left -= size
+        if len(block) < size or (not self._left and self._digest.hexdigest() != self._file.sha256):
+            raise changed_meanwhile(self._file.path)
+        return block

@@ -7,22 +7,23 @@ import re
 import shlex
 from collections.abc import Iterable, Mapping
 from functools import cache
-from pathlib import Path
 
 import jinja2
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from vllm_kiln import paths
-from vllm_kiln.errors import UsageError
-from vllm_kiln.toml_files import read_text
 
-_SECTION_HEADING = re.compile(r"^# === ([\w-]+) ===$", re.MULTILINE)
+SKELETON = "Dockerfile.j2"
+# No Dockerfile can hold this character, so no text of a user's can pass for a heading.
+SECTION_START = "\0"
 
 
 def _single_line(value: object) -> str:
     text = str(value)
     if "\n" in text or "\r" in text:
         raise jinja2.TemplateRuntimeError(f"{text!r} holds a line break, which a Dockerfile cannot carry")
+    if SECTION_START in text:
+        raise jinja2.TemplateRuntimeError(f"{text!r} holds a NUL character, which a Dockerfile cannot carry")
     return text
 
 
@@ -42,45 +43,29 @@ def exec_form(words: Iterable[object]) -> str:
 
 
 @cache
-def _environment() -> jinja2.Environment:
-    environment = ImmutableSandboxedEnvironment(
+def environment() -> jinja2.Environment:
+    jinja = ImmutableSandboxedEnvironment(
         loader=jinja2.FileSystemLoader([paths.TEMPLATES, paths.DATA]),
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
-    environment.filters.update(
-        dockerfile_string=dockerfile_string, shell_word=shell_word, exec_form=exec_form
+    jinja.filters.update(dockerfile_string=dockerfile_string, shell_word=shell_word, exec_form=exec_form)
+    jinja.globals.update(
+        section=lambda name: f"{SECTION_START}{name}{SECTION_START}",
+        whole_instructions=lambda block, caller: "",  # Only a user's template fills a block.
     )
-    return environment
+    return jinja
 
 
 def render_template(name: str, values: Mapping[str, object]) -> str:
-    return _environment().get_template(name).render(values)
+    return environment().get_template(name).render(values)
 
 
-def render_dockerfile(values: Mapping[str, object], user_template: str) -> str:
-    skeleton = _environment().get_template("Dockerfile.j2")
-    if not user_template:
-        return skeleton.render(values)
-    source = read_text(Path(user_template))
-    if not re.search(r"\{%-?\s*extends\b", source):
-        source = '{% extends "Dockerfile.j2" %}' + source
-    try:
-        template = _environment().from_string(source)
-        for name in template.blocks.keys() - skeleton.blocks.keys():
-            raise jinja2.TemplateError(
-                f"there is no block {name!r}; the blocks are {', '.join(skeleton.blocks)}"
-            )
-        return template.render(values)
-    except (jinja2.TemplateError, TypeError, ValueError, ArithmeticError) as error:
-        line = f", line {error.lineno}" if isinstance(error, jinja2.TemplateSyntaxError) else ""
-        raise UsageError(
-            f"{user_template}{line}: {error}", "See `template` in docs/device-file.md."
-        ) from None
-
-
-def split_sections(dockerfile: str) -> dict[str, str]:
-    _, *parts = _SECTION_HEADING.split(dockerfile)
-    return dict(zip(parts[::2], parts[1::2], strict=True))
+def split_sections(rendered: str) -> tuple[str, dict[str, str]]:
+    """Return the whole Dockerfile, and the text under each heading."""
+    head, *parts = rendered.split(SECTION_START)
+    names, texts = parts[::2], parts[1::2]
+    whole = head + "".join(f"# === {name} ==={text}" for name, text in zip(names, texts, strict=True))
+    return whole, dict(zip(names, texts, strict=True))

@@ -5,18 +5,22 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from vllm_kiln.devices.catalog import Device
 from vllm_kiln.devices.schema import Spec
 from vllm_kiln.devices.values import conda_name, patch_id
+from vllm_kiln.locking.base_pins import BasePin
+from vllm_kiln.locking.lock_file import Lock
 from vllm_kiln.platforms import Platform
 from vllm_kiln.rendering.base_environment import RUN_BASE_PYTHON
-from vllm_kiln.rendering.context import Content
-from vllm_kiln.rendering.dockerfile import render_dockerfile, render_template, split_sections
+from vllm_kiln.rendering.context import Input
+from vllm_kiln.rendering.dockerfile import SKELETON, render_template, split_sections
 from vllm_kiln.rendering.layer_files import hotfix_files, layer_files, numbered_steps, runtime_patches, under
+from vllm_kiln.rendering.user_template import UserTemplate
 
 _SMALL_LAYERS = ("patches", "plugin", "hotfix")
 _MOUNTING_RUN = re.compile(r"^RUN --mount=from=\S+,target=/(\w+) (?:--mount=\S+ )*(\[.*\])$", re.MULTILINE)
@@ -25,7 +29,7 @@ _MOUNTING_RUN = re.compile(r"^RUN --mount=from=\S+,target=/(\w+) (?:--mount=\S+ 
 @dataclass(frozen=True)
 class PythonStep:
     command: list[str]
-    files: Mapping[str, Content]
+    files: Mapping[str, Input]
     """By their paths in the image."""
     rest: str
     """The section without it, which changes no file."""
@@ -38,7 +42,7 @@ class Layer:
     """Its section of the Dockerfile, which ends in a stage of the same name."""
     text_with_mounts: str
     """The same for BuildKit. It gives the same files, and writes each only once."""
-    files: Mapping[str, Content]
+    files: Mapping[str, Input]
     needs_network: bool
     """Only system packages and the user's own instructions may; the rest install what was downloaded beforehand."""
     is_last: bool = False
@@ -53,20 +57,35 @@ class Layer:
         return PythonStep(json.loads(found[2]), files, self.text_with_mounts.replace(found[0], ""))
 
 
+@dataclass
+class Used:
+    """Filled in by the build, which may have to write the lock and the pin first."""
+
+    lock: Lock | None = None
+    base_pin: BasePin | None = None
+
+
 @dataclass(frozen=True)
 class Plan:
     device: Device
     platform: Platform
     dockerfile: str
     layers: tuple[Layer, ...]
+    notices: tuple[str, ...] = ()
+    """What the device asks for, and the image will not have."""
+    stand_in: Plan | None = None
+    """What a rehearsal builds as its base."""
+    used: Used = field(default_factory=Used, compare=False)
 
 
 def plan_image(device: Device, platform: Platform) -> Plan:
-    plain, with_mounts = (
-        render_dockerfile({**_template_values(device, platform), "mounts": mounts}, device.spec.template)
-        for mounts in (False, True)
-    )
-    files, mounting = layer_files(device), split_sections(with_mounts)
+    values = _template_values(device, platform)
+    template = UserTemplate(Path(device.spec.template)) if device.spec.template else None
+    render = template.render if template else partial(render_template, SKELETON)
+    dockerfile, plain = split_sections(render({**values, "mounts": False}))
+    _, mounting = split_sections(render({**values, "mounts": True}))
+    files, notices = layer_files(device)
+    notices += template.notices(values) if template else []
     online = {"system", *(layer for layer, step in numbered_steps(device.spec).items() if step.script)}
     layers = (
         Layer(
@@ -74,13 +93,22 @@ def plan_image(device: Device, platform: Platform) -> Plan:
             text,
             mounting[name],
             under(name, files.get(name, {})),
-            name in online or bool(device.spec.template),
+            name in online or bool(template),
             is_last=name == "plugin",
         )
-        for name, text in split_sections(plain).items()
+        for name, text in plain.items()
         if name != "downloads"
     )
-    return Plan(device, platform, plain, tuple(layers))
+    return Plan(device, platform, dockerfile, tuple(layers), tuple(notices), _plan_stand_in(device, platform))
+
+
+def _plan_stand_in(device: Device, platform: Platform) -> Plan | None:
+    """It stops where a vendor's image does: with vLLM unpatched, or before vLLM if the recipe installs that."""
+    if not device.stand_in:
+        return None
+    plan = plan_image(device.stand_in, platform)
+    wanted = ("base", "dependencies", "vllm") if device.spec.vllm.source == "base" else ("base",)
+    return replace(plan, layers=tuple(layer for layer in plan.layers if layer.name in wanted))
 
 
 def plan_hotfix(plan: Plan, document: Mapping[str, Any], *, adds_packages: bool) -> Plan:
@@ -91,17 +119,14 @@ def plan_hotfix(plan: Plan, document: Mapping[str, Any], *, adds_packages: bool)
         "runtime_patches": _runtime_install_arguments(device),
         "user": device.spec.serve.user,
     }
-    plain, with_mounts = (
-        render_template("Hotfix.j2", {**values, "mounts": mounts}) for mounts in (False, True)
-    )
+    dockerfile, plain = split_sections(render_template("Hotfix.j2", {**values, "mounts": False}))
+    _, mounting = split_sections(render_template("Hotfix.j2", {**values, "mounts": True}))
     files = hotfix_files(device, document)
     layers = (
-        Layer(
-            name, text, split_sections(with_mounts)[name], under(name, files[name]), False, name == "hotfix"
-        )
-        for name, text in split_sections(plain).items()
+        Layer(name, text, mounting[name], under(name, files[name]), False, name == "hotfix")
+        for name, text in plain.items()
     )
-    return Plan(device, plan.platform, plain, tuple(layers))
+    return Plan(device, plan.platform, dockerfile, tuple(layers))
 
 
 def _runtime_install_arguments(device: Device) -> list[str]:

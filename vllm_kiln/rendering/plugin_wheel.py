@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 import tempfile
+from collections.abc import Mapping
 from pathlib import Path
 
 from vllm_kiln import paths
-from vllm_kiln.files import file_sha256, source_files, value_sha256
-from vllm_kiln.rendering.context import write_folder
+from vllm_kiln.downloads.seals import is_intact, seal
+from vllm_kiln.files import value_sha256
+from vllm_kiln.rendering.context import HeldFile, identity, write_folder
 
 
-def plugin_wheel() -> Path:
-    sources = {
-        name: path for name, path in source_files(paths.PLUGIN).items() if not name.startswith("patches/")
-    }
-    key = value_sha256({name: file_sha256(path) for name, path in sources.items()})
+def plugin_wheel(sources: Mapping[str, bytes]) -> HeldFile:
+    """It is known by its sources, since its own bytes depend on the machine's zlib."""
+    key = value_sha256({name: identity(content) for name, content in sources.items()})
     wheel = paths.cache_folder("plugin") / f"{key[:16]}.whl"
-    if not wheel.exists():
+    if not is_intact(wheel):
         from hatchling.builders.wheel import WheelBuilder
 
         with tempfile.TemporaryDirectory(dir=paths.cache_folder("scratch")) as folder:
@@ -25,4 +25,5 @@ def plugin_wheel() -> Path:
             Path(next(iter(WheelBuilder(folder).build(directory=folder, versions=["standard"])))).replace(
                 wheel
             )
-    return wheel
+        seal(wheel)
+    return HeldFile(wheel.read_bytes(), made_from=key)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import json
+import os
+from contextlib import suppress
 from pathlib import Path
 
 from vllm_kiln import paths
@@ -41,12 +43,19 @@ def standalone_context(plan: Plan, state: LockState) -> dict[str, Content]:
 def write_context(files: dict[str, Content], folder: Path) -> None:
     """Replace what an earlier render wrote, and never anything else."""
     listing = folder / _LISTING
-    ours = set(listing.read_text(encoding="utf-8").splitlines()) if listing.is_file() else set()
+    ours = set(os.fsdecode(listing.read_bytes()).splitlines()) if listing.is_file() else set()
     present = source_files(folder)
     if foreign := sorted(present.keys() & files.keys() - ours):
         raise UsageError(
             f"{folder / foreign[0]} exists, and was not written by `render`.", "Choose another --out folder."
         )
-    for name in present.keys() & ours - files.keys():
+    for name in present.keys() & ours:
         present[name].unlink()
-    write_folder({_LISTING: "".join(f"{name}\n" for name in sorted(files)).encode(), **files}, folder)
+    # A folder that is left behind, even empty, would be a part of the next build.
+    for path in sorted(
+        {folder / part for name in ours for part in (Path(name), *Path(name).parents)}, reverse=True
+    ):
+        if path.resolve().parent.is_relative_to(folder.resolve()):
+            with suppress(OSError):
+                path.rmdir()
+    write_folder({_LISTING: os.fsencode("".join(f"{name}\n" for name in sorted(files))), **files}, folder)

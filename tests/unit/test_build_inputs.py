@@ -1,0 +1,318 @@
+"""What a build is given is read once, and all of it is in the keys."""
+
+import io
+import os
+import random
+import shutil
+import subprocess
+import tarfile
+import zipfile
+from pathlib import Path
+
+import pytest
+from docker.errors import ImageNotFound
+
+from support.mirror import Mirror, vllm_release, vllm_tree, wheel
+from vllm_kiln.building import ImageBuild
+from vllm_kiln.cli import build_choice
+from vllm_kiln.cli.parser import parse_arguments
+from vllm_kiln.cli.planning import selected_plans
+from vllm_kiln.devices.schema import VllmTree
+from vllm_kiln.downloads.vllm_sources import fetch_tree
+from vllm_kiln.engine.client import Image
+from vllm_kiln.engine.vendor_base import ProbedBase
+from vllm_kiln.errors import BuildError, UnavailableError, UsageError
+from vllm_kiln.files import value_sha256
+from vllm_kiln.locking.device_locks import current_lock
+from vllm_kiln.locking.lock_file import BaseContents
+from vllm_kiln.paths import cache_folder
+from vllm_kiln.platforms import parse_platform
+from vllm_kiln.progress import Progress
+from vllm_kiln.rendering.input_hash import input_hash
+from vllm_kiln.rendering.plan import plan_image
+from vllm_kiln.site.settings import activate_site
+from vllm_kiln.source_trees import list_tree
+
+AMD64 = parse_platform("amd64")
+CONTENTS = BaseContents(python="3.12.0", glibc="2.35", packages={})
+BASE = ProbedBase(Image("card", "sha256:1", 1, "linux/amd64", {}, ()), CONTENTS, {"A": "1"})
+DEVICE = """
+    base.image = "card"
+    template = "blocks.j2"
+    vllm = { version = "0.32.0", source = "base", patches = ["fix.patch"] }
+    python.packages = ["web", "mine-1-py3-none-any.whl"]
+    system.apt = ["g++"]
+    steps = [{ source = "tree", env = { MODE = "fast" } }, { script = "finish.sh" }]
+    env.TZ = "UTC"
+"""
+FILES = {
+    "blocks.j2": "{% block before_user %}RUN true{% endblock %}",
+    "fix.patch": "--- a/vllm/a.py\n+++ b/vllm/a.py\n@@ -1 +1 @@\n-a\n+b\n",
+    "finish.sh": "true\n",
+    **{f"tree/{name}": name for name in ("setup.py", "pkg/a.py", "pkg/b.py", "pkg/data/c.txt")},
+    "shared/d.py": "d",
+    **dict([wheel("mine", "1")]),
+}
+
+
+class RecordingEngine:
+    """Keeps what it is sent. An image's id is made from its context, as a real one's is."""
+
+    def __init__(self):
+        self.api, self.ids, self.sent = self, {}, {}
+
+    def version(self):
+        return {"Version": "18.09.0"}
+
+    def images(self, **_):
+        return []
+
+    def inspect_image(self, reference):
+        if reference not in self.ids:
+            raise ImageNotFound(reference)
+        return {"Id": self.ids[reference], "Size": 1, "Os": "linux", "Architecture": "amd64"}
+
+    def build(self, fileobj, tag, **_):
+        with tarfile.open(fileobj=fileobj) as context:
+            self.sent[tag] = {
+                entry.name: (entry.mode, context.extractfile(entry).read() if entry.isfile() else None)
+                for entry in context
+            }
+        self.ids[tag] = f"sha256:{value_sha256(repr(self.sent[tag]))}"
+        return [{"stream": "Successfully built"}]
+
+    def file(self, ending):
+        return next(
+            it[1] for sent in self.sent.values() for name, it in sent.items() if name.endswith(ending)
+        )
+
+
+@pytest.fixture
+def mirror(tmp_path):
+    mirror = Mirror(tmp_path)
+    mirror.publish(wheel("uv", "0.13.0", files={"bin/uv": "the installer"}))
+    mirror.publish(wheel("web", "1.0"))
+    site = f'ca_bundle = "{mirror.ca}"\nmirrors.python = "{mirror.index}"\n'
+    Path(os.environ["KILN_CONFIG"]).write_text(site)
+    yield mirror
+    mirror.close()
+
+
+@pytest.fixture
+def folder(images, mirror):
+    return images.add("mine", DEVICE, FILES)
+
+
+def planned(images):
+    return plan_image(images.load("mine"), AMD64)
+
+
+def prepared(plan):
+    site, progress = activate_site(), Progress()
+    lock = current_lock(plan.device, AMD64, site, progress, locked=False, vendor_base=CONTENTS)
+    return ImageBuild(plan, lock, RecordingEngine(), site, progress, vendor_base=BASE)
+
+
+def built(plan):
+    (build := prepared(plan)).run()
+    return build.client
+
+
+def append(path, text):
+    path.write_text(path.read_text() + text)
+
+
+def edits(folder, chance, word):
+    """Each changes one input."""
+    tree = folder / "tree"
+    file = chance.choice([path for path in sorted(tree.rglob("*.*")) if not path.is_symlink()])
+    place = chance.choice([tree, tree / "pkg", tree / "pkg/data"]) / word
+
+    def device(old, new):
+        (folder / "device.toml").write_text((folder / "device.toml").read_text().replace(old, new))
+
+    return [
+        lambda: append(file, word),
+        lambda: file.chmod(file.stat().st_mode ^ 0o100),
+        lambda: file.rename(place.with_suffix(".py")),
+        lambda: place.touch(),
+        lambda: place.mkdir(),
+        lambda: place.symlink_to(folder / "shared/d.py"),
+        lambda: place.symlink_to(folder / "shared"),
+        lambda: append(folder / "shared/d.py", word),
+        lambda: append(folder / "finish.sh", word),
+        lambda: (folder / "finish.sh").chmod((folder / "finish.sh").stat().st_mode ^ 0o100),
+        lambda: append(folder / "fix.patch", f"{word}\n"),
+        lambda: (folder / "blocks.j2").write_text(FILES["blocks.j2"].replace("true", word)),
+        lambda: (folder / "mine-1-py3-none-any.whl").write_bytes(wheel("mine", "1", files={"m.py": word})[1]),
+        lambda: device('MODE = "', f'MODE = "{word}'),
+        lambda: device('TZ = "', f'TZ = "{word}'),
+        lambda: device('apt = ["', f'apt = ["{word}'),
+    ]
+
+
+def test_whatever_changes_a_layer_changes_its_key(images, folder):
+    chance, contexts, hashes = random.Random(7), {}, set()
+    (folder / "tree/linked").symlink_to("../shared")
+    count = len(edits(folder, chance, "x"))
+    for turn, number in enumerate([None, *chance.sample(range(count), count)]):
+        if number is not None:
+            edits(folder, chance, f"w{turn}")[number]()
+        engine = built(plan := planned(images))
+        assert list(engine.sent)[-1] not in contexts, number
+        for tag, context in engine.sent.items():
+            assert contexts.setdefault(tag, context) == context, (number, tag)
+        hashes.add(input_hash(plan))
+    assert len(hashes) == count + 1
+
+
+def test_times_and_the_umask_change_no_key(images, folder):
+    before = built(planned(images)).sent
+    for path in (path for path in folder.rglob("*") if path.is_file()):
+        os.utime(path, (1, 1))
+        path.chmod(0o660)
+    assert built(planned(images)).sent == before
+
+
+def test_an_edit_during_the_build_reaches_neither_the_image_nor_its_hash(images, folder):
+    untouched = built(planned(images)).sent
+    expected, plan = input_hash(planned(images)), planned(images)
+    build = prepared(plan)
+    for name in ("finish.sh", "fix.patch", "blocks.j2", "device.toml"):
+        append(folder / name, "\n# edited\n")
+    for name in ("linux-amd64.lock", "linux-amd64.base.json", "mine-1-py3-none-any.whl", "tree/new.py"):
+        (folder / name).write_text("edited")
+    build.run()
+    assert (build.client.sent, input_hash(plan)) == (untouched, expected)
+
+
+def test_a_build_that_writes_its_lock_has_the_hash_of_the_next_plan(images, folder):
+    built(plan := planned(images))
+    assert input_hash(plan) == input_hash(planned(images))
+
+
+@pytest.mark.parametrize(
+    "edit", [Path.unlink, lambda f: f.write_text(""), lambda f: f.write_text("pkg/A.py")]
+)
+def test_an_edit_to_a_tree_during_the_build_stops_it(images, folder, edit):
+    plan = planned(images)
+    edit(folder / "tree/pkg/a.py")
+    with pytest.raises(BuildError, match=r"pkg/a.py changed after"):
+        built(plan)
+
+
+@pytest.mark.parametrize("damage", [lambda data: data[:-1], lambda data: b"X" + data[1:], None])
+def test_damaged_cache_files_are_fetched_or_made_again(images, folder, damage):
+    sound = built(planned(images))
+    cached = [path for kind in ("downloads", "programs", "plugin") for path in cache_folder(kind).iterdir()]
+    for path in (path for path in cached if path.suffix != ".seal"):
+        path.write_bytes(damage(path.read_bytes())) if damage else path.unlink()
+    assert built(planned(images)).sent == sound.sent
+    assert sound.file("/uv") == b"the installer"
+    assert zipfile.ZipFile(io.BytesIO(sound.file("plugin.whl"))).testzip() is None
+
+
+def git(folder, *words):
+    subprocess.run(["git", "-c", "user.name=t", "-c", "user.email=t@t", *words], cwd=folder, check=True)
+
+
+def filled(root, files):
+    for name, text in files.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(text)
+    return root
+
+
+def test_a_damaged_copy_of_vllm_is_fetched_again(mirror, tmp_path):
+    mirror.publish(release := vllm_release("0.32.0"))
+    origin = filled(tmp_path / "origin", vllm_tree())
+    for words in (["init", "-q"], ["add", "."], ["commit", "-qm", "first"]):
+        git(origin, *words)
+    archive = VllmTree(url=f"https://{mirror.host}/files/{release[0]}")
+    for tree, inside in ((archive, ""), (VllmTree(git=str(origin)), "setup.py")):
+        path, pin = fetch_tree(tree, "", activate_site(), Progress())
+        sound = (path / inside).read_bytes()
+        (path / inside).write_bytes(sound[:-1])
+        assert fetch_tree(tree, pin, activate_site(), Progress()) == (path, pin)
+        assert (path / inside).read_bytes() == sound
+
+
+def test_what_git_ignores_stays_out_wherever_the_repository_starts(tmp_path):
+    names = ("a.py", ".env", "out/b", "forced.log", "new/c.py", "new/.env", "inner/d.py", "inner/key")
+    tree = filled(tmp_path / "repo/apps/tree", dict.fromkeys(names, ""))
+    filled(tmp_path / "repo", {".gitignore": ".env\nout/\n*.log\n", "lib/e.py": "", "lib/.env": ""})
+    filled(tree, {"inner/.gitignore": "key\n.gitignore\n"})
+    git(tmp_path / "repo", "init", "-q")
+    git(tree / "inner", "init", "-q")
+    git(tree, "add", "--force", "forced.log")
+    (tree / "lib").symlink_to("../../lib")
+    (tree / "settings").symlink_to(".env")
+    (tmp_path / "link").symlink_to(tree)
+    for root in (tree, tmp_path / "link"):
+        assert list(list_tree(root).files) == ["a.py", "forced.log", "inner/d.py", "lib/e.py", "new/c.py"]
+
+
+def test_a_tree_that_is_itself_ignored_is_still_built(tmp_path):
+    filled(tmp_path, {".gitignore": "vendor/\n", "vendor/tree/a.py": ""})
+    git(tmp_path, "init", "-q")
+    assert list(list_tree(tmp_path / "vendor/tree").files) == ["a.py"]
+
+
+def test_a_repository_that_git_cannot_read_is_not_taken_whole(tmp_path):
+    filled(tmp_path, {".git": "gitdir: /gone", "tree/.env": ""})
+    with pytest.raises(UnavailableError, match="git failed"):
+        list_tree(tmp_path / "tree")
+
+
+def test_every_entry_of_a_tree_is_rendered_or_named(kiln, images, folder, tmp_path):
+    tree, out = folder / "tree", tmp_path / "out/mine/step-1/source/tree"
+    (tree / "empty").mkdir()
+    (tree / "setup.py").chmod(0o700)
+    os.mkfifo(tree / "pipe")
+    for name, target in {"linked": "../shared", "dangling": "gone", "up": "..", "loop": "loop"}.items():
+        (tree / name).symlink_to(target)
+    render = ("render", "--images", images, "--device", "mine", "--out", tmp_path / "out")
+    outcome = kiln(*render)
+    assert [
+        name for name in ("pipe", "dangling", "up", "loop") if f"{name} is left out" not in outcome.err
+    ] == []
+    assert sorted(path.name for path in out.iterdir()) == ["empty", "linked", "pkg", "setup.py"]
+    assert ((out / "linked/d.py").read_text(), (out / "setup.py").stat().st_mode & 0o777) == ("d", 0o755)
+    (tree / "empty").rmdir()
+    shutil.rmtree(tree / "pkg")
+    kiln(*render)
+    assert sorted(path.name for path in out.iterdir()) == ["linked", "setup.py"]
+
+
+def test_a_fetched_tree_cannot_link_to_this_machines_files(tmp_path):
+    filled(tmp_path, {"private": "", "tree/a.py": ""})
+    (tmp_path / "tree/b.py").symlink_to("a.py")
+    (tmp_path / "tree/c.py").symlink_to("../private")
+    assert list(list_tree(tmp_path / "tree", fetched=True).files) == ["a.py", "b.py"]
+
+
+def test_locked_and_no_cache_reach_the_stand_in(images, monkeypatch):
+    def stand_in_build(*options):
+        words = [
+            "build",
+            "--images",
+            str(images),
+            "--device=mine",
+            "--rehearse",
+            "--platform=amd64",
+            *options,
+        ]
+        arguments, site = parse_arguments(words, "kiln"), activate_site()
+        (plan,) = selected_plans(arguments, site, Progress())
+        build_choice.chosen_build(plan, arguments, RecordingEngine(), site, Progress())
+
+    def stop(build):
+        raise BuildError(f"{build.plan.device.name}, no_cache={build.no_cache}")
+
+    monkeypatch.setattr(ImageBuild, "run", stop)
+    images.add("mine", 'extends = "mlu370"')
+    with pytest.raises(BuildError, match=r"vllm-0.6, no_cache=True"):
+        stand_in_build("--locked", "--no-cache")
+    images.add("vllm-0.6", 'extends = "vllm-0.6"\npython.packages = ["web"]')
+    with pytest.raises(UsageError, match=r"vllm-0.6/linux-amd64.lock is missing"):
+        stand_in_build("--locked")

@@ -1,0 +1,158 @@
+"""Users' templates and scripts, as people write and save them."""
+
+import pytest
+
+from vllm_kiln.platforms import parse_platform
+from vllm_kiln.rendering.input_hash import input_hash
+from vllm_kiln.rendering.instructions import read_instructions
+from vllm_kiln.rendering.plan import plan_image
+
+AMD64 = parse_platform("amd64")
+BLOCKS = ("after_base", "after_dependencies", "after_vllm", "before_user")
+
+
+def templated(images, template):
+    images.add("mine", 'extends = "cpu"\ntemplate = "x.j2"\nenv.TZ = "UTC"', {"x.j2": template})
+
+
+def planned(images, template):
+    templated(images, template)
+    return plan_image(images.load("mine"), AMD64)
+
+
+def block(text, name="before_user"):
+    return f"{{% block {name} %}}{text}{{% endblock %}}\n"
+
+
+@pytest.mark.parametrize("name", BLOCKS)
+@pytest.mark.parametrize(
+    "text",
+    [
+        "RUN mine",
+        "RUN mine \\",
+        "\nRUN mine \\  \n\n  # the end\n",
+        "RUN mine\n# a comment",
+        "RUN mine\n# a comment \\",
+        "\r\nRUN \\\r\n  mine\r\n",
+        "\n# === vllm ===\n# === extra ===\nRUN mine\n",
+        "{{- 'RUN mine' -}}",
+    ],
+)
+def test_a_block_adds_its_instruction_and_disturbs_no_other(images, name, text):
+    def layers(plan):
+        return [
+            (layer.name, [[it.keyword, *it.words] for it in read_instructions(form)[0]])
+            for layer in plan.layers
+            for form in (layer.text, layer.text_with_mounts)
+        ]
+
+    plain, filled = layers(planned(images, "")), layers(planned(images, block(text, name)))
+    assert sum(instructions.count(["RUN", "mine"]) for _, instructions in filled) == 2
+    assert [(layer, [it for it in found if it != ["RUN", "mine"]]) for layer, found in filled] == plain
+
+
+def test_a_block_on_one_line_ends_its_line(images):
+    assert "\nRUN mine\nENV HOME=/home/kiln \\\n" in planned(images, block("RUN mine")).dockerfile
+
+
+@pytest.mark.parametrize("start", ["<<EOF", "<<-'EOF'", "<< EOF"])
+def test_a_here_document_is_left_as_it_is(images, start):
+    text = (
+        f"RUN cat {start} >/etc/motd\n# === vllm ===\nCMD is a word \\\nEOF\nRUN echo $(( 1 << 2 )) '<<X'\n"
+    )
+    plan = planned(images, block(text))
+    assert text in plan.layers[-1].text
+    assert not plan.notices
+
+
+def test_comments_and_definitions_may_stand_outside_blocks(images):
+    head = '# ours\n{# too #}\n{% extends "Dockerfile.j2" %}\n{% set word = "a" %}\n'
+    macro = "{% macro say(it) %}RUN echo {{ it }}{% endmacro %}\n"
+    assert "\nRUN echo a\n" in planned(images, head + macro + block("{{ say(word) }}")).dockerfile
+
+
+@pytest.mark.parametrize(
+    ("template", "expected"),
+    [
+        ("RUN echo hello\n", ["line 1: 'RUN echo hello' is outside", *BLOCKS]),
+        (block("\nRUN a\n") + "\n# note\nENV A=1\n", ["line 6: 'ENV A=1' is outside"]),
+        ("{% if true %}\nRUN a\n{% endif %}", ["line 2: 'RUN a' is outside"]),
+        ("{% if false %}" + block("RUN a") + "{% endif %}", ["line 1: {% if %} is outside"]),
+        ("{{ device }}", ["line 1: {{ ... }} is outside"]),
+        ('{% extends "runtime.j2" %}', ["line 1: extending"]),
+        ("\n" + block("", "after_vlm"), ["line 2: there is no block 'after_vlm'", *BLOCKS]),
+        (block("") + block(""), ["line 2", "twice"]),
+        (block("\n{{ self.before_user() }}"), ["line 2", "calls itself"]),
+        ("{% macro m() %}{{ m() }}{% endmacro %}" + block("{{ m() }}"), ["calls itself"]),
+        (block("\n\n{{ nothing }}"), ["line 3: 'nothing' is undefined"]),
+        (block("{{ spec.__class__.__mro__ }}"), ["unsafe"]),
+        (block("{{ [].pop() }}{{ '{a}'.format() }}"), ["line 1"]),
+        (block("{{ '{a}'.format() }}"), ["line 1"]),
+        (block("{{ 1 | nothing }}"), ["line 1", "nothing"]),
+        (block('{% include "more.j2" %}'), ["more.j2 cannot be loaded"]),
+        (block('{% include "Dockerfile.j2" %}'), ["includes the whole Dockerfile"]),
+        (block("{{ " + "(" * 5000 + " }}"), ["nested too deeply"]),
+        (block("RUN <<EOF\necho\n"), ["no line 'EOF' ends"]),
+        (block("RUN a\n && b\n"), ["'&& b' is not a Dockerfile instruction"]),
+        ("\n{% block %}", ["line 2"]),
+        (b"\xff", ["UTF-8"]),
+    ],
+)
+def test_a_bad_template_is_explained(kiln, images, template, expected):
+    templated(images, template)
+    outcome = kiln("--images", images, "--device", "mine", "--dry-run")
+    assert outcome.code == 2
+    assert [text for text in ("x.j2", *expected) if text not in outcome.err] == []
+
+
+@pytest.mark.parametrize(
+    ("text", "named"),
+    [
+        ('entrypoint ["/bin/sh"]', "ENTRYPOINT"),
+        ("CMD a", "CMD"),
+        ("HEALTHCHECK NONE", "HEALTHCHECK"),
+        ("USER root", "USER"),
+        ("USER 1000\nRUN a", "USER"),
+        ('ENV A="b TZ=c" \\\n HOME=/x', "ENV HOME"),
+        ("ENV TZ Asia/Tokyo", "ENV TZ"),
+        ('LABEL "org.opencontainers.image.title"=a', "LABEL org.opencontainers.image.title"),
+        ("LABEL org.opencontainers.image.revision=a", "LABEL org.opencontainers.image.revision"),
+        ("USER 1000\nRUN a\nUSER root\nENV A=1\nLABEL team=a\nEXPOSE 9000", None),
+        ("USER root\nRUN echo \\\n ENTRYPOINT", None),
+    ],
+)
+def test_only_an_instruction_that_is_overridden_gets_a_warning(images, text, named):
+    notices = planned(images, block(text)).notices
+    assert [f", {named} has no effect" in notice for notice in notices] == ([True] if named else [])
+
+
+def test_the_warning_is_printed(kiln, images, tmp_path):
+    templated(images, block("ENTRYPOINT a", "after_base"))
+    for words in (["--dry-run"], ["render", "--out", tmp_path]):
+        outcome = kiln(*words, "--images", images, "--device", "mine")
+        assert (outcome.code, outcome.err.count("after_base, ENTRYPOINT has no effect")) == (0, 1)
+
+
+def scripted(images, script):
+    images.add("mine", 'extends = "cpu"\nsteps = [{ script = "a.sh" }]', {"a.sh": script})
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
+@pytest.mark.parametrize("ending", ["\n", "\r\n"])
+def test_a_script_is_the_same_however_it_was_saved(images, encoding, ending):
+    script, hashes = "#!/bin/bash\nmkdir /opt/é\n", []
+    for content in (script, script.replace("\n", ending).encode(encoding)):
+        scripted(images, content)
+        hashes.append(input_hash(plan_image(images.load("mine"), AMD64)))
+    assert hashes[0] == hashes[1]
+
+
+def test_an_installer_with_an_archive_inside_keeps_its_bytes(kiln, images, tmp_path):
+    render = ("render", "--images", images, "--device", "mine", "--out", tmp_path / "out")
+    installer = b"#!/bin/sh\nexit\n\x1f\x8b\r\n\xff"
+    scripted(images, installer)
+    assert kiln(*render).code == 0
+    assert (tmp_path / "out/mine/step-1/script/a.sh").read_bytes() == installer
+    scripted(images, "# caf\xe9\r\nmkdir /opt/team\r\n".encode("latin-1"))
+    outcome = kiln(*render)
+    assert (outcome.code, "UTF-8" in outcome.err) == (2, True)
