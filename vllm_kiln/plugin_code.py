@@ -7,6 +7,6 @@ from vllm_kiln import paths
 # To the tool the plugin is data, and not an installed package.
 sys.path.append(str(paths.PLUGIN))
 
-from vllm_kiln_plugin import serve_flags
+from vllm_kiln_plugin import model_check, serve_flags
 
-__all__ = ["serve_flags"]
+__all__ = ["model_check", "serve_flags"]

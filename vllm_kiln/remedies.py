@@ -19,8 +19,8 @@ _OF_THE_RUN = {
     r"(lack|out) of memory|can(no|')t allocate memory|bad_alloc|MemoryError|exit(ed with)? code 137": (
         "Memory ran out. Give the engine more, stop other containers, or use a smaller --model."
     ),
-    r"Bus error|SIGBUS|exit(ed with)? code 135|/dev/shm.*(space|insufficient)|(space|insufficient).*/dev/shm"
-    r"|creating shared memory segment": (
+    r"Bus error|SIGBUS|exit(ed with)? code 135|/dev/shm.{0,200}(space|insufficient)"
+    r"|(space|insufficient).{0,200}/dev/shm|creating shared memory segment": (
         "Shared memory ran out: Docker gives a container 64 MB. Run with `--shm-size 4g`. `serve` and `smoke` "
         "pass that for cards or several workers, and hardware.shared_memory in the device file sets more."
     ),
@@ -54,7 +54,7 @@ _OF_THE_RUN = {
     ),
 }
 _OTHERS = {
-    r"(get_mempolicy|set_mempolicy|mbind|numa_\w+)\b.*(not permitted|errno: 1\b)": (
+    r"(get_mempolicy|set_mempolicy|mbind|numa_\w+)\b.{0,200}(not permitted|errno: 1\b)": (
         "The engine refused a NUMA call. Allow it with `--cap-add SYS_NICE` (and a seccomp profile that permits "
         "migrate_pages), or turn binding off with `-e VLLM_CPU_OMP_THREADS_BIND=nobind`."
     ),

@@ -11,20 +11,25 @@ import os
 import socket
 import ssl
 import sys
-from collections.abc import Mapping
-from contextlib import closing
+from contextlib import closing, suppress
 from typing import Any
 
+from .manifest import state_folder
+
 TIMEOUT_SECONDS = 5
-_LOOPBACK = {"": "127.0.0.1", "0.0.0.0": "127.0.0.1", "::": "::1"}
-
-
-def state_folder(environment: Mapping[str, str]) -> str:
-    return environment.get("KILN_STATE_DIR") or "/tmp/vllm-kiln"
+# A server on :: usually answers on IPv4 too, and a container often has no IPv6 address, not even ::1.
+_LOOPBACK = {"": ["127.0.0.1"], "0.0.0.0": ["127.0.0.1"], "::": ["127.0.0.1", "::1"]}
 
 
 def _status(server: dict[str, Any]) -> int:
-    host = _LOOPBACK.get(server["host"], server["host"])
+    *first, last = _LOOPBACK.get(server["host"], [server["host"]])
+    for host in first:
+        with suppress(ConnectionRefusedError):
+            return _ask(server, host)
+    return _ask(server, last)
+
+
+def _ask(server: dict[str, Any], host: str) -> int:
     with closing(http.client.HTTPConnection(host, server["port"], TIMEOUT_SECONDS)) as connection:
         if server["uds"]:
             connection.sock = socket.socket(socket.AF_UNIX)

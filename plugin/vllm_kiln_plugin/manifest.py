@@ -1,9 +1,10 @@
-"""What the build recorded about this image, under /opt/kiln."""
+"""What the build recorded about this image, under /opt/kiln, and where a running server keeps its state."""
 
 from __future__ import annotations
 
 import json
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,10 @@ class ManifestError(Exception):
 
 def home() -> Path:
     return Path(os.environ.get("KILN_HOME") or "/opt/kiln")
+
+
+def state_folder(environment: Mapping[str, str]) -> str:
+    return environment.get("KILN_STATE_DIR") or "/tmp/vllm-kiln"
 
 
 def read(path: Path, key: str) -> dict[str, Any]:

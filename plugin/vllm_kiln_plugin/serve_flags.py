@@ -42,6 +42,7 @@ SHORTEST_PREFIX = {
     "chat-template": "chat-template",
     "config": "config",
     "config-format": "config-",
+    "data-parallel-backend": "data-parallel-b",
     "data-parallel-size": "data-parallel-size",
     "data-parallel-size-local": "data-parallel-size-",
     "distributed-executor-backend": "dist",
@@ -153,6 +154,12 @@ class Command:
         replicas = self.number("data-parallel-size-local", 0, 0) or self.number("data-parallel-size", 1)
         return replicas * self.workers_per_replica
 
+    @property
+    def loads_elsewhere(self) -> bool:
+        """Whether the workers may all be on other machines."""
+        backends = (self.value("distributed-executor-backend"), self.value("data-parallel-backend"))
+        return "ray" in backends or self.value("data-parallel-size-local") == "0"
+
     def last(self, name: str) -> Option | None:
         """The option that counts."""
         return next((each for each in reversed(self.configured + self.options) if each.name == name), None)
@@ -180,6 +187,9 @@ class Command:
         """This command, plus each of `defaults` that it does not set itself."""
         kept = [left for default in split(defaults).options for left in self._left_of(default)]
         return replace(self, options=(*kept, *self.options))
+
+    def overridden(self, name: str, value: str) -> Command:
+        return replace(self, options=(*self.options, Option((f"--{name}", value))))
 
     def words(self, *, mask: str = "") -> list[str]:
         """With a `mask`, that stands in for each secret."""

@@ -2,6 +2,7 @@ import json
 import re
 import subprocess
 import time
+from contextlib import contextmanager
 
 import openai
 import pytest
@@ -70,14 +71,24 @@ def test_portable_kernels_match_their_dense_references(cpu_image):
 
 
 @pytest.fixture
-def hardened_server(cpu_image, smoke_model):
+def mounts(smoke_model):
+    return [f"--volume={file.resolve()}:/model/{file.name}:ro" for file in smoke_model.folder.iterdir()]
+
+
+@pytest.fixture
+def hardened_server(cpu_image, mounts):
     """The image with no flag but its model, under every restriction that a cluster might add."""
-    mounts = [f"--volume={file.resolve()}:/model/{file.name}:ro" for file in smoke_model.folder.iterdir()]
     restrictions = ["--user=54321:54321", "--read-only", "--tmpfs=/tmp", "--memory=6g", "--cap-drop=ALL"]
-    variables = ["--env=VLLM_NO_USAGE_STATS=1", "--env=http_proxy=http://127.0.0.1:9", "--health-interval=2s"]
-    name = docker(
-        "run", "-d", "--publish=127.0.0.1::8000", *restrictions, *variables, *mounts, cpu_image, "/model"
-    )
+    variables = ["--env=http_proxy=http://127.0.0.1:9", "--env=VLLM_PORT=tcp://127.0.0.1:9"]
+    with healthy(
+        "--publish=127.0.0.1::8000", *restrictions, *variables, *mounts, cpu_image, "/model"
+    ) as name:
+        yield name
+
+
+@contextmanager
+def healthy(*words):
+    name = docker("run", "-d", "--env=VLLM_NO_USAGE_STATS=1", "--health-interval=2s", *words)
     try:
         deadline = time.monotonic() + 600
         while inspect(name, "State.Health.Status") != "healthy":
@@ -110,3 +121,38 @@ def test_plain_docker_run_serves_the_openai_client_and_stops_cleanly(hardened_se
     assert docker("exec", hardened_server, "cat", "/proc/1/comm") == "tini"
     docker("stop", hardened_server)
     assert inspect(hardened_server, "State.ExitCode") == 0
+
+
+def test_the_vllm_command_leads_to_the_entrypoint_and_time_is_local(cpu_image):
+    script = "date +%z; vllm serve /absent 2>&1; echo $?"
+    output = docker(
+        "run", "--rm", "--network=none", "--env=TZ=Asia/Tokyo", "--entrypoint=sh", cpu_image, "-c", script
+    )
+    assert re.fullmatch(r"\+0900\nvllm-kiln: .* /absent does not exist.*\n2", output)
+
+
+OFFLINE = ("--network=none", "--env=VLLM_HOST_IP=127.0.0.1")
+
+
+@pytest.mark.large
+def test_a_helm_charts_server_is_healthy_and_fails_when_its_engine_dies(cpu_image, mounts):
+    command = ("--entrypoint=vllm", cpu_image, "serve", "/model", "--host", "::")
+    with healthy(*OFFLINE, "--memory=4g", *mounts, *command) as name:
+        assert "KV cache: 1.00 GiB" in docker_logs(name)
+        engine = "$(basename $(grep -l engine-core /tmp/vllm-kiln/processes/*) .json)"
+        docker("exec", name, "sh", "-c", f"kill -9 {engine}")
+        assert docker("wait", name) == "1"
+        assert "its engine dies" in docker_logs(name).splitlines()[-1]
+
+
+@pytest.mark.large
+def test_the_last_line_names_the_memory_limit_that_killed_the_server(cpu_image, mounts):
+    limit = ("--memory=900m", "--memory-swap=900m", "--env=VLLM_NO_USAGE_STATS=1")
+    name = docker(
+        "run", "-d", *OFFLINE, *limit, *mounts, cpu_image, "/model", "--kv-cache-memory-bytes=500000000"
+    )
+    try:
+        assert docker("wait", name) != "0"
+        assert "limit is 900 MiB" in docker_logs(name).splitlines()[-1]
+    finally:
+        docker("rm", "--force", name)

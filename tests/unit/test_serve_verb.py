@@ -89,6 +89,39 @@ def test_secrets_go_by_name(kiln, monkeypatch, form, key):
     assert all(word in outcome.out for word in ("HF_TOKEN", "VLLM_API_KEY", "--seed"))
 
 
+def test_a_flag_and_its_value_in_one_argument_are_refused_unprinted(kiln):
+    outcome = kiln("serve", "--device=cpu", "--model=a/b", "--print=docker", "--", "--api-key k3y")
+    assert (outcome.code, "Split them" in outcome.err, "k3y" in outcome.err) == (2, True, False)
+
+
+def test_a_config_file_is_mounted_and_counts_as_flags_do(printed, tmp_path):
+    config = tmp_path / "team.yml"
+    config.write_text("{tensor_parallel_size: 2, port: 9000, api-key: [k3y]}")
+    config.chmod(0o644)
+    words = printed("docker", "cuda", "--", f"--config={config}")
+    assert (values(words, "--gpus"), values(words, "-p")) == (['"device=0,1"'], ["127.0.0.1:8000:9000"])
+    assert values(words, "--mount") == [f"type=bind,source={config},target={words[-1]},readonly"]
+    assert "k3y" not in " ".join(words)
+
+
+def test_a_pod_listens_on_ipv6_if_asked(printed):
+    assert pod(printed("k8s", "cpu", "--host", "::"))["containers"][0]["args"][-2:] == ["--host", "::"]
+    assert "--host" not in printed("k8s", "cpu")
+
+
+def test_a_broken_model_is_refused_before_the_engine_is_asked(kiln, tmp_path):
+    (tmp_path / "config.json").touch(0o644)
+    (tmp_path / "model.safetensors").write_text("version https://git-lfs.github.com/spec/v1\n")
+    (tmp_path / "m.gguf").touch(0o644)
+    for model, options, code, message in (
+        (tmp_path, [], 2, "git lfs pull"),
+        (tmp_path, ["--print=docker"], 0, "git lfs pull"),
+        (tmp_path / "m.gguf", [], 2, "GGUF"),
+    ):
+        outcome = kiln("serve", "--device=cpu", "--model", model, *options)
+        assert (outcome.code, message in outcome.err) == (code, True)
+
+
 def test_a_public_port_without_a_key_is_pointed_out(kiln):
     assert (
         "Anyone who" in kiln("serve", "--device=cpu", "--model=a/b", "--print=docker", "--host=0.0.0.0").err

@@ -36,7 +36,9 @@ def run(arguments: argparse.Namespace) -> int:
     device = one_device(catalog, arguments.device)
     device = as_rehearsal(device, catalog) if arguments.rehearse else device
     spec = device.spec
-    model = model_source(arguments.model, spec.serve.user, elsewhere=bool(arguments.print))
+    model = model_source(
+        arguments.model, spec.serve, arguments.vllm_arguments, elsewhere=bool(arguments.print)
+    )
     image = arguments.image or f"{device.repository}:latest"
     request = Request(
         device, image, model, arguments.cards, arguments.host, arguments.port, arguments.vllm_arguments
@@ -60,7 +62,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _cautions(service: Service, form: str | None) -> list[str]:
-    cautions = []
+    cautions = [service.request.model.caution] if service.request.model.caution else []
     if form and service.secrets:
         names = " and ".join(service.secrets)
         place = f"Put it in the Secret {service.name}" if form == "k8s" else "Export it before you run this"
@@ -69,7 +71,11 @@ def _cautions(service: Service, form: str | None) -> list[str]:
         cautions.append('The image must hold ModelScope\'s client: add "modelscope" to python.packages.')
     if form == "k8s" and service.request.model.mounts:
         cautions.append("The model is a hostPath: every node that may run the pod needs it at that path.")
-    if form != "k8s" and service.is_public and not service.needs_key:
+    if form == "k8s" and service.config_mount:
+        cautions.append(
+            "The --config file is a hostPath: every node that may run the pod needs it at that path."
+        )
+    if form != "k8s" and service.is_public and not service.has_key:
         cautions.append(f"Anyone who reaches {service.published} can use the server. Set VLLM_API_KEY.")
     return cautions
 
@@ -108,7 +114,7 @@ def _image(
 
 def _instructions(service: Service, running: Running) -> str:
     body = json.dumps({"model": running.model, "messages": [{"role": "user", "content": "Hello"}]})
-    key = ' -H "Authorization: Bearer $VLLM_API_KEY"' if service.needs_key else ""
+    key = ' -H "Authorization: Bearer $VLLM_API_KEY"' if service.has_key else ""
     address = shlex.quote(f"{service.url}/v1/chat/completions")
     return "\n".join(
         [

@@ -70,7 +70,7 @@ def compose_file(service: Service) -> str:
 
 
 def _binds(service: Service) -> dict[str, object]:
-    return {**{path: path for path in service.wiring.mounts}, **service.request.model.mounts}
+    return {**{path: path for path in service.wiring.mounts}, **service.mounts}
 
 
 def _fields(*fields: str) -> str:

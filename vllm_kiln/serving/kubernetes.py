@@ -23,15 +23,20 @@ def manifests(service: Service) -> str:
         "template": {"metadata": {"labels": labels}, "spec": _pod(service)},
     }
     ports = [{"name": "api", "port": service.request.port, "targetPort": "api"}]
+    families = _wants_ipv6(service) and "PreferDualStack"
     return dump(
         {"apiVersion": "apps/v1", "kind": "Deployment", "metadata": metadata, "spec": deployment},
         {
             "apiVersion": "v1",
             "kind": "Service",
             "metadata": metadata,
-            "spec": {"selector": labels, "ports": ports},
+            "spec": present({"selector": labels, "ports": ports, "ipFamilyPolicy": families}),
         },
     )
+
+
+def _wants_ipv6(service: Service) -> bool:
+    return ":" in service.request.host
 
 
 def _pod(service: Service) -> dict[str, Any]:
@@ -41,11 +46,13 @@ def _pod(service: Service) -> dict[str, Any]:
         "periodSeconds": _PROBE_SECONDS,
         "timeoutSeconds": 5,
     }
+    # No engine forwards a port to a pod, so the server itself must listen on IPv6.
+    listening = ["--host", "::"] if _wants_ipv6(service) else []
     container = {
         "name": "vllm",
         "image": service.request.image,
         "imagePullPolicy": "IfNotPresent",
-        "args": list(map(literal, service.arguments)),
+        "args": list(map(literal, [*service.arguments, *listening])),
         "env": _variables(service),
         "ports": [{"name": "api", "containerPort": service.container_port}],
         "resources": _resources(service),
@@ -95,7 +102,7 @@ def _volumes(service: Service) -> dict[str, dict[str, Any]]:
     # What is optional may be on this machine and not on the node.
     paths = [path for path in service.request.device.spec.hardware.mounts if not path.startswith("?")]
     volumes: dict[str, dict[str, Any]] = {path: {"hostPath": {"path": path}} for path in paths}
-    for target, source in service.request.model.mounts.items():
+    for target, source in service.mounts.items():
         kind = "File" if source.is_file() else "Directory"
         volumes[target] = {"hostPath": {"path": str(source), "type": kind}}
     volumes |= {target: {"emptyDir": {}} for target in service.volumes}

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import os
 import stat
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
+from vllm_kiln.devices.schema import Serve
 from vllm_kiln.downloads.models import HUB_NAME, fetch_model
 from vllm_kiln.errors import UnavailableError, UsageError
+from vllm_kiln.plugin_code import model_check, serve_flags
 from vllm_kiln.progress import Progress
 from vllm_kiln.smoke.mounts import MODEL
 
@@ -21,22 +23,27 @@ class ModelSource:
     hub: Literal["", "huggingface", "modelscope"] = ""
     revision: str = ""
     mounts: Mapping[str, Path] = field(default_factory=dict)
+    caution: str = ""
 
     @property
     def argument(self) -> str:
         return self.name if self.hub else MODEL
 
 
-def model_source(text: str, user: str, *, elsewhere: bool) -> ModelSource:
-    """With `elsewhere`, the container may run on another machine, which alone has the folder."""
+def model_source(text: str, serve: Serve, arguments: Sequence[str], *, elsewhere: bool) -> ModelSource:
+    """With `elsewhere`, the container may run on another machine, which alone has the folder, or has it whole."""
     path = Path(os.path.expanduser(text))
+    command = serve_flags.split([*serve.args, *arguments])
+    fault = model_check.model_fault(os.path.expanduser(text), command, portable=serve.portable)
     if text and os.path.isdir(path):
         folder = path.resolve()
-        if not any((folder / name).exists() for name in ("config.json", "params.json")):
-            raise UsageError(f"The folder {folder} has no config.json.", "Give the folder of one model.")
-        return ModelSource(folder.name, mounts=_mounts(folder, user))
+        if fault and not (elsewhere and any((folder / name).exists() for name in model_check.CONFIGS)):
+            raise UsageError(*fault)
+        return ModelSource(folder.name, mounts=_mounts(folder, serve.user), caution=" ".join(fault or ()))
     if elsewhere and path.is_absolute() and not os.path.exists(path):
         return ModelSource(path.name, mounts={MODEL: path})
+    if fault and (os.path.lexists(path) or not text.startswith(("/", ".", "~"))):
+        raise UsageError(*fault)
     parts = HUB_NAME.fullmatch(text)
     if not parts or os.path.isfile(path):
         raise UsageError(
@@ -62,15 +69,21 @@ def _mounts(folder: Path, user: str) -> dict[str, Path]:
         e for e in sorted(folder.rglob("*")) if not any(p[0] == "." for p in e.relative_to(folder).parts)
     ]
     files = [entry for entry in entries if entry.is_file()]
-    if closed := [file for file in files if not _may(uid, file, stat.S_IROTH)]:
-        raise UnavailableError(
-            f"The image runs as user {uid}, who may not read {closed[0].resolve()}.",
-            "Make the model's files readable (`chmod a+r`); its folder can stay private.",
-        )
+    for file in files:
+        require_readable(file, user)
     is_open = all(_may(uid, e, stat.S_IROTH | stat.S_IXOTH) for e in [folder, *entries] if e.is_dir())
     if is_open and not any(file.is_symlink() for file in files):
         return {MODEL: folder}
     return {f"{MODEL}/{file.relative_to(folder)}": file.resolve() for file in files}
+
+
+def require_readable(file: Path, user: str) -> None:
+    uid = int(user.partition(":")[0])
+    if not _may(uid, file, stat.S_IROTH):
+        raise UnavailableError(
+            f"The image runs as user {uid}, who may not read {file.resolve()}.",
+            "Make the files readable (`chmod a+r`); their folder can stay private.",
+        )
 
 
 def _may(uid: int, path: Path, bits: int) -> bool:

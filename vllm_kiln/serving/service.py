@@ -3,21 +3,25 @@
 from __future__ import annotations
 
 import ipaddress
+import os
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 from vllm_kiln.devices.catalog import Catalog, Device
 from vllm_kiln.errors import UsageError
 from vllm_kiln.host.machine import Machine
 from vllm_kiln.host.wiring import Wiring, choose_cards, parallel_arguments, wire
 from vllm_kiln.plugin_code import serve_flags
-from vllm_kiln.serving.model_source import ModelSource
-from vllm_kiln.vllm_flags import flag_value, worker_count
+from vllm_kiln.redaction import redact_arguments
+from vllm_kiln.serving.model_source import ModelSource, require_readable
+from vllm_kiln.vllm_flags import as_usage_errors, flag_value, worker_count
 
 API_KEY = "VLLM_API_KEY"
 _SECRET_VARIABLES = tuple(serve_flags.SECRET_VARIABLES.values())
 _CACHE = "/home/kiln/.cache"
+_CONFIG = "/etc/vllm-config.yaml"
 _SWITCHES = ("VLLM_NO_USAGE_STATS", "DO_NOT_TRACK", "HF_HUB_OFFLINE")
 # These may hold passwords too.
 _HUB_ROUTES = (
@@ -58,6 +62,17 @@ class Service:
     volumes: Mapping[str, str]
     """Each cache's path in the container, and its volume."""
     container_port: int
+    effective: tuple[str, ...] = field(repr=False)
+    """All that vLLM is told: the device's defaults, the --config file and the flags, in rising precedence."""
+    config_mount: Mapping[str, Path]
+
+    @property
+    def mounts(self) -> dict[str, Path]:
+        return {**self.request.model.mounts, **self.config_mount}
+
+    @property
+    def has_key(self) -> bool:
+        return self.needs_key or bool(flag_value(self.effective, "--api-key"))
 
     @property
     def published(self) -> str:
@@ -69,8 +84,7 @@ class Service:
 
     @property
     def scheme(self) -> str:
-        given = [*self.request.device.spec.serve.args, *self.arguments]
-        return "https" if flag_value(given, "--ssl-certfile") else "http"
+        return "https" if flag_value(self.effective, "--ssl-certfile") else "http"
 
     @property
     def url(self) -> str:
@@ -87,10 +101,11 @@ def one_device(catalog: Catalog, selector: str) -> Device:
 
 
 def plan_service(request: Request, machine: Machine, environment: Mapping[str, str]) -> Service:
-    _refuse_misfits(request)
     spec, model = request.device.spec, request.model
     given, secrets = _without_secrets(request.vllm_arguments)
-    effective = [*spec.serve.args, *given]
+    given, configured, config_mount = _with_config(given, spec.serve.user)
+    _refuse_misfits(request, configured)
+    effective = [*spec.serve.args, *configured, *given]
     cards = choose_cards(spec.hardware, request.cards, effective, machine)
     defaults = {
         "--served-model-name": "" if model.hub else model.name,
@@ -108,7 +123,7 @@ def plan_service(request: Request, machine: Machine, environment: Mapping[str, s
     # A cache that root has filled is closed to other users, so each has its own.
     uid = spec.serve.user.partition(":")[0]
     volumes = {f"{_CACHE}/huggingface": f"kiln-models-{uid}"} if model.hub else {}
-    port = flag_value(spec.serve.args, "--port") or ""
+    port = flag_value(effective, "--port") or ""
     return Service(
         request=request,
         name=name,
@@ -120,10 +135,12 @@ def plan_service(request: Request, machine: Machine, environment: Mapping[str, s
         needs_key=bool(secrets.get(API_KEY) or environment.get(API_KEY)),
         volumes=volumes | {f"{_CACHE}/vllm": f"{name}-cache-{uid}"},
         container_port=int(port) if port.isdecimal() else 8000,
+        effective=tuple(effective),
+        config_mount=config_mount,
     )
 
 
-def _refuse_misfits(request: Request) -> None:
+def _refuse_misfits(request: Request, configured: Sequence[str]) -> None:
     if not _IMAGE_REFERENCE.fullmatch(request.image):
         raise UsageError(f"{request.image!r} is not an image reference.", "Give --image NAME[:TAG].")
     if request.cards and not request.device.spec.hardware.has_cards:
@@ -134,11 +151,35 @@ def _refuse_misfits(request: Request) -> None:
                 f"{flag} after `--` would make the server differ from what is published.",
                 "Use serve's own --host, --port and --model, before `--`.",
             )
+    if flag_value(configured, "--host") not in (None, "0.0.0.0", "::") or flag_value(configured, "--uds"):
+        raise UsageError(
+            "With the `host` or `uds` in the --config file, the published port would not reach the server.",
+            "Remove it, and use serve's own --host, before `--`.",
+        )
+
+
+def _with_config(arguments: list[str], user: str) -> tuple[list[str], list[str], dict[str, Path]]:
+    """Mount a --config file that is on this machine. Returns the new arguments, the file's own, and the mount."""
+    command = serve_flags.split(arguments)
+    option = command.last("config")
+    if not option or not option.value or not os.path.isfile(option.value):
+        return arguments, [], {}  # It may be in the image, or in the model's folder.
+    file = Path(option.value).resolve()
+    with as_usage_errors():
+        configured = [word for each in serve_flags.read_config(option.value) for word in each.words]
+    redact_arguments(configured)
+    require_readable(file, user)
+    options = [
+        serve_flags.Option(("--config", _CONFIG)) if each is option else each for each in command.options
+    ]
+    return replace(command, options=tuple(options)).words(), configured, {_CONFIG: file}
 
 
 def _without_secrets(arguments: Sequence[str]) -> tuple[list[str], dict[str, str]]:
     """Move keys from the command line, which every `ps` and log shows, into variables."""
     command = serve_flags.split(arguments)
+    with as_usage_errors():
+        command.refuse_joined()
     kept, secrets = list(command.positional), {}
     for option in command.options:
         if not (variable := serve_flags.SECRET_VARIABLES.get(option.name)):

@@ -15,6 +15,7 @@ from vllm_kiln.progress import Progress, StepLog
 from vllm_kiln.remedies import remedies_for
 from vllm_kiln.serving.service import Service
 from vllm_kiln.smoke.server import Server, ServerLostError
+from vllm_kiln.vllm_flags import flag_value
 
 _CA_BUNDLE = "/etc/kiln-ca.pem"
 
@@ -31,7 +32,9 @@ def start(
     """A server that dies, is late or is interrupted is removed."""
     title = f"Start {service.request.model.name} on {image.reference}"
     with progress.step(title, "serve"), created(client, _launch(service, image)) as container:
-        server = Server(container, Deadline(timeout), "", progress)
+        server = Server(
+            container, Deadline(timeout), flag_value(service.effective, "--api-key") or "", progress
+        )
         try:
             server.start()
         except ServerLostError as error:
@@ -47,7 +50,7 @@ def start(
 def _launch(service: Service, image: Image) -> Launch:
     request = service.request
     passed = {name: os.environ[name] for name in service.passed_names if os.environ.get(name)}
-    environment, mounts = {**service.environment, **passed, **service.secrets}, dict(request.model.mounts)
+    environment, mounts = {**service.environment, **passed, **service.secrets}, service.mounts
     if request.model.hub and os.path.isfile(bundle := os.environ.get("SSL_CERT_FILE", "")):
         mounts[_CA_BUNDLE] = Path(bundle).resolve()
         environment |= dict.fromkeys(("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE"), _CA_BUNDLE)

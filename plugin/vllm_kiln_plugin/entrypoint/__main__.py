@@ -1,4 +1,4 @@
-"""Replace this process with `vllm serve`, so that signals and the exit code need no forwarding."""
+"""Check what can be known at once, then run `vllm serve` under a supervisor."""
 
 from __future__ import annotations
 
@@ -7,9 +7,8 @@ import shutil
 import sys
 from pathlib import Path
 
-from .. import manifest
-from ..serve_flags import FlagError
-from . import StartError, home, init, launch, patches, state
+from .. import manifest, serve_flags
+from . import StartError, home, launch, patches, preflight, state, supervisor
 from .limits import read_limits
 
 USAGE = """\
@@ -21,7 +20,12 @@ MODEL is a Hugging Face name, such as HuggingFaceTB/SmolLM2-135M-Instruct, or a 
 
 
 def _vllm_command() -> list[str]:
-    script = shutil.which("vllm", path=os.path.dirname(sys.executable)) or shutil.which("vllm")
+    """vLLM's own command. The `vllm` that comes first on PATH is ours, and leads back here."""
+    beside = Path(sys.executable).parent
+    folders = [beside.with_name("libexec"), beside, *map(Path, os.get_exec_path())]
+    script = shutil.which(
+        "vllm", path=":".join(str(each) for each in folders if each != manifest.home() / "bin")
+    )
     if script is None:
         raise StartError(f"no vllm command is beside {sys.executable} or on PATH. Rebuild the image.")
     with open(script, "rb") as file:
@@ -30,24 +34,51 @@ def _vllm_command() -> list[str]:
     return [sys.executable, script] if first_line.startswith(b"#!") and b"python" in first_line else [script]
 
 
+def _as_vllm_arguments(arguments: list[str]) -> list[str]:
+    """`MODEL`, `serve MODEL` and `vllm serve MODEL` mean the same, unless a model's folder has such a name."""
+    if arguments[:2] == ["vllm", "serve"]:
+        return arguments[1:]
+    if arguments[0] in ("vllm", "serve") and not os.path.exists(f"{arguments[0]}/config.json"):
+        return arguments[1:] if arguments[0] == "vllm" else arguments
+    return ["serve", *arguments]
+
+
+def _serve(arguments: list[str]) -> None:
+    limits = read_limits(Path("/"))
+    reports = os.path.join(manifest.state_folder(os.environ), "processes")
+    supervisor.fork_server(reports, limits.memory_events, limits.memory_limit_in_words)
+    plan = launch.plan(arguments, os.environ, manifest.spec(manifest.home()), limits)
+    vllm = _vllm_command()
+    for warning in home.misplaced_cache(plan.environment):
+        _say(warning)
+    preflight.check(plan)
+    plan.notes += patches.confirm(plan.environment, manifest.home())
+    environment = {**plan.environment, **home.settle(plan.environment)}
+    environment |= state.start(plan.command, environment)
+    for note in plan.notes:
+        _say(note)
+    os.execve(vllm[0], [*vllm, "serve", *plan.command.words()], environment)
+
+
+def _say(text: object) -> None:
+    print(f"vllm-kiln: {text}", file=sys.stderr, flush=True)
+
+
 def main(arguments: list[str]) -> int:
     if not arguments:
         sys.stderr.write(USAGE)
         return 2
     try:
-        if os.getpid() == 1:
-            init.fork_under_init()
-        plan = launch.plan(arguments, os.environ, manifest.spec(manifest.home()), read_limits(Path("/")))
-        plan.notes += patches.confirm(plan.environment, manifest.home())
-        environment = {**plan.environment, **home.settle(plan.environment)}
-        environment |= state.start(plan.command, environment)
-        vllm = _vllm_command()
-        for note in plan.notes:
-            print(f"vllm-kiln: {note}", file=sys.stderr, flush=True)
-        os.execve(vllm[0], [*vllm, "serve", *plan.command.words()], environment)
-    except (StartError, FlagError, manifest.ManifestError, OSError) as error:
-        print(f"vllm-kiln: {error}", file=sys.stderr)
+        words = _as_vllm_arguments(arguments)
+        if words[:1] == ["serve"] and not serve_flags.split(words).has("help"):
+            _serve(words[1:])
+        else:
+            vllm = _vllm_command()
+            os.execve(vllm[0], [*vllm, *words], os.environ)
+    except (StartError, serve_flags.FlagError, manifest.ManifestError, OSError) as error:
+        _say(error)
         return getattr(error, "exit_code", StartError.exit_code)
+    return 0
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Gives any UID a name and a home that it can write to, on a read-only root too."""
+"""Gives any UID a name, a home that it can write to, and the caches that were mounted for it."""
 
 from __future__ import annotations
 
@@ -9,6 +9,33 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from . import StartError
+from .limits import text_of
+
+# Where vLLM's own image has its cache, and so where its documentation mounts one.
+ROOTS_CACHE = Path("/root/.cache/huggingface")
+MOUNTS = Path("/proc/self/mountinfo")
+
+
+def misplaced_cache(environment: dict[str, str]) -> list[str]:
+    """Use a cache that is mounted in root's home, if this user can. Returns the notes to print."""
+    chosen = [environment[name] for name in ("HF_HOME", "HF_HUB_CACHE") if environment.get(name)]
+    proper = Path(environment.get("HOME") or "/", ".cache/huggingface")
+    mounts = {Path(line.split()[4]) for line in text_of(MOUNTS).splitlines()}
+    if mounts.isdisjoint({*ROOTS_CACHE.parents[:2], ROOTS_CACHE, ROOTS_CACHE / "hub"}):
+        return []
+    if not mounts.isdisjoint({proper.parent, proper, proper / "hub"}) or environment.get("XDG_CACHE_HOME"):
+        return []
+    if not all(path.startswith("/root/") for path in chosen):
+        return []
+    if not os.access(ROOTS_CACHE.parent, os.X_OK):
+        return [
+            f"WARNING: the Hugging Face cache at {ROOTS_CACHE} is not used, because this image runs as user "
+            f"{os.getuid()}, who cannot enter /root. Mount it at {proper}{', and unset HF_HOME' * bool(chosen)}."
+        ]
+    if chosen or proper == ROOTS_CACHE:
+        return []
+    environment["HF_HOME"] = str(ROOTS_CACHE)
+    return [f"Using the Hugging Face cache that is mounted at {ROOTS_CACHE}."]
 
 
 def settle(environment: Mapping[str, str]) -> dict[str, str]:

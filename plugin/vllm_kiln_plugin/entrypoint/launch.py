@@ -21,25 +21,29 @@ PORTABLE_KV_CACHE_SHARE = 0.25
 class Launch:
     command: serve_flags.Command
     environment: dict[str, str]
+    spec: dict[str, Any]
     notes: list[str] = field(default_factory=list)
+
+    @property
+    def release(self) -> tuple[int, ...]:
+        return Version(self.spec["vllm"]["version"]).release
 
 
 def plan(
     words: Sequence[str], environment: Mapping[str, str], spec: dict[str, Any], limits: Limits
 ) -> Launch:
-    launch = Launch(serve_flags.parse(words).over(spec["serve"]["args"]), dict(environment))
+    launch = Launch(serve_flags.parse(words).over(spec["serve"]["args"]), dict(environment), spec)
     share = spec["serve"]["kv_cache_share"]
     if environment.get(portable.SWITCH) == "1":
         _make_portable(launch)
         share = share or PORTABLE_KV_CACHE_SHARE
     # Only a server that computes on the CPU has a share.
-    if share and not launch.command.has("help"):
-        release = Version(spec["vllm"]["version"]).release
-        _size_kv_cache(launch, share, limits, release)
-        _fit_threads(launch, limits, release)
+    if share:
+        _size_kv_cache(launch, share, limits)
+        _fit_threads(launch, limits)
         is_plain = launch.command.workers == 1 and "VLLM_WORKER_MULTIPROC_METHOD" not in environment
         # Not as a fallback: a card's torch may have opened its driver, which does not survive a fork.
-        if spec["serve"].get("portable") and release >= (0, 32) and is_plain:
+        if spec["serve"].get("portable") and launch.release >= (0, 32) and is_plain:
             launch.environment.setdefault(fast_start.SWITCH, "1")
     return launch
 
@@ -53,7 +57,7 @@ def _make_portable(launch: Launch) -> None:
     launch.environment["VLLM_PLUGINS"] = ",".join(dict.fromkeys(name for name in names if name not in hidden))
 
 
-def _size_kv_cache(launch: Launch, share: float, limits: Limits, release: tuple[int, ...]) -> None:
+def _size_kv_cache(launch: Launch, share: float, limits: Limits) -> None:
     command = launch.command
     chosen = command.has("kv-cache-memory-bytes") or command.has("gpu-memory-utilization")
     if chosen or launch.environment.get("VLLM_CPU_KVCACHE_SPACE") or limits.memory_bytes is None:
@@ -61,7 +65,7 @@ def _size_kv_cache(launch: Launch, share: float, limits: Limits, release: tuple[
     size = max(MIB, int(limits.memory_bytes * share / command.workers) // MIB * MIB)
     rounding = ""
     # The flag dates from 0.11, but the CPU worker of 0.18 still ignores it.
-    if release >= (0, 23):
+    if launch.release >= (0, 23):
         launch.environment.pop("VLLM_CPU_KVCACHE_SPACE", None)
         launch.command = command.over(["--kv-cache-memory-bytes", str(size)])
         setting = "--kv-cache-memory-bytes"
@@ -76,13 +80,13 @@ def _size_kv_cache(launch: Launch, share: float, limits: Limits, release: tuple[
     )
 
 
-def _fit_threads(launch: Launch, limits: Limits, release: tuple[int, ...]) -> None:
+def _fit_threads(launch: Launch, limits: Limits) -> None:
     """vLLM and torch start a thread per visible core, and a quota then stalls them all at each barrier."""
     environment = launch.environment
     if limits.cpu_quota is None or "VLLM_CPU_OMP_THREADS_BIND" in environment:
         return
     # Binding would replace the thread count with the number of cores.
-    environment["VLLM_CPU_OMP_THREADS_BIND"] = "nobind" if release >= (0, 18) else "all"
+    environment["VLLM_CPU_OMP_THREADS_BIND"] = "nobind" if launch.release >= (0, 18) else "all"
     if not environment.get("OMP_NUM_THREADS"):
         threads = max(1, int(limits.cpu_quota / launch.command.workers))
         environment["OMP_NUM_THREADS"] = str(threads)

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import fcntl
 import json
 import os
+import tempfile
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 
-from ..healthcheck import state_folder
+from ..manifest import state_folder
 from ..serve_flags import Command
 from . import StartError
 
@@ -24,7 +27,8 @@ def start(command: Command, environment: Mapping[str, str]) -> dict[str, str]:
     }
     folder = Path(state_folder(environment)).absolute()
     try:
-        (folder / "processes").mkdir(parents=True, exist_ok=True)
+        folder = _claimed(folder)
+        (folder / "processes").mkdir(exist_ok=True)
         # Only our own files go: KILN_STATE_DIR may name a folder that holds the user's too.
         for stale in (folder / "processes").glob("[0-9]*.json*"):
             stale.unlink()
@@ -37,3 +41,16 @@ def start(command: Command, environment: Mapping[str, str]) -> dict[str, str]:
             "Add --tmpfs /tmp to docker run, or set KILN_STATE_DIR to a writable folder."
         ) from error
     return {"KILN_STATE_DIR": str(folder), "KILN_SERVER_PID": str(os.getpid())}
+
+
+def _claimed(folder: Path) -> Path:
+    """A second server, started by hand in the same container, leaves the first one's state alone."""
+    folder.mkdir(parents=True, exist_ok=True)
+    held = os.open(folder, os.O_RDONLY)
+    os.set_inheritable(held, True)
+    with suppress(OSError):  # Some file systems have no locks.
+        try:
+            fcntl.flock(held, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return Path(tempfile.mkdtemp(dir=folder))
+    return folder

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 
 from vllm_kiln_plugin import portable
@@ -122,11 +124,12 @@ def test_threads_follow_the_quota_unless_chosen():
     ("files", "expected"),
     [
         ({"memory.max": "max", "cpu.max": "max 100000"}, Limits(4096, None)),
-        ({"a/memory.max": "100", "a/b/cpu.max": "50000 100000"}, Limits(100, 0.5)),
-        ({"memory.max": "9999", "cpu.max": "999999 1"}, Limits(4096, None)),
+        ({"memory.events": "oom_kill 0", "a/b/memory.events": "oom_kill 0"}, Limits(4096, None)),
+        ({"a/memory.max": "100", "a/b/cpu.max": "50000 100000"}, Limits(100, 0.5, 100)),
+        ({"memory.max": "9999", "cpu.max": "999999 1"}, Limits(4096, None, 9999)),
         (
             {"memory/memory.limit_in_bytes": "7", "cpu/cpu.cfs_quota_us": "1", "cpu/cpu.cfs_period_us": "4"},
-            Limits(7, 0.25),
+            Limits(7, 0.25, 7),
         ),
         ({"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "4"}, Limits(4096, None)),
     ],
@@ -136,7 +139,9 @@ def test_limits_come_from_either_cgroup_version(tmp_path, files, expected):
     for name, text in (tree | {"proc/meminfo": "MemAvailable:  4 kB", "proc/self/cgroup": "0::/a/b"}).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    assert read_limits(tmp_path) == expected
+    found = read_limits(tmp_path)
+    assert replace(found, memory_events="") == expected
+    assert found.memory_events.endswith("a/b/memory.events") == ("a/b/memory.events" in files)
 
 
 @pytest.mark.parametrize(

@@ -53,6 +53,11 @@ def test_a_healthy_server_is_reached_past_any_proxy(problem, tmp_path, monkeypat
         assert problem(server) is None
 
 
+def test_a_server_on_every_ipv6_address_is_reached_over_ipv4(problem):
+    with serving(200) as server:
+        assert problem(server | {"host": "::"}) is None
+
+
 def test_an_unhealthy_or_stopped_server_fails(problem, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with serving(503, uds="server.sock") as server:

@@ -10,13 +10,13 @@ import pytest
 
 import vllm_kiln_plugin
 
-ENVIRONMENT = {**os.environ, "PYTHONPATH": str(Path(vllm_kiln_plugin.__file__).parents[1])}
-# The real entrypoint, told that it is process 1 and given orphans as that would be (PR_SET_CHILD_SUBREAPER).
-AS_PROCESS_1 = """
-import ctypes, os, signal, sys, time
+# The real entrypoint, with a few lines of Python in the server's place.
+SUPERVISED = """
+import os, signal, sys, time
 from vllm_kiln_plugin.entrypoint import __main__ as entrypoint
-assert ctypes.CDLL(None).prctl(36, 1, 0, 0, 0) == 0
-init, os.getpid = os.getpid(), lambda: 1
+from vllm_kiln_plugin.entrypoint.limits import Limits
+init, state = os.getpid(), os.environ["KILN_STATE_DIR"]
+entrypoint.read_limits = lambda root: Limits(None, None, 900 * 2**20, f"{state}/memory.events")
 def serve(folder):
     assert os.getppid() == init and not signal.pthread_sigmask(signal.SIG_BLOCK, [])
     signal.alarm(30)
@@ -43,12 +43,22 @@ print("ready", flush=True)
 while (number := signal.sigwait(awaited)) != signal.SIGTERM: print(number.name, flush=True)
 sys.exit(0)
 """
+SERVES = "os.makedirs(f'{state}/processes/1.json'); "
+OUT_OF_MEMORY = "open(f'{state}/memory.events', 'w').write('oom 3\\noom_kill 2\\n'); "
+LATE_ORPHAN = "os.fork() or (time.sleep(0.2), print('leaked', file=sys.stderr)); "
+
+
+@pytest.fixture(autouse=True)
+def environment(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(Path(vllm_kiln_plugin.__file__).parents[1]))
+    monkeypatch.setenv("KILN_STATE_DIR", str(tmp_path))
+    (tmp_path / "memory.events").write_text("oom 1\noom_kill 1\n")
 
 
 @contextmanager
 def started(server, prelude="", **options):
-    command = [sys.executable, "-c", prelude + AS_PROCESS_1, server]
-    with subprocess.Popen(command, env=ENVIRONMENT, stdout=subprocess.PIPE, text=True, **options) as init:
+    command = [sys.executable, "-c", prelude + SUPERVISED, server]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, **options) as init:
         try:
             yield init
         finally:
@@ -63,10 +73,36 @@ def test_orphans_are_reaped_and_the_exit_code_is_the_servers(server, code):
         assert init.wait(60) == code
 
 
+@pytest.mark.parametrize(
+    ("server", "code", "last_line"),
+    [
+        ("sys.exit(0)", 0, ""),
+        (SERVES + "sys.exit(0)", 1, "its engine dies"),
+        (SERVES + "signal.raise_signal(signal.SIGKILL)", 137, "SIGKILL"),
+        (OUT_OF_MEMORY + LATE_ORPHAN + "sys.exit(1)", 1, "limit is 900 MiB"),
+        (OUT_OF_MEMORY + SERVES + "sys.exit(0)", 1, "limit is 900 MiB"),
+    ],
+)
+def test_the_last_line_says_how_the_server_ended(server, code, last_line):
+    with started(server, stderr=subprocess.PIPE) as init:
+        lines = init.stderr.read().splitlines()
+        assert init.wait(60) == code
+    assert last_line in lines[-1] if last_line else not lines
+
+
+def test_a_killed_supervisor_takes_the_server_with_it():
+    with started("print('ready', flush=True); time.sleep(20); print('alive')") as init:
+        assert init.stdout.readline() == "ready\n"
+        init.kill()
+        assert init.stdout.read() == ""
+
+
 def test_each_signal_reaches_the_server_once():
     keyboard, terminal = pty.openpty()
     take_terminal = "import fcntl, termios; fcntl.ioctl(0, termios.TIOCSCTTY, 0)"
-    with started(ECHOES_SIGNALS, take_terminal, stdin=terminal, start_new_session=True) as init:
+    with started(
+        SERVES + "\n" + ECHOES_SIGNALS, take_terminal, stdin=terminal, start_new_session=True
+    ) as init:
         assert init.stdout.readline() == "ready\n"
         for number in (signal.SIGHUP, signal.SIGUSR1, signal.SIGINT):
             init.send_signal(number)
