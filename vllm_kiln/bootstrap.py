@@ -10,7 +10,7 @@ import sys
 from pathlib import Path
 
 from vllm_kiln import paths
-from vllm_kiln.errors import INTERRUPTED, KilnError, UnavailableError, last_lines
+from vllm_kiln.errors import INTERRUPTED, KilnError, UnavailableError, UsageError, last_lines
 from vllm_kiln.files import file_sha256
 from vllm_kiln.redaction import redact
 
@@ -70,6 +70,8 @@ def _install(folder: Path, requirements: Path) -> None:
 
 def _run(command: list[str], remedy: str, environment: dict[str, str] | None = None) -> None:
     result = subprocess.run(command, capture_output=True, text=True, env=environment, check=False)
+    if result.returncode == os.EX_CONFIG:
+        raise UsageError(result.stderr.strip())
     if result.returncode:
         output = last_lines(result.stdout + result.stderr, 8)
         raise UnavailableError(f"The tool's own environment could not be set up:\n{output}", remedy)
@@ -80,9 +82,10 @@ def run() -> None:
     from vllm_kiln.site.settings import activate_site
 
     try:
-        site = activate_site()
-    except KilnError as error:
-        sys.exit(str(error))
+        site = activate_site(with_conda=False)
+    except UsageError as error:
+        print(error, file=sys.stderr)
+        sys.exit(os.EX_CONFIG)
     options = {
         "PIP_INDEX_URL": site.python_index,
         "PIP_EXTRA_INDEX_URL": " ".join(site.extra_python_indexes),

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
+from typing import TypeVar
 
 INTERRUPTED = 130
+_MOST_PROBLEMS = 20
+Problem = TypeVar("Problem")
 
 
 class KilnError(Exception):
@@ -56,6 +59,15 @@ def suggestion(typed: str, known: Iterable[str]) -> str:
     """Return " Did you mean ...?" for the nearest known name, or nothing."""
     nearest = difflib.get_close_matches(typed.lower(), list(known), n=1)
     return f" Did you mean {nearest[0]!r}?" if nearest else ""
+
+
+def first_problems(
+    file: object, problems: Sequence[Problem], worded: Callable[[Problem], str] = str
+) -> list[str]:
+    """A line for each of a file's first problems, and a count of the others."""
+    lines = [f"{file}: {worded(problem)}" for problem in problems[:_MOST_PROBLEMS]]
+    more = len(problems) - len(lines)
+    return [*lines, f"{file}: and {more} more."] if more else lines
 
 
 def last_lines(output: str, count: int = 20) -> str:

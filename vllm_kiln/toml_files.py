@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-import codecs
 import re
 import sys
 from pathlib import Path
 from typing import Any
 
 from vllm_kiln.errors import UsageError
+from vllm_kiln.redaction import SECRET_NAME
+from vllm_kiln.user_files import read_text
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -18,8 +19,8 @@ else:
     except ImportError:  # The bootstrap reads kiln.toml before anything is installed.
         from pip._vendor import tomli as tomllib
 
-LARGEST_FILE = 1_000_000
-_UNQUOTED_VALUE = re.compile(r"""^\s*([\w.-]+)\s*=\s*([^\s"'\[{#][^"#]*?)\s*(#.*)?$""")
+__all__ = ["UnquotedNumber", "read_text", "read_toml"]
+_UNQUOTED_VALUE = re.compile(r"""\s*([\w.-]+)\s*=\s*([^\s"'\[{#][^"#]*)(#|$)""")
 
 
 class UnquotedNumber(float):
@@ -34,27 +35,10 @@ def read_toml(path: Path) -> dict[str, Any]:
         return dict(tomllib.loads(text, parse_float=_unquoted_number))
     except tomllib.TOMLDecodeError as error:
         raise UsageError(f"{path}: not valid TOML: {error}", _syntax_remedy(text, str(error))) from None
+    except ValueError:
+        raise UsageError(f"{path}: not valid TOML: a number has too many digits.") from None
     except RecursionError:
         raise UsageError(f"{path}: its lists or tables are nested too deeply.") from None
-
-
-def read_text(path: Path) -> str:
-    try:
-        with path.open("rb") as stream:
-            content = stream.read(LARGEST_FILE + 1)
-    except OSError as error:
-        raise UsageError(f"{path}: cannot be read: {error.strerror}.") from None
-    if len(content) > LARGEST_FILE:
-        raise UsageError(
-            f"{path}: larger than 1 MB.", "It should be a few lines of TOML. Is it the right file?"
-        )
-    is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = content.decode("utf-16" if is_utf16 else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = content.count(b"\n", 0, error.start) + 1
-        raise UsageError(f"{path}: line {line} is not UTF-8 text.", "Save the file as UTF-8.") from None
-    return re.sub(r"\r\n?", "\n", text)
 
 
 def _unquoted_number(text: str) -> UnquotedNumber:
@@ -76,5 +60,6 @@ def _syntax_remedy(text: str, message: str) -> str:
     if "overwrite" in message or "twice" in message:
         return "A key or table may appear only once. Merge the two."
     if unquoted := _UNQUOTED_VALUE.match(line):
-        return f'Quote the value: {unquoted[1]} = "{unquoted[2]}"'
+        may_be_secret = "@" in line or SECRET_NAME.search(unquoted[1].rpartition(".")[2])
+        return f'Quote the value: {unquoted[1]} = "{"..." if may_be_secret else unquoted[2].rstrip()[:200]}"'
     return "Correct that line."

@@ -80,6 +80,22 @@ def test_every_problem_is_reported_with_file_and_key(images):
         ('env.HF_TOKEN = "hf_abcdefgh"', "docker run -e HF_TOKEN"),
         ('env.INDEX = "https://me:hf_abcdefgh@mirror.example"', "password"),
         ('serve.args = ["--api-key", "hf_abcdefgh"]', "stored in the image"),
+        ('serve.args = ["--api-k", "hf_abcdefgh"]', "stored in the image"),
+        ('env.PROXY = "me:hf_abcdefgh@proxy:3128"', "password"),
+        ('env.DB = "me:x/hf_abcdefgh@db.example/main"', "password"),
+        ('env.OPTIONS = "-v --proxy=me:hf_abcdefgh@proxy"', "password"),
+        ('env.HF_TOKEN = "<hf_abcdefgh>"', "docker run -e HF_TOKEN"),
+        ('env.EOS_TOKEN = "hf_abcdefghABCDEFGHabcdefgh"', "docker run -e EOS_TOKEN"),
+        ('env.DB_PASSWORD = "<hf_abcdefgh>"', "docker run -e DB_PASSWORD"),
+        ("env.HF_TOKEN = hf_abcdefgh", "Quote the value"),
+        ('vllm.source.url = "https://me:hf_abcdefgh/x@mirror.example/v.tar.gz"', "~/.netrc"),
+        ('vllm.source.git = "https://me:hf_abcdefgh#x@git/vllm.git"', "~/.netrc"),
+        ('vllm.source.url = "https://mirror.example:port/v.tar.gz"', "not a valid address"),
+        ('vllm.patches = ["~nobody/x.patch"]', "neither a file"),
+        ('template = "~no-such-user/x.j2"', "does not exist"),
+        (f'template = "{"x" * 300}"', "name too long"),
+        ("x = y" + " " * 100_000 + '"', "Correct that line"),
+        ("x = " + "1" * 5000, "TOML"),
         ('python.packages = "orjson"', "must be a list"),
         ('python.packages = ["nvidia-cublas-cu13"]', "kept out of this image"),
         ('python.remove_packages = ["numbo"]', "Did you mean 'numba'?"),
@@ -92,6 +108,83 @@ def test_bad_line_is_explained(images, line, expected):
     message = problems(images, f'extends = "cpu"\n{line}\n')
     assert expected in message
     assert "hf_abcdefgh" not in message
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("EOS_TOKEN", "</s>"),
+        ("MODEL_PAD_TOKEN", "[PAD]"),
+        ("STOP_TOKEN", "END"),
+        ("IMAGE_TOKEN", "<|reserved_special_token_0|>"),
+        ("USE_AUTH_TOKEN", "false"),
+        ("IMAGE", "registry.example:5000/vllm:1@sha256:ab"),
+        ("MODEL", "hub:org/name@main"),
+        ("REMOTE", "git@git.example:org/name.git"),
+        ("REMOTE", "ssh://git@git.example/name.git"),
+        ("OWNER", "Contact: team@corp.example, mailto:team@corp.example"),
+        ("FEED", "https://feeds.example:8443/feed@Local/simple"),
+    ],
+)
+def test_what_only_looks_like_a_secret_is_taken(images, name, value):
+    images.add("mine", f'extends = "cpu"\nenv.{name} = "{value}"\nserve.args = ["--eos-token", "</s>"]')
+    assert images.load("mine").spec.env[name] == value
+
+
+def test_only_the_first_problems_are_listed(images):
+    lines = problems(images, "".join(f"key{n} = 1\n" for n in range(10_000))).splitlines()
+    assert (len(lines), lines[-1].rpartition(": ")[2]) == (21, "and 9980 more.")
+
+
+def test_a_symlink_loop_is_named(images, kiln):
+    loop = images.add("mine", "") / "loop.patch"
+    loop.symlink_to(loop.name)
+    for line in ('vllm.patches = ["loop.patch"]', 'steps = [{ script = "loop.patch/x" }]'):
+        assert "Too many levels of symbolic links" in problems(images, f'extends = "cpu"\n{line}')
+    for path in (loop, "~no-such-user/x"):
+        assert kiln("list", "--images", path).code == 2
+        assert kiln("--device", "cpu", "--dry-run", "--vllm-source", path).code == 2
+        assert kiln("patches", "export", "--device", "cpu", "--vllm-source", path).code == 2
+
+
+def test_a_password_in_vllm_source_is_not_shown(kiln):
+    outcome = kiln(
+        "--device", "cpu", "--dry-run", "--vllm-source", "git+https://me:Zq7/xW@git.example/vllm@main"
+    )
+    assert (outcome.code, "~/.netrc" in outcome.err, "Zq7" in outcome.err) == (2, True, False)
+
+
+@pytest.mark.parametrize(
+    "pair", [("a/fix.patch", "b/fix.patch"), ("fix.diff", "fix.patch"), ("a/x.py", "x.py")]
+)
+def test_two_patches_may_not_share_a_name(images, pair):
+    images.add("mine", "", dict.fromkeys(pair, ""))
+    message = problems(images, f'extends = "cpu"\nvllm.patches = {list(pair)}')
+    assert all(str(images.path / "mine" / name) in message for name in pair)
+
+
+@pytest.mark.parametrize(
+    "file",
+    [
+        "cpu/Device.toml",
+        "cpu/device.toml.txt",
+        "cpu/devices.toml",
+        "cpu/device.yaml",
+        "cpu/cpu.toml",
+        "cpu.toml",
+    ],
+)
+def test_a_misnamed_file_is_not_passed_over(images, kiln, file):
+    for name in ("cpu", "ours"):
+        path = images.path / file.replace("cpu", name)
+        path.parent.mkdir(exist_ok=True)
+        path.write_text(ORDINARY)
+        outcome = kiln("--images", images, "--device", name, "--dry-run")
+        assert (outcome.code, f"{path} is not read" in outcome.err) == (2, True)
+    assert "is not read" in problems(images, 'extends = "cpu"')
+    assert images.load("cuda").built_in
+    images.add("cpu", ORDINARY)
+    assert not images.load("cpu").built_in
 
 
 def test_unknown_parent_and_cycle_are_named(images):

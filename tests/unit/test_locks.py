@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from support.mirror import PASSWORD, Mirror, vllm_release, wheel
+from support.mirror import PASSWORD, Mirror, vllm_release, vllm_tree, wheel
 from vllm_kiln.downloads.package_sources import PackageSources
 from vllm_kiln.downloads.store import stored_path
 from vllm_kiln.errors import BuildError
@@ -140,6 +140,32 @@ def test_wrong_build_fails_naming_who_asked(lock, images, mirror, needs, named):
     assert "greedy" in message
     assert named in message
     assert os.listdir(folder) == ["device.toml"]
+
+
+def test_a_misspelt_extra_is_warned_of_whenever_the_lock_is_used(lock, images, mirror):
+    mirror.publish(wheel("extra", "1.0", ['web; extra == "socks"', 'web; extra == "fast_io"']))
+    child(images, "extra[sokcs,Fast.IO]")
+    warning = "extra 1.0 has no extra 'sokcs', so it adds nothing. Did you mean 'socks'? "
+    warning += "Its extras are: fast-io, socks."
+    for said in (lock("child"), lock("child")):
+        assert (warning in said, said.count("warning")) == (True, 1)
+    progress, notes = Progress(), []
+    progress.note = notes.append
+    current_lock(images.load("child"), parse_platform("amd64"), activate_site(), progress, locked=True)
+    assert notes == [f"warning: {warning}"]
+
+
+def test_the_files_that_a_trees_requirements_include_are_inputs_of_the_lock(lock, images, mirror):
+    for release in (wheel("extra", "1.0"), wheel("web", "2.0")):
+        mirror.publish(release)
+    included = {"requirements/more.txt": "extra", "requirements/pins.txt": "web<2"}
+    tree = vllm_tree(["web", "-r more.txt", "-c pins.txt"]) | included
+    files = {f"tree/{name}": text for name, text in tree.items()}
+    folder = images.add("child", 'extends = "parent"\nvllm.source = { path = "tree" }', files)
+    lock("child")
+    assert locked(images, "child") == {"web": "1.0", "extra": "1.0"}
+    (folder / "tree/requirements/more.txt").write_text("extra<2")
+    assert "changed: vllm requirements" in lock("child", "--check", expect=2)
 
 
 def test_best_fitting_wheel_is_chosen(lock, images, mirror):

@@ -8,6 +8,7 @@ from vllm_kiln.cli.planning import selected_plans
 from vllm_kiln.cli.terminal import Terminal
 from vllm_kiln.errors import KilnError
 from vllm_kiln.locking.device_locks import lock_state, refresh_lock, stale_lock_error
+from vllm_kiln.locking.extras import warn_of_unknown_extras
 from vllm_kiln.rendering.plan import Plan
 from vllm_kiln.site.settings import Site, activate_site
 
@@ -37,4 +38,6 @@ def _lock(plan: Plan, arguments: argparse.Namespace, site: Site, terminal: Termi
     if upgrade or moves_base or not state.is_fresh:
         state = lock_state(device, plan.platform, base_to_lock_against(plan, site, terminal))
         refresh_lock(device, state, site, terminal, upgrade)
+    elif state.lock and not arguments.check:
+        warn_of_unknown_extras(state.lock, site, terminal)
     return f"{lock_state(device, plan.platform).path} is up to date"

@@ -23,6 +23,7 @@ from vllm_kiln.patching.releases import Releases
 from vllm_kiln.platforms import parse_platform
 from vllm_kiln.rendering.layer_files import patch_files
 from vllm_kiln.site.settings import activate_site
+from vllm_kiln.user_files import user_path
 
 _MOST_LISTED = 10
 
@@ -135,8 +136,8 @@ def _export(arguments: argparse.Namespace, device: Device) -> int:
     if device.built_in and not arguments.out:
         raise UsageError(f"{device.name} is built in, so nothing is written beside it.", "Give --out DIR.")
     folder: Path = arguments.out or device.file.parent / "patches"
-    if folder.exists() and not folder.is_dir():
-        raise UsageError(f"{folder} is a file.", "Give --out a folder.")
+    if os.path.lexists(folder) and not folder.is_dir():
+        raise UsageError(f"{folder} is not a folder.", "Give --out a folder.")
     terminal = Terminal()
     release = Releases(activate_site(), terminal).published("vllm", device.spec.vllm.version)
     export = prepare_export(tree, release, folder)
@@ -159,8 +160,8 @@ def _tracked_tree(arguments: argparse.Namespace, device: Device) -> Path:
             f"{device.name} is not built from a tracked tree.",
             'Give --vllm-source PATH, or set source = { path = "..." } under [vllm].',
         )
-    tree = Path(arguments.vllm_source or (source.path if source else "")).expanduser().resolve()
-    if not (tree / "vllm" / "__init__.py").is_file():
+    tree = user_path(arguments.vllm_source or (source.path if source else ""))
+    if not os.path.isfile(tree / "vllm" / "__init__.py"):
         raise UsageError(f"{tree} is not a vLLM tree.", "Give the folder that holds setup.py and vllm/.")
     return tree
 
@@ -169,7 +170,7 @@ def _exported(export: Export, device: Device, version: str) -> str:
     if not export.changed:
         kept = f" {export.file} keeps only its header: take it out of any device." if export.content else ""
         return f"The tree's vllm/ is that of vLLM {version}, so there is no diff.{kept}"
-    entry = Path(os.path.relpath(export.file.resolve(), device.file.parent)).as_posix()
+    entry = Path(os.path.relpath(user_path(export.file), device.file.parent)).as_posix()
     return "\n".join(
         [
             f"{export.file} is up to date" if export.is_current else f"Wrote {export.file}",

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import difflib
 import fnmatch
+import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,12 +15,14 @@ from vllm_kiln.devices.consistency import inconsistencies
 from vllm_kiln.devices.merging import merge
 from vllm_kiln.devices.reading import read_spec
 from vllm_kiln.devices.schema import Hardware, Spec
-from vllm_kiln.errors import UsageError, suggestion
+from vllm_kiln.errors import UsageError, first_problems, suggestion
+from vllm_kiln.user_files import user_path
 
 FILE_NAME = "device.toml"
 DEEPEST_CHAIN = 16
 _CPU_FLAGS = {"avx2": "avx2", "avx512": "avx512f", "amx": "avx512_bf16"}
 _IMAGE_NAME = re.compile(r"[a-z0-9]+([._-][a-z0-9]+)*")
+_SETTINGS_FILE = re.compile(r"([^.]+)(\.(to?ml?|tmol|ya?ml|json|ini|cfg|conf|txt))*")
 
 
 @dataclass(frozen=True)
@@ -63,7 +67,8 @@ class Catalog:
         self.user_folders = tuple(user_folders)
         self._files: dict[str, list[Path]] = {}
         self._read: dict[Path, tuple[Spec, list[str]]] = {}
-        for folder in dict.fromkeys((paths.BUILT_IN_DEVICES, *(folder.resolve() for folder in user_folders))):
+        self._misnamed: dict[str, Path] = {}
+        for folder in dict.fromkeys((paths.BUILT_IN_DEVICES, *map(user_path, user_folders))):
             for file in _device_files(folder):
                 same_name = self._files.setdefault(_loose(file.parent.name), [])
                 if same_name and same_name[0].parent.parent == folder:
@@ -72,6 +77,15 @@ class Catalog:
                         "Case and punctuation do not tell devices apart. Rename one folder.",
                     )
                 same_name.insert(0, file)
+            self._misnamed.update(_misnamed_files(folder))
+
+    def _refuse_misnamed(self, name: str) -> None:
+        """Otherwise a built-in device of that name would be built in its place."""
+        if file := self._misnamed.get(_loose(name)):
+            raise UsageError(
+                f"{file} is not read, because of its name.",
+                f"A device's file is {name.lower()}/{FILE_NAME}, written in TOML. Rename it, or move it away.",
+            )
 
     def names(self) -> list[str]:
         return sorted(files[0].parent.name.lower() for files in self._files.values())
@@ -85,6 +99,7 @@ class Catalog:
                 n for n in self.names() if fnmatch.fnmatchcase(n, pattern) or _loose(n) == _loose(pattern)
             ]
             if not matches:
+                self._refuse_misnamed(selector)
                 raise UsageError(
                     f"There is no device {selector!r}.{suggestion(selector, self.names())}",
                     f"The devices are: {', '.join(self.names())}. Add a folder of your own with --images.",
@@ -103,6 +118,7 @@ class Catalog:
         return devices
 
     def load(self, name: str) -> Device:
+        self._refuse_misnamed(name)
         chain, problems = self._chain(self._files[_loose(name)][0])
         name = chain[0].parent.name.lower()
         if not _IMAGE_NAME.fullmatch(name) or len(name) > 64:
@@ -113,8 +129,8 @@ class Catalog:
         for file in [] if problems else reversed(chain):
             found: list[str] = []
             spec = merge(spec, self._read[file][0], found)
-            problems += [f"{file}: {problem}" for problem in found]
-        problems = problems or [f"{chain[0]}: {problem}" for problem in inconsistencies(spec)]
+            problems += first_problems(file, found)
+        problems = problems or first_problems(chain[0], list(inconsistencies(spec)))
         if problems:
             raise UsageError("\n".join(problems))
         own_patches = (entry for entry in self._read[chain[0]][0].vllm.patches if Path(entry).is_absolute())
@@ -132,6 +148,7 @@ class Catalog:
             problems += found
             if not spec.extends:
                 return chain, problems
+            self._refuse_misnamed(spec.extends)
             candidates = self._files.get(_loose(spec.extends), [])
             if file in candidates[:-1]:
                 candidates = candidates[candidates.index(file) + 1 :]
@@ -158,11 +175,25 @@ def _with_kernels_needs(spec: Spec) -> Hardware:
 
 
 def _device_files(folder: Path) -> list[Path]:
-    if not folder.is_dir():
+    if not os.path.isdir(folder):
         raise UsageError(
             f"--images {folder}: there is no such folder.", f"Give the one that holds NAME/{FILE_NAME}."
         )
-    files = sorted(folder.glob(f"*/{FILE_NAME}"))
-    if not files and (folder / FILE_NAME).is_file():
+    files = sorted(filter(os.path.lexists, (child / FILE_NAME for child in folder.iterdir())))
+    if not files and os.path.lexists(folder / FILE_NAME):
         return [folder / FILE_NAME]
     return files
+
+
+def _misnamed_files(folder: Path) -> Iterator[tuple[str, Path]]:
+    """What was meant as a device's file, by that device's name: cpu/Device.toml, cpu/device.yaml, cpu.toml."""
+    for file in (*folder.glob("*"), *folder.glob("*/*")):
+        found = _SETTINGS_FILE.fullmatch(file.name.lower().strip())
+        stem, owner = _loose(found[1] if found else file.name.removesuffix(".toml")), file.parent
+        is_toml = file.suffix.lower() == ".toml"
+        is_near = found and difflib.get_close_matches(stem, ["device"], cutoff=0.8)
+        if is_near or (is_toml and stem == _loose(owner.name)):
+            if not os.path.lexists(owner / FILE_NAME) and not os.path.isdir(file):
+                yield _loose(owner.name), file
+        elif is_toml and owner == folder and not os.path.lexists(folder / file.stem / FILE_NAME):
+            yield stem, file

@@ -11,7 +11,9 @@ from pydantic import ValidationError
 
 from vllm_kiln.devices.catalog import Device
 from vllm_kiln.devices.schema import VllmTree
+from vllm_kiln.devices.values import PASSWORD_REFUSED
 from vllm_kiln.errors import UsageError
+from vllm_kiln.site.addresses import holds_password
 
 
 def with_keys(device: Device, table: str, **keys: Any) -> Device:
@@ -21,6 +23,8 @@ def with_keys(device: Device, table: str, **keys: Any) -> Device:
 
 def with_vllm_source(device: Device, source: str) -> Device:
     """Take a path, an address, or `git+ADDRESS[@REF]` as pip writes it."""
+    if "://" in source and holds_password(source):
+        raise UsageError(f"--vllm-source: {PASSWORD_REFUSED}")
     if source.startswith("git+") or ("://" in source and source.endswith(".git")):
         address = source.removeprefix("git+")
         with_ref = re.fullmatch(r"(\w+://[^/]*/[^@]*)@(.+)", address)

@@ -10,7 +10,7 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from vllm_kiln.devices.schema import Spec
-from vllm_kiln.errors import suggestion
+from vllm_kiln.errors import first_problems, suggestion
 from vllm_kiln.toml_files import UnquotedNumber, read_toml
 
 _EXPECTED = {
@@ -31,7 +31,7 @@ def read_spec(path: Path) -> tuple[Spec, list[str]]:
     except ValidationError as error:
         parent = document.get("extends")
         partial = Spec.model_construct(extends=parent if isinstance(parent, str) else "")
-        return partial, [f"{path}: {_key(problem['loc'])}: {_wording(problem)}" for problem in error.errors()]
+        return partial, first_problems(path, error.errors(), lambda p: f"{_key(p['loc'])}: {_wording(p)}")
 
 
 def _key(location: tuple[int | str, ...]) -> str:

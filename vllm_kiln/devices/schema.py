@@ -69,7 +69,7 @@ class VllmTree(Table):
     """vLLM from somewhere other than the index: a folder, archive or wheel, a download, or a git ref."""
 
     path: ExistingPath = ""
-    url: Annotated[Line, matching(r"https?://\S+", "an http(s) address")] = ""
+    url: Annotated[Line, matching(r"https?://\S+", "an http(s) address"), AfterValidator(values.address)] = ""
     git: Annotated[Line, matching(r"[\w/.~]\S*", "a git address")] = ""
     ref: Annotated[str, matching(r"\w[\w./+-]*", "a branch, tag or commit")] = ""
 
@@ -96,7 +96,9 @@ class Vllm(Table):
     local_version: Annotated[str, matching(r"[a-z0-9.]*", "a local version label such as cpu")] = ""
     build_packages: Annotated[list[PackageRequirement], Adds(values.package_name)] = []
     build_env: Variables = {}
-    patches: Annotated[list[PatchEntry], Adds(values.patch_id, "remove_patches")] = []
+    patches: Annotated[
+        list[PatchEntry], AfterValidator(values.with_distinct_names), Adds(values.patch_id, "remove_patches")
+    ] = []
     remove_patches: list[Line] = []
 
     @property

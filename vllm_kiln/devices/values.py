@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from pathlib import Path
 from typing import Annotated, Any
@@ -14,10 +15,21 @@ from pydantic import AfterValidator, BeforeValidator, ValidationInfo
 
 from vllm_kiln import paths
 from vllm_kiln.errors import suggestion
-from vllm_kiln.redaction import CREDENTIALS_IN_ADDRESS, SECRET_NAME
+from vllm_kiln.redaction import SECRET_NAME, is_secret_flag
+from vllm_kiln.site.addresses import holds_password, is_misread
+from vllm_kiln.user_files import user_path
 
 PATCH_SUFFIXES = (".patch", ".diff", ".py")
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0a-\x1f\x7f\x85\u2028\u2029]")
+PASSWORD_REFUSED = (
+    "holds an address with a password. Write the address without it. Put a download's login in ~/.netrc, "
+    "and pass the server's at run time. In a mirror's address in kiln.toml, percent-encode it: / is %2F."
+)
+# A model's special tokens are not credentials, although their variables also end in TOKEN.
+_SPECIAL_TOKEN_NAME = re.compile(r"(^|[_-])(BOS|EOS|EOT|PAD|UNK|SEP|CLS|MASK|START|STOP|END)[_-]TOKEN$", re.I)
+_SPECIAL_TOKEN_VALUE = re.compile(r"<.*>|\[.*\]|\W+")
+_CREDENTIAL_NAME = re.compile(r"(^|[_-])(HF|HUB|API|AUTH|ACCESS|BEARER|SECRET)[_-]", re.I)
+_RANDOM_WORD = re.compile(r"[^\W_]{20}|[^\W_]{4}\d[^\W\d_][^\W_]{4}")
 
 
 def built_in_patches() -> dict[str, list[Path]]:
@@ -61,8 +73,14 @@ def _one_line(value: str) -> str:
         raise ValueError(
             "holds a line break or control character, which a Dockerfile cannot carry. Remove it."
         )
-    if CREDENTIALS_IN_ADDRESS.search(value) and not value.startswith("ssh://"):
-        raise ValueError("holds an address with a password. Keep credentials in kiln.toml or ~/.netrc.")
+    if holds_password(value):
+        raise ValueError(PASSWORD_REFUSED)
+    return value
+
+
+def address(value: str) -> str:
+    if is_misread(value):
+        raise ValueError("is not a valid address. Write it as https://HOST[:PORT]/PATH.")
     return value
 
 
@@ -81,13 +99,22 @@ def _specifier(value: str) -> str:
 
 
 def _beside_file(value: str, info: ValidationInfo) -> Path:
-    folder: Path = info.context["folder"] if info.context else Path.cwd()
-    return (folder / Path(value.replace("\\", "/")).expanduser()).resolve()
+    return user_path(value.replace("\\", "/"), info.context["folder"] if info.context else Path())
+
+
+def _exists(path: Path) -> bool:
+    try:
+        path.stat()
+    except (FileNotFoundError, NotADirectoryError):
+        return False
+    except OSError as error:
+        raise ValueError(f"{path} cannot be read: {error.strerror}.") from None
+    return True
 
 
 def _existing_path(value: str, info: ValidationInfo) -> str:
     path = _beside_file(value, info)
-    if not path.exists():
+    if not _exists(path):
         raise ValueError(f"{path} does not exist. Paths are relative to the device file.")
     return str(path)
 
@@ -115,7 +142,7 @@ def _requirement(value: str, info: ValidationInfo) -> str:
 def _patch(value: str, info: ValidationInfo) -> str:
     """A file beside the device file becomes its path; a built-in patch becomes its id."""
     path = _beside_file(value, info)
-    if path.is_file():
+    if _exists(path) and path.is_file():
         return str(path)
     if "/" not in value and patch_id(value) in built_in_patches():
         return patch_id(value)
@@ -128,13 +155,33 @@ def _patch(value: str, info: ValidationInfo) -> str:
     )
 
 
+def with_distinct_names(entries: list[str]) -> list[str]:
+    """An image knows each patch by its id, which is its file's name."""
+    seen: dict[tuple[str, bool], str] = {}
+    for entry in entries:
+        file = Path(entry) if os.path.isabs(entry) else built_in_patches()[entry][0]
+        earlier = seen.setdefault((patch_id(entry), file.suffix == ".py"), entry)
+        if earlier != entry:
+            raise ValueError(f"{earlier} and {entry} share the name {patch_id(entry)!r}. Rename one of them.")
+    return entries
+
+
 def _whole_number_as_text(value: Any) -> Any:
     return str(value) if type(value) is int else value
 
 
+def _is_harmless(name: str, value: str) -> bool:
+    """Whether the value is no secret, although its name is like a secret's."""
+    if value.isdigit() or value.lower() in ("", "true", "false", "yes", "no", "on", "off"):
+        return True
+    if not name.upper().endswith("TOKEN") or _CREDENTIAL_NAME.search(name) or _RANDOM_WORD.search(value):
+        return False
+    return bool(_SPECIAL_TOKEN_NAME.search(name) or _SPECIAL_TOKEN_VALUE.fullmatch(value))
+
+
 def _without_secrets(variables: dict[str, str]) -> dict[str, str]:
     for name, value in variables.items():
-        if SECRET_NAME.search(name) and value and not value.isdigit():
+        if SECRET_NAME.search(name) and not _is_harmless(name, value):
             raise ValueError(
                 f"{name} would be stored in the image. Pass it at run time: docker run -e {name}."
             )
@@ -142,9 +189,10 @@ def _without_secrets(variables: dict[str, str]) -> dict[str, str]:
 
 
 def _arguments_without_secrets(arguments: list[str]) -> list[str]:
-    for argument in arguments:
-        flag = argument.partition("=")[0]
-        if flag.startswith("--") and SECRET_NAME.search(flag):
+    for argument, following in zip(arguments, [*arguments[1:], ""], strict=False):
+        flag, _, value = argument.partition("=")
+        is_special_token = _SPECIAL_TOKEN_NAME.search(flag) and _is_harmless(flag, value or following)
+        if flag.startswith("--") and is_secret_flag(flag) and not is_special_token:
             raise ValueError(f"the value of {flag} would be stored in the image. Pass it at run time.")
     if arguments and not arguments[0].startswith("-"):
         raise ValueError('must start with a flag, as in ["--max-model-len", "4096"].')
@@ -164,7 +212,7 @@ PackagePattern = Annotated[
     matching(r"[\w.*-]+", "a package name or pattern"),
     AfterValidator(lambda name: canonicalize_name(name)),
 ]
-CondaSpec = Annotated[str, matching(r"[\w.-]+[\w .*=<>!~,|+-]*", 'a conda package such as "python 3.12.*"')]
+CondaSpec = Annotated[str, matching(r"[\w.-][\w .*=<>!~,|+-]*", 'a conda package such as "python 3.12.*"')]
 PatchEntry = Annotated[Line, AfterValidator(_patch)]
 ImageReference = Annotated[str, matching(r"[a-zA-Z0-9][\w./:@-]*", "an image reference")]
 VariableName = Annotated[str, matching(r"[A-Za-z_][A-Za-z0-9_]*", "a variable name (letters, digits and _)")]

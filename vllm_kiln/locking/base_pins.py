@@ -13,6 +13,7 @@ from vllm_kiln.files import write_atomically
 from vllm_kiln.locking.device_locks import lock_paths
 from vllm_kiln.locking.lock_file import Frozen
 from vllm_kiln.platforms import Platform
+from vllm_kiln.user_files import read_text
 
 _Digest = Annotated[str, Field(pattern=r"^sha256:[0-9a-f]{64}$")]
 
@@ -42,7 +43,7 @@ def read_pin(device: Device, platform: Platform, image: str) -> BasePin | None:
     """The nearest pin of that image in the `extends` chain."""
     for path in filter(Path.exists, _pin_paths(device, platform)):
         try:
-            pin = BasePin.model_validate_json(path.read_bytes().removeprefix(b"\xef\xbb\xbf"))
+            pin = BasePin.model_validate_json(read_text(path))
         except ValidationError:
             raise UsageError(
                 f"{path} is damaged, or was written by a newer vllm-kiln.",

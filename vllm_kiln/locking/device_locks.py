@@ -16,6 +16,7 @@ from vllm_kiln.devices.schema import Step, VllmTree
 from vllm_kiln.downloads.vllm_sources import fetch_tree
 from vllm_kiln.errors import UsageError, suggestion
 from vllm_kiln.files import file_sha256, value_sha256
+from vllm_kiln.locking.extras import warn_of_unknown_extras
 from vllm_kiln.locking.lock_file import (
     BaseContents,
     Lock,
@@ -25,6 +26,7 @@ from vllm_kiln.locking.lock_file import (
     read_lock,
     write_lock,
 )
+from vllm_kiln.locking.requirements_files import Requirements
 from vllm_kiln.locking.vllm_requirements import vllm_requirements
 from vllm_kiln.platforms import Platform, parse_platform
 from vllm_kiln.progress import Progress
@@ -75,13 +77,15 @@ def lock_inputs(device: Device, platform: Platform) -> LockInputs:
     builds_vllm = source == "sdist" or (tree is not None and tree.suffix != ".whl")
     steps = [_step_input(number, step) for number, step in enumerate(spec.steps, 1) if not step.script]
     may_build = builds_vllm or any(not step.wheel for step in steps)
+    needs = vllm_requirements(tree, str(tree)) if tree else Requirements()
     return LockInputs(
         platform=str(platform),
         conda=[] if spec.base.image else sorted(spec.base.conda),
         vllm_version=spec.vllm.version,
         vllm_source=source if isinstance(source, str) else "tree",
         vllm_pin=device.source_pin,
-        vllm_requirements=vllm_requirements(tree, str(tree)) if tree else [],
+        vllm_requirements=needs.wanted,
+        vllm_constraints=needs.constraints,
         build_packages=sorted(spec.vllm.build_packages) if may_build else [],
         packages=sorted(entry for entry in spec.python.packages if not entry.endswith(".whl")),
         local_wheels=sorted(map(_local_wheel, _wheels(spec.python.packages)), key=lambda wheel: wheel.name),
@@ -155,6 +159,7 @@ def current_lock(
     if state.inputs.adds_nothing and vendor_base:
         return Lock(inputs=state.inputs, base=vendor_base)
     if state.lock and state.is_fresh:
+        warn_of_unknown_extras(state.lock, site, progress)
         return state.lock
     if locked:
         raise stale_lock_error(device, state)
@@ -193,6 +198,7 @@ def refresh_lock(
         path = lock_paths(device, parse_platform(state.inputs.platform))[0]
         write_lock(path, lock)
         progress.note(f"Wrote {path}: {_changes(before, _locked_versions(lock))}")
+    warn_of_unknown_extras(lock, site, progress)
     return lock
 
 

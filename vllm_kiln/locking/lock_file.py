@@ -15,6 +15,7 @@ from vllm_kiln.devices.consistency import matches_any
 from vllm_kiln.devices.values import package_name
 from vllm_kiln.errors import UsageError
 from vllm_kiln.files import value_sha256, write_atomically
+from vllm_kiln.user_files import read_text
 
 
 class Frozen(BaseModel):
@@ -56,6 +57,7 @@ class LockInputs(Frozen):
     vllm_pin: str = ""
     vllm_requirements: list[str] = []
     """Those of a tree or file. Its other contents are no concern of the lock, so editing it stales nothing."""
+    vllm_constraints: list[str] = []
     build_packages: list[str] = []
     packages: list[str] = []
     local_wheels: list[LockedFile] = []
@@ -123,7 +125,7 @@ class Lock(Frozen):
 
 def read_lock(path: Path) -> Lock:
     try:
-        return Lock.model_validate_json(path.read_bytes().removeprefix(b"\xef\xbb\xbf"))
+        return Lock.model_validate_json(read_text(path))
     except ValidationError as error:
         first = error.errors()[0]
         if any(problem["loc"] == ("format",) for problem in error.errors()):

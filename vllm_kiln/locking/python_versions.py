@@ -28,7 +28,7 @@ from vllm_kiln.processes import run_captured
 from vllm_kiln.site.settings import Site
 
 _UV_GLIBC_MINORS = (17, 28, *range(31, 41))
-_NOT_LISTED = re.compile(r"([\w.-]+)\s+was\s+not\s+found\s+in\s+the\s+(?:package|provided)")
+_NOT_LISTED = re.compile(r"(?<![\w.-])([\w.-]+)\s+was\s+not\s+found\s+in\s+the\s+(?:package|provided)")
 _NETWORK_FAULT = re.compile(
     r"Failed to fetch|error sending request|Request failed|40[13] (Unauth|Forbid)|credentials"
 )
@@ -141,7 +141,7 @@ def _prepare(question: Question, waivers: Collection[Waiver], folder: Path) -> l
     ]
     for file, lines in {
         "asked": asked,
-        "fixed": fixed,
+        "fixed": [*fixed, *inputs.vllm_constraints],
         "excluded": inputs.exclude,
         "answer": preferred,
     }.items():

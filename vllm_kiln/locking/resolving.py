@@ -42,7 +42,7 @@ class Resolver:
         needs = {"python-packages": self.inputs.packages}
         if vllm:
             self.sources.fetch([vllm], self.progress)
-            needs["vllm"] = vllm_requirements(store.stored_path(vllm.sha256), vllm.file)
+            needs["vllm"] = vllm_requirements(store.stored_path(vllm.sha256), vllm.file).wanted
         elif self.inputs.vllm_source == "tree":
             needs["vllm"] = self.inputs.vllm_requirements
         self.progress.activity("resolving Python packages")

@@ -3,49 +3,58 @@
 from __future__ import annotations
 
 import email
+import os
 import re
 import tarfile
 import zipfile
+from collections.abc import Callable
+from email.message import Message
+from functools import cache, partial
 from pathlib import Path
 
 from vllm_kiln.errors import UsageError
+from vllm_kiln.locking.requirements_files import Requirements, read_requirements
+from vllm_kiln.user_files import LARGEST_FILE, decode_text, read_text
 
 # What vLLM needs on any device; the second is its name before 0.8.
 _COMMON_REQUIREMENTS = ("requirements/common.txt", "requirements-common.txt")
 _REMEDY = "Give a wheel, a .tar.gz source release or the top folder of a tree of vLLM."
 
 
-def vllm_requirements(source: Path, name: str) -> list[str]:
+def vllm_requirements(source: Path, name: str) -> Requirements:
     try:
         if name.endswith(".whl"):
-            return _wheel_requirements(source)
-        text = _from_folder(source) if source.is_dir() else _from_archive(source)
+            return Requirements(list(wheel_metadata(source).get_all("Requires-Dist", [])))
+        if source.is_dir():
+            return _common(partial(_from_folder, source), name)
+        with tarfile.open(source) as release:
+            return _common(cache(partial(text_in_archive, release, name)), name)
     except (tarfile.TarError, zipfile.BadZipFile, EOFError, StopIteration) as error:
         raise UsageError(
             f"{name} cannot be read: {str(error).splitlines()[:1] or 'no metadata'}", _REMEDY
         ) from None
-    if text is None:
-        raise UsageError(f"{name} holds no {_COMMON_REQUIREMENTS[0]}.", _REMEDY)
-    lines = (re.sub(r"(^|\s)#.*", "", line).strip() for line in text.splitlines())
-    return [line for line in lines if line and not line.startswith("-")]
 
 
-def _wheel_requirements(path: Path) -> list[str]:
+def _common(text_of: Callable[[str], str | None], name: str) -> Requirements:
+    for file in _COMMON_REQUIREMENTS:
+        if text_of(file) is not None:
+            return read_requirements(file, text_of, name)
+    raise UsageError(f"{name} holds no {_COMMON_REQUIREMENTS[0]}.", _REMEDY)
+
+
+def wheel_metadata(path: Path) -> Message:
     with zipfile.ZipFile(path) as wheel:
         metadata = next(name for name in wheel.namelist() if re.fullmatch(r"[^/]+\.dist-info/METADATA", name))
-        return list(email.message_from_bytes(wheel.read(metadata)).get_all("Requires-Dist", []))
+        return email.message_from_bytes(wheel.read(metadata))
 
 
-def _from_folder(folder: Path) -> str | None:
-    files = (folder / name for name in _COMMON_REQUIREMENTS)
-    return next((file.read_text(encoding="utf-8") for file in files if file.is_file()), None)
+def _from_folder(folder: Path, path: str) -> str | None:
+    return read_text(folder / path) if os.path.lexists(folder / path) else None
 
 
-def _from_archive(path: Path) -> str | None:
-    with tarfile.open(path) as release:
-        for member in release:
-            if member.name.partition("/")[2] in _COMMON_REQUIREMENTS and (
-                stream := release.extractfile(member)
-            ):
-                return stream.read().decode()
+def text_in_archive(release: tarfile.TarFile, name: str, path: str) -> str | None:
+    """`path` starts beneath the archive's one top folder."""
+    for member in release:
+        if member.name.partition("/")[2] == path and (stream := release.extractfile(member)):
+            return decode_text(stream.read(LARGEST_FILE + 1), f"{name}/{path}")
     return None

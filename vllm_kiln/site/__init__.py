@@ -1,1 +1,1 @@
-"""Mirrors, proxies and CA bundles. Standard library only, because the bootstrap needs them too."""
+"""Mirrors, proxies and CA bundles. The bootstrap needs them too, so only `conda_settings` may use a library."""

@@ -1,4 +1,4 @@
-"""Read the settings that users already keep for conda, pip and uv, as fields of `Site`."""
+"""Read the settings that users already keep for pip and uv, as fields of `Site`."""
 
 from __future__ import annotations
 
@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from vllm_kiln.errors import UsageError
-from vllm_kiln.toml_files import read_text, read_toml
+from vllm_kiln.toml_files import read_toml
+from vllm_kiln.user_files import read_text, without_long_gaps
 
 # Option name in pip's and uv's settings -> field of Site.
 _TEXT_OPTIONS = {"index-url": "python_index", "default-index": "python_index", "proxy": "proxy"}
@@ -24,30 +25,27 @@ _LIST_OPTIONS = {
     "allow-insecure-host": "insecure_hosts",
 }
 _INDEX_NAME = re.compile(r"^[\w.-]+=")
+Source = tuple[str, dict[str, Any]]
+"""Where some settings are written, and their values."""
+
+
+def home(environment: Mapping[str, str]) -> Path:
+    return Path(environment.get("HOME") or os.path.expanduser("~"))
 
 
 def config_home(environment: Mapping[str, str]) -> Path:
-    return Path(environment.get("XDG_CONFIG_HOME") or _home(environment) / ".config")
+    return Path(environment.get("XDG_CONFIG_HOME") or home(environment) / ".config")
 
 
-def settings(environment: Mapping[str, str], folder: Path) -> Iterator[dict[str, Any]]:
-    """Yield the settings of each source, the weakest first."""
-    yield _conda(environment)
+def settings(environment: Mapping[str, str], folder: Path) -> Iterator[Source]:
+    """The weakest source comes first."""
     for path in _pip_files(environment):
-        yield _fields(_pip_options(path))
+        yield str(path), _fields(_pip_options(path))
     for path in _uv_files(environment, folder):
-        yield _fields(_uv_options(path))
+        yield str(path), _fields(_uv_options(path))
     for prefix in ("PIP_", "UV_"):
-        named = {
-            name: value
-            for name, value in sorted(environment.items(), reverse=True)
-            if name.startswith(prefix)
-        }
-        yield _fields({name.removeprefix(prefix).lower().replace("_", "-"): named[name] for name in named})
-
-
-def _home(environment: Mapping[str, str]) -> Path:
-    return Path(environment.get("HOME") or Path.home())
+        for name in sorted((name for name in environment if name.startswith(prefix)), reverse=True):
+            yield name, _fields({name.removeprefix(prefix).lower().replace("_", "-"): environment[name]})
 
 
 def _fields(options: Mapping[str, Any]) -> dict[str, Any]:
@@ -78,7 +76,7 @@ def _pip_files(environment: Mapping[str, str]) -> list[Path]:
     named = environment.get("PIP_CONFIG_FILE")
     if named == os.devnull:
         return []
-    candidates = [Path("/etc/xdg/pip/pip.conf"), Path("/etc/pip.conf"), _home(environment) / ".pip/pip.conf"]
+    candidates = [Path("/etc/xdg/pip/pip.conf"), Path("/etc/pip.conf"), home(environment) / ".pip/pip.conf"]
     candidates += [config_home(environment) / "pip/pip.conf", Path(sys.prefix, "pip.conf")]
     return [path for path in (*candidates, *([Path(named)] if named else [])) if os.path.isfile(path)]
 
@@ -86,9 +84,14 @@ def _pip_files(environment: Mapping[str, str]) -> list[Path]:
 def _pip_options(path: Path) -> dict[str, str]:
     parser = configparser.RawConfigParser(strict=False)
     try:
-        parser.read_string(read_text(path), source=str(path))
+        parser.read_string(without_long_gaps(read_text(path)))
     except configparser.Error as error:
-        raise UsageError(f"pip's settings cannot be read: {error}", f"Correct {path}.") from None
+        # The library's own message quotes the line, which may hold a password.
+        line = getattr(error, "lineno", None) or getattr(error, "errors", [(1, "")])[0][0]
+        raise UsageError(
+            f"{path}: pip's settings cannot be read at line {line}.",
+            "Write each as `name = value`, beneath a line such as [global].",
+        ) from None
     sections = (section for section in ("global", "install") if parser.has_section(section))
     return {key.replace("_", "-"): value for section in sections for key, value in parser.items(section)}
 
@@ -104,23 +107,27 @@ def _uv_files(environment: Mapping[str, str], folder: Path) -> list[Path]:
 
 def _uv_options(path: Path) -> dict[str, Any]:
     document = read_toml(path)
+    if not isinstance(document.get("pip", {}), dict):
+        raise UsageError(f"{path}: pip: must be a table.")
     options = {**document, **document.get("pip", {})}
-    for index in options.pop("index", []):
+    indexes = options.pop("index", [])
+    if not isinstance(indexes, list) or not all(_is_index(index) for index in indexes):
+        raise UsageError(
+            f"{path}: index: each needs a url.", 'Write [[index]], and beneath it url = "https://...".'
+        )
+    for option, value in options.items():
+        items = value if option in _LIST_OPTIONS and isinstance(value, list) else [value]
+        if option in (*_TEXT_OPTIONS, *_LIST_OPTIONS, "cert") and not all(isinstance(i, str) for i in items):
+            expected = "a list of quoted addresses" if option in _LIST_OPTIONS else "quoted text"
+            raise UsageError(f"{path}: {option}: must be {expected}.")
+    for index in indexes:
         if index.get("default"):
             options["index-url"] = index["url"]
         elif not index.get("explicit"):
-            options.setdefault("extra-index-url", []).append(index["url"])
+            extra = options.get("extra-index-url", [])
+            options["extra-index-url"] = [*(extra.split() if isinstance(extra, str) else extra), index["url"]]
     return options
 
 
-def _conda(environment: Mapping[str, str]) -> dict[str, str]:
-    """Mirrors publish one of two lines for `.condarc`; both give a root that holds `conda-forge`."""
-    root = environment.get("CONDA_CHANNEL_ALIAS", "")
-    path = Path(environment.get("CONDARC") or _home(environment) / ".condarc")
-    if not root and os.path.isfile(path):
-        text = read_text(path)
-        for key in (r"[ \t]+conda-forge", "channel_alias"):
-            if found := re.search(rf"""^{key}:[ \t]*["']?(https?://[^\s"']+)""", text, re.MULTILINE):
-                root = found[1]
-                break
-    return {"conda_channel": f"{root.rstrip('/')}/conda-forge"} if root else {}
+def _is_index(entry: object) -> bool:
+    return isinstance(entry, dict) and isinstance(entry.get("url"), str) and bool(entry["url"])

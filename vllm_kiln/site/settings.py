@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 import ssl
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -14,11 +14,27 @@ from vllm_kiln import redaction
 from vllm_kiln.errors import UsageError
 from vllm_kiln.files import value_sha256, write_atomically
 from vllm_kiln.paths import cache_folder
-from vllm_kiln.site import kiln_toml, other_tools
+from vllm_kiln.site import addresses, kiln_toml, other_tools
 
 _CA_VARIABLES = ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "PIP_CERT", "GIT_SSL_CAINFO")
 _CERTIFICATE = re.compile(r"-----BEGIN [A-Z ]*CERTIFICATE-----[^-]+-----END [A-Z ]*CERTIFICATE-----")
 _PROXY_VARIABLES = ("http_proxy", "https_proxy", "HTTP_PROXY", "HTTPS_PROXY")
+# Field of Site -> what it is called in a message.
+_ADDRESSES = {
+    "python_index": "the Python index",
+    "extra_python_indexes": "an extra Python index",
+    "find_links": "a find-links page",
+    "conda_channel": "the conda mirror",
+    "apt_mirror": "the apt mirror",
+    "dnf_mirror": "the dnf mirror",
+    "huggingface": "the Hugging Face mirror",
+    "proxy": "the proxy",
+}
+# Libraries read these by themselves, unless the field replaces them.
+_ADDRESS_VARIABLES = {
+    **dict.fromkeys((*_PROXY_VARIABLES, "all_proxy", "ALL_PROXY"), "proxy"),
+    "HF_ENDPOINT": "huggingface",
+}
 
 
 @dataclass(frozen=True)
@@ -66,30 +82,52 @@ class Site:
         return reference
 
 
-def load_site(environment: Mapping[str, str], folder: Path) -> Site:
+def _sources(environment: Mapping[str, str], folder: Path, with_conda: bool) -> Iterator[other_tools.Source]:
+    if with_conda:
+        from vllm_kiln.site import conda_settings
+
+        yield from conda_settings.settings(environment)
+    yield from other_tools.settings(environment, folder)
+    yield from kiln_toml.settings(environment, folder)
+
+
+def load_site(environment: Mapping[str, str], folder: Path, *, with_conda: bool = True) -> Site:
+    """conda's settings need the YAML library, which the bootstrap has yet to install."""
     values: dict[str, Any] = {}
+    origins: dict[str, str] = {}
     bundles = [environment[name] for name in _CA_VARIABLES if os.path.isfile(environment.get(name, ""))]
-    for found in (*other_tools.settings(environment, folder), kiln_toml.settings(environment, folder)):
+    for origin, found in _sources(environment, folder, with_conda):
         bundles += found.pop("ca_bundles", ())
         values.update(found)
+        origins.update(dict.fromkeys(found, origin))
     pull = environment.get("KILN_PULL", "").lower() or "missing"
     if pull not in ("missing", "never"):
         raise UsageError(f"KILN_PULL is {pull!r}.", "Set it to `never`, or to `missing` (the default).")
-    site = Site(**values, ca_bundles=tuple(dict.fromkeys(bundles)), may_pull=pull != "never")
-    addresses = (site.python_index, *site.extra_python_indexes, *site.find_links, site.conda_channel)
-    addresses += (site.apt_mirror, site.dnf_mirror, site.huggingface, site.proxy)
-    for address in (*addresses, *(environment.get(name, "") for name in _PROXY_VARIABLES)):
-        try:
-            redaction.remember_password_in(address)
-        except ValueError as error:
-            raise UsageError(f"{redaction.redact(address)} is not a valid address: {error}.") from None
-    return site
+    for name, subject in _ADDRESSES.items():
+        value = values.get(name, ())
+        for address in [value] if isinstance(value, str) else value:
+            _check_address(address, origins[name], subject)
+    for variable, name in _ADDRESS_VARIABLES.items():
+        if not values.get(name):
+            _check_address(environment.get(variable, ""), variable, _ADDRESSES[name])
+    if any(map(addresses.holds_password, values.get("registries", {}).values())):
+        raise UsageError(
+            f"{origins['registries']}: registries: a rewrite holds a password.", "Use `docker login`."
+        )
+    return Site(**values, ca_bundles=tuple(dict.fromkeys(bundles)), may_pull=pull != "never")
 
 
-def activate_site() -> Site:
+def _check_address(address: str, origin: str, subject: str) -> None:
+    """The message never shows the address: where it cannot be parsed, its password cannot be found for certain."""
+    if addresses.is_misread(address):
+        raise UsageError(f"{origin}: the address of {subject} is not valid.", addresses.HOW_TO_WRITE)
+    redaction.remember_password_in(address)
+
+
+def activate_site(*, with_conda: bool = True) -> Site:
     """Load the settings, and put the CA bundle and proxy where every HTTP client and child looks."""
     redaction.remember_environment_secrets()
-    site = load_site(os.environ, Path.cwd())
+    site = load_site(os.environ, Path.cwd(), with_conda=with_conda)
     if site.ca_bundles:
         os.environ.update(dict.fromkeys(_CA_VARIABLES, str(combined_bundle(site.ca_bundles))))
     if site.proxy:
