@@ -20,6 +20,7 @@ class FakeHub(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.files = {**SERVABLE, **NOT_NEEDED}
         self.commit = "a" * 40
+        self.tags_are_hashes = True
         self.address = f"http://127.0.0.1:{self.server_port}"
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
@@ -60,7 +61,8 @@ class _Handler(BaseHTTPRequestHandler):
         self.send_response(status)
         self.send_header("Content-Length", str(len(data)))
         as_git = hashlib.sha1(b"blob %d\0%s" % (len(data), data))
-        self.send_header("ETag", (hashlib.sha256(data) if data == WEIGHTS else as_git).hexdigest())
+        etag = (hashlib.sha256(data) if data == WEIGHTS else as_git).hexdigest()
+        self.send_header("ETag", etag if self.server.tags_are_hashes else etag[:9])
         self.send_header("X-Repo-Commit", self.server.commit)
         if error_code:
             self.send_header("X-Error-Code", error_code)

@@ -98,6 +98,18 @@ def test_a_damaged_file_is_fetched_again_and_never_served(prefix, hub, name, dam
         fetch(pinned)
 
 
+@pytest.mark.parametrize("tags_are_hashes", [True, False])
+def test_only_a_damaged_copy_is_fetched_again_whatever_a_mirror_tags_files_with(hub, tags_are_hashes):
+    hub.tags_are_hashes = tags_are_hashes
+    weights = fetch("org/model").folder / "model.safetensors"
+    written = weights.stat().st_mtime_ns
+    fetch("org/model")
+    assert weights.stat().st_mtime_ns == written
+    weights.write_bytes(WEIGHTS[:-1] + b"X")
+    fetch("org/model")
+    assert weights.read_bytes() == WEIGHTS
+
+
 @HUBS
 def test_an_unpinned_model_follows_the_hub_and_survives_its_absence(prefix, hub):
     first = fetch(f"{prefix}org/model")

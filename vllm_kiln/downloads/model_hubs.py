@@ -16,7 +16,8 @@ from vllm_kiln.errors import KilnError, UnavailableError, UsageError
 from vllm_kiln.progress import Progress
 
 _LISTING_SECONDS = 15
-_GIT_HASH_LENGTH = 40
+_SHA1_LENGTH, _SHA256_LENGTH = 40, 64
+_LARGEST_GIT_FILE = 50_000_000
 _FORMS = "A model is `org/name[@revision]`, `modelscope://org/name[@revision]` or a folder."
 
 
@@ -24,8 +25,10 @@ class HubUnreachableError(UnavailableError):
     """The hub gave no verdict on the model, so a cached copy may stand in."""
 
 
-def from_hugging_face(repository: str, revision: str, progress: Progress) -> tuple[Path, str]:
-    """Return the model's folder and its commit."""
+def from_hugging_face(
+    repository: str, revision: str, progress: Progress, damaged: Path | None
+) -> tuple[Path, str]:
+    """Return the model's folder and its commit. Some file in the folder `damaged` is known to have changed."""
     from huggingface_hub import HfApi, hf_hub_url
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
@@ -40,7 +43,11 @@ def from_hugging_face(repository: str, revision: str, progress: Progress) -> tup
                 path = Path(download())
                 # The client trusts whatever its cache holds.
                 address = hf_hub_url(repository, name, revision=info.sha, endpoint=api.endpoint)
-                if not _has_hash(path, api.get_hf_file_metadata(url=address).etag or ""):
+                offered = api.get_hf_file_metadata(url=address)
+                matches = _has_hash(path, offered.etag or "")
+                if matches is None:
+                    matches = offered.size in (None, path.stat().st_size) and path.parent != damaged
+                if not matches:
                     download(force_download=True)
     except KilnError:
         raise
@@ -49,10 +56,12 @@ def from_hugging_face(repository: str, revision: str, progress: Progress) -> tup
     return path.parent, str(info.sha)
 
 
-def _has_hash(path: Path, etag: str) -> bool:
-    """The hub knows a large file by its SHA-256, and a small one as git does."""
-    if len(etag) != _GIT_HASH_LENGTH:
+def _has_hash(path: Path, etag: str) -> bool | None:
+    """The hub knows a large file by its SHA-256, and a small one as git does. A mirror's tag may say nothing."""
+    if len(etag) == _SHA256_LENGTH:
         return model_files.remembered_sha256(path) == etag
+    if len(etag) != _SHA1_LENGTH or path.stat().st_size > _LARGEST_GIT_FILE:
+        return None
     content = path.read_bytes()
     return hashlib.sha1(b"blob %d\0%s" % (len(content), content), usedforsecurity=False).hexdigest() == etag
 
@@ -66,7 +75,10 @@ def in_hugging_face_cache(repository: str, revision: str) -> tuple[Path, str] | 
 
 
 def from_modelscope(repository: str, revision: str, progress: Progress) -> tuple[Path, str]:
-    """Return the model's folder, and its digest: this hub does not say which commit a branch is at."""
+    """Return the model's folder, and its digest: this hub does not say which commit a branch is at.
+
+    Its client checks cached files against their hashes by itself.
+    """
     # Unless told not to, the client asks Alibaba Cloud's metadata service for its region, on any machine.
     os.environ.setdefault("MODELSCOPE_DOWNLOAD_INTRA_CLOUD", "false")
     try:

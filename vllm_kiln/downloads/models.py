@@ -66,9 +66,11 @@ def _from_folder(folder: Path, progress: Progress) -> Model:
 def _from_hub(
     hub: str, repository: str, revision: str, known: Model | None, damaged: Path | None, progress: Progress
 ) -> Model:
-    download = model_hubs.from_modelscope if hub == _MODELSCOPE else model_hubs.from_hugging_face
     try:
-        folder, found = download(repository, revision, progress)
+        if hub == _MODELSCOPE:
+            folder, found = model_hubs.from_modelscope(repository, revision, progress)
+        else:
+            folder, found = model_hubs.from_hugging_face(repository, revision, progress, damaged)
     except model_hubs.HubUnreachableError:
         if not known and not hub and (cached := model_hubs.in_hugging_face_cache(repository, revision)):
             is_usable = cached[0] != damaged and not model_files.problems_in(cached[0])
