@@ -75,6 +75,25 @@ def test_wrong_answers_fail(answer, reference, reason):
     assert reason in check.detail
 
 
+@pytest.mark.parametrize(
+    ("limits", "token", "problem"),
+    [
+        ({"top_k": 2}, 2, ""),
+        ({"top_k": 2}, 3, ""),  # It ties with the second, within rounding.
+        ({"top_k": 2}, 4, "token 1 is outside top_k 2"),
+        ({"top_p": 0.6}, 2, ""),
+        ({"top_p": 0.6}, 4, "token 1 is outside top_p 0.6"),
+    ],
+)
+def test_a_filtered_sample_is_judged_by_its_tokens_alone(limits, token, problem):
+    question = replace(GREEDY, max_tokens=1, sampled=True, **limits)
+    assert limits.items() <= question.request("model")["body"].items()
+    sample = reply((token,), [{1: -0.3, 2: -1.3, 3: -9999.0, 4: -9999.0}], question=question)
+    reference = score(logprobs=[{1: -0.7, 2: -1.70, 3: -1.71, 4: -3.0}])
+    check = judge_correctness([reply(), sample], [score(), reference], "bfloat16")
+    assert (check.status, problem in check.detail) == ("failed" if problem else "passed", True)
+
+
 def test_float32_gets_no_room_for_rounding():
     assert judge_correctness([reply(rows=shifted(0.003))], [score()], "float32").status == "failed"
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
-from vllm_kiln.evidence import Check, Record, failed, passed
+from vllm_kiln.evidence import Check, Record, failed, passed, skipped
 from vllm_kiln.smoke.replies import Reply
 
 # In nats. docs/smoke-test.md has the measurements behind them.
@@ -60,12 +60,15 @@ def judge_correctness(replies: Sequence[Reply], scores: Sequence[Score], dtype: 
         for reply, score in pairs
         if (problem := next(_reply_problems(reply, score, limit), ""))
     ]
-    errors = [e for reply, score in pairs for e in _errors([step.logprobs for step in reply.steps], score)]
+    whole = [(reply, score) for reply, score in pairs if not reply.question.filtered]
+    errors = [e for reply, score in whole for e in _errors([step.logprobs for step in reply.steps], score)]
+    if not errors:
+        return skipped("correctness", "there was no answer to score")
     agreement = (
         f"log-probabilities differ from float32 transformers by {fmean(errors):.4f} on average "
         f"(limit {limit.mean:.4f} in {dtype}) and {max(errors):.3f} at most (limit {limit.worst:.3f})"
     )
-    problems = [*problems[:2], *_sampling_problems([pair for pair in pairs if pair[0].question.sampled])]
+    problems = [*problems[:2], *_sampling_problems([pair for pair in whole if pair[0].question.sampled])]
     if problems or not fmean(errors) <= limit.mean:
         return failed("correctness", "; ".join([*problems, agreement]))
     tokens = sum(len(reply.steps) for reply in replies)
@@ -84,6 +87,10 @@ def _reply_problems(reply: Reply, score: Score, limit: Tolerance) -> Iterator[st
         yield f"its tokens decode to {_shorten(score.text)}"
     if len(reply.steps) < reply.question.max_tokens and not score.ended:
         yield f"it stops after {len(reply.steps)} tokens, and the last does not end a text"
+    if reply.question.filtered:
+        # Some releases report log-probabilities after the filter and some before, so only the tokens are judged.
+        yield from _filter_problems(reply, score, limit)
+        return
     for position, step in enumerate(() if reply.question.sampled else reply.steps):
         gap = score.best[position] - score.logprobs[position][step.token]
         if not gap <= limit.worst:
@@ -94,6 +101,16 @@ def _reply_problems(reply: Reply, score: Score, limit: Tolerance) -> Iterator[st
     errors = _errors([step.logprobs for step in reply.steps], score)
     if not all(error <= limit.worst for error in errors):
         yield f"a log-probability is off by {max(errors):.3f}"
+
+
+def _filter_problems(reply: Reply, score: Score, limit: Tolerance) -> Iterator[str]:
+    question = reply.question
+    for position, (step, row) in enumerate(zip(reply.steps, score.logprobs, strict=True), 1):
+        likelier = [value for value in row.values() if value > row[step.token] + 2 * limit.worst]
+        if 0 < question.top_k <= len(likelier):
+            yield f"token {position} is outside top_k {question.top_k}"
+        if sum(math.exp(value - limit.worst) for value in likelier) > question.top_p:
+            yield f"token {position} is outside top_p {question.top_p}"
 
 
 def _is_decoded_text(reply: Reply, decoded: str) -> bool:

@@ -28,6 +28,12 @@ class Question:
     streamed: bool = False
     sampled: bool = False
     seed: int | None = None
+    top_k: int = -1
+    top_p: float = 1.0
+
+    @property
+    def filtered(self) -> bool:
+        return self.top_k > 0 or self.top_p < 1
 
     def request(self, model: str) -> dict[str, Any]:
         body: dict[str, Any] = {
@@ -36,7 +42,7 @@ class Question:
             "temperature": float(self.sampled),
         }
         # A model's generation_config.json may set any of these, and the reference knows none of them.
-        body.update(top_p=1.0, top_k=-1, min_p=0.0, repetition_penalty=1.0)
+        body.update(top_p=self.top_p, top_k=self.top_k, min_p=0.0, repetition_penalty=1.0)
         if self.sampled:
             body.update(seed=self.seed, ignore_eos=True)
         if self.streamed:
@@ -61,6 +67,11 @@ QUESTIONS: dict[str, tuple[Question, ...]] = {
     "streaming": (Question("Name two planets.", 10, chat=True, streamed=True),),
     "sampling": tuple(
         Question("Yesterday I met a", 10, sampled=True, seed=seed) for seed in (1, 2, None, None)
+    ),
+    # Apart from the others: a seed anywhere in the batch keeps vLLM from its accelerated sampler.
+    "top-k-top-p": (
+        Question("Last summer we went to", 8, sampled=True, top_k=2, top_p=0.95),
+        Question("In the garden there was a", 8, sampled=True, top_k=40, top_p=0.2),
     ),
     # Unequal lengths, so that requests leave the batch at different steps.
     "concurrency": (

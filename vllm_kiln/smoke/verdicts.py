@@ -94,7 +94,7 @@ def judge_replies(name: str, replies: Sequence[Reply]) -> Check:
     tokens = sum(len(reply.steps) for reply in replies)
     if len(replies) == 1:
         return passed(name, f"{tokens} tokens: {replies[0].text!r}")
-    if not replies[0].question.sampled:
+    if replies[0].question.filtered or not replies[0].question.sampled:
         return passed(name, f"{len(replies)} requests at once, {tokens} tokens")
     # Requests with a seed and without take different paths through the sampler.
     for seeded, kind in ((True, "different seeds"), (False, "no seed")):
