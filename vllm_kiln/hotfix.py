@@ -11,12 +11,15 @@ import docker
 from pydantic import ValidationError
 
 from vllm_kiln.building import Beneath, ImageBuild
+from vllm_kiln.devices.catalog import Device
+from vllm_kiln.devices.reading import read_spec
 from vllm_kiln.engine.client import Image
 from vllm_kiln.engine.containers import Launch, created
 from vllm_kiln.errors import BuildError, UsageError
 from vllm_kiln.image_manifest import read_manifest
 from vllm_kiln.locking.device_locks import lock_state, refresh_lock, stale_lock_error
 from vllm_kiln.locking.lock_file import BaseContents, Lock, LockedFile
+from vllm_kiln.paths import BUILT_IN_DEVICES
 from vllm_kiln.progress import Progress
 from vllm_kiln.rendering.download_layout import Download, package_layout
 from vllm_kiln.rendering.layer_files import device_document
@@ -74,6 +77,11 @@ def hotfix_build(
             f"{name} is {' for '.join(theirs)}, but this build is {' for '.join(own)}.",
             "Give the release's own --device and --platform.",
         )
+    if newer := _variables_added_since(plan.device, released.document):
+        progress.note(
+            f"{name} was built before vllm-kiln set {', '.join(newer)}. Only a full build adds them."
+        )
+        document["spec"]["env"] = {key: it for key, it in document["spec"]["env"].items() if key not in newer}
     if misfits := list(_misfits(released.document, document)):
         raise BuildError(f"{plan.device.name} differs from {name} in: {', '.join(misfits)}.", _FULL_BUILD)
     lock = _lock(plan, released, site, progress, locked=locked)
@@ -88,6 +96,16 @@ def hotfix_build(
         document["spec"]["publish"]["redistributable"] = False
     layers = plan_hotfix(plan, document, adds_packages=bool(added))
     return HotfixBuild(layers, lock, client, site, progress, released=released.image, added=added)
+
+
+def _variables_added_since(device: Device, released: Mapping[str, Any]) -> list[str]:
+    """A built-in device may gain variables. That is not the user's change, and must not bar their hotfix."""
+    built_in = (
+        read_spec(file)[0].env for file in reversed(device.chain) if file.is_relative_to(BUILT_IN_DEVICES)
+    )
+    ours = {name: value for variables in built_in for name, value in variables.items()}
+    had = released["spec"].get("env", {})
+    return [name for name, value in device.spec.env.items() if name not in had and ours.get(name) == value]
 
 
 def _misfits(released: Mapping[str, Any], wanted: Mapping[str, Any]) -> Iterator[str]:

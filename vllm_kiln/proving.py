@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 import shlex
 from contextlib import suppress
@@ -14,7 +15,7 @@ from pydantic import ValidationError
 from vllm_kiln import __version__, paths
 from vllm_kiln.downloads.models import fetch_model
 from vllm_kiln.engine.client import Image
-from vllm_kiln.engine.containers import Deadline, Launch, run_to_end
+from vllm_kiln.engine.containers import Deadline, Launch, read_image_file, run_to_end
 from vllm_kiln.errors import BuildError, KilnError, SmokeError, last_lines
 from vllm_kiln.evidence import (
     Check,
@@ -28,7 +29,8 @@ from vllm_kiln.evidence import (
 )
 from vllm_kiln.files import file_sha256, value_sha256, write_atomically
 from vllm_kiln.host.machine import Machine
-from vllm_kiln.image_manifest import Manifest, read_manifest
+from vllm_kiln.image_manifest import DEVICE_FILE, Manifest, read_manifest
+from vllm_kiln.image_settings import check_settings
 from vllm_kiln.progress import Progress, StepLog
 from vllm_kiln.redaction import redact_arguments
 from vllm_kiln.remedies import remedies_for
@@ -187,6 +189,8 @@ def _audited(client: docker.DockerClient, evidence: ImageEvidence, progress: Pro
             checks = _AuditOutput.model_validate(printed_json(output)).checks
         if not failures(checks) and (output.exit_code != 0 or level_of(checks, []) == "none"):
             checks.insert(0, failed("audit", f"the audit gave no verdict: {last_words(output)}"))
+        spec = json.loads(read_image_file(client, evidence.id, DEVICE_FILE) or b"")["spec"]
+        checks.append(check_settings(spec, client.api.inspect_image(evidence.id)["Config"] or {}))
         if failures(checks):
             raise _StepFailedError
     command = shlex.join(["docker", "run", "--rm", "--entrypoint", "python", evidence.image, *_AUDIT])

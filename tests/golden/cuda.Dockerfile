@@ -81,7 +81,11 @@ FROM patches AS plugin
 COPY --from=plugin-inputs / /inputs
 RUN ["sh", "-c", "\"$@\" && rm -rf /inputs", "sh", "python", "-B", "/inputs/install_plugin.py", "10001:10001", "torch-pickler", "--inherited=torch-pickler", "--version=vllm=0.32.0"]
 
-ENV HOME=/home/kiln
+ENV HOME=/home/kiln \
+    VLLM_USE_FLASHINFER_SAMPLER="0" \
+    VLLM_ALLREDUCE_USE_FLASHINFER="0" \
+    VLLM_USE_DEEP_GEMM="0" \
+    LD_LIBRARY_PATH="/usr/local/nvidia/lib64"
 LABEL org.opencontainers.image.title="vllm-kiln cuda" \
       org.opencontainers.image.description="NVIDIA GPUs, with vLLM's official wheel" \
       org.opencontainers.image.version="0.32.0" \

@@ -18,7 +18,8 @@ def inspect(name, key):
 def test_main_job_proves_the_image_and_shows_the_answer(cpu_build):
     output, image = cpu_build
     assert image["evidence"] == "cpu"
-    assert {check["status"] for check in image["checks"]} == {"passed"}
+    others = {check["name"]: check["status"] for check in image["checks"] if check["status"] != "passed"}
+    assert others == {"runtime-patches": "skipped"}  # Its one runtime patch is for another torch.
     assert "Paris" in output
     assert re.search(rf"docker run .* {re.escape(image['image'])} ", output)
     assert image["size"] < 1.6e9

@@ -54,7 +54,7 @@ def image(client, cpu_image):
     """One image serves every fault, because some storage drivers take half a minute to add a layer."""
     variables = dict.fromkeys(("http_proxy", "HTTP_PROXY"), "http://127.0.0.1:9")
     variables["REAL_ENTRYPOINT"] = json.dumps(client.api.inspect_image(cpu_image)["Config"]["Entrypoint"])
-    entrypoint = ["python", "/fake_server.py"]
+    entrypoint = ["python", "/fake_server.py", "python", "-m", "vllm_kiln_plugin.entrypoint"]
     container = client.containers.create(cpu_image, entrypoint=entrypoint, environment=variables)
     try:
         files = {"fake_server.py": FAKE_SERVER, "broken/sitecustomize.py": BROKEN_KERNEL}

@@ -11,7 +11,8 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
-MODEL, _, FAULT, *ARGUMENTS = sys.argv[1:]
+# The image's own entrypoint comes first.
+MODEL, _, FAULT, *ARGUMENTS = sys.argv[4:]
 FORCED_TEXT = {
     "repeats-a-character": "!",
     "loops": " and so on",
@@ -53,7 +54,9 @@ class Model:
         for _ in range(body["max_tokens"]):
             output = self.network(torch.tensor([tokens]), past_key_values=cache)
             row, cache = output.logits[0, -1].log_softmax(-1), output.past_key_values
-            tokens = [int(row.exp().multinomial(1) if body["temperature"] else row.argmax())]
+            chances, best = row.exp().topk(body["top_k"] if body["top_k"] > 0 else len(row))
+            chances[chances.cumsum(0) - chances > body["top_p"]] = 0
+            tokens = [int(best[chances.multinomial(1)] if body["temperature"] else row.argmax())]
             yield tokens[0], float(row[tokens[0]])
             if tokens[0] == self.tokenizer.eos_token_id and not body.get("ignore_eos"):
                 return

@@ -47,25 +47,27 @@ def protected(image: Image) -> Verdict:
             problems.append(f"{name} has changed, missing or unreadable files: {listed(changed)}")
     count = sum(len(package["files"]) for package in recorded.values())
     unchanged = f"{count} files of {listed(list(recorded))} are unchanged"
-    return judge(problems, unchanged if recorded else "the base has no protected package", noted(unlisted))
+    nothing = "the base has no file of a protected package" if patterns else "the device protects nothing"
+    return judge(problems, unchanged if count else nothing, noted(unlisted), saw_anything=count > 0)
 
 
 def source_patches(image: Image) -> Verdict:
     if not _patches(image):
-        return Verdict("passed", "the device declares none, and none is recorded")
+        return Verdict("skipped", "the device declares none, and none is recorded")
     results = record.verify(image.home)
     recorded = {result.id for result in results}
     problems = [
         f"{name} is not recorded" for name in image.declared_patches["source"] if name not in recorded
     ]
     problems += [f"{result.id}: {result.detail}" for result in results if result.status == "failed"]
-    return judge(problems, listed([f"{result.id}: {result.status}" for result in results]) or "none")
+    states = listed([f"{result.id}: {result.status}" for result in results]) or "the device declares none"
+    return judge(problems, states, saw_anything=any(result.status != "out-of-range" for result in results))
 
 
 def runtime_patches(image: Image) -> Verdict:
     declared = image.declared_patches["runtime"]
     if not declared:
-        return Verdict("passed", "the device declares none")
+        return Verdict("skipped", "the device declares none")
     findings = {finding["id"]: finding for finding in check_installed(image.home)}
     problems = [f"{name} is not installed" for name in declared if name not in findings]
     problems += [
@@ -77,7 +79,7 @@ def runtime_patches(image: Image) -> Verdict:
         f"{name}: {found['status'] if found['in_range'] else 'out-of-range'}"
         for name, found in findings.items()
     ]
-    return judge(problems, listed(states))
+    return judge(problems, listed(states), saw_anything=any(found["in_range"] for found in findings.values()))
 
 
 def plugin(image: Image) -> Verdict:

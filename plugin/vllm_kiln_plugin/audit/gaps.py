@@ -8,6 +8,7 @@ import shutil
 from collections.abc import Iterator
 
 from .contents import files_under, package_folders
+from .first_use import without_compiler
 from .image import Image, Verdict, judge, matches, noted
 from .loader import Loader, libraries_among
 
@@ -26,7 +27,11 @@ def run_time(image: Image) -> Verdict:
     mounted: set[str] = set()
     inherited: list[str] = []
     rehearsed: list[str] = []
-    for entry in re.findall(r"[^:\s]+", image.environment.get("LD_PRELOAD", "")):
+    limits: list[str] = []
+    for use, gap in without_compiler(image):
+        (limits if use.stops else problems).append(gap)
+    preloads = re.findall(r"[^:\s]+", image.environment.get("LD_PRELOAD", ""))
+    for entry in preloads:
         if loader.find(entry):
             continue
         if matches(os.path.basename(entry), drivers):
@@ -44,10 +49,14 @@ def run_time(image: Image) -> Verdict:
     count = sum(len(libraries[name]) for name in examined)
     return judge(
         problems,
-        f"{count} shared libraries of {', '.join(examined)} were followed",
+        f"{count} shared libraries of {', '.join(examined)} were followed"
+        if count
+        else f"there is no shared library in {', '.join(examined)}",
+        noted(limits, "some servers will not start"),
         f"the host mounts the driver's {', '.join(sorted(mounted))}" if mounted else "",
         noted(rehearsed, "a rehearsal has no vendor SDK"),
         noted(inherited),
+        saw_anything=bool(count or preloads or hardware.get("compiles_at_run_time")),
     )
 
 

@@ -127,9 +127,10 @@ class Image:
         return {name: recorded_files(distribution) for name, distribution in self.installed.items()}
 
 
-def judge(problems: Sequence[str], otherwise: str, *notes: str) -> Verdict:
+def judge(problems: Sequence[str], otherwise: str, *notes: str, saw_anything: bool = True) -> Verdict:
+    """A check that had nothing to look at is skipped, and `otherwise` is then the reason."""
     detail = "; ".join(filter(None, (listed(problems, "; ") or otherwise, *notes)))
-    return Verdict("failed" if problems else "passed", detail)
+    return Verdict("failed" if problems else "passed" if saw_anything else "skipped", detail)
 
 
 def noted(findings: Sequence[str], excuse: str = "already so in the base") -> str:

@@ -39,7 +39,8 @@ def overlaps(image: Image) -> Verdict:
             f"{one} {image.versions[one]} and {other} {image.versions[other]} "
             f"both own {min(names)}{more}, with different contents"
         )
-    return judge(problems, f"{len(owners)} files were compared", noted(inherited))
+    compared = f"{len(owners)} files were compared" if owners else "no package lists its files' hashes"
+    return judge(problems, compared, noted(inherited), saw_anything=bool(owners))
 
 
 def _differ(one: Recorded, other: Recorded) -> bool:

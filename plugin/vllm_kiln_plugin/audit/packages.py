@@ -42,7 +42,8 @@ def locked(image: Image) -> Verdict:
         if len(beside) > 1:
             found = inherited if came_mixed else problems
             found.append(f"{name} is installed more than once: {listed(sorted(beside))}")
-    return judge(problems, f"{len(expected)} packages are as locked", noted(inherited))
+    as_locked = f"{len(expected)} packages are as locked" if expected else "the build recorded no package"
+    return judge(problems, as_locked, noted(inherited), saw_anything=bool(expected))
 
 
 def forbidden(image: Image) -> Verdict:
@@ -57,13 +58,19 @@ def forbidden(image: Image) -> Verdict:
                 f"{name} {version} is installed, required by {listed(sorted(askers)) or 'nothing'}"
             )
     clean = f"nothing {'added ' if inherited else ''}matches {listed(patterns)}"
-    return judge(problems, clean if patterns else "the device forbids nothing", noted(inherited))
+    return judge(
+        problems,
+        clean if patterns else "the device forbids nothing",
+        noted(inherited),
+        saw_anything=bool(patterns),
+    )
 
 
 def requirements(image: Image) -> Verdict:
     problems, declared, inherited, left_to_conda = [], [], [], []
     unmet_in_base = _unmet_in_base(image)
-    for owner, name, requirement in dict.fromkeys(_needs(image, image.installed)):
+    needs = dict.fromkeys(_needs(image, image.installed))
+    for owner, name, requirement in needs:
         found = image.versions.get(name)
         if found is not None and _allows(requirement, found):
             continue
@@ -82,12 +89,14 @@ def requirements(image: Image) -> Verdict:
             left_to_conda.append(f"{name} (for {owner})")
         else:
             problems.append(f"{owner} {unmet}")
+    met = f"{'checked' if declared or inherited else 'met'} for {len(image.installed)} packages"
     return judge(
         problems,
-        f"{'checked' if declared or inherited else 'met'} for {len(image.installed)} packages",
+        met if needs else "no package requires another",
         f"declared conflicts: {'; '.join(declared)}" if declared else "",
         f"conda leaves out {listed(left_to_conda)}" if left_to_conda else "",
         noted(inherited),
+        saw_anything=bool(needs),
     )
 
 

@@ -98,8 +98,9 @@ def audit(tmp_path, monkeypatch):
         monkeypatch.setattr(files.record, "patched_files", lambda home: {str(tmp_path / p) for p in patched})
         folders = [str(tmp_path / "site"), str(tmp_path / "on-path")]
         found = checks.run(Image(tmp_path / "kiln", folders, tmp_path, tmp_path, uid, environment, tmp_path))
+        failures.skipped = {check["name"] for check in found if check["status"] == "skipped"}
         failures.details = {check["name"]: check["detail"] for check in found}
-        return {check["name"]: check["detail"] for check in found if check["status"] != "passed"}
+        return {check["name"]: check["detail"] for check in found if check["status"] == "failed"}
 
     return failures
 
@@ -108,6 +109,43 @@ def test_a_sound_image_passes(audit):
     assert audit({}) == {}
     assert audit(package("torch", "2", "x") | {"site/torch-0.dist-info/INSTALLER": "conda\n"}) == {}
     assert audit({"site/torch.so": "patched"}, patched=["site/torch.so"]) == {}
+
+
+def test_a_check_with_nothing_to_look_at_is_skipped(audit):
+    assert audit(owning("vllm_kiln_plugin", {"vllm/_C.so": library()})) == {}
+    assert audit.skipped == {"runtime-patches"}
+    assert audit({}, patches=[("fix", "out-of-range")]) == {}
+    assert (audit.skipped, audit.details["source-patches"]) == (
+        {"source-patches", "runtime-patches"},
+        "fix: out-of-range",
+    )
+    bare = (
+        device(vllm={"patches": []}, python={"forbidden": [], "protected": []})
+        | stored("protected", packages={})
+        | package("vllm", "0.32.0+cpu")
+        | {"site/vllm/_C.so": None, "site/vllm_kiln_plugin-0.dist-info/RECORD": None}
+    )
+    assert audit(bare) == {}
+    assert set(audit.details) - audit.skipped == {"vllm", "packages", "plugin", "hygiene"}
+    assert all(audit.details.values())
+
+
+def test_a_package_that_compiles_on_first_use_needs_its_compiler(audit, tmp_path):
+    def gap(changes=None, **environment):
+        return audit(changes or {}, **environment).get("run-time", "")
+
+    assert not gap({"site/flashinfer/__init__.py": "", "site/vllm/third_party/deep_gemm/x": ""})
+    assert "FlashInfer's sampler compiles on first use" in gap(device(hardware={"gpus": True}))
+    assert not gap(VLLM_USE_FLASHINFER_SAMPLER="0")
+    assert all(name in audit.details["run-time"] for name in ("FlashInfer's attention", "DeepGEMM"))
+    assert not gap({"site/vllm/envs.py": "    VLLM_USE_FLASHINFER_SAMPLER: bool | None = None\n"})
+    assert gap(VLLM_USE_FLASHINFER_SAMPLER="1")
+    assert gap({"site/vllm/envs.py": "    VLLM_USE_FLASHINFER_SAMPLER: bool = True\n", "kit/bin/nvcc": ""})
+    (tmp_path / "kit/bin/nvcc").chmod(0o755)
+    assert not gap(CUDA_HOME=f"{tmp_path}/kit") + gap(PATH=f"{tmp_path}/kit/bin")
+    assert "first use" not in audit.details["run-time"]
+    assert gap(CUDA_HOME=f"{tmp_path}/gone", PATH=f"{tmp_path}/kit/bin")
+    assert not gap(package("flashinfer_jit_cache", "1"))
 
 
 def test_only_condas_torch_meets_a_pin_with_the_cpu_label(audit):
