@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from vllm_kiln.evidence import Check, failed, passed
+from vllm_kiln.evidence import Check, failed, passed, skipped
 from vllm_kiln.smoke.verdicts import ROLES, ProcessReport
 
 
@@ -13,8 +13,9 @@ def judge_patches(processes: Sequence[ProcessReport], declared: Sequence[str]) -
     names = dict.fromkeys([*declared, *(name for process in serving for name in process.patches)])
     if problems := [problem for name in names for problem in _problems(name, serving)]:
         return failed("patches", "; ".join(dict.fromkeys(problems)))
-    outcomes = "; ".join(_outcome(name, serving) for name in names)
-    return passed("patches", outcomes or "the image has no runtime patches")
+    if not names:
+        return skipped("patches", "the image has no runtime patches")
+    return passed("patches", "; ".join(_outcome(name, serving) for name in names))
 
 
 def applied_patches(processes: Sequence[ProcessReport]) -> list[str]:
