@@ -7,7 +7,6 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from packaging.requirements import InvalidRequirement, Requirement
-from pip_requirements_parser import OptionParsingError, TextLine, get_line_parser, preprocess
 
 from vllm_kiln.errors import UsageError
 from vllm_kiln.user_files import without_long_gaps
@@ -25,6 +24,8 @@ class Requirements:
 
 def read_requirements(name: str, text_of: Callable[[str], str | None], origin: str) -> Requirements:
     """`text_of` reads a path that is relative to `origin`, which may be a folder or an archive."""
+    from pip_requirements_parser import OptionParsingError, TextLine, get_line_parser, preprocess
+
     found, parse_line = Requirements(), get_line_parser()
     done: set[tuple[str, bool]] = set()
 

@@ -140,7 +140,7 @@ class _Reader:
         self.take()
         old_count, new_count = int(match[2] or 1), int(match[4] or 1)
         lines = self.hunk_lines(old_count, new_count)
-        while self.peek() == "\n":
+        while self.peek().isspace():
             self.take()
         is_signature = self.peek() in ("-- \n", "--\n") and self.peek(1)[:1].isalnum()
         if not lines or (

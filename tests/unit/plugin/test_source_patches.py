@@ -92,6 +92,7 @@ FORMS = {
     "two-trees": diff(names=("old/toy/m.py", "new/toy/m.py")),
     "crlf-bom": "\ufeff" + ("Target: toy\nVersions: ==1.0\n\n" + diff()).replace("\n", "\r\n"),
     "stripped": diff(context=2).replace("\n \n", "\n\n").rstrip(),
+    "spaces-at-the-end": diff() + "  \n",
     "mails": mail(diff(OLD, OLD.replace("+ 1", "+ 5"))) + mail(diff(OLD.replace("+ 1", "+ 5"), NEW)),
     "pull-request": outside("docs/x.md") + diff() + outside("tests/t.py"),
     "offset": diff("\n" * 9 + OLD, "\n" * 9 + NEW),
