@@ -45,13 +45,14 @@ SHORTEST_PREFIX = {
     "data-parallel-backend": "data-parallel-b",
     "data-parallel-size": "data-parallel-size",
     "data-parallel-size-local": "data-parallel-size-",
+    "device-memory-utilization": "device-m",
     "distributed-executor-backend": "dist",
     "gpu-memory-utilization": "gp",
     "help": "hel",
     "hf-config-path": "hf-c",
     "hf-token": "hf-t",
     "host": "ho",
-    "kv-cache-memory-bytes": "kv-cache-m",
+    "kv-cache-memory-bytes": "kv-cache-mem",
     "load-format": "loa",
     "model": "model",
     "nnodes": "nn",
@@ -68,6 +69,7 @@ SHORTEST_PREFIX = {
     "trust-remote-code": "trust-rem",
     "uds": "ud",
 }
+_SYNONYMS = {"device-memory-utilization": "gpu-memory-utilization"}
 _FLAG = re.compile(r"--?[A-Za-z][\w.+-]*(?=[\s=]|$)|--[A-Za-z][^\s=]*(?==|$)")
 # The value of one of these is free text, which may itself begin with a dash.
 _TAKE_TEXT = ("api-key", "chat-template", "served-model-name")
@@ -101,7 +103,7 @@ class Option:
         name = root[2:].replace("_", "-").removeprefix("no-")
         for full, prefix in SHORTEST_PREFIX.items():
             if name.startswith(prefix) and full.startswith(name):
-                return full
+                return _SYNONYMS.get(full, full)
         return name
 
     @property

@@ -27,6 +27,7 @@ def name_of(action):
 def test_every_abbreviation_means_to_us_what_it_means_to_vllm(parser):
     actions = parser._option_string_actions
     assert {f"--{name}" for name in serve_flags.SHORTEST_PREFIX} <= set(actions)
+    misread = {}
     for spelling in {flag[:end] for flag in actions for end in range(2, len(flag) + 1)} - {"--"}:
         fitting = (
             [spelling] if spelling in actions else [flag for flag in actions if flag.startswith(spelling)]
@@ -35,7 +36,8 @@ def test_every_abbreviation_means_to_us_what_it_means_to_vllm(parser):
             theirs, ours = name_of(actions[fitting[0]]), serve_flags.Option((spelling, "1")).name
             is_short = not spelling.startswith("--")
             if is_short or theirs in serve_flags.SHORTEST_PREFIX or ours in serve_flags.SHORTEST_PREFIX:
-                assert ours == theirs, spelling
+                misread |= {spelling: (ours, theirs)} if ours != theirs else {}
+    assert not misread
 
 
 @pytest.mark.parametrize(

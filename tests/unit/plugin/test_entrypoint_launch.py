@@ -106,6 +106,7 @@ def test_old_releases_get_whole_gibibytes():
     [
         ("m --kv-cache-memory 1", {}),
         ("m --gpu_memory_utilization=.5", {}),
+        ("m --device-memory-util .5", {}),
         ("m", {"VLLM_CPU_KVCACHE_SPACE": "1"}),
     ],
 )
