@@ -26,7 +26,7 @@ from vllm_kiln.rendering.context import (
 )
 from vllm_kiln.rendering.plugin_wheel import plugin_wheel
 from vllm_kiln.source_trees import list_tree
-from vllm_kiln.toml_files import read_text
+from vllm_kiln.user_files import read_text
 
 _INSTALLING = ("compile_bytecode.py", "installing.py", "stage_changes.py")
 _APPLIER = "vllm_kiln_plugin/source_patches/"

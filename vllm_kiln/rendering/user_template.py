@@ -12,7 +12,7 @@ from jinja2 import nodes
 from vllm_kiln.errors import UsageError, suggestion
 from vllm_kiln.rendering.dockerfile import SECTION_START, SKELETON, environment, render_template
 from vllm_kiln.rendering.instructions import Instruction, read_instructions
-from vllm_kiln.toml_files import read_text
+from vllm_kiln.user_files import read_text
 
 _DEFINITIONS = (nodes.Block, nodes.Macro, nodes.Import, nodes.FromImport, nodes.Assign, nodes.AssignBlock)
 _LABELS_OF_A_BUILD = (
