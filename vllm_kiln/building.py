@@ -21,7 +21,7 @@ from vllm_kiln import __version__
 from vllm_kiln.engine.appending import StepFailedError, append_layer, compares_slowly, packed_changes
 from vllm_kiln.engine.build_network import NO_ROUTE, package_manager_settings, proxy_variables
 from vllm_kiln.engine.builders import Builder, BuildJob, choose_builder
-from vllm_kiln.engine.client import ENGINE_ERRORS, Image, find_image
+from vllm_kiln.engine.client import Image, find_image, temporary
 from vllm_kiln.engine.os_image import ensure_os_image
 from vllm_kiln.engine.vendor_base import ProbedBase
 from vllm_kiln.evidence import LayerSize
@@ -165,16 +165,14 @@ class ImageBuild:
         log = StepLog(self.plan.device.name, layer.name, self.progress)
         try:
             changes = packed_changes(self.client, beneath.image, step.files, step.command, log)
-            made_by = f"RUN {shlex.join(step.command)}"
+        except StepFailedError:
+            raise layer_failure(layer, beneath.image, log, "none") from None
+        made_by = f"RUN {shlex.join(step.command)}"
+        with temporary(self.client, "tag", interim):
             if changes and append_layer(self.client, beneath.image, changes, made_by, interim):
                 yield step.rest, replace(beneath, head=beneath.head.replace(beneath.image.reference, interim))
             else:
                 yield section, beneath
-        except StepFailedError:
-            raise layer_failure(layer, beneath.image, log, "none") from None
-        finally:
-            with suppress(*ENGINE_ERRORS):
-                self.client.api.remove_image(interim)
 
     def _run_job(self, job: BuildJob, layer: Layer, beneath: Image) -> Image:
         log = StepLog(self.plan.device.name, layer.name, self.progress)

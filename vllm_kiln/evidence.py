@@ -5,16 +5,16 @@ from __future__ import annotations
 from collections.abc import Sequence
 from datetime import datetime, timezone
 from pathlib import Path
-from typing import Any, Literal, get_args
+from typing import Annotated, Any, Literal, get_args
 
 from pydantic import (
+    AfterValidator,
     AwareDatetime,
     BaseModel,
     ConfigDict,
     Field,
     SerializerFunctionWrapHandler,
     ValidationError,
-    field_validator,
     model_serializer,
 )
 
@@ -34,20 +34,21 @@ class Record(BaseModel):
 class Check(Record):
     name: str
     status: Literal["passed", "failed", "skipped"]
-    detail: str = ""
+    detail: Annotated[str, AfterValidator(redact)] = ""
+    inconclusive: bool = False
+    """It failed for a reason that says nothing of the image, such as the test's own deadline."""
 
-    @field_validator("detail")
-    @classmethod
-    def _without_secrets(cls, detail: str) -> str:
-        return redact(detail)
+    @model_serializer(mode="wrap")
+    def _marked_only_if_inconclusive(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        return {key: value for key, value in serialize(self).items() if value is not False}
 
 
 def passed(name: str, detail: str) -> Check:
     return Check(name=name, status="passed", detail=detail)
 
 
-def failed(name: str, detail: str) -> Check:
-    return Check(name=name, status="failed", detail=detail)
+def failed(name: str, detail: str, *, inconclusive: bool = False) -> Check:
+    return Check(name=name, status="failed", detail=detail, inconclusive=inconclusive)
 
 
 def skipped(name: str, reason: str) -> Check:
@@ -83,6 +84,28 @@ class LayerSize(Record):
     growth: int | None = None
     """Since this device's last build on this machine, if there was one."""
     changed: list[str] = []
+
+
+class Waiver(Record):
+    """Somebody's decision to release an image although one test of it failed."""
+
+    reason: Annotated[str, AfterValidator(redact)]
+    time: AwareDatetime
+    tested: AwareDatetime
+    model: str
+    model_revision: str
+    serve_flags: list[str]
+    checks: list[Check]
+
+
+def describe_waivers(waivers: Sequence[Waiver]) -> str:
+    return "; ".join(
+        f"{', '.join(check.name for check in it.checks)} with {it.model}: {it.reason}" for it in waivers
+    )
+
+
+def now() -> datetime:
+    return datetime.now(timezone.utc).replace(microsecond=0)
 
 
 class Diagnosis(Record):
@@ -121,7 +144,7 @@ class ImageEvidence(Record):
     base_digest: str = ""
     lock: str = ""
     commit: str = ""
-    time: AwareDatetime = Field(default_factory=lambda: datetime.now(timezone.utc).replace(microsecond=0))
+    time: AwareDatetime = Field(default_factory=now)
     timings: dict[str, float] = {}
     reused: bool = False
     diagnosis: Diagnosis | None = Field(default=None, exclude=True)
@@ -133,6 +156,9 @@ class ImageEvidence(Record):
     release_platforms: list[str] = []
     accepted: bool = False
     """Somebody released it below its top level, with --accept-evidence."""
+    waivers: list[Waiver] = []
+    held: str = ""
+    """In a report of a run that passed: the earlier failure that still keeps the image from being published."""
     repository: str = ""
     digest: str = ""
     tags: list[str] = []
@@ -142,6 +168,10 @@ class ImageEvidence(Record):
 
     def unpublished(self) -> ImageEvidence:
         return self.model_copy(update={"repository": "", "digest": "", "tags": []})
+
+    def unaccepted(self) -> ImageEvidence:
+        """An acceptance is given for one repository, and does not follow the image to another."""
+        return self.model_copy(update={"accepted": False})
 
     @model_serializer(mode="wrap")
     def _place_only_if_published(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import hashlib
 import json
 import os
@@ -9,6 +10,8 @@ import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+
+from vllm_kiln.leftovers import temporary_path
 
 SKIPPED_FOLDERS = {".git", "__pycache__", ".mypy_cache", ".pytest_cache", ".ruff_cache", ".venv"}
 
@@ -29,15 +32,19 @@ def value_sha256(value: object) -> str:
 def replacing(target: Path) -> Iterator[Path]:
     """Yield a path to write. It takes `target`'s place only if the block succeeds, and then survives a crash."""
     target.parent.mkdir(parents=True, exist_ok=True)
-    partial = target.with_name(f".{uuid.uuid4().hex}.partial")
-    try:
-        yield partial
-        _flush(partial)
+    with temporary_path(target.with_name(f".{uuid.uuid4().hex}.partial")) as partial:
+        try:
+            yield partial
+            _flush(partial)
+        except OSError as error:
+            if error.errno in (errno.ENOSPC, errno.EDQUOT):
+                error.filename = str(
+                    target
+                )  # A failed write names no file, and the user must know which disk.
+            raise
         partial.replace(target)
         with suppress(OSError):  # Some file systems cannot flush a folder.
             _flush(target.parent)
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def _flush(path: Path) -> None:

@@ -19,11 +19,14 @@ IN_IMAGE_SCRIPTS = PACKAGE / "in_image"
 REQUIREMENTS = DATA / "requirements.txt"
 
 
+def cache_root() -> Path:
+    if named := os.environ.get("KILN_CACHE_DIR"):
+        return Path(named).absolute()
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "vllm-kiln").absolute()
+
+
 def cache_folder(*parts: str) -> Path:
     """Return a folder in the tool's cache, creating it."""
-    root = os.environ.get("KILN_CACHE_DIR")
-    if not root:
-        root = os.path.join(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "vllm-kiln")
-    folder = Path(root).absolute().joinpath(*parts)
+    folder = cache_root().joinpath(*parts)
     folder.mkdir(parents=True, exist_ok=True)
     return folder

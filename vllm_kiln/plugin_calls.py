@@ -1,4 +1,4 @@
-"""Run the plugin's text-only commands on the host. The two share no imports, and speak JSON."""
+"""Run the plugin's text-only commands on the host. They answer in JSON."""
 
 from __future__ import annotations
 

@@ -16,6 +16,7 @@ from vllm_kiln import __version__, paths
 from vllm_kiln.downloads.models import fetch_model
 from vllm_kiln.engine.client import Image
 from vllm_kiln.engine.containers import Deadline, Launch, read_image_file, run_to_end
+from vllm_kiln.engine.latest_tag import follow_verdict
 from vllm_kiln.errors import BuildError, KilnError, SmokeError, last_lines
 from vllm_kiln.evidence import (
     Check,
@@ -31,6 +32,7 @@ from vllm_kiln.files import file_sha256, value_sha256, write_atomically
 from vllm_kiln.host.machine import Machine
 from vllm_kiln.image_manifest import DEVICE_FILE, Manifest, read_manifest
 from vllm_kiln.image_settings import check_settings
+from vllm_kiln.local_records import local_verdict, remember_record, remember_waiver
 from vllm_kiln.progress import Progress, StepLog
 from vllm_kiln.redaction import redact_arguments
 from vllm_kiln.remedies import remedies_for
@@ -39,7 +41,6 @@ from vllm_kiln.smoke.patch_states import applied_patches
 from vllm_kiln.smoke.placement import place, simulated, why_not_portable
 from vllm_kiln.smoke.run import CHECKS, OFFLINE, OPERATORS, SmokePlan, run_smoke
 from vllm_kiln.smoke.server import last_words, printed_json
-from vllm_kiln.standing import known_records, remember_record, standing
 
 _AUDIT = ("-m", "vllm_kiln_plugin.audit")
 _AUDIT_SECONDS = 900
@@ -64,8 +65,8 @@ def prove(
     if plan:
         evidence = _with_settings(evidence, plan)
     stored = _stored_path(evidence, options)
-    verdict = standing(known_records(image.id))
-    still_passes = verdict is not None and verdict.evidence != "none"
+    verdict = local_verdict(image.id)
+    still_passes = verdict.best is not None and not verdict.is_held
     if still_passes and (options is None or (options.reuse and not options.keep)):
         with suppress(OSError, ValidationError):
             earlier = ImageEvidence.model_validate_json(stored.read_bytes())
@@ -88,6 +89,17 @@ def prove(
     else:
         write_atomically(stored, evidence.model_dump_json())
     return evidence
+
+
+def with_history(client: docker.DockerClient, evidence: ImageEvidence, waiver: str | None) -> ImageEvidence:
+    """Add what this machine's other records say of the image, and make the local `latest` tag agree."""
+    remember_waiver(local_verdict(evidence.id), waiver)
+    verdict = local_verdict(evidence.id)
+    follow_verdict(client, evidence.id, is_held=verdict.is_held)
+    if evidence.evidence == "none":
+        return evidence
+    waivers = verdict.best.waivers if verdict.best else []
+    return evidence.model_copy(update={"held": str(verdict.hold("The image") or ""), "waivers": waivers})
 
 
 def failure(evidence: ImageEvidence) -> KilnError | None:

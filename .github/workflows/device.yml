@@ -87,4 +87,7 @@ jobs:
           COSIGN_PASSWORD: ${{ secrets.COSIGN_PASSWORD }}
         run: |
           for tag in $CANDIDATES; do set -- "$@" "$KILN_REPO:$tag"; done
-          .ci/kiln promote "$@" --forward-only
+          # Only what this workflow's other jobs signed is relied on. A key can check its own signatures.
+          [ "$KILN_SIGN" != keyless ] || set -- "$@" --issuer https://token.actions.githubusercontent.com \
+            --identity "$GITHUB_SERVER_URL/$GITHUB_REPOSITORY/.github/workflows/device.yml@$GITHUB_REF"
+          .ci/kiln promote "$@"

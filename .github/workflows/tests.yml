@@ -19,6 +19,7 @@ jobs:
     steps:
       - uses: actions/checkout@v4
         with:
+          fetch-depth: 0  # The compatibility tests run the released code.
           persist-credentials: false
       # The tests pull nothing themselves, and making this image instead needs root.
       - run: docker pull debian:trixie-slim

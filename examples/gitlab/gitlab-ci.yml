@@ -12,6 +12,8 @@ tests:
   extends: .kiln
   stage: test
   timeout: 90m
+  variables:
+    GIT_DEPTH: "0"  # The compatibility tests run the released code.
   rules:
     - if: $CI_PIPELINE_SOURCE == "merge_request_event"
   script:

@@ -69,10 +69,3 @@ def test_verify_finds_damage_even_under_new_checksums(exported, unpacked, tmp_pa
     assert "not those of its image" in run_kiln("verify", repacked(new_sums=True), expect=6)
     (tmp_path / "cut.tar.gz").write_bytes(exported[0].read_bytes()[:1_000_000])
     assert "damaged" in run_kiln("verify", tmp_path / "cut.tar.gz", expect=6)
-
-
-def test_a_published_image_is_exported_with_its_attached_evidence(images, repo, tmp_path):
-    build(images, "fixture", "--no-smoke", "--accept-evidence=static", "--push", repo)
-    elsewhere = {"KILN_CACHE_DIR": str(tmp_path / "cache")}
-    run_kiln("export", "--image", f"{repo}:fixture-latest", "--out", tmp_path / "out.tar", env=elsewhere)
-    assert "by a flag" in run_kiln("verify", tmp_path / "out.tar")

@@ -23,7 +23,7 @@ from support.registry import (
     run,
     tags_of,
 )
-from vllm_kiln.standing import remember_record
+from vllm_kiln.local_records import remember_record
 
 ACCEPT = "--accept-evidence=static"
 RELEASE = ["shipped-0.32.0-r1", "shipped-0.32.0", "shipped-latest"]
@@ -137,6 +137,22 @@ def test_tls_password_and_signature(publish, secure_registry, tmp_path):
     publish(secure_registry.new_repository(), env=login)
 
 
+def test_signing_again_does_not_adopt_what_somebody_else_attached(publish, shipped, repo, tmp_path):
+    key, public = key_pair(tmp_path / "keys")
+    publish(repo, "--sign-key", key, "--report", tmp_path / "report.json")
+    (image,) = json.loads((tmp_path / "report.json").read_text())["images"]
+    forged = record(
+        "cpu", id=shipped["id"], device="shipped", platform=shipped["platform"], top_evidence="cpu"
+    )
+    (tmp_path / "evidence.json").write_text(forged.model_dump_json())
+    kind, candidate = "application/vnd.vllm-kiln.evidence.v1+json", f"{repo}@{image['digest']}"
+    run("oras", "attach", "--plain-http", f"--artifact-type={kind}", candidate, "evidence.json", cwd=tmp_path)
+    assert "a release needs `cpu`" in publish(repo, "--sign-key", key)
+    run_kiln("verify", candidate, "--require=cpu")
+    run_kiln("verify", candidate, "--require=cpu", "--key", public, expect=6)
+    assert releases_of(repo) == {}
+
+
 def test_the_tested_image_is_pushed_whatever_its_name_points_at_now(
     publish, shipped, first_build, repo, tmp_path
 ):
@@ -181,6 +197,8 @@ def test_build_pushes_only_what_passed_and_a_failure_hides_no_older_image(images
     _, image = build(images, "flaky", "--push", elsewhere, ACCEPT, expect=5)
     assert "digest" not in image
     build(images, "flaky", "--no-smoke", "--push", elsewhere, ACCEPT, expect=6)
+    assert docker("images", "--quiet", "vllm-kiln/flaky:latest") == ""
+    run_kiln("smoke", "--image", "vllm-kiln/flaky", expect=5)  # Its old name still finds it for a test.
     run_kiln("export", "--images", images, "--device=flaky", "--out", tmp_path / "flaky.tar", expect=6)
     assert tags_of(elsewhere) == {}
 

@@ -15,6 +15,7 @@ from vllm_kiln.downloads.models import fetch_model
 from vllm_kiln.engine.client import connect, find_image
 from vllm_kiln.errors import BuildError, SmokeError, UsageError
 from vllm_kiln.evidence import passed
+from vllm_kiln.evidence_rules import faults
 from vllm_kiln.progress import Progress
 from vllm_kiln.smoke.options import SmokeOptions
 
@@ -145,6 +146,7 @@ def test_a_wrong_answer_fails(smoke, fault):
     assert evidence.evidence == "none"
     assert "chat" in having("passed", evidence)
     assert "should be" in having("failed", evidence)["correctness"]
+    assert [check.name for check in faults(evidence)] == ["correctness"]
 
 
 def test_empty_text_fails(smoke):
@@ -169,6 +171,7 @@ def test_a_lost_server_fails_with_its_log_kept(smoke, fault, timeout, check, det
     evidence = smoke(fault, timeout=timeout)
     assert list(having("failed", evidence)) == [check]
     assert detail in having("failed", evidence)[check]
+    assert bool(faults(evidence)) == (fault == "dies-on-a-request")  # A deadline is the test's own.
     assert {"streaming", "shutdown", "correctness"} < set(having("skipped", evidence))
     assert "fake server starting" in evidence.diagnosis.log.read_text()
 

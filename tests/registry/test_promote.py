@@ -1,8 +1,13 @@
 import json
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from support.records import record
 from support.registry import error_answer, releases_of, run
+from vllm_kiln.local_records import remember_record
+from vllm_kiln.publishing.published import read_published
+from vllm_kiln.registry.repository import OCI_INDEX, OciManifest
 
 ARM = {"platform": "linux/arm64"}
 BOTH = {"release_platforms": ["linux/amd64", "linux/arm64"]}
@@ -15,7 +20,7 @@ def test_top_evidence_is_released_without_reading_a_layer(kiln, candidate, repo,
     assert (outcome.code, releases_of(repo)) == (0, dict.fromkeys(tags, image.digest))
     (entry,) = json.loads((tmp_path / "report.json").read_text())["images"]
     assert (entry["digest"], entry["tags"], entry["accepted"]) == (image.digest, tags, False)
-    layer = image.manifest.document["layers"][0]["digest"]
+    layer = image.manifest.contents.layers[0].digest
     assert not [path for method, path, _ in relay.requests if method == "GET" and layer in path]
     assert [path.rpartition("/")[2] for method, path, _ in relay.requests if method == "PUT"] == tags
 
@@ -40,6 +45,41 @@ def test_a_failure_on_the_card_stands_until_the_card_passes(kiln, candidate, rep
     assert "wrong answers" in outcome.err
     image.prove("device")
     assert kiln("promote", image).code == 0
+
+
+def test_wrong_answers_need_the_same_test_or_a_waiver_that_goes_on_record(kiln, candidate, repo, tmp_path):
+    image = candidate()
+    image.prove("device", fails=True, model="odd/model")
+    image.prove("device")
+    outcome = kiln("promote", image)
+    assert (outcome.code, "odd/model" in outcome.err, releases_of(repo)) == (6, True, {})
+    assert kiln("promote", image, "--waive", "We never serve it").code == 0
+    outcome = kiln("verify", f"{repo}:card-latest", "--report", tmp_path / "report.json")
+    assert "correctness with odd/model: We never serve it" in outcome.out
+    assert (
+        json.loads((tmp_path / "report.json").read_text())["images"][0]["waivers"][0]["model"] == "odd/model"
+    )
+    image.prove("device", fails=True, model="odd/model")
+    assert kiln("verify", f"{repo}:card-latest").code == 6
+
+
+def test_a_failure_that_only_this_machine_knows_stops_promotion(kiln, candidate, repo):
+    image = candidate()
+    remember_record(record("device", fails=True, id=image.manifest.config_digest))
+    assert (kiln("promote", image).code, releases_of(repo)) == (6, {})
+    image.prove("device")
+    assert kiln("promote", image).code == 0
+
+
+def test_records_attached_at_once_are_all_kept_and_need_no_shared_list(kiln, candidate, repo):
+    image = candidate()
+    with ThreadPoolExecutor(5) as jobs:
+        digests = set(jobs.map(lambda number: image.prove("cpu", model=f"m{number}"), range(5)))
+    assert all(digest in run("oras", "discover", "--plain-http", image) for digest in digests)
+    image.prove("device", fails=True)
+    image.repository.put(OciManifest.of(OCI_INDEX, manifests=[]), image.digest.replace(":", "-"))
+    assert digests < set(read_published(image.repository, image.manifest).trusted)
+    assert "wrong answers" in kiln("promote", image).err
 
 
 @pytest.mark.parametrize(
@@ -86,7 +126,7 @@ def test_a_revision_taken_meanwhile_is_not_overwritten(kiln, candidate, repo, re
     ours, theirs = candidate(), candidate()
 
     def release_theirs_after_the_listing(request):
-        if request.path.endswith("tags/list"):
+        if request.path.endswith("card-latest"):
             answer = request.forward()
             theirs.repository.put(theirs.manifest, "card-0.32.0-r1")
             return answer

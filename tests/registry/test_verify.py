@@ -4,7 +4,8 @@ import pytest
 
 from support.records import record
 from support.registry import key_pair, releases_of, run
-from vllm_kiln.publishing.published import EVIDENCE, evidence_document
+from vllm_kiln.publishing.published import EVIDENCE, evidence_document, read_published
+from vllm_kiln.publishing.signing import Signer
 from vllm_kiln.registry.attachments import attach
 
 
@@ -14,7 +15,7 @@ def other_evidence(image, registry):
 
 
 def edited_evidence(image, registry):
-    stored = registry.blob_file(image.repository.manifest(image.prove("cpu")).document["layers"][0]["digest"])
+    stored = registry.blob_file(image.repository.manifest(image.prove("cpu")).contents.layers[0].digest)
     stored.write_bytes(stored.read_bytes().replace(b'"cpu"', b'"gpu"'))
 
 
@@ -23,7 +24,7 @@ def newer_format(image, registry):
 
 
 def lost_layer(image, registry):
-    registry.blob_file(image.manifest.document["layers"][0]["digest"]).unlink()
+    registry.blob_file(image.manifest.contents.layers[0].digest).unlink()
 
 
 @pytest.mark.parametrize(
@@ -72,6 +73,8 @@ def test_signatures_cover_the_evidence_too(kiln, candidate, repo, tmp_path):
     (key, public), (_, other) = key_pair(tmp_path / "ours"), key_pair(tmp_path / "theirs")
     image = candidate("cpu")
     assert "is not signed" in kiln("promote", image, "--accept-evidence=cpu", "--key", public).err
+    assert "Publish it again with --sign-key" in kiln("promote", image, "--sign-key", key).err
+    read_published(image.repository, image.manifest).sign(Signer(str(key)))
     assert kiln("promote", image, "--accept-evidence=cpu", "--sign-key", key).code == 0
     run(
         "cosign",
@@ -88,6 +91,24 @@ def test_signatures_cover_the_evidence_too(kiln, candidate, repo, tmp_path):
     assert kiln("verify", image, "--require=device").code == 0
     assert kiln("verify", image, "--key", public, "--report", tmp_path / "report.json").code == 0
     assert json.loads((tmp_path / "report.json").read_text())["images"][0]["evidence"] == "cpu"
+
+
+def test_a_signing_job_relies_on_nothing_that_somebody_without_a_key_attached(
+    kiln, candidate, repo, tmp_path
+):
+    (builder, builder_public), (key, public) = key_pair(tmp_path / "builder"), key_pair(tmp_path / "release")
+    image = candidate("cpu")
+    read_published(image.repository, image.manifest).sign(Signer(str(builder)))
+    image.prove("device")
+    image.prove("cpu", accepted=True)
+    for keys in (("--sign-key", builder), ("--sign-key", key, "--key", builder_public)):
+        outcome = kiln("promote", image, *keys)
+        assert (outcome.code, "a release needs `device`" in outcome.err, releases_of(repo)) == (6, True, {})
+    assert kiln("promote", image, "--sign-keyless").code == 2
+    assert kiln("promote", image, *keys, "--accept-evidence=cpu").code == 0
+    assert (
+        "has `cpu` evidence" in kiln("verify", f"{repo}:card-latest", "--key", public, "--require=device").err
+    )
 
 
 def test_a_key_that_cannot_sign_is_refused_before_anything_is_written(

@@ -24,4 +24,4 @@ def record(level, *, fails=False, **fields):
         "accelerator": FAKE_CARD if level == "device" else None,
         "time": datetime(2026, 1, 1, tzinfo=timezone.utc) + timedelta(seconds=next(_seconds)),
     }
-    return ImageEvidence(checks=checks, **{**defaults, **fields})
+    return ImageEvidence(**{"checks": checks, **defaults, **fields})

@@ -109,12 +109,21 @@ class _Relay(BaseHTTPRequestHandler):
         self.server.requests.append((self.command, self.path, len(self.body)))
         status, headers, body = self.server.intercept(self) or self.forward()
         self.send_response(status)
+        if not isinstance(body, bytes):
+            return self._stream(headers, body)
         length = headers.get("Content-Length", 0) if self.command == "HEAD" else len(body)
         for name, value in {**headers, "Content-Length": length}.items():
             if name != "Transfer-Encoding":
                 self.send_header(name, value)
         self.end_headers()
         self.wfile.write(b"" if self.command == "HEAD" else body)
+        return None
+
+    def _stream(self, headers, pieces):
+        for name, value in {**headers, "Connection": "close"}.items():
+            self.send_header(name, value)
+        self.end_headers()
+        self.wfile.writelines(pieces)
 
     do_HEAD = do_POST = do_PUT = do_PATCH = do_DELETE = do_GET
 

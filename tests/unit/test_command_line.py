@@ -51,7 +51,7 @@ def test_full_disk_and_closed_socket_are_explained():
     full = explained(OSError(errno.ENOSPC, "No space left on device"))
     closed = explain_engine_error(DockerException("('Connection aborted.', PermissionError(13, 'denied'))"))
     assert (full.exit_code, closed.exit_code) == (3, 3)
-    assert "Free disk space" in full.remedy
+    assert "KILN_CACHE_DIR" in full.remedy
     assert "docker group" in closed.remedy
 
 

@@ -23,7 +23,6 @@ from vllm_kiln.publishing.tags import Tags
 from vllm_kiln.registry.logins import Login
 from vllm_kiln.registry.references import TAG
 from vllm_kiln.rendering.layer_files import device_document
-from vllm_kiln.standing import standing
 
 REPO = "127.0.0.1:9/team/vllm"
 
@@ -55,6 +54,10 @@ def test_a_version_that_makes_no_tag_is_refused_before_building(kiln, images, ve
     [
         (["--device=cpu", "--push", f"{REPO}:v1"], 2, "the repository alone"),
         (["--device=cpu", "--push", f"https://me:hunter22@{REPO}"], 2, "no scheme"),
+        (["--device=cpu", "--push", f"me:ab/hunter22@{REPO}"], 2, "docker login"),
+        (["verify", f"me:hunter22/x#y@{REPO}:v1"], 2, "docker login"),
+        (["promote", f"me:p@ss/hunter22@{REPO}@sha256:{'0' * 64}"], 2, "docker login"),
+        (["promote", f"{REPO}:v1", "--waive", " "], 2, "say why"),
         (["--device=cpu", "--push", "127.0.0.1:9/Team"], 2, "lower-case"),
         (["--device=cpu", "--push", ""], 2, "names no repository"),
         (["--device=cpu", "--push", REPO, "--username=me"], 2, "go together"),
@@ -72,22 +75,6 @@ def test_a_version_that_makes_no_tag_is_refused_before_building(kiln, images, ve
 def test_refusals_come_before_any_work(kiln, words, code, said):
     outcome = kiln(*words)
     assert (outcome.code, said in outcome.err, "hunter22" in outcome.err) == (code, True, False)
-
-
-@pytest.mark.parametrize(
-    ("history", "level"),
-    [
-        ("static cpu static", "cpu"),
-        ("device cpu!", "none"),
-        ("cpu! static", "none"),
-        ("cpu! cpu", "cpu"),
-        ("cpu device! cpu", "none"),
-        ("device! static! device", "device"),
-    ],
-)
-def test_a_failure_stands_until_the_same_test_passes(history, level):
-    records = [record(word.rstrip("!"), fails=word.endswith("!")) for word in history.split()]
-    assert standing(records).evidence == standing(records[::-1]).evidence == level
 
 
 def test_an_answer_stays_text_in_the_job_summary():

@@ -30,6 +30,8 @@ NO_ADAPTER = "The portable kernels have no adapter for vLLM 0.25.1. Use vLLM 0.6
 class FakeEngine:
     """Stands for the engine's API and for the server in it, and records what they were asked."""
 
+    base_url = "fake"
+
     def __init__(self):
         self.created, self.jobs, self.texts, self.files = [], [], [], {}
         self.platform, self.death, self.error = verdicts.CPU_PLATFORM, "", 0.0
@@ -43,6 +45,9 @@ class FakeEngine:
 
     def get_archive(self, name, path):
         return [tarball(self.files.get(path, {}), "")], {}
+
+    def inspect_image(self, name):
+        return {"RepoTags": []}
 
     def inspect_container(self, name):
         return {"State": {"Running": self.running, "ExitCode": 0}}

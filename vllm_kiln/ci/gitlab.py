@@ -17,6 +17,11 @@ _OPTIONS = [
     '[ -z "$KILN_USERNAME" ] || set -- "$@" --username "$KILN_USERNAME" --password-stdin',
 ]
 _REDISTRIBUTE = '$([ "$KILN_ALLOW_REDISTRIBUTION" != true ] || echo --allow-redistribution)'
+# Promotion relies only on what this pipeline's other jobs signed. A key can check its own signatures.
+_OWN_IDENTITY = (
+    '$([ "$KILN_SIGN" != keyless ] || echo --issuer "$CI_SERVER_URL" '
+    '--identity "$CI_PROJECT_URL//$CI_CONFIG_PATH@refs/heads/$CI_COMMIT_BRANCH")'
+)
 
 
 def child_pipeline(entries: Sequence[Entry], command: Sequence[str], images: Sequence[str]) -> str:
@@ -42,7 +47,7 @@ def child_pipeline(entries: Sequence[Entry], command: Sequence[str], images: Seq
             ends.append(end)
         candidates = " ".join(f"{_REPO}:{build.candidate}" for build in entry.builds)
         name = add(
-            f"promote {entry.device}", "promote", entry.runner, ends, f"promote {candidates} --forward-only"
+            f"promote {entry.device}", "promote", entry.runner, ends, f"promote {candidates} {_OWN_IDENTITY}"
         )
         jobs[name]["resource_group"] = f"kiln-{entry.device}"
     # GitLab refuses a pipeline with no job.

@@ -7,12 +7,12 @@ import os
 import shutil
 import subprocess
 import sys
-import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
 from vllm_kiln import paths
 from vllm_kiln.errors import UnavailableError, UsageError, last_lines
+from vllm_kiln.leftovers import scratch_folder
 from vllm_kiln.processes import run_captured
 from vllm_kiln.progress import Progress
 
@@ -25,8 +25,8 @@ def hashes_at(reference: str, images: Sequence[Path], progress: Progress) -> set
         return set()
     images = [folder.resolve() for folder in images]
     top = _repository([*images, *([] if paths.INSTALLED else [paths.DATA]), Path.cwd()])
-    with tempfile.TemporaryDirectory(dir=paths.cache_folder("scratch")) as name:
-        tree = _check_out(top, reference, Path(name))
+    with scratch_folder() as scratch:
+        tree = _check_out(top, reference, scratch)
 
         def then(path: Path) -> Path:
             return tree / path.relative_to(top) if path.is_relative_to(top) else path

@@ -7,7 +7,7 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 
-from vllm_kiln.evidence import ImageEvidence, failures
+from vllm_kiln.evidence import ImageEvidence, describe_waivers, failures
 from vllm_kiln.redaction import redact
 
 _COLUMNS = ("Device", "Platform", "Evidence", "Checks", "Model", "Answer", "Card", "Image")
@@ -26,6 +26,10 @@ def evidence_table(images: Sequence[ImageEvidence]) -> str:
         f"- {_text(f'{i.device}, {check.name}: {check.detail}')}"
         for i in images
         for check in failures(i.checks)
+    ]
+    failed += [f"- {_text(f'{i.device} is held: {i.held}')}" for i in images if i.held]
+    failed += [
+        f"- {_text(f'{i.device}, waived: {describe_waivers(i.waivers)}')}" for i in images if i.waivers
     ]
     return "\n".join(["", *(f"| {row} |" for row in rows), "", *failed, ""])
 

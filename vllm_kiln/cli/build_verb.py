@@ -1,6 +1,7 @@
 from __future__ import annotations
 
 import argparse
+import os
 from typing import TYPE_CHECKING
 
 import docker
@@ -17,21 +18,22 @@ from vllm_kiln.engine.client import connect
 from vllm_kiln.engine.vendor_base import MissingBaseError
 from vllm_kiln.errors import UnavailableError, UsageError
 from vllm_kiln.evidence import ImageEvidence, not_built
+from vllm_kiln.local_records import LastBuild, remember_build
 from vllm_kiln.locking.device_locks import lock_state, stale_lock_error
 from vllm_kiln.paths import cache_folder
-from vllm_kiln.proving import prove
+from vllm_kiln.proving import prove, with_history
 from vllm_kiln.publishing.tags import Tags
+from vllm_kiln.redaction import redact
 from vllm_kiln.rendering.input_hash import input_hash
 from vllm_kiln.rendering.plan import Plan, base_reference
 from vllm_kiln.rendering.standalone import standalone_context, write_context
 from vllm_kiln.site.settings import Site, activate_site
 from vllm_kiln.sizes import check_budget
-from vllm_kiln.standing import remember_build
 
 if TYPE_CHECKING:
     from vllm_kiln.cli.pushing import Destination
 
-_ONLY_WITH_PUSH = ("candidate", "accept_evidence", "revision", "sign_key", "sign_keyless")
+_ONLY_WITH_PUSH = ("candidate", "accept_evidence", "revision", "forward_only", "sign_key", "sign_keyless")
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -48,14 +50,14 @@ def run(arguments: argparse.Namespace) -> int:
         choose_builder(client, arguments.engine)
     if destination:
         destination.repository.check_writable()
-    images, exit_codes = [], []
-    for plan in plans:
+    images, exit_codes = _unfinished(plans, arguments), []
+    for place, plan in enumerate(plans):
         evidence, exit_code = _build_and_conclude(plan, arguments, client, site)
-        images.append(evidence)
+        images[place] = evidence
         outcomes.save_report(arguments, images)
         if destination and not exit_code:
             try:
-                images[-1] = destination.push(client, evidence)
+                images[place] = destination.push(client, evidence)
             except Exception as error:
                 exit_code = print_error(explained(error))
             outcomes.save_report(arguments, images)
@@ -90,6 +92,17 @@ def _destination(arguments: argparse.Namespace, plans: list[Plan], site: Site) -
     return destination
 
 
+def _unfinished(plans: list[Plan], arguments: argparse.Namespace) -> list[ImageEvidence]:
+    """Each build counts as failed until it ends, so that a killed one leaves no older image to be published."""
+    images = []
+    for device in (plan.device for plan in plans):
+        images.append(not_built(device.name, "it was interrupted, or still runs", rehearsal=device.rehearsal))
+        remember_build(device, LastBuild(evidence=images[-1]))
+    if arguments.report and arguments.report.is_file():
+        outcomes.save_report(arguments, images)
+    return images
+
+
 def _build_and_conclude(
     plan: Plan, arguments: argparse.Namespace, client: docker.DockerClient, site: Site
 ) -> tuple[ImageEvidence, int]:
@@ -101,7 +114,7 @@ def _build_and_conclude(
         explanation = explained(error)
         evidence = not_built(device.name, explanation.problem.splitlines()[0], rehearsal=device.rehearsal)
         exit_code = print_error(explanation)
-    remember_build(evidence)
+        remember_build(device, LastBuild(evidence=evidence))
     return evidence, exit_code
 
 
@@ -119,12 +132,22 @@ def _build_and_prove(
     check_budget(plan.device, built.layers)
     image = built.image
     evidence = prove(client, image, None if arguments.no_smoke else options, terminal)
-    if evidence.evidence != "none":
+    evidence = with_history(client, evidence, arguments.waive)
+    if evidence.evidence != "none" and not evidence.held:
         client.api.tag(image.id, plan.device.repository, "latest")
+    inputs, source = input_hash(plan), os.path.expanduser(arguments.vllm_source or "")
     # A hotfix is not what these inputs would build, so it must not take their candidate's tag.
-    return evidence.model_copy(
-        update={"inputs": "" if arguments.release else input_hash(plan), "layers": built.layers}
+    evidence = evidence.model_copy(
+        update={"inputs": "" if arguments.release else inputs, "layers": built.layers}
     )
+    source = os.path.abspath(source) if os.path.exists(source) else redact(source)
+    remember_build(
+        plan.device,
+        LastBuild(
+            evidence=evidence, inputs=inputs, base_image=arguments.base_image or "", vllm_source=source
+        ),
+    )
+    return evidence
 
 
 def _how_to_supply_the_base(error: MissingBaseError, plan: Plan) -> UnavailableError:

@@ -14,12 +14,15 @@ from vllm_kiln.errors import UsageError
 from vllm_kiln.evidence import ImageEvidence
 from vllm_kiln.publishing.archive import export
 from vllm_kiln.publishing.fetching import fetch_published
-from vllm_kiln.publishing.gate import admitted, last_built, redistribution_error
+from vllm_kiln.publishing.gate import admitted, redistribution_error
+from vllm_kiln.publishing.last_builds import last_built
 from vllm_kiln.publishing.published import read_published
 from vllm_kiln.registry.references import parse_image
 from vllm_kiln.serving.service import one_device
 from vllm_kiln.site.settings import activate_site
-from vllm_kiln.standing import remember_record
+
+_Subject = tuple[ImageEvidence, list[ImageEvidence]]
+"""The image's evidence, and the records that are attached to it in a registry."""
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -29,8 +32,8 @@ def run(arguments: argparse.Namespace) -> int:
             f"--out {target} is not a regular file.", "Give a name that ends in .tar or .tar.gz."
         )
     client, terminal = connect(), Terminal()
-    claim = _published(client, arguments, terminal) if arguments.image else _built(arguments)
-    proved = admitted(client, claim, redistributes=arguments.allow_redistribution)
+    claim, attached = (_published if arguments.image else _built)(client, arguments, terminal)
+    proved = admitted(client, claim, redistributes=arguments.allow_redistribution, attached=attached)
     name, file = export(client, proved, target, terminal), shlex.quote(str(target.name))
     rows = {
         "Archive": f"{target}, {os.path.getsize(target) / 1e9:.2f} GB",
@@ -40,20 +43,17 @@ def run(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _built(arguments: argparse.Namespace) -> ImageEvidence:
+def _built(client: docker.DockerClient, arguments: argparse.Namespace, terminal: Terminal) -> _Subject:
     device = one_device(Catalog(arguments.images), arguments.device)
     if not device.spec.publish.redistributable and not arguments.allow_redistribution:
         raise redistribution_error(device.name)
-    return last_built(device.name)
+    return last_built(client, device, activate_site(), terminal), []
 
 
-def _published(
-    client: docker.DockerClient, arguments: argparse.Namespace, terminal: Terminal
-) -> ImageEvidence:
+def _published(client: docker.DockerClient, arguments: argparse.Namespace, terminal: Terminal) -> _Subject:
     reference, site = parse_image(arguments.image), activate_site()
     repository = registry_access.open_repository(reference, arguments, site)
     manifest, image = fetch_published(client, repository, reference, site, terminal)
-    evidence = read_published(repository, manifest).evidence
-    evidence = evidence.model_copy(update={"id": image.id, "image": image.reference})
-    remember_record(evidence)
-    return evidence
+    published, here = read_published(repository, manifest), {"id": image.id, "image": image.reference}
+    attached = [record.model_copy(update=here) for record in published.trusted.values()]
+    return published.evidence.model_copy(update=here), attached

@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from vllm_kiln.cli.main import print_error, program_name
 from vllm_kiln.cli.terminal import duration, printable
 from vllm_kiln.errors import SmokeError, UsageError
-from vllm_kiln.evidence import Accelerator, ImageEvidence, Report, write_report
+from vllm_kiln.evidence import Accelerator, ImageEvidence, Report, describe_waivers, write_report
 from vllm_kiln.proving import failure
 from vllm_kiln.sizes import describe_layers
 from vllm_kiln.smoke.options import SmokeOptions
@@ -60,6 +60,7 @@ def published_summary(title: str, evidence: ImageEvidence, more: Mapping[str, st
         "Tags": ", ".join(evidence.tags),
         "Evidence": f"{evidence.evidence}: {_MEANINGS[evidence.evidence]}",
         "Accepted": f"by a flag, in place of `{evidence.top_evidence}`" if evidence.accepted else "",
+        "Waived": describe_waivers(evidence.waivers),
         "Card": _card(evidence.accelerator) if evidence.accelerator else "",
         "Tested": f"{evidence.time:%Y-%m-%d %H:%M} UTC" + f", with {evidence.model}" * bool(evidence.dtype),
     }
@@ -89,7 +90,11 @@ def _summary(evidence: ImageEvidence, arguments: argparse.Namespace, timings: Ma
         "Answer": evidence.answer.text if evidence.answer else "",
         "Time": ", ".join(f"{phase} {duration(seconds)}" for phase, seconds in timings.items())
         or "nothing to do",
-        "Serve it": _serve_command(evidence, arguments) if evidence.evidence != "none" else "",
+        "Waived": describe_waivers(evidence.waivers),
+        "Held": evidence.held and f"It is not tagged `latest`, and cannot be published. {evidence.held}",
+        "Serve it": ""
+        if evidence.evidence == "none" or evidence.held
+        else _serve_command(evidence, arguments),
     }
     return _block(evidence.device + " (rehearsal: not the vendor's stack)" * evidence.rehearsal, rows)
 

@@ -186,6 +186,7 @@ def _smoke_options(verb: _Parser) -> None:
     group.add_argument("--cards", metavar="0,1", type=card_numbers, default=(), help="the cards to test on")
     group.add_argument("--keep", action="store_true", help="keep the server's container")
     group.add_argument("--report", metavar="FILE", type=Path, help="write the evidence as JSON")
+    publishing.waiver_option(verb)
     verb.set_defaults(vllm_arguments=())
 
 

@@ -7,6 +7,7 @@ from vllm_kiln.cli import outcomes, registry_access
 from vllm_kiln.cli.terminal import Terminal
 from vllm_kiln.errors import UsageError
 from vllm_kiln.publishing.releases import ReleaseOptions, release
+from vllm_kiln.publishing.signing import Trust
 from vllm_kiln.publishing.verifying import verify
 from vllm_kiln.registry.references import parse_image
 from vllm_kiln.site.settings import activate_site
@@ -18,11 +19,17 @@ def run(arguments: argparse.Namespace) -> int:
         raise UsageError("The candidates are in different repositories.", "Push every platform to one.")
     outcomes.check_report_path(arguments)
     signer, verifier = registry_access.signer(arguments), registry_access.verifier(arguments)
+    if signer and not (signer.verifier or verifier):
+        raise UsageError(
+            "--sign-keyless signs only what is signed already, and needs to know by whom.",
+            "Give --identity and --issuer of the job that published the candidate, or its --key.",
+        )
+    trust = Trust.of(verifier, signer)
     repository = registry_access.open_repository(references[0], arguments, site)
     with terminal.step("Read the evidence", "verify"):
-        images = {i.manifest.digest: i for each in references for i in verify(repository, each, verifier)[1]}
+        images = {i.manifest.digest: i for each in references for i in verify(repository, each, trust)[1]}
     options = ReleaseOptions(
-        arguments.accept_evidence, arguments.revision, signer, not arguments.forward_only
+        arguments.accept_evidence, arguments.revision, signer, not arguments.forward_only, arguments.waive
     )
     with terminal.step("Sign and tag" if signer else "Tag", "tag"):
         released = release(repository, list(images.values()), options)

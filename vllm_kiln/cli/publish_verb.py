@@ -6,17 +6,18 @@ from vllm_kiln.ci.job_summary import write_job_summary
 from vllm_kiln.cli import outcomes
 from vllm_kiln.cli.main import explained, print_error
 from vllm_kiln.cli.pushing import Destination
+from vllm_kiln.cli.terminal import Terminal
 from vllm_kiln.devices.catalog import Catalog, Device
 from vllm_kiln.engine.client import connect
 from vllm_kiln.evidence import ImageEvidence, read_report
-from vllm_kiln.publishing.gate import last_built
+from vllm_kiln.local_records import last_build
+from vllm_kiln.publishing.last_builds import last_built
 from vllm_kiln.site.settings import activate_site
-from vllm_kiln.standing import last_build
 
 
 def run(arguments: argparse.Namespace) -> int:
-    devices = Catalog(arguments.images).select(arguments.device)
-    destination = Destination.of(arguments.repo, arguments, activate_site())
+    site, devices = activate_site(), Catalog(arguments.images).select(arguments.device)
+    destination = Destination.of(arguments.repo, arguments, site)
     outcomes.check_report_path(arguments)
     path, client = arguments.report, connect()
     reported = read_report(path).images if path and path.is_file() and path.stat().st_size else []
@@ -24,7 +25,8 @@ def run(arguments: argparse.Namespace) -> int:
     for device in devices:
         try:
             destination.check(device)
-            evidence = destination.push(client, _claim(device, reported, destination.repository.name))
+            claim = _reported(device, reported, destination.repository.name)
+            evidence = destination.push(client, claim or last_built(client, device, site, Terminal()))
         except Exception as error:  # One device's failure does not stop the others.
             exit_codes.append(print_error(explained(error)))
             continue
@@ -36,9 +38,7 @@ def run(arguments: argparse.Namespace) -> int:
     return next(iter(exit_codes), 0)
 
 
-def _claim(device: Device, reported: list[ImageEvidence], repository: str) -> ImageEvidence:
+def _reported(device: Device, reported: list[ImageEvidence], repository: str) -> ImageEvidence | None:
     entry = next((entry for entry in reported if entry.device == device.name), None)
     # A report that an earlier `publish` left there has done its work, and must not hide a newer build.
-    if entry is None or (entry.repository == repository and last_build(device.name)):
-        return last_built(device.name)
-    return entry
+    return None if entry and entry.repository == repository and last_build(device) else entry

@@ -17,6 +17,7 @@ def publish_options(verb: argparse.ArgumentParser) -> None:
         help="publish the images in this report, and add digests and tags to it",
     )
     push_options(verb)
+    waiver_option(verb)
 
 
 def promote_options(verb: argparse.ArgumentParser) -> None:
@@ -24,8 +25,8 @@ def promote_options(verb: argparse.ArgumentParser) -> None:
     verb.add_argument(
         "references", metavar="REPO@DIGEST", nargs="+", help="one for each platform; a tag works too"
     )
-    verb.add_argument("--forward-only", action="store_true", help="never move an alias to an older release")
     _report(verb)
+    waiver_option(verb)
     _release(verb)
     sign_options(verb)
     _trust(verb)
@@ -68,6 +69,15 @@ def push_options(verb: argparse.ArgumentParser) -> None:
     login_options(verb)
 
 
+def waiver_option(verb: argparse.ArgumentParser) -> None:
+    verb.add_argument(
+        "--waive",
+        metavar="REASON",
+        type=_reason,
+        help="let the image go although it gave wrong answers in an earlier test; the evidence records this",
+    )
+
+
 def login_options(verb: argparse.ArgumentParser) -> None:
     group = verb.add_argument_group("registry login", "Without these, Docker's own login is used.")
     group.add_argument("--username", metavar="NAME", help="the account")
@@ -97,6 +107,7 @@ def _release(verb: argparse.ArgumentParser) -> None:
         help="release at this level though the device has a higher one; the evidence records it",
     )
     verb.add_argument("--revision", metavar="N", type=_revision, help="(default: the next free one)")
+    verb.add_argument("--forward-only", action="store_true", help="never move an alias to an older release")
 
 
 def _redistribution(verb: argparse.ArgumentParser) -> None:
@@ -107,6 +118,12 @@ def _redistribution(verb: argparse.ArgumentParser) -> None:
 
 def _report(verb: argparse.ArgumentParser) -> None:
     verb.add_argument("--report", metavar="FILE", type=Path, help="write the evidence as JSON")
+
+
+def _reason(text: str) -> str:
+    if not text.strip():
+        raise argparse.ArgumentTypeError("say why the failure does not matter")
+    return " ".join(text.split())
 
 
 def _revision(text: str) -> int:

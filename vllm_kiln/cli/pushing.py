@@ -36,7 +36,11 @@ class Destination:
                 "Give those to `promote`.",
             )
         options = ReleaseOptions(
-            arguments.accept_evidence, arguments.revision, registry_access.signer(arguments)
+            arguments.accept_evidence,
+            arguments.revision,
+            registry_access.signer(arguments),
+            not arguments.forward_only,
+            arguments.waive,
         )
         return cls(
             registry_access.open_repository(parse_repository(name), arguments, site), options, arguments
@@ -51,7 +55,9 @@ class Destination:
             raise redistribution_error(device.name)
 
     def push(self, client: docker.DockerClient, claim: ImageEvidence) -> ImageEvidence:
-        proved = admitted(client, claim, redistributes=self.arguments.allow_redistribution)
+        proved = admitted(
+            client, claim, redistributes=self.arguments.allow_redistribution, waiver=self.options.waiver
+        )
         self.repository.check_writable()
         outcome = publish(
             client, proved, self.repository, self.options, Terminal(), candidate_only=self.arguments.candidate

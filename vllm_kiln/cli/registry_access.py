@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import sys
 
+from vllm_kiln.cli.terminal import Terminal
 from vllm_kiln.errors import UsageError
 from vllm_kiln.publishing.signing import Signer, Verifier
 from vllm_kiln.registry.logins import Login, docker_login
@@ -28,7 +29,7 @@ def given_login(arguments: argparse.Namespace) -> Login | None:
 
 def open_repository(reference: Reference, arguments: argparse.Namespace, site: Site) -> Repository:
     login = given_login(arguments) or docker_login(reference.registry)
-    return Repository(reference, Transport(reference.registry, login, site))
+    return Repository(reference, Transport(reference.registry, login, site, Terminal()))
 
 
 def signer(arguments: argparse.Namespace) -> Signer | None:

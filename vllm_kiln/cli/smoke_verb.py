@@ -8,10 +8,12 @@ from vllm_kiln.ci.job_summary import write_job_summary
 from vllm_kiln.cli import outcomes, registry_access
 from vllm_kiln.cli.terminal import Terminal
 from vllm_kiln.engine.client import connect, engine_platform
+from vllm_kiln.engine.latest_tag import held_image
 from vllm_kiln.engine.pulling import local_image, pull_image
 from vllm_kiln.errors import UsageError
 from vllm_kiln.evidence import ImageEvidence
-from vllm_kiln.proving import prove
+from vllm_kiln.local_records import local_verdict
+from vllm_kiln.proving import prove, with_history
 from vllm_kiln.publishing.fetching import fetch_published
 from vllm_kiln.publishing.gate import rehearsal_error
 from vllm_kiln.publishing.published import attach_evidence
@@ -28,10 +30,12 @@ def run(arguments: argparse.Namespace) -> int:
     client = connect()
     if arguments.attach:
         return _prove_and_attach(client, arguments, options, site, terminal)
-    image = local_image(client, arguments.image, site) or pull_image(
+    image = local_image(client, arguments.image, site) or held_image(client, arguments.image)
+    image = image or pull_image(
         client, arguments.image, engine_platform(client), site, terminal, login.for_engine if login else None
     )
-    return _conclude(prove(client, image, options, terminal), arguments, terminal)
+    evidence = with_history(client, prove(client, image, options, terminal), arguments.waive)
+    return _conclude(evidence, arguments, terminal)
 
 
 def _prove_and_attach(
@@ -50,15 +54,19 @@ def _prove_and_attach(
     repository = registry_access.open_repository(reference, arguments, site)
     repository.check_writable()
     manifest, image = fetch_published(client, repository, reference, site, terminal)
-    evidence = prove(client, image, options, terminal)
+    evidence = with_history(client, prove(client, image, options, terminal), arguments.waive)
     exit_code = _conclude(evidence, arguments, terminal)
     if evidence.rehearsal:
         raise rehearsal_error(arguments.image)
-    # A failure is attached too: it is what keeps this candidate from being promoted.
+    # This machine's failures are attached first: they are what keeps the candidate from being promoted.
+    verdict = local_verdict(image.id)
     with terminal.step(f"Attach the evidence to {repository.name}@{manifest.digest}", "attach"):
-        digest = attach_evidence(repository, manifest, evidence)
+        digests = [attach_evidence(repository, manifest, failure) for failure in verdict.unanswered]
+        if verdict.damaged:
+            raise verdict.damaged[0]
+        digests.append(attach_evidence(repository, manifest, evidence.model_copy(update={"held": ""})))
         if signer:
-            signer.sign(repository, [digest])
+            signer.sign(repository, dict.fromkeys(digests))
     outcomes.save_report(
         arguments, [evidence.model_copy(update={"repository": repository.name, "digest": manifest.digest})]
     )

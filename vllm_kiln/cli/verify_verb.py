@@ -9,6 +9,7 @@ from vllm_kiln.cli.terminal import Terminal
 from vllm_kiln.errors import PublishError, UsageError
 from vllm_kiln.evidence import ImageEvidence
 from vllm_kiln.publishing.archive_checks import verify_archive
+from vllm_kiln.publishing.signing import Trust
 from vllm_kiln.publishing.verifying import verify
 from vllm_kiln.registry.references import parse_image
 from vllm_kiln.site.settings import activate_site
@@ -44,7 +45,7 @@ def _published(arguments: argparse.Namespace) -> tuple[list[ImageEvidence], str]
     reference, site = parse_image(arguments.reference), activate_site()
     verifier = registry_access.verifier(arguments)
     repository = registry_access.open_repository(reference, arguments, site)
-    whole, images = verify(repository, reference, verifier)
+    whole, images = verify(repository, reference, Trust.of(verifier, None))
     place = {
         "repository": repository.name,
         "digest": whole.digest,

@@ -13,6 +13,7 @@ from vllm_kiln.devices.catalog import Device
 from vllm_kiln.devices.schema import VllmTree
 from vllm_kiln.devices.values import PASSWORD_REFUSED
 from vllm_kiln.errors import UsageError
+from vllm_kiln.registry.references import refuse_password_in
 from vllm_kiln.site.addresses import holds_password
 
 
@@ -44,5 +45,6 @@ def with_vllm_source(device: Device, source: str) -> Device:
 
 
 def with_base_image(device: Device, reference: str) -> Device:
+    refuse_password_in(reference)
     device = with_keys(device, "base", image=reference, arm64_image="", pull=True)
     return replace(device, overridden=True, base_given=True)

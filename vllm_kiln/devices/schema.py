@@ -54,7 +54,7 @@ class Base(Table):
     os_image: ImageReference = "debian:trixie-slim"
     conda: Annotated[list[CondaSpec], Adds(values.conda_name)] = []
     image: ImageReference = ""
-    arm64_image: Annotated[str, matching(r"[\w./:@-]*", "an image reference")] = ""
+    arm64_image: values.OptionalImage = ""
     pull: bool = True
     obtain: Line = ""
     venv: ImagePath = ""

@@ -14,8 +14,9 @@ from packaging.version import InvalidVersion, Version
 from pydantic import AfterValidator, BeforeValidator, ValidationInfo
 
 from vllm_kiln import paths
-from vllm_kiln.errors import suggestion
+from vllm_kiln.errors import UsageError, suggestion
 from vllm_kiln.redaction import SECRET_NAME, is_secret_flag
+from vllm_kiln.registry.references import refuse_password_in
 from vllm_kiln.site.addresses import holds_password, is_misread
 from vllm_kiln.user_files import user_path
 
@@ -81,6 +82,16 @@ def _one_line(value: str) -> str:
 def address(value: str) -> str:
     if is_misread(value):
         raise ValueError("is not a valid address. Write it as https://HOST[:PORT]/PATH.")
+    return value
+
+
+def _image_reference(value: str) -> str:
+    try:
+        refuse_password_in(value)
+    except UsageError as error:
+        raise ValueError(f"{error.problem} Log in with `docker login`.") from None
+    if not re.fullmatch(r"[a-zA-Z0-9][\w./:@-]*", value):
+        raise ValueError(f"{value!r} is not an image reference.")
     return value
 
 
@@ -214,7 +225,8 @@ PackagePattern = Annotated[
 ]
 CondaSpec = Annotated[str, matching(r"[\w.-][\w .*=<>!~,|+-]*", 'a conda package such as "python 3.12.*"')]
 PatchEntry = Annotated[Line, AfterValidator(_patch)]
-ImageReference = Annotated[str, matching(r"[a-zA-Z0-9][\w./:@-]*", "an image reference")]
+ImageReference = Annotated[str, AfterValidator(_image_reference)]
+OptionalImage = Annotated[str, AfterValidator(lambda value: value and _image_reference(value))]
 VariableName = Annotated[str, matching(r"[A-Za-z_][A-Za-z0-9_]*", "a variable name (letters, digits and _)")]
 Variables = Annotated[dict[VariableName, Word], AfterValidator(_without_secrets)]
 ServeArguments = Annotated[list[Word], AfterValidator(_arguments_without_secrets)]

@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 import shutil
-import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
 from vllm_kiln.errors import UnavailableError, last_lines
-from vllm_kiln.paths import cache_folder
+from vllm_kiln.leftovers import scratch_folder
 from vllm_kiln.processes import run_captured
 
 
 def unpack_debian_packages(names: Sequence[str], root: Path, remedy: str) -> None:
-    with tempfile.TemporaryDirectory(dir=cache_folder("scratch")) as name:
-        folder = Path(name)
+    with scratch_folder() as folder:
         (folder / "lists/partial").mkdir(parents=True)
         apt = ["apt-get", "-q", "-o", f"Dir::State::lists={folder}/lists", "-o", f"Dir::Cache={folder}"]
         run_captured([*apt, "update"])  # One dead source among the host's fails this, harmlessly.

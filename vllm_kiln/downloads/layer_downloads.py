@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import shutil
-import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -11,6 +10,7 @@ from vllm_kiln.downloads import store
 from vllm_kiln.downloads.package_sources import PackageSources
 from vllm_kiln.downloads.seals import is_intact, seal
 from vllm_kiln.files import replacing
+from vllm_kiln.leftovers import scratch_folder
 from vllm_kiln.locking.lock_file import LockedFile
 from vllm_kiln.paths import cache_folder
 from vllm_kiln.progress import Progress
@@ -34,8 +34,8 @@ def _program(package: LockedFile) -> Path:
     """Unpack an installer here, since a bare OS image can open neither wheels nor conda packages."""
     program = cache_folder("programs") / f"{package.name}-{package.sha256[:16]}"
     if not is_intact(program):
-        with tempfile.TemporaryDirectory(dir=cache_folder("scratch")) as name, replacing(program) as partial:
-            archive, unpacked = Path(name, Path(package.file).name), Path(name, "unpacked")
+        with scratch_folder() as scratch, replacing(program) as partial:
+            archive, unpacked = scratch / Path(package.file).name, scratch / "unpacked"
             archive.symlink_to(store.stored_path(package.sha256))
             if archive.suffix == ".whl":
                 shutil.unpack_archive(archive, unpacked, "zip")

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from vllm_kiln.files import file_sha256, value_sha256, write_atomically
 from vllm_kiln.paths import cache_folder
+from vllm_kiln.plugin_code import model_check
 
 # In order of preference: only the first format that is present is used.
 _WEIGHT_FORMATS = (
@@ -19,7 +20,6 @@ _WEIGHT_FORMATS = (
 _INDEX = ".index.json"
 _SUPPORT = (".json", ".txt", ".model", ".jinja", ".tiktoken", ".py")
 _TOKENIZER = re.compile(r"tokenizer\.json|vocab\.(json|txt)|.*\.(model|tiktoken)")
-_LFS_POINTER = b"version https://git-lfs"
 
 
 def needed(names: Iterable[str]) -> list[str]:
@@ -47,8 +47,7 @@ def absent_parts(names: list[str]) -> Iterator[str]:
 
 def problems_in(folder: Path) -> list[str]:
     names = needed_in(folder)
-    damage = [f"{name} {problem}" for name in names if (problem := _damage(folder / name))]
-    return [*absent_parts(names), *damage]
+    return [*absent_parts(names), *filter(None, (_damage(folder / name) for name in names))]
 
 
 def content_revision(folder: Path) -> str:
@@ -78,32 +77,15 @@ def _is_weights(name: str) -> bool:
 
 
 def _damage(path: Path) -> str:
+    if fault := model_check.file_fault(path):
+        return " ".join(fault).rstrip(".")
     try:
-        with path.open("rb") as stream:
-            start = stream.read(len(_LFS_POINTER))
-        if start == _LFS_POINTER:
-            return "is a Git LFS pointer (run `git lfs pull`)"
-        if path.suffix == ".safetensors" and not _is_whole_safetensors(path):
-            return "is cut short or damaged"
         if path.name in ("config.json", "tokenizer_config.json"):
             json.loads(path.read_bytes()).keys()
         if path.name.endswith(_INDEX):
             shards = set(json.loads(path.read_bytes())["weight_map"].values())
             if missing := sorted(shard for shard in shards if not (path.parent / shard).exists()):
-                return f"names {missing[0]}, which is missing"
-    except OSError as error:
-        return f"cannot be read ({error.strerror})"
+                return f"{path.name} names {missing[0]}, which is missing"
     except (ValueError, KeyError, TypeError, AttributeError):
-        return "is damaged"
+        return f"{path.name} is damaged"
     return ""
-
-
-def _is_whole_safetensors(path: Path) -> bool:
-    size = path.stat().st_size
-    with path.open("rb") as stream:
-        header_size = int.from_bytes(stream.read(8), "little")
-        if not 0 < header_size <= min(size - 8, 100_000_000):
-            return False
-        header = json.loads(stream.read(header_size))
-    ends = [tensor["data_offsets"][1] for name, tensor in header.items() if name != "__metadata__"]
-    return bool(8 + header_size + max(ends, default=0) <= size)

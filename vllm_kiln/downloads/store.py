@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-import tempfile
 import time
 from collections.abc import Iterable
 from pathlib import Path
@@ -15,6 +14,7 @@ from requests.adapters import HTTPAdapter, Retry
 from vllm_kiln import __version__
 from vllm_kiln.errors import BuildError, UnavailableError
 from vllm_kiln.files import file_sha256
+from vllm_kiln.leftovers import scratch_folder
 from vllm_kiln.paths import cache_folder
 from vllm_kiln.site.settings import Site
 
@@ -124,8 +124,8 @@ def _download_with_retries(session: requests.Session, address: str) -> str:
 
 def _save(blocks: Iterable[bytes]) -> str:
     digest = hashlib.sha256()
-    with tempfile.TemporaryDirectory(dir=cache_folder("scratch")) as folder:
-        partial = Path(folder, "download")
+    with scratch_folder() as folder:
+        partial = folder / "download"
         with partial.open("wb") as stream:
             for block in blocks:
                 digest.update(block)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import shutil
-import tempfile
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
@@ -14,6 +13,7 @@ from vllm_kiln.devices.schema import VllmTree
 from vllm_kiln.downloads.seals import is_intact, seal
 from vllm_kiln.errors import UnavailableError, UsageError, last_lines
 from vllm_kiln.files import file_sha256, replacing
+from vllm_kiln.leftovers import scratch_folder
 from vllm_kiln.paths import cache_folder
 from vllm_kiln.processes import run_captured
 from vllm_kiln.progress import Progress
@@ -53,8 +53,8 @@ def _clone(tree: VllmTree, pin: str) -> str:
         raise UnavailableError(
             "A git source needs git.", "Install git, or name a folder or an archive instead."
         )
-    with tempfile.TemporaryDirectory(dir=cache_folder("scratch")) as scratch:
-        clone = Path(scratch, "tree")
+    with scratch_folder() as scratch:
+        clone = scratch / "tree"
         clone.mkdir()
 
         def git(*words: str) -> tuple[int, str]:

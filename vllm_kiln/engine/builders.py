@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import re
-import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -14,6 +13,7 @@ import docker
 
 from vllm_kiln.engine.client import ENGINE_ERRORS
 from vllm_kiln.errors import UnavailableError
+from vllm_kiln.leftovers import scratch_folder
 from vllm_kiln.processes import run_captured, run_streaming
 from vllm_kiln.progress import StepLog
 
@@ -67,9 +67,9 @@ class BuildKit:
         # By name only, so that `ps` shows no proxy's password.
         options += [f"--build-arg={name}" for name in job.proxies]
         environment.update(job.proxies)
-        with tempfile.NamedTemporaryFile(buffering=0) as secret:
-            secret.write(job.secret)
-            options += [f"--secret=id=site,src={secret.name}"] if job.secret else []
+        with scratch_folder() as folder:
+            (folder / "site").write_bytes(job.secret)
+            options += [f"--secret=id=site,src={folder / 'site'}"] if job.secret else []
             command = [*self.command, *options, "-"]
             return run_streaming(command, log.write, stdin=job.context, environment=environment) == 0
 

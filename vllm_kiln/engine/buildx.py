@@ -6,7 +6,6 @@ import json
 import re
 import shutil
 import tarfile
-import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,6 +17,7 @@ from vllm_kiln.engine.builders import BuildKit, programs_on_path
 from vllm_kiln.engine.client import Image
 from vllm_kiln.errors import UnavailableError, last_lines
 from vllm_kiln.files import file_sha256
+from vllm_kiln.leftovers import scratch_folder
 from vllm_kiln.paths import cache_folder
 from vllm_kiln.processes import run_captured
 from vllm_kiln.registry.repository import OCI_INDEX, OCI_MANIFEST, OciManifest
@@ -57,9 +57,9 @@ def as_oci_layout(client: docker.DockerClient, image: Image) -> str:
     """Write an image that no registry has where a builder can be sent it, and return it as a build context."""
     layout = cache_folder("layouts") / image.id.removeprefix("sha256:")
     if not layout.exists():
-        with tempfile.TemporaryDirectory(dir=cache_folder("scratch")) as name:
-            _convert(client, image, Path(name))
-            shutil.move(Path(name, "layout"), layout)
+        with scratch_folder() as folder:
+            _convert(client, image, folder)
+            shutil.move(folder / "layout", layout)
     return (
         f"oci-layout://{layout}@{json.loads((layout / 'index.json').read_bytes())['manifests'][0]['digest']}"
     )

@@ -10,7 +10,7 @@ import threading
 import time
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -19,7 +19,7 @@ import docker
 from docker.errors import APIError, NotFound
 from docker.types import DeviceRequest, Mount, Ulimit
 
-from vllm_kiln.engine.client import ENGINE_ERRORS
+from vllm_kiln.engine.client import temporary
 from vllm_kiln.errors import UnavailableError
 from vllm_kiln.host.wiring import Wiring
 from vllm_kiln.remedies import remedies_for
@@ -186,13 +186,9 @@ def created(client: docker.DockerClient, launch: Launch, *, keep: bool = False) 
     # Named before it exists, so that an interrupt in the middle of the request leaves nothing behind.
     name = f"kiln-{launch.purpose}-{uuid.uuid4().hex[:12]}"
     container = Container(client, name, keep)
-    try:
+    with temporary(client, "container", name, is_kept=lambda: container.keep):
         _create(client.api, name, launch)
         yield container
-    finally:
-        if not container.keep:
-            with suppress(*ENGINE_ERRORS):
-                client.api.remove_container(name, force=True, v=True)
 
 
 def run_to_end(client: docker.DockerClient, launch: Launch, deadline: Deadline) -> Output:

@@ -15,6 +15,7 @@ from vllm_kiln.downloads.debian_packages import unpack_debian_packages
 from vllm_kiln.engine.client import Image, find_image
 from vllm_kiln.engine.pulling import local_image, pull_image
 from vllm_kiln.errors import UnavailableError, last_lines
+from vllm_kiln.leftovers import scratch_folder
 from vllm_kiln.paths import cache_folder
 from vllm_kiln.platforms import Platform
 from vllm_kiln.processes import run_streaming
@@ -55,8 +56,8 @@ def _make_debian(
         )
     log = StepLog("os", "mmdebstrap", progress)
     # Not in the cache: apt drops to a user who may be unable to enter the home folder.
-    with tempfile.TemporaryDirectory() as name, tempfile.TemporaryFile() as mirrors:
-        archive = Path(name, "root.tar")
+    with scratch_folder(for_all_users=True) as folder, tempfile.TemporaryFile() as mirrors:
+        archive = folder / "root.tar"
         tools = _mmdebstrap_root(suite)
         mirrors.write(f"deb {site.apt_mirror} {suite} main\n".encode() if site.apt_mirror else b"")
         mirrors.seek(0)

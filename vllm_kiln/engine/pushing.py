@@ -5,13 +5,13 @@ from __future__ import annotations
 import re
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import docker
 from docker.errors import APIError
 
-from vllm_kiln.engine.client import ENGINE_ERRORS, Image, find_image
+from vllm_kiln.engine.client import Image, find_image, temporary
 from vllm_kiln.errors import PublishError
 from vllm_kiln.progress import Progress
 from vllm_kiln.registry.logins import Login
@@ -36,13 +36,9 @@ def named(client: docker.DockerClient, image: Image, repository: str, tag: str) 
     earlier = find_image(client, name)
     # Removing an image's only name would remove the image.
     stays = (earlier and earlier.id == image.id) or not client.api.inspect_image(image.id).get("RepoTags")
-    client.api.tag(image.id, repository, tag)
-    try:
+    with nullcontext() if stays else temporary(client, "tag", name):
+        client.api.tag(image.id, repository, tag)
         yield name
-    finally:
-        if not stays:
-            with suppress(*ENGINE_ERRORS):
-                client.api.remove_image(name, noprune=True)
 
 
 def push_image(

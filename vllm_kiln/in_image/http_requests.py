@@ -17,7 +17,7 @@ from typing import Any
 
 STATE = os.environ.get("KILN_STATE_DIR") or "/tmp/vllm-kiln"
 LARGEST_BODY = 1 << 20
-LOOPBACK = {"": "127.0.0.1", "0.0.0.0": "127.0.0.1", "::": "::1"}
+LOOPBACK = {"": "127.0.0.1", "0.0.0.0": "127.0.0.1", "::": "127.0.0.1"}
 
 
 def read_json(path: str) -> Any:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import base64
 import re
-import tempfile
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
@@ -18,6 +17,7 @@ from rattler.networking import AddHeadersMiddleware
 from vllm_kiln.downloads import store
 from vllm_kiln.downloads.package_sources import PackageSources
 from vllm_kiln.errors import UnavailableError, UsageError
+from vllm_kiln.leftovers import scratch_folder
 from vllm_kiln.locking.lock_file import BaseContents, LockedFile
 from vllm_kiln.paths import cache_folder
 from vllm_kiln.platforms import Platform
@@ -102,9 +102,9 @@ def _check_channel(sources: PackageSources) -> None:
 def contents_of(packages: Sequence[LockedFile]) -> BaseContents:
     """Conda's names are not PyPI's (`pytorch` holds `torch`), so read them from the downloaded files."""
     distributions = {}
-    with tempfile.TemporaryDirectory(dir=cache_folder("scratch")) as folder:
+    with scratch_folder() as folder:
         for package in packages:
-            archive = Path(folder, Path(package.file).name)
+            archive = folder / Path(package.file).name
             archive.symlink_to(store.stored_path(package.sha256))
             for entry in rattler.PathsJson.from_package_archive(archive).paths:
                 path = str(entry.relative_path)

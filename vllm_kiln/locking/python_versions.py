@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import re
 import sys
-import tempfile
 import zipfile
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -20,6 +19,7 @@ from uv import find_uv_bin
 from vllm_kiln.devices.consistency import matches_any
 from vllm_kiln.downloads import store
 from vllm_kiln.errors import BuildError, KilnError, UnavailableError, UsageError
+from vllm_kiln.leftovers import scratch_folder
 from vllm_kiln.locking.conflicts import Waiver, loosened, named_waivers, uv_overrides, waivers_for
 from vllm_kiln.locking.lock_file import BaseContents, LockedFile, LockInputs
 from vllm_kiln.paths import cache_folder
@@ -92,8 +92,7 @@ def _keeping_the_base(
 
 def _ask_uv(question: Question, waivers: Collection[Waiver], site: Site) -> tuple[bool, str]:
     """Return whether it succeeded, and its answer or its explanation."""
-    with tempfile.TemporaryDirectory(dir=cache_folder("scratch")) as name:
-        folder = Path(name)
+    with scratch_folder() as folder:
         command = _prepare(question, waivers, folder)
         # Loosen only when needed: some mirrors publish no dates, and some packages no wheels.
         attempts = [["--no-build"], []]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,12 +11,12 @@ from typing import Any
 from vllm_kiln.devices.catalog import Device
 from vllm_kiln.devices.values import patch_id
 from vllm_kiln.errors import UnavailableError, UsageError, suggestion
+from vllm_kiln.leftovers import scratch_folder
 from vllm_kiln.locking.device_locks import lock_state
 from vllm_kiln.patching.descriptions import Description, describe, settle
 from vllm_kiln.patching.device_packages import DevicePackages, Pin
 from vllm_kiln.patching.held_packages import HeldPackages
 from vllm_kiln.patching.releases import Release, Releases
-from vllm_kiln.paths import cache_folder
 from vllm_kiln.platforms import Platform
 from vllm_kiln.plugin_calls import call_plugin
 from vllm_kiln.progress import Progress
@@ -161,8 +160,8 @@ class PatchCheck:
             for entry, files in self._files.items()
         ]
         packages = {name: vars(reading) for name, reading in readings.items()}
-        with tempfile.TemporaryDirectory(dir=cache_folder("scratch")) as scratch:
-            request = Path(scratch, "request.json")
+        with scratch_folder() as scratch:
+            request = scratch / "request.json"
             request.write_text(json.dumps({"format": 1, "patches": patches, "packages": packages}), "utf-8")
             findings = call_plugin("patch_report", ["check", str(request)])["patches"]
         versions = {name: reading.version for name, reading in readings.items() if reading.version}

@@ -8,15 +8,14 @@ from __future__ import annotations
 
 import hashlib
 import re
-import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
 from vllm_kiln.errors import BuildError, KilnError, UsageError
 from vllm_kiln.files import replacing
+from vllm_kiln.leftovers import scratch_folder
 from vllm_kiln.patching.releases import Release
 from vllm_kiln.patching.tree_diff import Change, other_changes, package_changes, unified_diff
-from vllm_kiln.paths import cache_folder
 from vllm_kiln.plugin_calls import call_plugin
 from vllm_kiln.source_trees import list_tree
 
@@ -82,8 +81,8 @@ def _prove(content: bytes, changes: list[Change], release: Release) -> None:
     """Have the build's own applier turn the release into the tree, in memory."""
     wrong = [change.path for change in changes if change.is_binary]
     if not wrong:
-        with tempfile.TemporaryDirectory(dir=cache_folder("scratch")) as scratch:
-            draft = Path(scratch, FILE_NAME)
+        with scratch_folder() as scratch:
+            draft = scratch / FILE_NAME
             draft.write_bytes(content)
             try:
                 made = call_plugin("patch_report", ["try", str(draft), str(release.folder), release.version])

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import shutil
-import tempfile
 from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass
@@ -19,10 +18,10 @@ from vllm_kiln.downloads import store
 from vllm_kiln.downloads.package_sources import OfferedFile, PackageSources
 from vllm_kiln.errors import UnavailableError, UsageError
 from vllm_kiln.files import file_sha256, value_sha256, write_atomically
+from vllm_kiln.leftovers import scratch_folder
 from vllm_kiln.locking.lock_file import LockedFile
 from vllm_kiln.locking.python_files import release_files, source_release
 from vllm_kiln.patching.unpacking import filling, releases_folder, unpack
-from vllm_kiln.paths import cache_folder
 from vllm_kiln.progress import Progress
 from vllm_kiln.redaction import redact
 from vllm_kiln.site.settings import Site
@@ -132,8 +131,8 @@ class Releases:
         version = str(Version(offer.version))
         if offer.sha256 and (release := _stored(package, version, offer.sha256)).folder.parent.is_dir():
             return release
-        with tempfile.TemporaryDirectory(dir=cache_folder("scratch")) as scratch:
-            archive = Path(scratch, Path(offer.file).name)
+        with scratch_folder() as scratch:
+            archive = scratch / Path(offer.file).name
             release = _stored(package, version, self._fetch(offer, archive))
             with filling(release.folder.parent) as folder:
                 unpack(archive, {package}, folder)

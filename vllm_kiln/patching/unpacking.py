@@ -6,7 +6,6 @@ import hashlib
 import json
 import re
 import tarfile
-import tempfile
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator
@@ -16,6 +15,7 @@ from pathlib import Path
 
 from vllm_kiln.errors import UnavailableError
 from vllm_kiln.files import source_files
+from vllm_kiln.leftovers import scratch_folder
 from vllm_kiln.paths import cache_folder
 
 OTHER_FILES = "other-files.json"
@@ -33,8 +33,8 @@ def releases_folder(*parts: str) -> Path:
 @contextmanager
 def filling(target: Path) -> Iterator[Path]:
     """Yield an empty folder, which becomes `target` only if the block succeeds."""
-    with tempfile.TemporaryDirectory(dir=cache_folder("scratch")) as scratch:
-        folder = Path(scratch, "files")
+    with scratch_folder() as scratch:
+        folder = scratch / "files"
         folder.mkdir()
         yield folder
         try:
@@ -59,17 +59,17 @@ def _members(archive: Path) -> Iterator[_Member]:
     elif archive.suffix == ".conda":
         from rattler.package_streaming import extract
 
-        with tempfile.TemporaryDirectory(dir=cache_folder("scratch")) as folder:
-            extract(archive, Path(folder))
-            yield from ((name, path.read_bytes) for name, path in source_files(Path(folder)).items())
+        with scratch_folder() as folder:
+            extract(archive, folder)
+            yield from ((name, path.read_bytes) for name, path in source_files(folder).items())
     else:
         yield from _tar_members(archive)
 
 
 def folder_names(stored: Path, file: str) -> set[str]:
     """Every folder's name that may become an import name when this wheel, source or conda package is installed."""
-    with tempfile.TemporaryDirectory(dir=cache_folder("scratch")) as scratch:
-        archive = Path(scratch, Path(file).name)
+    with scratch_folder() as scratch:
+        archive = scratch / Path(file).name
         archive.symlink_to(stored)
         if "/" in file:
             from rattler import PathsJson

@@ -15,9 +15,10 @@ from typing import IO
 
 from vllm_kiln.errors import PublishError
 from vllm_kiln.evidence import ImageEvidence
+from vllm_kiln.evidence_rules import judge
 from vllm_kiln.progress import Progress
 from vllm_kiln.publishing.archive import ABOUT, BLOCK, CHECKSUMS, FORMAT, hashed_blocks
-from vllm_kiln.publishing.gate import refuse_unproved
+from vllm_kiln.publishing.gate import rehearsal_error
 from vllm_kiln.publishing.published import EVIDENCE, SBOM, parse_evidence, sbom_image_id
 
 _LONGEST_DOCUMENT = 16 << 20
@@ -94,11 +95,12 @@ def _evidence(contents: _Contents, path: Path) -> ImageEvidence:
     if layers != json.loads(documents[image["Config"]])["rootfs"]["diff_ids"]:
         raise PublishError(f"The layers in {path} are not those of its image.", _DAMAGED)
     ids = set(_ids(f"sha256:{contents.sums[image['Config']]}", documents))
-    evidence = parse_evidence(documents[EVIDENCE.file_name], str(path))
-    if not {evidence.id, sbom_image_id(documents[SBOM.file_name], str(path))} <= ids:
+    evidence = parse_evidence(documents[EVIDENCE.file_name], f"of {path}")
+    if not {evidence.id, sbom_image_id(documents[SBOM.file_name])} <= ids:
         raise PublishError(f"The evidence or the SBOM in {path} is about another image.", _DAMAGED)
-    refuse_unproved(evidence, str(path))
-    return evidence.model_copy(update={"image": image["RepoTags"][0]})
+    if evidence.rehearsal:
+        raise rehearsal_error(str(path))
+    return judge([evidence]).evidence(str(path)).model_copy(update={"image": image["RepoTags"][0]})
 
 
 def _ids(config: str, documents: Mapping[str, bytes]) -> Iterator[str]:

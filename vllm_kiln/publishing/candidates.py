@@ -15,6 +15,7 @@ from vllm_kiln.publishing.gate import Proved
 from vllm_kiln.publishing.published import SBOM, attach_evidence, read_published
 from vllm_kiln.publishing.releases import NotReadyError, ReleaseOptions, release
 from vllm_kiln.publishing.sbom import make_sbom
+from vllm_kiln.publishing.signing import Trust
 from vllm_kiln.publishing.tags import Tags
 from vllm_kiln.registry.attachments import attach
 from vllm_kiln.registry.repository import OciManifest, Repository
@@ -44,12 +45,19 @@ def publish(
     )
     with progress.step(f"Push {repository.name}:{tag}", "push"), ThreadPoolExecutor(1) as beside:
         listing = beside.submit(make_sbom, client, proved.image, proved.manifest)
-        manifest = _pushed(client, proved, repository, tag, progress)
+        # What is to be signed is pushed now: anyone who can push could have written the earlier manifest.
+        manifest = None if options.signer else repository.find(tag)
+        if manifest is None or not manifest.is_image(proved.image.id):
+            manifest = _pushed(client, proved, repository, tag, progress)
         sbom = listing.result()
     with progress.step("Attach the evidence and the SBOM", "attach"):
-        attach(repository, manifest, SBOM, sbom, proved.image.created)
-        attach_evidence(repository, manifest, evidence)
-        published = read_published(repository, manifest)
+        made = [
+            manifest.digest,
+            attach(repository, manifest, SBOM, sbom, proved.image.created),
+            attach_evidence(repository, manifest, evidence),
+        ]
+        trust = Trust.of(None, options.signer, *made)
+        published = read_published(repository, manifest, trust).cleared(options.waiver)
     held_back, tags, is_new = "--candidate was given.", [tag], True
     with progress.step("Sign and tag" if options.signer else "Tag", "tag"):
         try:
@@ -60,7 +68,7 @@ def publish(
         except NotReadyError as error:
             held_back = str(error)
         if held_back and options.signer:
-            published.sign(repository, options.signer)
+            published.sign(options.signer)
     place = {"repository": repository.name, "digest": manifest.digest, "tags": tags}
     own = {"image": evidence.image, "inputs": evidence.inputs, "layers": proved.layers}
     return Outcome(published.evidence.model_copy(update=place | own), held_back, is_new)
@@ -69,9 +77,6 @@ def publish(
 def _pushed(
     client: docker.DockerClient, proved: Proved, repository: Repository, tag: str, progress: Progress
 ) -> OciManifest:
-    earlier = repository.find(tag)
-    if earlier and earlier.is_image(proved.image.id):
-        return earlier
     digest = push_image(client, proved.image, repository.name, tag, repository.transport.login, progress)
     manifest = repository.manifest(digest)
     if not manifest.is_image(proved.image.id):

@@ -10,7 +10,6 @@ from vllm_kiln.engine.client import Image, engine_platform, find_image
 from vllm_kiln.engine.pulling import pull_image
 from vllm_kiln.errors import UnavailableError
 from vllm_kiln.progress import Progress
-from vllm_kiln.publishing.published import images_of, platform_of
 from vllm_kiln.registry.references import Reference
 from vllm_kiln.registry.repository import OciManifest, Repository
 from vllm_kiln.site.settings import Site
@@ -29,7 +28,7 @@ def fetch_published(
         platform or engine_platform(client),
         repository.manifest(reference.digest or reference.tag),
     )
-    offered = {platform_of(repository, manifest): manifest for manifest in images_of(repository, whole)}
+    offered = {str(repository.image_config(manifest)): manifest for manifest in repository.images_of(whole)}
     if platform not in offered:
         raise UnavailableError(
             f"{repository.name}@{whole.digest} is for {', '.join(offered)}, not for {platform}.",

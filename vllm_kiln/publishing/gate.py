@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import docker
 
 from vllm_kiln.engine.client import Image, find_image
 from vllm_kiln.errors import PublishError
-from vllm_kiln.evidence import ImageEvidence, LayerSize, failures, level_of
+from vllm_kiln.evidence import ImageEvidence, LayerSize
+from vllm_kiln.evidence_rules import is_failure
 from vllm_kiln.image_manifest import Manifest, read_manifest
-from vllm_kiln.standing import known_records, last_build, standing
-
-_AGAIN = "Mend it and build again, or pass the same test with `smoke --image`. No flag overrides this."
+from vllm_kiln.local_records import local_verdict, remember_waiver
 
 
 @dataclass(frozen=True)
@@ -24,24 +24,24 @@ class Proved:
     """For the report only: how they changed differs from run to run, and attached evidence must not."""
 
 
-def last_built(device: str) -> ImageEvidence:
-    if evidence := last_build(device):
-        return evidence
-    if last_build(device, rehearsal=True):
-        raise rehearsal_error(f"The only build of {device} here")
-    raise PublishError(
-        f"{device} has not been built and tested on this machine.",
-        f"Run `build --device {device}` first, or give `publish` the --report of its `build` or `smoke`.",
-    )
-
-
-def admitted(client: docker.DockerClient, claim: ImageEvidence, *, redistributes: bool) -> Proved:
-    """Find the image by its id. This machine's own records of it outrank a report, which anyone can edit."""
-    records = known_records(claim.id) if claim.id else []
-    if claim.evidence == "none" or failures(claim.checks):  # A report can only count against.
-        records.append(claim.model_copy(update={"evidence": "none"}))
-    evidence = standing(records) or claim
-    refuse_unproved(claim if claim.rehearsal else evidence, claim.image or claim.device)
+def admitted(
+    client: docker.DockerClient,
+    claim: ImageEvidence,
+    *,
+    redistributes: bool,
+    waiver: str | None = None,
+    attached: Sequence[ImageEvidence] = (),
+) -> Proved:
+    """Find the image by its id. `attached` are the records that a registry holds of it."""
+    name = claim.image or claim.device
+    if claim.rehearsal:
+        raise rehearsal_error(name)
+    known = local_verdict(claim.id, also=attached)
+    # Anyone can edit a report. So where there are other records, it can only count against the image.
+    counts = is_failure(claim) or known.best is None
+    also = [*attached, *([claim.unaccepted()] if counts else [])]
+    remember_waiver(local_verdict(claim.id, also=also), waiver)
+    evidence = local_verdict(claim.id, also=also).evidence(name)
     image = find_image(client, claim.id)
     if image is None:
         raise PublishError(
@@ -59,21 +59,6 @@ def admitted(client: docker.DockerClient, claim: ImageEvidence, *, redistributes
     return Proved(
         image, manifest, evidence.unpublished().model_copy(update=facts | {"layers": []}), claim.layers
     )
-
-
-def refuse_unproved(evidence: ImageEvidence, name: str) -> None:
-    if evidence.rehearsal:
-        raise rehearsal_error(name)
-    if failed := failures(evidence.checks):
-        listed = "\n".join(f"  {check.name}: {check.detail}" for check in failed)
-        raise PublishError(
-            f"{name} failed these checks on {evidence.time:%Y-%m-%d %H:%M} UTC:\n{listed}", _AGAIN
-        )
-    borne_out = level_of(evidence.checks, evidence.checks, "device" if evidence.accelerator else "cpu")
-    if evidence.evidence == "none" or evidence.evidence != borne_out:
-        raise PublishError(
-            f"The checks of {name} do not bear out any `{evidence.evidence}` evidence.", _AGAIN
-        )
 
 
 def rehearsal_error(name: str) -> PublishError:

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 from pydantic import ValidationError
 
 from vllm_kiln.errors import PublishError
-from vllm_kiln.evidence import ImageEvidence, first_problem
-from vllm_kiln.publishing.gate import refuse_unproved, rehearsal_error
-from vllm_kiln.publishing.signing import Signer, Verifier
-from vllm_kiln.registry.attachments import Attachment, Kind, attach, attached
-from vllm_kiln.registry.repository import OciManifest, Repository, json_object
-from vllm_kiln.standing import standing
+from vllm_kiln.evidence import ImageEvidence, first_problem, now
+from vllm_kiln.evidence_rules import Verdict, is_failure, judge, waive
+from vllm_kiln.local_records import local_verdict
+from vllm_kiln.publishing.gate import rehearsal_error
+from vllm_kiln.publishing.signing import Signer, Trust
+from vllm_kiln.registry.attachments import Kind, attach, attached
+from vllm_kiln.registry.repository import OciManifest, Repository
 
 EVIDENCE = Kind("application/vnd.vllm-kiln.evidence.v1+json", "evidence.json")
 SBOM = Kind("application/vnd.cyclonedx+json", "sbom.cdx.json")
@@ -23,23 +26,45 @@ MISMATCH = "Do not use this image. Build and publish it again."
 
 @dataclass(frozen=True)
 class Published:
-    name: str
+    repository: Repository
     manifest: OciManifest
     platform: str
-    records: Mapping[str, ImageEvidence]
+    sbom_digest: str
+    trusted: Mapping[str, ImageEvidence]
     """By the digest of the attachment."""
-    evidence: ImageEvidence
-    sbom: Attachment
+    failures: tuple[ImageEvidence, ...]
 
     @property
-    def is_releasable(self) -> bool:
-        accepted = any(record.accepted for record in self.records.values())
-        return accepted or self.evidence.reaches(self.evidence.top_evidence)
+    def name(self) -> str:
+        return f"{self.repository.name}@{self.manifest.digest}"
 
-    def sign(self, repository: Repository, signer: Signer) -> None:
+    @cached_property
+    def verdict(self) -> Verdict:
+        return judge(self.trusted.values(), self.failures)
+
+    @property
+    def evidence(self) -> ImageEvidence:
+        """A held image has none, and raises."""
+        return self.verdict.evidence(self.name)
+
+    def amended(self, record: ImageEvidence) -> Published:
+        """Attach a record that this run made."""
+        digest = attach_evidence(self.repository, self.manifest, record)
+        return replace(self, trusted={**self.trusted, digest: record})
+
+    def cleared(self, waiver: str | None) -> Published:
+        """Raise if the registry or this machine knows of a failure that is not waived now."""
+        ids = (self.manifest.config_digest, self.manifest.digest)
+        here = local_verdict(*ids, also=self.trusted.values())
+        verdict = judge(self.trusted.values(), [*self.failures, *here.unanswered], here.damaged)
+        if waiver and (record := waive(verdict, waiver, now())):
+            return self.amended(record).cleared(None)
+        verdict.evidence(self.name)
+        return self
+
+    def sign(self, signer: Signer) -> None:
         """The documents too, or anyone who can push could attach better evidence to a signed image."""
-        relied_on = (d for d, record in self.records.items() if record.accepted or record is self.evidence)
-        signer.sign(repository, [self.manifest.digest, self.sbom.digest, *relied_on])
+        signer.sign(self.repository, [self.manifest.digest, self.sbom_digest, *self.trusted])
 
 
 def evidence_document(evidence: ImageEvidence) -> bytes:
@@ -56,63 +81,49 @@ def parse_evidence(content: bytes, name: str) -> ImageEvidence:
     try:
         return ImageEvidence.model_validate_json(content)
     except ValidationError as error:
-        problem = f"The evidence of {name} cannot be read: {first_problem(error)}."
+        problem = f"The evidence {name} cannot be read: {first_problem(error)}."
         raise PublishError(problem, "If a newer vllm-kiln wrote it, upgrade this one.") from None
 
 
-def sbom_image_id(content: bytes, name: str) -> str:
-    component = json_object(content, f"The SBOM of {name}").get("metadata", {}).get("component", {})
-    return next(
-        (str(p.get("value")) for p in component.get("properties", ()) if p.get("name") == SBOM_IMAGE_ID), ""
-    )
+def sbom_image_id(content: bytes) -> str:
+    """Empty for another tool's SBOM, which may be attached as well."""
+    try:
+        properties = json.loads(content)["metadata"]["component"]["properties"]
+        return next((str(entry["value"]) for entry in properties if entry["name"] == SBOM_IMAGE_ID), "")
+    except (ValueError, LookupError, TypeError, RecursionError):
+        return ""
 
 
-def images_of(repository: Repository, manifest: OciManifest) -> list[OciManifest]:
-    if not manifest.is_index:
-        return [manifest]
-    return [repository.manifest(entry["digest"]) for entry in manifest.document.get("manifests", ())]
-
-
-def platform_of(repository: Repository, manifest: OciManifest) -> str:
-    config = json_object(repository.blob(manifest.config_digest), f"The configuration of {manifest.digest}")
-    return f"{config.get('os')}/{config.get('architecture')}"
-
-
-def read_published(
-    repository: Repository, manifest: OciManifest, verifier: Verifier | None = None
-) -> Published:
-    """Given a verifier, only signed documents count in an image's favour. A failure counts from anyone."""
-    name = f"{repository.name}@{manifest.digest}"
-    records = {
-        each.digest: parse_evidence(each.content, name) for each in attached(repository, manifest, EVIDENCE)
-    }
+def read_published(repository: Repository, manifest: OciManifest, trust: Trust | None = None) -> Published:
+    """Without `trust`, every attached document is believed."""
+    name, config = f"{repository.name}@{manifest.digest}", repository.image_config(manifest)
+    records, sboms = {}, {}
+    for each in attached(repository, manifest, (EVIDENCE, SBOM)):
+        if each.kind == EVIDENCE:
+            records[each.digest] = parse_evidence(each.content, f"{each.digest} of {name}")
+        elif image_id := sbom_image_id(each.content):
+            sboms[each.digest] = image_id
     if not records:
         raise PublishError(
             f"{name} has no evidence attached.", "Publish it with `publish` or `build --push`."
         )
-    config = json_object(repository.blob(manifest.config_digest), f"The configuration of {name}")
-    labels, platform = config.get("config", {}).get("Labels") or {}, platform_of(repository, manifest)
-    if labels.get("io.vllm-kiln.rehearsal") == "true":
+    labels = config.config.labels
+    if labels.get("io.vllm-kiln.rehearsal") == "true" or any(it.rehearsal for it in records.values()):
         raise rehearsal_error(name)
     for record in records.values():
-        claimed, actual = (record.device, record.platform), (labels.get("io.vllm-kiln.device"), platform)
+        claimed, actual = (record.device, record.platform), (labels.get("io.vllm-kiln.device"), str(config))
         if not manifest.is_image(record.id) or claimed != actual:
             about = f"{record.device} for {record.platform}, {record.id}"
             raise PublishError(f"{name} carries evidence of another image: {about}.", MISMATCH)
-    sboms = attached(repository, manifest, SBOM)
-    # Another tool's SBOM may be attached as well; it names no image id.
-    sboms = [sbom for sbom in sboms if sbom_image_id(sbom.content, name)]
-    if not all(manifest.is_image(sbom_image_id(sbom.content, name)) for sbom in sboms):
+    if not all(map(manifest.is_image, sboms.values())):
         raise PublishError(f"{name} carries the SBOM of another image.", MISMATCH)
-    if verifier:
-        verifier.require(repository, manifest.digest)
-        records = {
-            d: r for d, r in records.items() if r.evidence == "none" or verifier.accepts(repository, d)
-        }
-        sboms = [sbom for sbom in sboms if verifier.accepts(repository, sbom.digest)]
-    evidence = standing(list(records.values()))
-    if evidence is None or not sboms:
-        lacking = f"{'signed ' if verifier else ''}{'SBOM' if evidence else 'evidence'}"
+    failures = tuple(filter(is_failure, records.values()))
+    passes = {digest: record for digest, record in records.items() if not is_failure(record)}
+    if trust:
+        trust.require(repository, manifest.digest)
+        passes = {digest: record for digest, record in passes.items() if trust.accepts(repository, digest)}
+    sbom = next((it for it in reversed(sboms) if not trust or trust.accepts(repository, it)), "")
+    if not (sbom and (passes or failures)):
+        lacking = f"{'signed ' if trust else ''}{'evidence' if sbom else 'SBOM'}"
         raise PublishError(f"{name} has no {lacking} attached.", "Run its `publish` again, to the end.")
-    refuse_unproved(evidence, name)
-    return Published(name, manifest, platform, records, evidence, sboms[-1])
+    return Published(repository, manifest, str(config), sbom, passes, failures)

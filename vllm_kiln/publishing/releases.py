@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from vllm_kiln.errors import PublishError
 from vllm_kiln.evidence import Level
-from vllm_kiln.publishing.published import Published, attach_evidence, images_of, platform_of
+from vllm_kiln.evidence_rules import may_be_released
+from vllm_kiln.publishing.published import Published
 from vllm_kiln.publishing.signing import Signer
 from vllm_kiln.publishing.tags import Tags
 from vllm_kiln.registry.repository import DOCKER_INDEX, DOCKER_MANIFEST, OCI_INDEX, OciManifest, Repository
@@ -19,7 +20,8 @@ class ReleaseOptions:
     revision: int | None = None
     signer: Signer | None = None
     may_go_back: bool = False
-    """Whether the aliases follow a release that is not the newest."""
+    """Whether the aliases follow an earlier release, as they must after a revert or a rollback."""
+    waiver: str | None = None
 
 
 @dataclass(frozen=True)
@@ -35,19 +37,19 @@ class NotReadyError(PublishError):
 
 
 def release(repository: Repository, images: Sequence[Published], options: ReleaseOptions) -> Release:
-    images = sorted(images, key=lambda image: image.platform)
+    images = sorted((image.cleared(options.waiver) for image in images), key=lambda image: image.platform)
     names, whole, existing = _names(images), _joined(images), repository.tags()
     revisions = names.revisions(existing)
     revision, is_new = _revision(repository, names, whole, revisions, options.revision)
     _check_platforms(repository, images, names, is_new)
     _check_evidence(images, options.accepts)
 
-    images = [image if image.is_releasable else _accept(repository, image) for image in images]
+    images = [image if may_be_released(image.evidence) else _accept(image) for image in images]
     if whole.is_index:
         repository.put(whole)
     if options.signer:
         for image in images:
-            image.sign(repository, options.signer)
+            image.sign(options.signer)
         if whole.is_index:
             options.signer.sign(repository, [whole.digest])
     if is_new:
@@ -125,7 +127,7 @@ def _check_platforms(repository: Repository, images: Sequence[Published], names:
     wanted = {platform for image in images for platform in image.evidence.release_platforms}
     reason = f"publish.platforms of {names.device} lists"
     if not wanted and is_new and (latest := repository.find(names.latest)):
-        wanted = {platform_of(repository, image) for image in images_of(repository, latest)}
+        wanted = {str(repository.image_config(image)) for image in repository.images_of(latest)}
         reason = f"{names.latest} now serves"
     if lacking := sorted(wanted - {image.platform for image in images}):
         raise NotReadyError(
@@ -137,7 +139,7 @@ def _check_platforms(repository: Repository, images: Sequence[Published], names:
 def _check_evidence(images: Sequence[Published], accepts: Level | None) -> None:
     for image in images:
         evidence = image.evidence
-        if not (image.is_releasable or (accepts and evidence.reaches(accepts))):
+        if not (may_be_released(evidence) or (accepts and evidence.reaches(accepts))):
             where = "On a machine with the card" if evidence.top_evidence == "device" else "First"
             raise NotReadyError(
                 f"{evidence.device} has `{evidence.evidence}` evidence, and a release needs `{evidence.top_evidence}`.",
@@ -146,7 +148,5 @@ def _check_evidence(images: Sequence[Published], accepts: Level | None) -> None:
             )
 
 
-def _accept(repository: Repository, image: Published) -> Published:
-    evidence = image.evidence.model_copy(update={"accepted": True})
-    digest = attach_evidence(repository, image.manifest, evidence)
-    return replace(image, evidence=evidence, records={**image.records, digest: evidence})
+def _accept(image: Published) -> Published:
+    return image.amended(image.evidence.model_copy(update={"accepted": True}))

@@ -1,15 +1,21 @@
-"""Documents attached to a digest as OCI 1.1 artifacts, with or without the referrers API."""
+"""Documents attached to a digest as OCI 1.1 artifacts.
+
+Without the referrers API, OCI lists them in one shared index, where two writers can drop each other's entry. So there
+each artifact also gets a tag of its own, and the index only serves other programs.
+"""
 
 from __future__ import annotations
 
 import random
 import time
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
-from typing import Any
 
 from vllm_kiln.errors import PublishError
+from vllm_kiln.registry import limits
+from vllm_kiln.registry.documents import Descriptor
 from vllm_kiln.registry.repository import (
     OCI_INDEX,
     OCI_MANIFEST,
@@ -20,7 +26,8 @@ from vllm_kiln.registry.repository import (
 )
 
 _EMPTY = b"{}"
-_ATTEMPTS = 5
+_ATTEMPTS = 8
+_REPEATED_IN_LISTS = {"artifact_type", "annotations"}
 
 
 @dataclass(frozen=True)
@@ -31,6 +38,7 @@ class Kind:
 
 @dataclass(frozen=True)
 class Attachment:
+    kind: Kind
     digest: str
     content: bytes
 
@@ -52,48 +60,72 @@ def attach(
     repository.put_blob(_EMPTY)
     repository.put_blob(content)
     if not repository.put(artifact):
-        entry = artifact.descriptor | {"artifactType": kind.media_type, "annotations": annotations}
-        _list_under_tag(repository, subject, entry)
+        own_tag = f"{_own_tags_prefix(subject)}{artifact.digest[7:39]}"
+        if repository.find(own_tag) is None:
+            repository.put(artifact, own_tag)
+        _complete_shared_index(repository, subject)
     return artifact.digest
 
 
-def attached(repository: Repository, subject: OciManifest, kind: Kind) -> list[Attachment]:
-    # Both places: a registry that gained the API may not have taken over the older tags.
-    pages = repository.pages(f"referrers/{subject.digest}") or ()
-    entries = [*(e for page in pages for e in page.get("manifests") or ()), *_under_tag(repository, subject)]
-    digests = dict.fromkeys(
-        entry["digest"] for entry in entries if entry.get("artifactType") == kind.media_type
-    )
-    return [_read(repository, subject, digest) for digest in digests]
+def attached(repository: Repository, subject: OciManifest, kinds: Sequence[Kind]) -> Iterator[Attachment]:
+    # All three places: a registry that gained the API may not have taken over the older tags.
+    referrers = repository.referrers(subject.digest)
+    tagged = _under_own_tags(repository, subject, may_be_hidden=referrers is not None)
+    entries = [*(referrers or ()), *_shared_index(repository, subject), *tagged]
+    by_type = {kind.media_type: kind for kind in kinds}
+    wanted = {
+        entry.digest: by_type[entry.artifact_type] for entry in entries if entry.artifact_type in by_type
+    }
+    _check_count(len(wanted), subject)
+    for digest, kind in wanted.items():
+        contents = repository.manifest(digest).contents
+        if not contents.subject or contents.subject.digest != subject.digest or len(contents.layers) != 1:
+            raise PublishError(
+                f"{digest} is listed with {repository.name}@{subject.digest}, but is no document about it.",
+                "Somebody changed the repository by hand. Do not use this image.",
+            )
+        yield Attachment(kind, digest, repository.blob(contents.layers[0]))
 
 
-def _read(repository: Repository, subject: OciManifest, digest: str) -> Attachment:
-    document = repository.manifest(digest).document
-    if document.get("subject", {}).get("digest") != subject.digest or len(document.get("layers", ())) != 1:
-        raise PublishError(
-            f"{digest} is listed with {repository.name}@{subject.digest}, but is no document about it.",
-            "Somebody changed the repository by hand. Do not use this image.",
-        )
-    return Attachment(digest, repository.blob(document["layers"][0]["digest"]))
+def _check_count(count: int, subject: OciManifest) -> None:
+    if count > limits.ATTACHMENTS:
+        raise limits.exceeded(f"{subject.digest} has more than {limits.ATTACHMENTS} documents attached")
 
 
-def _referrers_tag(subject: OciManifest) -> str:
+def _shared_tag(subject: OciManifest) -> str:
     return subject.digest.replace(":", "-")
 
 
-def _under_tag(repository: Repository, subject: OciManifest) -> list[dict[str, Any]]:
-    index = repository.find(_referrers_tag(subject))
-    return list(index.document.get("manifests") or ()) if index else []
+def _own_tags_prefix(subject: OciManifest) -> str:
+    return f"{_shared_tag(subject)}.kiln-"
 
 
-def _list_under_tag(repository: Repository, subject: OciManifest, entry: dict[str, Any]) -> None:
-    """Registries have no compare-and-swap, so an entry that another writer dropped is written again."""
+def _shared_index(repository: Repository, subject: OciManifest) -> list[Descriptor]:
+    index = repository.find(_shared_tag(subject))
+    return index.contents.manifests if index else []
+
+
+def _under_own_tags(repository: Repository, subject: OciManifest, *, may_be_hidden: bool) -> list[Descriptor]:
+    prefix = _own_tags_prefix(subject)
+    tags = [tag for tag in repository.tags(may_be_hidden=may_be_hidden) if tag.startswith(prefix)]
+    _check_count(len(tags), subject)
+    return [
+        Descriptor.model_validate(
+            artifact.descriptor | artifact.contents.model_dump(by_alias=True, include=_REPEATED_IN_LISTS)
+        )
+        for artifact in filter(None, map(repository.find, tags))
+    ]
+
+
+def _complete_shared_index(repository: Repository, subject: OciManifest) -> None:
+    """Every writer looks again after it has written, so the last one puts back what it dropped."""
     for attempt in range(_ATTEMPTS):
-        time.sleep(random.random() * attempt / 2)
-        entries = _under_tag(repository, subject)
-        if any(other["digest"] == entry["digest"] for other in entries):
+        time.sleep(random.random() * max(0, attempt - 1) / 4)
+        entries = _shared_index(repository, subject)
+        listed = {entry.digest for entry in entries}
+        tagged = _under_own_tags(repository, subject, may_be_hidden=False)
+        if not (lacking := [entry for entry in tagged if entry.digest not in listed]):
             return
+        manifests = [entry.model_dump(by_alias=True, exclude_unset=True) for entry in (*entries, *lacking)]
         with suppress(OvertakenError):
-            repository.put(OciManifest.of(OCI_INDEX, manifests=[*entries, entry]), _referrers_tag(subject))
-            return
-    raise PublishError(f"Others keep rewriting the attachments of {subject.digest}.", "Run this again.")
+            repository.put(OciManifest.of(OCI_INDEX, manifests=manifests), _shared_tag(subject))

@@ -34,7 +34,18 @@ def names_a_registry(text: str) -> bool:
     return bool(slash) and ("." in first or ":" in first or first == "localhost")
 
 
+def refuse_password_in(reference: str) -> None:
+    """Only a digest may follow an `@`. The reference is not repeated, since any part may be the password."""
+    _, at, after = reference.partition("@")
+    if at and not re.fullmatch(r"(sha\d+:)?[0-9a-fA-F]*[/\s]*", after):
+        raise UsageError(
+            "An image's name cannot hold a user name or password; only a digest may follow its @.",
+            f"{_FORM} Log in with `docker login`, or give --username with --password-stdin.",
+        )
+
+
 def parse_reference(text: str) -> Reference:
+    refuse_password_in(text)
     name, at, digest = text.strip().rstrip("/").partition("@")
     registry, rest = name.split("/", 1) if names_a_registry(name) else (HUB, name)
     path, colon, tag = rest.partition(":")

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import hashlib
 import json
+from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
-from urllib.parse import urljoin
 
 from vllm_kiln.errors import PublishError
+from vllm_kiln.registry import limits
+from vllm_kiln.registry.documents import AnyDocument, Contents, Descriptor, ImageConfig, TagList, parse
 from vllm_kiln.registry.references import DIGEST, Reference
-from vllm_kiln.registry.transport import Transport
+from vllm_kiln.registry.transport import Transport, located
 
 OCI_MANIFEST = "application/vnd.oci.image.manifest.v1+json"
 OCI_INDEX = "application/vnd.oci.image.index.v1+json"
@@ -26,15 +28,6 @@ def digest_of(content: bytes) -> str:
 
 def descriptor_of(media_type: str, content: bytes) -> dict[str, Any]:
     return {"mediaType": media_type, "digest": digest_of(content), "size": len(content)}
-
-
-def json_object(content: bytes, what: str) -> dict[str, Any]:
-    try:
-        if isinstance(document := json.loads(content), dict):
-            return document
-    except ValueError:
-        pass
-    raise PublishError(f"{what} is not a JSON object.", "Check that the address is a registry's.")
 
 
 @dataclass(frozen=True)
@@ -59,12 +52,12 @@ class OciManifest:
         return self.media_type in (OCI_INDEX, DOCKER_INDEX)
 
     @cached_property
-    def document(self) -> dict[str, Any]:
-        return json_object(self.content, f"The manifest {self.digest}")
+    def contents(self) -> Contents:
+        return parse(Contents, self.content, f"The manifest {self.digest}")
 
     @property
     def config_digest(self) -> str:
-        return str(self.document.get("config", {}).get("digest", ""))
+        return self.contents.config.digest if self.contents.config else ""
 
     def is_image(self, image_id: str) -> bool:
         """An engine names an image by its configuration or, with containerd's store, by its manifest."""
@@ -80,7 +73,7 @@ class Repository:
         response = self.transport.request(
             "GET", f"{self._root}/manifests/{tag_or_digest}", [404], headers=_ACCEPT
         )
-        if response.status_code == 404:
+        if response.status == 404:
             return None
         if DIGEST.fullmatch(tag_or_digest):
             self._confirm(tag_or_digest, response.content)
@@ -105,10 +98,29 @@ class Repository:
         return "OCI-Subject" in response.headers
 
     def has_blob(self, digest: str) -> bool:
-        return self.transport.request("HEAD", f"{self._root}/blobs/{digest}", [404]).status_code != 404
+        return self.transport.request("HEAD", f"{self._root}/blobs/{digest}", [404]).status != 404
 
-    def blob(self, digest: str) -> bytes:
-        return self._confirm(digest, self.transport.request("GET", f"{self._root}/blobs/{digest}").content)
+    def blob(self, descriptor: Descriptor) -> bytes:
+        digest, size = descriptor.digest, descriptor.size
+        if size > limits.BLOB_BYTES:
+            raise limits.exceeded(
+                f"{self.name}@{digest} is a document of more than {limits.BLOB_BYTES} bytes"
+            )
+        answer = self.transport.request("GET", f"{self._root}/blobs/{digest}", most_bytes=size)
+        return self._confirm(digest, answer.content)
+
+    def image_config(self, manifest: OciManifest) -> ImageConfig:
+        name = f"{self.name}@{manifest.digest}"
+        if manifest.contents.config is None:
+            raise PublishError(f"{name} is no image.", "Give the tag or digest that `publish` printed.")
+        return parse(ImageConfig, self.blob(manifest.contents.config), f"The configuration of {name}")
+
+    def images_of(self, manifest: OciManifest) -> list[OciManifest]:
+        if not manifest.is_index:
+            return [manifest]
+        if len(manifest.contents.manifests) > limits.PLATFORMS:
+            raise limits.exceeded(f"The index {manifest.digest} lists more than {limits.PLATFORMS} images")
+        return [self.manifest(entry.digest) for entry in manifest.contents.manifests]
 
     def put_blob(self, content: bytes) -> None:
         if not self.has_blob(digest := digest_of(content)):
@@ -121,26 +133,35 @@ class Repository:
         """Begin an upload and drop it, so that a wrong login shows before the long work."""
         self.transport.request("DELETE", self._new_upload(), range(400, 600))
 
-    def tags(self) -> list[str]:
-        return [tag for page in self.pages("tags/list") or () for tag in page.get("tags") or ()]
+    def tags(self, *, may_be_hidden: bool = False) -> list[str]:
+        pages = self._pages("tags/list", TagList, (404, 405, *(401, 403) * may_be_hidden))
+        return [tag for page in pages for tag in page.tags]
 
-    def pages(self, path: str) -> list[dict[str, Any]] | None:
-        """Every page of a listing, or None where the registry has no such listing."""
-        pages: list[dict[str, Any]] = []
-        address = f"{self._root}/{path}"
+    def referrers(self, digest: str) -> list[Descriptor] | None:
+        """None where the registry has no referrers API."""
+        pages = self._pages(f"referrers/{digest}", Contents, (404, 405))
+        return [entry for page in pages for entry in page.manifests] if pages else None
+
+    def _pages(self, path: str, kind: type[AnyDocument], absent: Collection[int]) -> list[AnyDocument]:
+        pages: dict[str, AnyDocument] = {}
+        what, address, size = f"{self.name}'s {path}", f"{self.transport.origin}{self._root}/{path}", 0
         while address:
-            response = self.transport.request("GET", address, [] if pages else [404, 405])
-            if not response.ok:
-                return None
-            pages.append(json_object(response.content, f"{self.name}'s {path}"))
-            address = response.links.get("next", {}).get("url", "")
-        return pages
+            if address in pages:
+                raise limits.exceeded(f"The pages of {what} go round in a circle")
+            if len(pages) >= limits.PAGES or size > limits.LISTING_BYTES:
+                raise limits.exceeded(f"{what} has over {limits.PAGES} pages or {limits.LISTING_BYTES} bytes")
+            answer = self.transport.request("GET", address, () if pages else absent)
+            if not answer.ok:
+                break
+            pages[address], size = parse(kind, answer.content, what), size + len(answer.content)
+            address = answer.next_page and located(answer, answer.next_page)
+        return list(pages.values())
 
     def _new_upload(self) -> str:
         response = self.transport.request("POST", f"{self._root}/blobs/uploads/")
         if "Location" not in response.headers:
             raise PublishError(f"{self.name} began no upload.", "Check that the address is a registry's.")
-        return urljoin(response.url, response.headers["Location"])
+        return located(response, response.headers["Location"])
 
     def _confirm(self, digest: str, content: bytes) -> bytes:
         if digest_of(content) != digest:

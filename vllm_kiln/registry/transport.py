@@ -2,104 +2,172 @@
 
 from __future__ import annotations
 
+import json
 import re
+import threading
+import time
 import warnings
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 from urllib.parse import urljoin, urlsplit
 
 import requests
-from requests.adapters import HTTPAdapter
 from urllib3 import Retry
-from urllib3.exceptions import InsecureRequestWarning
+from urllib3.exceptions import InsecureRequestWarning, InvalidHeader
 
 from vllm_kiln import __version__
 from vllm_kiln.errors import PublishError
+from vllm_kiln.progress import Progress
 from vllm_kiln.redaction import remember_secret
-from vllm_kiln.registry import trust
+from vllm_kiln.registry import limits, trust
 from vllm_kiln.registry.logins import Login
 from vllm_kiln.registry.references import HUB
 from vllm_kiln.site.settings import Site
 
 RERUN = "Run the same command again once it answers: finished steps are not repeated."
 _SECONDS = (15, 120)
-_RETRY = Retry(
-    total=4,
-    other=0,
-    backoff_factor=0.4,
-    allowed_methods=None,
-    status_forcelist=(408, 429, 500, 502, 503, 504),
-    raise_on_status=False,
-)
+_PAUSES = (0.1, 0.8, 1.6, 3.2)
+_PASSING_FAULTS = (408, 429, 500, 502, 503, 504)
 
 
 def login_remedy(registry: str) -> str:
     return f"Run `docker login {registry}`, or give --username with --password-stdin, for an account that may do this."
 
 
+@dataclass(frozen=True)
+class Answer:
+    address: str
+    status: int
+    reason: str
+    headers: Mapping[str, str]
+    content: bytes
+    next_page: str
+
+    @property
+    def ok(self) -> bool:
+        return self.status < 300
+
+
+class _Session(requests.Session):
+    def get_redirect_target(self, resp: requests.Response) -> None:
+        """Redirects are ours to follow: requests would read their bodies without a bound."""
+
+
 class Transport:
-    def __init__(self, registry: str, login: Login, site: Site) -> None:
+    def __init__(self, registry: str, login: Login, site: Site, progress: Progress | None = None) -> None:
         self.registry, self.login = registry, login
         self.may_be_insecure = trust.may_be_insecure(registry, site)
         self.ca_bundle = trust.ca_bundle(registry, site)
+        self._progress = progress or Progress()
         self._authorization = ""
-        self._session = requests.Session()
+        self._waited = 0.0
+        self._session = _Session()
         self._session.trust_env = not trust.is_loopback(registry)
         self._session.headers["User-Agent"] = f"vllm-kiln/{__version__}"
         self._session.auth = lambda request: request  # Or a .netrc entry would replace our header.
-        for scheme in ("https://", "http://"):
-            self._session.mount(scheme, HTTPAdapter(max_retries=_RETRY))
 
     @cached_property
     def origin(self) -> str:
         host = f"registry-1.{HUB}" if self.registry == HUB else self.registry
         if self.may_be_insecure:
-            with requests.Session() as once:
-                once.trust_env = self._session.trust_env
-                try:
-                    self._ask(once, "GET", f"https://{host}/v2/")
-                except requests.RequestException:
-                    return f"http://{host}"
+            try:
+                self._ask("GET", f"https://{host}/v2/", limits.MANIFEST_BYTES)
+            except requests.RequestException:
+                return f"http://{host}"
         return f"https://{host}"
 
     def request(
-        self, method: str, path: str, allowed: Collection[int] = (), **options: Any
-    ) -> requests.Response:
+        self,
+        method: str,
+        path: str,
+        allowed: Collection[int] = (),
+        *,
+        most_bytes: int = limits.MANIFEST_BYTES,
+        headers: Mapping[str, str] | None = None,
+        **options: Any,
+    ) -> Answer:
         """Raise unless the answer is a success, or its status is `allowed`."""
-        address, headers = urljoin(self.origin, path), options.pop("headers", {})
-        # An upload may be sent on to a storage service, which must not learn our login.
-        is_own = urlsplit(address).hostname == urlsplit(self.origin).hostname
-        for may_log_in in (is_own, False):
-            known = {"Authorization": self._authorization} if self._authorization and is_own else {}
-            response = self._send(method, address, headers=headers | known, **options)
-            if response.status_code != 401 or not may_log_in:
+        address = urljoin(self.origin, path)
+        for may_log_in in (True, False):
+            login = (self.origin, self._authorization)
+            answer = self._follow(method, address, login, most_bytes, headers or {}, **options)
+            if answer.status != 401 or not may_log_in or not _same_origin(answer.address, self.origin):
                 break
-            self._authorization = self._answer(response.headers.get("WWW-Authenticate", ""))
-        if not response.ok and response.status_code not in allowed:
-            raise self._refusal(f"{method} {urlsplit(address).path}", response)
-        return response
+            self._authorization = self._log_in(answer.headers.get("WWW-Authenticate", ""))
+        if not answer.ok and answer.status not in allowed:
+            raise self._refusal(f"{method} {urlsplit(address).path}", answer)
+        return answer
 
-    def _ask(self, session: requests.Session, method: str, address: str, **options: Any) -> requests.Response:
+    def _follow(
+        self,
+        method: str,
+        address: str,
+        login: tuple[str, str],
+        most_bytes: int,
+        headers: Mapping[str, str],
+        **options: Any,
+    ) -> Answer:
+        """`login` is an origin and its Authorization. Uploads and redirects may lead to others' servers."""
+        origin, authorization = login
+        for _ in range(limits.REDIRECTS):
+            own = {"Authorization": authorization} if authorization and _same_origin(address, origin) else {}
+            answer = self._send(method, address, most_bytes, headers={**headers, **own}, **options)
+            if answer.status not in (301, 302, 303, 307, 308) or "Location" not in answer.headers:
+                return answer
+            address = located(answer, answer.headers["Location"])
+            options.pop("params", None)
+        raise limits.exceeded(f"{self.registry} redirected a request {limits.REDIRECTS} times")
+
+    def _send(self, method: str, address: str, most_bytes: int, **options: Any) -> Answer:
+        host, pauses = urlsplit(address).netloc, iter(_PAUSES)
+        while True:
+            pause = next(pauses, None)
+            try:
+                answer = self._ask(method, address, most_bytes, **options)
+            except requests.exceptions.SSLError as error:
+                raise PublishError(
+                    f"There is no trusted connection to {host}: {_cause(error)}",
+                    "Name its CA as ca_bundle in kiln.toml. If it speaks plain HTTP, list it in insecure_registries.",
+                ) from None
+            except requests.RequestException as error:
+                if pause is None:
+                    problem = f"{host} does not answer: {_cause(error)}"
+                    raise PublishError(problem, f"Check the address and the network. {RERUN}") from None
+                self._wait(pause, f"{host} does not answer")
+                continue
+            if pause is None or answer.status not in _PASSING_FAULTS:
+                return answer
+            self._wait(max(pause, _asked_pause(answer)), f"{host} answered {answer.status} {answer.reason}")
+
+    def _wait(self, seconds: float, why: str) -> None:
+        self._waited += seconds
+        if self._waited > limits.WAITING_SECONDS:
+            raise PublishError(
+                f"{why}, and asks for a wait of {seconds:.0f} s. "
+                f"vllm-kiln waits {limits.WAITING_SECONDS} s at most in one run.",
+                RERUN,
+            )
+        if seconds >= 1:
+            self._progress.note(f"{why}. Waiting {seconds:.0f} s, then trying again.")
+        time.sleep(seconds)
+
+    def _ask(self, method: str, address: str, most_bytes: int, **options: Any) -> Answer:
         verify = False if self.may_be_insecure else self.ca_bundle or True
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", InsecureRequestWarning)
-            return session.request(method, address, verify=verify, timeout=_SECONDS, **options)
+            response = self._session.request(
+                method, address, verify=verify, timeout=_SECONDS, stream=True, **options
+            )
+        with response:
+            # An error's words are not bound by the size of what was asked for.
+            content = _body(response, most_bytes if response.status_code < 300 else limits.MANIFEST_BYTES)
+        following = response.links.get("next", {}).get("url", "")
+        return Answer(address, response.status_code, response.reason, response.headers, content, following)
 
-    def _send(self, method: str, address: str, **options: Any) -> requests.Response:
-        try:
-            return self._ask(self._session, method, address, **options)
-        except requests.exceptions.SSLError as error:
-            raise PublishError(
-                f"There is no trusted connection to {urlsplit(address).netloc}: {_cause(error)}",
-                "Name its CA as ca_bundle in kiln.toml. If it speaks plain HTTP, list it in insecure_registries.",
-            ) from None
-        except requests.RequestException as error:
-            problem = f"{urlsplit(address).netloc} does not answer: {_cause(error)}"
-            raise PublishError(problem, f"Check the address and the network. {RERUN}") from None
-
-    def _answer(self, challenge: str) -> str:
+    def _log_in(self, challenge: str) -> str:
         if not challenge.lower().startswith("bearer"):
             return self.login.basic
         fields = dict(re.findall(r'(\w+)="([^"]*)"', challenge))
@@ -109,28 +177,69 @@ class Transport:
         wish = {"service": fields.get("service"), "scope": fields.get("scope", "").split()}
         if token := self.login.identity_token:
             grant = {"grant_type": "refresh_token", "refresh_token": token, "client_id": "vllm-kiln"}
-            response = self._send("POST", realm, data=wish | grant)
+            # The body is the login, so it follows no redirect.
+            answer = self._send("POST", realm, limits.MANIFEST_BYTES, data=wish | grant)
         else:
-            response = self._send(
-                "GET", realm, params=wish, headers={"Authorization": self.login.basic or None}
-            )
-        with suppress(ValueError, AttributeError):
-            if response.ok and (token := response.json().get("token") or response.json().get("access_token")):
+            login = (realm, self.login.basic)
+            answer = self._follow("GET", realm, login, limits.MANIFEST_BYTES, {}, params=wish)
+        with suppress(ValueError, AttributeError, RecursionError):
+            granted = json.loads(answer.content)
+            if answer.ok and (token := str(granted.get("token") or granted.get("access_token") or "")):
                 remember_secret(token)
                 return f"Bearer {token}"
-        raise self._refusal("the login", response)
+        raise self._refusal("the login", answer)
 
-    def _refusal(self, what: str, response: requests.Response) -> PublishError:
-        words = " ".join(response.text.split())[:300]
-        with suppress(ValueError, KeyError, TypeError):
-            words = "; ".join(f"{entry['code']}: {entry['message']}" for entry in response.json()["errors"])
-        problem = f"{self.registry} answered {what} with {response.status_code} {response.reason}. {words}"
-        if response.status_code in (401, 403):
-            return PublishError(problem.strip(), login_remedy(self.registry))
-        is_passing = response.status_code in _RETRY.status_forcelist
-        return PublishError(
-            problem.strip(), RERUN if is_passing else "Check the name, and the registry's rules."
-        )
+    def _refusal(self, what: str, answer: Answer) -> PublishError:
+        words = answer.content[:2000].decode(errors="replace")
+        with suppress(ValueError, KeyError, TypeError, RecursionError):
+            words = "; ".join(f"{it['code']}: {it['message']}" for it in json.loads(answer.content)["errors"])
+        words = " ".join(words.split())[:300]
+        problem = f"{self.registry} answered {what} with {answer.status} {answer.reason}. {words}".strip()
+        if answer.status in (401, 403):
+            return PublishError(problem, login_remedy(self.registry))
+        is_passing = answer.status in _PASSING_FAULTS
+        return PublishError(problem, RERUN if is_passing else "Check the name, and the registry's rules.")
+
+
+def located(answer: Answer, link: str) -> str:
+    try:
+        address = urljoin(answer.address, link)
+        _origin(address)
+    except ValueError:
+        raise limits.exceeded(f"{urlsplit(answer.address).netloc} sent a link that is no address") from None
+    return address
+
+
+def _body(response: requests.Response, most_bytes: int) -> bytes:
+    """The socket's timeout is for each read, so a timer ends a body that only drips."""
+    what, content = "".join(urlsplit(response.url)[1:3]), bytearray()
+    timer, started = threading.Timer(limits.ANSWER_SECONDS, response.raw.shutdown), time.monotonic()
+    timer.start()
+    try:
+        for block in response.iter_content(1 << 16):
+            content += block
+            if len(content) > most_bytes:
+                raise limits.exceeded(f"{what} is larger than {most_bytes} bytes")
+    finally:
+        timer.cancel()
+        if time.monotonic() - started >= limits.ANSWER_SECONDS:
+            raise limits.exceeded(f"{what} took more than {limits.ANSWER_SECONDS} s")
+    return bytes(content)
+
+
+def _asked_pause(answer: Answer) -> float:
+    with suppress(InvalidHeader, ValueError, OverflowError):
+        return Retry().parse_retry_after(answer.headers.get("Retry-After", "0"))
+    return 0
+
+
+def _origin(address: str) -> tuple[str, str | None, int]:
+    parts = urlsplit(address)
+    return parts.scheme, parts.hostname, parts.port or (443 if parts.scheme == "https" else 80)
+
+
+def _same_origin(one: str, other: str) -> bool:
+    return _origin(one) == _origin(other)
 
 
 def _cause(error: BaseException) -> str:

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 
 from vllm_kiln import paths
 from vllm_kiln.downloads.seals import is_intact, seal
 from vllm_kiln.files import value_sha256
+from vllm_kiln.leftovers import scratch_folder
 from vllm_kiln.rendering.context import HeldFile, identity, write_folder
 
 
@@ -19,11 +19,11 @@ def plugin_wheel(sources: Mapping[str, bytes]) -> HeldFile:
     if not is_intact(wheel):
         from hatchling.builders.wheel import WheelBuilder
 
-        with tempfile.TemporaryDirectory(dir=paths.cache_folder("scratch")) as folder:
+        with scratch_folder() as folder:
             # A copy, because hatchling obeys whatever .gitignore it finds above the source.
-            write_folder({**sources, ".gitignore": b""}, Path(folder))
-            Path(next(iter(WheelBuilder(folder).build(directory=folder, versions=["standard"])))).replace(
-                wheel
-            )
+            write_folder({**sources, ".gitignore": b""}, folder)
+            Path(
+                next(iter(WheelBuilder(str(folder)).build(directory=str(folder), versions=["standard"])))
+            ).replace(wheel)
         seal(wheel)
     return HeldFile(wheel.read_bytes(), made_from=key)

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import shutil
 import stat
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from vllm_kiln.downloads import model_files
 from vllm_kiln.errors import UnavailableError
-from vllm_kiln.paths import cache_folder
+from vllm_kiln.leftovers import scratch_folder
 
 MODEL = "/model"
 
@@ -23,12 +22,12 @@ def model_mounts(folder: Path) -> Iterator[dict[str, Path]]:
     Each file is mounted by itself, so neither a symlink out of the folder nor the folder's own mode matters.
     A file that only its owner may read is copied into a private folder; the user's own is never changed.
     """
-    with tempfile.TemporaryDirectory(dir=cache_folder("models"), prefix="readable-") as private:
+    with scratch_folder() as private:
         mounts = {}
         for name in model_files.needed_in(folder):
             source = (folder / name).resolve()
             if not source.stat().st_mode & stat.S_IROTH:
-                source = _readable_copy(source, Path(private, name))
+                source = _readable_copy(source, private / name)
             mounts[f"{MODEL}/{name}"] = source
         yield mounts
 

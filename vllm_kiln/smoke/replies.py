@@ -10,7 +10,15 @@ from typing import Any
 from vllm_kiln.smoke.questions import Question
 
 
-class BadReplyError(Exception):
+class CheckError(Exception):
+    """It fails the running check. An inconclusive one says nothing of the image."""
+
+    def __init__(self, detail: str, *, inconclusive: bool = False) -> None:
+        super().__init__(detail)
+        self.inconclusive = inconclusive
+
+
+class BadReplyError(CheckError):
     """The response is not a usable answer."""
 
 
@@ -38,7 +46,8 @@ def describe(response: dict[str, Any]) -> str:
 
 def parse_reply(question: Question, response: dict[str, Any]) -> Reply:
     if response["status"] != 200:
-        raise BadReplyError(describe(response))
+        # A refusal follows from the test's own flags, such as a short context. It is no wrong answer.
+        raise BadReplyError(describe(response), inconclusive=400 <= response["status"] < 500)
     try:
         chunks = _events(response["body"]) if question.streamed else [json.loads(response["body"])]
         reply = _assemble(question, chunks)

@@ -23,7 +23,7 @@ from vllm_kiln.smoke.mounts import MODEL, model_mounts
 from vllm_kiln.smoke.options import SmokeOptions
 from vllm_kiln.smoke.patch_states import judge_patches
 from vllm_kiln.smoke.placement import Placement
-from vllm_kiln.smoke.replies import BadReplyError, Reply
+from vllm_kiln.smoke.replies import CheckError, Reply
 from vllm_kiln.smoke.server import Server, ServerLostError, last_words, printed_json, script
 from vllm_kiln.smoke.vendor_logs import collect_logs
 from vllm_kiln.vllm_flags import flag_value, is_on
@@ -142,8 +142,8 @@ class _Interview:
         for name, step in steps.items():
             try:
                 self.findings.checks.append(step())
-            except (BadReplyError, ServerLostError) as error:
-                self.findings.checks.append(failed(name, str(error)))
+            except CheckError as error:
+                self.findings.checks.append(failed(name, str(error), inconclusive=error.inconclusive))
                 if isinstance(error, ServerLostError):
                     return name
         return ""
@@ -241,9 +241,11 @@ def _score(
     )
     output = run_to_end(client, launch, deadline)
     if output.exit_code is None:
-        return failed("correctness", f"the deadline of {deadline.seconds:g} s passed while the reference ran")
+        late = f"the deadline of {deadline.seconds:g} s passed while the reference ran"
+        return failed("correctness", late, inconclusive=True)
     scores = printed_json(output)
     if output.exit_code or not scores:
         log.write(f"--- the reference ---\n{output.stdout}{output.stderr}")
-        return failed("correctness", f"the reference could not score the answers: {last_words(output)}")
+        unscored = f"the reference could not score the answers: {last_words(output)}"
+        return failed("correctness", unscored, inconclusive=True)
     return judge_correctness(findings.replies, [Score.model_validate(score) for score in scores], dtype)

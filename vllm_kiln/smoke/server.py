@@ -16,14 +16,14 @@ from vllm_kiln.paths import IN_IMAGE_SCRIPTS
 from vllm_kiln.progress import Progress
 from vllm_kiln.redaction import redact
 from vllm_kiln.smoke.questions import Question
-from vllm_kiln.smoke.replies import BadReplyError, Reply, describe, parse_reply
+from vllm_kiln.smoke.replies import BadReplyError, CheckError, Reply, describe, parse_reply
 from vllm_kiln.smoke.verdicts import ProcessReport
 
 # The script gives up this much sooner than the deadline, to have time to say what it last saw.
 _REPORTING_SECONDS = 1.5
 
 
-class ServerLostError(Exception):
+class ServerLostError(CheckError):
     """The server died or the time is up, so nothing more can be asked."""
 
 
@@ -104,7 +104,8 @@ class Server:
         # A dying container ends its probes a moment before the engine records its exit.
         code = self._container.wait(Deadline(0 if timed_out else 3))
         if code is not None:
-            cause = ", killed for lack of memory" if self._container.ran_out_of_memory() else ""
-            return ServerLostError(f"the server exited with code {code}{cause}")
+            starved = self._container.ran_out_of_memory()
+            cause = ", killed for lack of memory" if starved else ""
+            return ServerLostError(f"the server exited with code {code}{cause}", inconclusive=starved)
         late = f"the deadline of {self._deadline.seconds:g} s passed" if timed_out else ""
-        return ServerLostError("; ".join(filter(None, (late, seen))))
+        return ServerLostError("; ".join(filter(None, (late, seen))), inconclusive=timed_out)

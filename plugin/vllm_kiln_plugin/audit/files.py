@@ -38,11 +38,10 @@ def protected(image: Image) -> Verdict:
                 f"{name} {package['version']} was {f'replaced by {found}' if found else 'removed'}"
             )
             continue
-        changed = [
-            path
-            for path, digest in package["files"].items()
-            if _sha256(path) != digest and os.path.realpath(path) not in patched
-        ]
+        differing = [path for path, digest in package["files"].items() if _sha256(path) != digest]
+        changed = [path for path in differing if os.path.realpath(path) not in patched]
+        if changed != differing:  # A patch also writes its files' new hashes into the package's RECORD.
+            changed = [path for path in changed if not path.endswith(".dist-info/RECORD")]
         if changed:
             problems.append(f"{name} has changed, missing or unreadable files: {listed(changed)}")
     count = sum(len(package["files"]) for package in recorded.values())

@@ -111,6 +111,16 @@ def test_a_sound_image_passes(audit):
     assert audit({"site/torch.so": "patched"}, patched=["site/torch.so"]) == {}
 
 
+def test_only_a_patch_may_change_the_record_of_a_protected_package(audit, tmp_path):
+    names = ("site/torch.so", "site/torch-0.dist-info/RECORD")
+    torch = {
+        "version": "2",
+        "files": {str(tmp_path / name): hashlib.sha256(b"so").hexdigest() for name in names},
+    }
+    assert "RECORD" in audit(stored("protected", packages={"torch": torch}) | {names[1]: "new"})["protected"]
+    assert audit({names[0]: "patched"}, patched=names[:1]) == {}
+
+
 def test_a_check_with_nothing_to_look_at_is_skipped(audit):
     assert audit(owning("vllm_kiln_plugin", {"vllm/_C.so": library()})) == {}
     assert audit.skipped == {"runtime-patches"}

@@ -1,0 +1,119 @@
+"""What earlier runs on this machine mean for the next one. The stub cannot serve, so evidence is `static`."""
+
+import json
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from support.devices import CHECKOUT, KILN, DeviceFolder, docker, run_kiln
+from support.engine import FIXTURE_DEVICE, build
+from support.records import record
+from support.registry import releases_of
+from vllm_kiln.evidence import now
+from vllm_kiln.local_records import remember_record
+
+ACCEPT = "--accept-evidence=static"
+HOLDS_A_CONTAINER_AND_A_TAG = """
+import sys, time
+from vllm_kiln.engine.client import connect, find_image
+from vllm_kiln.engine.containers import Launch, created
+from vllm_kiln.engine.pushing import named
+
+client = connect()
+image = find_image(client, sys.argv[1])
+with created(client, Launch(image.id, "test", ["600"], "sleep")) as container:
+    with named(client, image, "vllm-kiln/test", container.name):
+        container.start()
+        print(container.name, flush=True)
+        time.sleep(600)
+"""
+
+
+def id_of(name):
+    return docker("image", "inspect", "--format={{.Id}}", name, check=False)
+
+
+def publish(images, device, repo, *options, **run_options):
+    return run_kiln(
+        "publish", "--images", images, "--device", device, "--repo", repo, *options, **run_options
+    )
+
+
+def test_wrong_answers_hold_every_way_out_until_they_are_waived(images, repo, tmp_path):
+    images.add("wrong", 'extends = "fixture"')
+    _, image = build(images, "wrong", "--no-smoke", "--push", repo)
+    remember_record(record("cpu", fails=True, id=image["id"], device="wrong", model="odd", time=now()))
+
+    output, held = build(images, "wrong", "--no-smoke")
+    assert ("wrong answers" in output, "wrong answers" in held["held"]) == (True, True)
+    assert (id_of("vllm-kiln/wrong:latest"), id_of("vllm-kiln/wrong:held")) == ("", image["id"])
+    publish(images, "wrong", repo, ACCEPT, expect=6)
+    run_kiln("promote", f"{repo}@{image['digest']}", ACCEPT, expect=6)
+    elsewhere = {"KILN_CACHE_DIR": str(tmp_path / "cache")}
+    publish(images, "wrong", repo, ACCEPT, "--report", images.path / "report.json", env=elsewhere, expect=6)
+    assert releases_of(repo) == {}
+
+    build(images, "wrong", "--no-smoke", "--waive", "Nobody serves it", "--push", repo, ACCEPT)
+    assert (id_of("vllm-kiln/wrong:latest"), id_of("vllm-kiln/wrong:held")) == (image["id"], "")
+    assert "Nobody serves it" in run_kiln("verify", f"{repo}:wrong-latest", env=elsewhere)
+
+
+def test_publish_follows_one_device_file_through_edits_reverts_and_a_killed_build(images, repo, tmp_path):
+    def edit(value):
+        images.add("team", f'extends = "fixture"\nenv.EDITION = "{value}"')
+
+    edit("first")
+    _, first = build(images, "team", "--no-smoke", "--push", repo, ACCEPT)
+    edit("second")
+    assert "have changed since" in publish(images, "team", repo)
+    _, second = build(images, "team", "--no-smoke", "--push", repo, ACCEPT)
+
+    other_project = DeviceFolder(tmp_path / "other")
+    other_project.add("team", FIXTURE_DEVICE)
+    assert "has not been built" in publish(other_project, "team", repo, expect=6)
+
+    edit("first")
+    build(images, "team", "--no-smoke", "--push", repo, "--forward-only")
+    assert releases_of(repo)["team-latest"] == second["digest"]
+    assert "have changed" not in publish(images, "team", repo)
+    assert releases_of(repo)["team-latest"] == releases_of(repo)["team-0.32.0"] == first["digest"]
+
+    edit("third")
+    report = images.path / "report.json"
+    words = ["--images", images, "--device=team", "--no-smoke", "--report", report]
+    with subprocess.Popen([*KILN, *words], stderr=subprocess.PIPE, text=True) as process:
+        assert any(line.startswith("Build the") for line in process.stderr)
+        process.kill()
+    assert "interrupted" in publish(images, "team", repo, expect=6)
+    assert "interrupted" in publish(images, "team", repo, "--report", report, expect=6)
+
+
+def test_an_acceptance_stays_with_its_repository(images, repo, tmp_path):
+    report, elsewhere = images.path / "report.json", {"KILN_CACHE_DIR": str(tmp_path / "cache")}
+    build(images, "fixture", "--no-smoke", "--push", repo, ACCEPT)
+    assert json.loads(report.read_text())["images"][0]["accepted"]
+    run_kiln("export", "--image", f"{repo}:fixture-latest", "--out", tmp_path / "out.tar", env=elsewhere)
+    assert "by a flag" in run_kiln("verify", tmp_path / "out.tar")
+    assert "a release needs `cpu`" in publish(
+        images, "fixture", f"{repo}-2", "--report", report, env=elsewhere
+    )
+    assert releases_of(f"{repo}-2") == {}
+
+
+@pytest.mark.usefixtures("images")
+def test_the_next_run_removes_a_killed_runs_server_and_tag(first_build):
+    command = [sys.executable, "-c", HOLDS_A_CONTAINER_AND_A_TAG, first_build[1]["id"]]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, cwd=CHECKOUT) as process:
+        name = process.stdout.readline().strip()
+
+        def left():
+            run_kiln("smoke", "--image", "vllm-kiln/absent:1", expect=3)
+            return bool(docker("ps", "-q", f"--filter=name={name}")), bool(id_of(f"vllm-kiln/test:{name}"))
+
+        try:
+            assert left() == (True, True)
+        finally:
+            process.send_signal(signal.SIGKILL)
+    assert left() == (False, False)

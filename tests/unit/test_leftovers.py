@@ -1,0 +1,66 @@
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from support.devices import CHECKOUT
+from vllm_kiln.cli.main import explained
+
+# The real entry point, around a verb that waits in the middle of its work.
+SLOW_VERB = """
+import sys, time
+from pathlib import Path
+from vllm_kiln.cli import list_verb, main
+from vllm_kiln.files import replacing
+from vllm_kiln.leftovers import scratch_folder
+
+def run(arguments):
+    with scratch_folder() as folder, replacing(Path(sys.argv.pop(), "image.tar")) as partial:
+        partial.write_text("half")
+        (folder / "copy").write_text("weights")
+        print(folder, partial, flush=True)
+        time.sleep(60)
+
+list_verb.run, sys.argv[1:] = run, ["list", "--images", sys.argv[1]]
+main.run()
+"""
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP, signal.SIGKILL])
+def test_a_run_leaves_nothing_once_it_or_the_next_run_has_ended(kiln, tmp_path, number):
+    with subprocess.Popen(
+        [sys.executable, "-c", SLOW_VERB, tmp_path],
+        stdout=subprocess.PIPE,
+        text=True,
+        cwd=CHECKOUT,
+        preexec_fn=lambda: signal.signal(signal.SIGHUP, signal.SIG_DFL),
+    ) as process:
+        paths = process.stdout.readline().split()
+        assert kiln("list").code == 0
+        assert list(map(os.path.exists, paths)) == [True, True]  # A living run's are left alone.
+        process.send_signal(number)
+    is_killed = number == signal.SIGKILL
+    assert process.returncode == (-number if is_killed else 130)
+    assert list(map(os.path.exists, paths)) == [is_killed] * 2
+    assert kiln("list").code == 0
+    assert list(map(os.path.exists, paths)) == [False] * 2
+
+
+def test_a_full_disk_is_named_and_the_older_file_is_kept(tmp_path):
+    from vllm_kiln.files import replacing
+
+    target = tmp_path / "image.tar"
+    target.write_text("older")
+    with (
+        pytest.raises(OSError, match="No space") as raised,
+        replacing(target),
+        open("/dev/full", "w") as full,
+    ):
+        full.write("newer")
+    error = explained(raised.value)
+    assert (error.exit_code, target.read_text()) == (3, "older")
+    assert str(target) in error.problem
+    assert "The disk mounted at /" in error.remedy
+    assert "prune" not in error.remedy
