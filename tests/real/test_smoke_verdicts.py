@@ -146,7 +146,7 @@ def test_a_wrong_answer_fails(smoke, fault):
     assert evidence.evidence == "none"
     assert "chat" in having("passed", evidence)
     assert "should be" in having("failed", evidence)["correctness"]
-    assert [check.name for check in faults(evidence)] == ["correctness"]
+    assert [check.name for check in faults(evidence)] == ["sampling", "correctness"]
 
 
 def test_empty_text_fails(smoke):
