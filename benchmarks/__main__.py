@@ -10,8 +10,9 @@ from typing import Any
 
 from benchmarks import building, commands, publishing, serving
 from benchmarks.contenders import Figures, Pair, made_pair
+from vllm_kiln._util.progress import Progress
 from vllm_kiln.host.machine import Machine
-from vllm_kiln.site.settings import activate_site
+from vllm_kiln.site.site import open_site
 
 PARTS: dict[str, Callable[[Pair], Figures]] = {
     "build": building.cold_build,
@@ -42,7 +43,7 @@ def main() -> None:
     arguments = parser.parse_args()
     os.environ.pop("CI", None)
     figures: dict[str, Any] = {}
-    with made_pair(activate_site(), arguments.keep) as pair:
+    with made_pair(open_site(os.environ, Progress()), arguments.keep) as pair:
         for name in arguments.only:
             print(f"Measuring: {name}", file=sys.stderr, flush=True)
             figures |= PARTS[name](pair)
@@ -50,7 +51,7 @@ def main() -> None:
                 "format": 1,
                 "ratios": ratios(figures),
                 "figures": figures,
-                "host": Machine().describe().model_dump(),
+                "host": {"cpu": Machine().cpu_name(), "cores": os.cpu_count()},
             }
             arguments.json.write_text(json.dumps(result, indent=2) + "\n")
     print(json.dumps(ratios(figures), indent=2))

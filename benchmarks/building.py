@@ -6,7 +6,7 @@ import statistics
 import uuid
 
 from benchmarks.contenders import OURS, Figures, Pair, run, timed
-from vllm_kiln.rendering.context import write_folder
+from vllm_kiln.planning.context import write_folder
 
 _ROUNDS = 3
 

@@ -8,7 +8,7 @@ from functools import partial
 
 from benchmarks.contenders import Figures, Pair, timed
 from vllm_kiln.devices.catalog import Catalog
-from vllm_kiln.rendering.context import write_folder
+from vllm_kiln.planning.context import write_folder
 
 _RUNS = 3
 

@@ -16,19 +16,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from vllm_kiln import paths
+from vllm_kiln._util import paths
+from vllm_kiln._util.platforms import parse_platform
+from vllm_kiln.building.downloads import write_downloads
 from vllm_kiln.devices.catalog import Catalog
-from vllm_kiln.downloads.layer_downloads import fetch_downloads
-from vllm_kiln.downloads.package_sources import PackageSources
+from vllm_kiln.downloads.packages import Packages
 from vllm_kiln.engine.builders import BuildKit, choose_builder
 from vllm_kiln.engine.client import connect
 from vllm_kiln.engine.os_image import ensure_os_image
-from vllm_kiln.locking.device_locks import current_lock
-from vllm_kiln.platforms import parse_platform
-from vllm_kiln.progress import Progress
-from vllm_kiln.rendering.context import write_folder
-from vllm_kiln.rendering.download_layout import Download
-from vllm_kiln.site.settings import Site
+from vllm_kiln.locking.device_locks import Locker
+from vllm_kiln.planning.context import write_folder
+from vllm_kiln.planning.layers import Download
+from vllm_kiln.site.site import Site
 
 Figures = dict[str, Any]
 OURS, BASELINE, OS_IMAGE = (
@@ -60,6 +59,7 @@ def timed(figures: Figures, name: str) -> Iterator[None]:
 @dataclass(frozen=True)
 class Pair:
     folder: Path
+    site: Site
 
     @property
     def tool(self) -> Path:
@@ -77,7 +77,7 @@ class Pair:
         self.kiln("--images", self.folder / "images", "--device=bench", "--no-smoke", *options)
 
     def docker_build(self, *words: object) -> None:
-        builder = choose_builder(connect(), "buildkit")
+        builder = choose_builder(connect(self.site), "buildkit")
         assert isinstance(builder, BuildKit)
         run(*builder.command, *words, variables={"DOCKER_BUILDKIT": "1"})
 
@@ -100,7 +100,7 @@ class Pair:
 @contextmanager
 def made_pair(site: Site, kept: Path | None) -> Iterator[Pair]:
     with tempfile.TemporaryDirectory() as scratch:
-        pair = Pair(kept.absolute() if kept else Path(scratch))
+        pair = Pair(kept.absolute() if kept else Path(scratch), site)
         try:
             if not pair.tool.exists():
                 _prepare(pair, site)
@@ -115,7 +115,7 @@ def made_pair(site: Site, kept: Path | None) -> Iterator[Pair]:
 
 def _prepare(pair: Pair, site: Site) -> None:
     spec, platform = Catalog().load("cpu").spec, parse_platform(None)
-    lock = current_lock(Catalog().load("cpu"), platform, site, Progress(), locked=True)
+    lock = Locker(Catalog().load("cpu"), platform, site).current(locked=True)
     for name in ("vllm_kiln", "images", "plugin", "templates"):
         shutil.copytree(paths.DATA / name, pair.tool / name, ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("Dockerfile.base", "requirements.txt"):
@@ -132,12 +132,12 @@ def _prepare(pair: Pair, site: Site) -> None:
         "requirements.txt": [*pins, "hatchling", "pathspec", "pluggy", "trove-classifiers"],
     }
     installer = {"micromamba": Download(lock.conda_installer, is_program=True)}
-    write_folder(fetch_downloads(installer, PackageSources(site), Progress()), pair.context)
+    write_downloads(installer, pair.context, Packages(site))
     write_folder({name: "\n".join(lines).encode() for name, lines in texts.items()}, pair.context)
     pair.edit_patch()
 
     # A layer that no cache has seen, so that both builds start cold and no cache of the user's need be cleared.
-    debian = ensure_os_image(connect(), spec.base.os_image, platform, site, Progress())
+    debian = ensure_os_image(connect(site), spec.base.os_image, platform)
     dockerfile = f"FROM {debian.reference}\nLABEL {_LABEL}=true\nRUN echo {uuid.uuid4()} > /etc/benchmark\n"
     write_folder({"Dockerfile": dockerfile.encode()}, pair.folder / "os")
     pair.docker_build(f"--tag={OS_IMAGE}", pair.folder / "os")
@@ -145,12 +145,12 @@ def _prepare(pair: Pair, site: Site) -> None:
 
 def _write_site_secrets(pair: Pair, site: Site) -> None:
     ca = dict.fromkeys(
-        ("PIP_CERT", "SSL_CERT_FILE", "MAMBA_SSL_VERIFY"), "/run/secrets/ca" if site.ca_bundles else ""
+        ("PIP_CERT", "SSL_CERT_FILE", "MAMBA_SSL_VERIFY"), "/run/secrets/ca" if site.ca_file else ""
     )
-    proxies = {name: os.environ.get(name, "") for name in ("http_proxy", "https_proxy", "no_proxy")}
+    proxies = {name: site.environment.get(name, "") for name in ("http_proxy", "https_proxy", "no_proxy")}
     variables = {
-        "CHANNEL": site.conda_channel or "conda-forge",
-        "PIP_INDEX_URL": site.python_index,
+        "CHANNEL": site.settings.conda_channel or "conda-forge",
+        "PIP_INDEX_URL": site.settings.python_index,
         **ca,
         **proxies,
     }
@@ -158,6 +158,4 @@ def _write_site_secrets(pair: Pair, site: Site) -> None:
     (pair.folder / "site").write_text(
         "".join(f"export {n}={shlex.quote(v)}\n" for n, v in variables.items() if v)
     )
-    (pair.folder / "ca").write_bytes(
-        Path(os.environ["SSL_CERT_FILE"]).read_bytes() if site.ca_bundles else b"\n"
-    )
+    (pair.folder / "ca").write_bytes(Path(site.ca_file).read_bytes() if site.ca_file else b"\n")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+import os
 import statistics
 import sys
 import time
@@ -15,10 +16,11 @@ from dataclasses import dataclass
 import requests
 
 from benchmarks.contenders import BASELINE, OURS, Figures, Pair, run, timed
-from vllm_kiln import paths
+from vllm_kiln._util import paths
+from vllm_kiln._util.progress import Progress
 from vllm_kiln.devices.catalog import Catalog
 from vllm_kiln.downloads.models import fetch_model
-from vllm_kiln.progress import Progress
+from vllm_kiln.site.site import open_site
 
 _ARGUMENTS = (
     "--dtype=float32",
@@ -73,7 +75,7 @@ class _Server:
 
 @contextmanager
 def _served(image: str, seconds: Figures) -> Iterator[_Server]:
-    model = fetch_model(Catalog().load("cpu").spec.smoke.model, Progress())
+    model = fetch_model(Catalog().load("cpu").spec.smoke.model, open_site(os.environ, Progress()))
     mounts = [f"--volume={file.resolve()}:/model/{file.name}:ro" for file in model.folder.iterdir()]
     options = [
         "--detach",

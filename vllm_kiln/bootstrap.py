@@ -1,7 +1,5 @@
 """Make the checkout's `.venv` from hashed requirements, then run the tool in it. Standard library only."""
 
-from __future__ import annotations
-
 import fcntl
 import importlib.util
 import os
@@ -9,18 +7,18 @@ import subprocess
 import sys
 from pathlib import Path
 
-from vllm_kiln import paths
+from vllm_kiln._util import paths
+from vllm_kiln._util.files import file_sha256
+from vllm_kiln._util.masking import redact
 from vllm_kiln.errors import INTERRUPTED, KilnError, UnavailableError, UsageError, last_lines
-from vllm_kiln.files import file_sha256
-from vllm_kiln.redaction import redact
 
 _RUN = "import sys; sys.path.insert(0, sys.argv.pop(1)); from vllm_kiln.{} import run; run()"
 
 
 def main() -> None:
     python = _environment_or_exit(paths.DATA / ".venv", paths.REQUIREMENTS)
-    os.environ["KILN_COMMAND"] = f"python {sys.argv[0]}"
-    os.execv(python, [str(python), "-I", "-c", _RUN.format("cli.main"), str(paths.DATA), *sys.argv[1:]])
+    command = [str(python), "-I", "-c", _RUN.format("cli.main"), str(paths.DATA), *sys.argv[1:]]
+    os.execve(python, command, {**os.environ, "KILN_COMMAND": f"python {sys.argv[0]}"})
 
 
 def _environment_or_exit(folder: Path, requirements: Path) -> Path:
@@ -79,22 +77,23 @@ def _run(command: list[str], remedy: str, environment: dict[str, str] | None = N
 
 def run() -> None:
     """Inside the new environment, where even Python 3.10 can read TOML: hand the site's settings to pip."""
-    from vllm_kiln.site.settings import activate_site
+    from vllm_kiln._util.progress import Progress
+    from vllm_kiln.site.site import open_site
 
     try:
-        site = activate_site(with_conda=False)
+        site = open_site(os.environ, Progress(), with_conda=False)
     except UsageError as error:
         print(error, file=sys.stderr)
         sys.exit(os.EX_CONFIG)
     options = {
-        "PIP_INDEX_URL": site.python_index,
-        "PIP_EXTRA_INDEX_URL": " ".join(site.extra_python_indexes),
-        "PIP_FIND_LINKS": " ".join(site.find_links),
-        "PIP_TRUSTED_HOST": " ".join(site.insecure_hosts),
+        "PIP_INDEX_URL": site.settings.python_index,
+        "PIP_EXTRA_INDEX_URL": " ".join(site.settings.extra_python_indexes),
+        "PIP_FIND_LINKS": " ".join(site.settings.find_links),
+        "PIP_TRUSTED_HOST": " ".join(site.settings.insecure_hosts),
     }
-    os.environ.update({name: value for name, value in options.items() if value}, PIP_USER="0")
+    environment = {**site.environment, **{name: it for name, it in options.items() if it}, "PIP_USER": "0"}
     install = ["install", "--quiet", "--no-input", "--no-deps", "--require-hashes", "-r", sys.argv[1]]
-    os.execv(sys.executable, [sys.executable, "-m", "pip", *install])
+    os.execve(sys.executable, [sys.executable, "-m", "pip", *install], environment)
 
 
 if __name__ == "__main__":

@@ -1,10 +1,8 @@
 """Every failure that a user can meet, with its exit code."""
 
-from __future__ import annotations
-
 import difflib
-from collections.abc import Callable, Iterable, Sequence
-from typing import TypeVar
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import Any, TypeVar
 
 INTERRUPTED = 130
 _MOST_PROBLEMS = 20
@@ -15,6 +13,8 @@ class KilnError(Exception):
     """What went wrong, and what to do about it."""
 
     exit_code = 4
+    evidence: Any = None
+    """If an image was tested: its `Evidence`, with the checks that failed."""
 
     def __init__(self, problem: str, remedy: str = "") -> None:
         super().__init__(problem)
@@ -61,6 +61,12 @@ def suggestion(typed: str, known: Iterable[str]) -> str:
     return f" Did you mean {nearest[0]!r}?" if nearest else ""
 
 
+def one_of(typed: str, known: Collection[str], what: str) -> str:
+    if typed not in known:
+        raise UsageError(f"There is no {what} {typed!r}.", f"Choose one of {', '.join(known)}.")
+    return typed
+
+
 def first_problems(
     file: object, problems: Sequence[Problem], worded: Callable[[Problem], str] = str
 ) -> list[str]:
@@ -68,6 +74,10 @@ def first_problems(
     lines = [f"{file}: {worded(problem)}" for problem in problems[:_MOST_PROBLEMS]]
     more = len(problems) - len(lines)
     return [*lines, f"{file}: and {more} more."] if more else lines
+
+
+def first_few(names: Sequence[str], count: int) -> str:
+    return ", ".join(names[:count]) + (f" and {len(names) - count} more" if len(names) > count else "")
 
 
 def last_lines(output: str, count: int = 20) -> str:

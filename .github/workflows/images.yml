@@ -1,4 +1,4 @@
-# Changed devices become candidates, and proved candidates become releases. docs/ci.md lists the settings.
+# Changed devices become candidates, and proved candidates become releases. docs/how-to/ci.md lists the settings.
 name: Images
 
 on:

@@ -8,10 +8,11 @@ import sys
 from pathlib import Path
 
 from vllm_kiln.downloads.package_sources import PackageSources
-from vllm_kiln.downloads.store import stored_path
-from vllm_kiln.locking.lock_file import read_lock
 from vllm_kiln.paths import BUILT_IN_PATCHES
 from vllm_kiln.progress import Progress
+
+from vllm_kiln.downloads.store import stored_path
+from vllm_kiln.locking.lock_file import read_lock
 from vllm_kiln.site.settings import activate_site
 
 EXAMPLE = Path(__file__).parent

@@ -23,7 +23,6 @@ def install() -> None:
     # It first collects, in each process. Frozen before any weights are loaded, most objects are spared that.
     when_imported("vllm.v1.engine.core_client", lambda _: gc.freeze())
     when_imported("vllm.platforms.cpu", _fork_the_engine)
-    when_imported("importlib.metadata", _list_packages_from_records)
 
 
 def _fork_the_engine(module: Any) -> None:
@@ -36,31 +35,3 @@ def _fork_the_engine(module: Any) -> None:
             os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "fork"
 
     module.CpuPlatform.check_and_update_config = classmethod(check_and_update_config)
-
-
-def _list_packages_from_records(metadata: Any) -> None:
-    """transformers asks which distribution has which package, and Python 3.12 then looks for every installed file."""
-    usual = metadata.packages_distributions
-
-    def packages_distributions() -> dict[str, list[str]]:
-        owners: dict[str, list[str]] = {}
-        for distribution in metadata.distributions():
-            name = distribution.metadata["Name"]
-            for package in _top_level_names(distribution):
-                owners.setdefault(package, []).append(name)
-        return owners
-
-    metadata.packages_distributions = packages_distributions
-    when_imported("transformers.utils.import_utils", lambda _: setattr(metadata, usual.__name__, usual))
-
-
-def _top_level_names(distribution: Any) -> list[str]:
-    import csv
-    import inspect
-
-    if declared := (distribution.read_text("top_level.txt") or "").split():
-        return declared
-    rows = csv.reader((distribution.read_text("RECORD") or "").splitlines())
-    paths = [row[0] for row in rows if row] or map(str, distribution.files or ())
-    names = {path.partition("/")[0] if "/" in path else inspect.getmodulename(path) for path in paths}
-    return [name for name in names if name and "." not in name and name != "__pycache__"]

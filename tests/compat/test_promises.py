@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from interface import facts
 
-from vllm_kiln.site.settings import load_site
+from vllm_kiln.site.settings import load_settings
 
 
 @pytest.fixture(params=[path.parent.name for path in Path(__file__).parent.glob("*/interface.txt")])
@@ -52,7 +52,7 @@ def test_a_lock_stays_fresh_and_is_not_rewritten(kiln, samples):
 
 
 def test_kiln_toml_opens_whole(samples):
-    site = load_site({"KILN_CONFIG": str(samples / "kiln.toml"), "HOME": os.environ["HOME"]}, samples)
+    site = load_settings({"KILN_CONFIG": str(samples / "kiln.toml"), "HOME": os.environ["HOME"]}, samples)
     stored = {
         "proxy": "http://proxy.example:3128",
         "no_proxy": "mirror.example",
@@ -72,7 +72,7 @@ def test_kiln_toml_opens_whole(samples):
 
 @pytest.mark.parametrize("name", ["report.json", "failed-report.json"])
 def test_a_report_opens_whole(samples, name, tmp_path):
-    from vllm_kiln.evidence import read_report, write_report
+    from vllm_kiln.evidence.records import read_report, write_report
 
     write_report(tmp_path / name, read_report(samples / name))
     assert lost(json.loads((samples / name).read_text()), json.loads((tmp_path / name).read_text())) == []

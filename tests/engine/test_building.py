@@ -1,7 +1,5 @@
 import json
-import os
 import re
-import shutil
 import signal
 import subprocess
 import time
@@ -11,10 +9,9 @@ from pathlib import Path
 import pytest
 
 from support.devices import KILN, docker, run_kiln, run_python
-from support.engine import FILE_TREE, READ_PATCH, build, kiln_images
+from support.engine import FILE_TREE, READ_PATCH, build, build_rendered, kiln_images
 from support.mirror import PASSWORD, wheel
-from vllm_kiln.paths import cache_folder
-from vllm_kiln.site.settings import activate_site
+from support.site import cache_folder
 
 AWKWARD = {
     "QUOTES": "say \"hi\" 'there'",
@@ -162,24 +159,23 @@ def test_two_runs_at_once_build_each_layer_once(images):
     assert sorted(map(built_layers, outputs)) == [[], ["plugin"]]
 
 
-@pytest.mark.large
-def test_plain_docker_build_accepts_a_rendered_context_even_with_no_lock_of_its_own(images, mirror, tmp_path):
+@pytest.mark.parametrize("form", ["buildkit", pytest.param("classic", marks=pytest.mark.large)])
+def test_plain_docker_build_accepts_a_rendered_context_even_with_no_lock_of_its_own(
+    images, mirror, tmp_path, form
+):
     images.add("plain", 'extends = "fixture"\npython.packages = ["six"]')
-    run_kiln("render", "--images", images, "--device", "plain", "--out", tmp_path)
-    site, downloader = activate_site(), tmp_path / "plain/downloader"
-    shutil.copy(os.environ["SSL_CERT_FILE"], downloader / "ca.pem")
-    mirrors = {"python": site.python_index, "conda": site.conda_channel, "extra_python": [mirror.index]}
-    lines = [f"mirrors.{key} = {json.dumps(value)}" for key, value in mirrors.items() if value]
-    (downloader / "kiln.toml").write_text("\n".join(['ca_bundle = "ca.pem"', *lines]))
-    options = ["--network=host", "--force-rm"]
-    docker(
-        "build",
-        *options,
-        "--label=io.vllm-kiln.layer=plain",
-        "--tag=vllm-kiln/test:plain",
-        tmp_path / "plain",
-    )
-    assert run_python("vllm-kiln/test:plain", "import six, vllm, vllm_kiln_plugin; print('whole')") == "whole"
+    run_kiln("render", "--images", images, "--device", "plain", "--engine", form, "--out", tmp_path)
+    build_rendered(tmp_path / "plain", "vllm-kiln/test:plain", form)
+    code = "import os, six, vllm, vllm_kiln_plugin; print(*filter(os.path.exists, ['/inputs', '/kiln-downloads']))"
+    assert run_python("vllm-kiln/test:plain", code) == ""
+
+
+def test_a_failing_block_names_its_template_and_line(images):
+    template = "{% block before_user %}\nENV A=1\nRUN echo own words && exit 7\n{% endblock %}\n"
+    folder = images.add("broken-block", 'extends = "fixture"\ntemplate = "team.j2"', {"team.j2": template})
+    output, _ = build(images, "broken-block", "--no-smoke", expect=4)
+    assert f"{folder}/team.j2, line 3: the block before_user failed:\n  | own words\n" in output
+    assert "sha256:" not in output
 
 
 def test_missing_image_is_not_pulled_when_pulls_are_off():

@@ -6,9 +6,9 @@ import pytest
 
 from support.engine import FIXTURE_OS, build
 from support.registry import run
-from vllm_kiln.engine.buildx import as_oci_layout
-from vllm_kiln.engine.client import connect, find_image
-from vllm_kiln.paths import cache_folder
+from support.site import cache_folder, this_site
+from vllm_kiln.engine.builders import as_oci_layout
+from vllm_kiln.engine.client import connect
 
 
 @pytest.fixture(autouse=True)
@@ -23,8 +23,10 @@ def test_an_unknown_builder_is_refused_before_any_work(images):
 
 def test_a_base_that_no_registry_has_becomes_an_oci_layout(tmp_path, monkeypatch):
     monkeypatch.setenv("KILN_CACHE_DIR", str(tmp_path / "cache"))
-    image = find_image(connect(), FIXTURE_OS)
-    folder, _, digest = as_oci_layout(connect(), image).removeprefix("oci-layout://").partition("@")
+    image = connect(this_site()).find(FIXTURE_OS)
+    folder, _, digest = (
+        as_oci_layout(connect(this_site()), image).removeprefix("oci-layout://").partition("@")
+    )
     run(
         "skopeo", "--insecure-policy", "copy", f"oci:{folder}", f"dir:{tmp_path}/copy"
     )  # It checks each digest.

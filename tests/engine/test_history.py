@@ -11,20 +11,23 @@ from support.devices import CHECKOUT, KILN, DeviceFolder, docker, run_kiln
 from support.engine import FIXTURE_DEVICE, build
 from support.records import record
 from support.registry import releases_of
-from vllm_kiln.evidence import now
-from vllm_kiln.local_records import remember_record
+from support.site import this_site
+from vllm_kiln.evidence.records import now
+from vllm_kiln.proving.history import History
 
 ACCEPT = "--accept-evidence=static"
 HOLDS_A_CONTAINER_AND_A_TAG = """
-import sys, time
-from vllm_kiln.engine.client import connect, find_image
+import os, sys, time
+from vllm_kiln._util.progress import Progress
+from vllm_kiln.engine.client import connect
 from vllm_kiln.engine.containers import Launch, created
-from vllm_kiln.engine.pushing import named
+from vllm_kiln.engine.transfers import named
+from vllm_kiln.site.site import open_site
 
-client = connect()
-image = find_image(client, sys.argv[1])
-with created(client, Launch(image.id, "test", ["600"], "sleep")) as container:
-    with named(client, image, "vllm-kiln/test", container.name):
+engine = connect(open_site(os.environ, Progress()))
+image = engine.find(sys.argv[1])
+with created(engine, Launch(image.id, "test", ["600"], "sleep")) as container:
+    with named(engine, image, f"vllm-kiln/test:{container.name}"):
         container.start()
         print(container.name, flush=True)
         time.sleep(600)
@@ -44,7 +47,9 @@ def publish(images, device, repo, *options, **run_options):
 def test_wrong_answers_hold_every_way_out_until_they_are_waived(images, repo, tmp_path):
     images.add("wrong", 'extends = "fixture"')
     _, image = build(images, "wrong", "--no-smoke", "--push", repo)
-    remember_record(record("cpu", fails=True, id=image["id"], device="wrong", model="odd", time=now()))
+    History(this_site().cache).remember(
+        record("cpu", fails=True, id=image["id"], device="wrong", model="odd", time=now())
+    )
 
     output, held = build(images, "wrong", "--no-smoke")
     assert ("wrong answers" in output, "wrong answers" in held["held"]) == (True, True)

@@ -23,7 +23,8 @@ from support.registry import (
     run,
     tags_of,
 )
-from vllm_kiln.local_records import remember_record
+from support.site import this_site
+from vllm_kiln.proving.history import History
 
 ACCEPT = "--accept-evidence=static"
 RELEASE = ["shipped-0.32.0-r1", "shipped-0.32.0", "shipped-latest"]
@@ -181,7 +182,7 @@ def test_failed_images_and_edited_reports_never_pass_the_gate(publish, shipped, 
         report.write_text(json.dumps({"schema": 1, "images": [shipped | edit]}))
         assert words in publish(untouched, "--report", report, ACCEPT, expect=6)
     report.write_text(json.dumps({"schema": 1, "images": [shipped]}))
-    remember_record(record("cpu", fails=True, id=shipped["id"], device="shipped"))
+    History(this_site().cache).remember(record("cpu", fails=True, id=shipped["id"], device="shipped"))
     assert "wrong answers" in publish(untouched, "--report", report, ACCEPT, expect=6)
     assert tags_of(untouched) == {}
 

@@ -22,7 +22,7 @@ from support.vendor_bases import (
     repository_files,
     saved_bytes,
 )
-from vllm_kiln.platforms import parse_platform
+from vllm_kiln._util.platforms import parse_platform
 
 VENDOR = f"""
 [base]

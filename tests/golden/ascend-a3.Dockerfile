@@ -1,36 +1,23 @@
 # Rendered by vllm-kiln for the device ascend-a3. Edit its device.toml, not this file.
 ARG BASE_IMAGE="quay.io/ascend/vllm-ascend:v0.23.0-a3"
 
+FROM ${BASE_IMAGE} AS start
+
 # === base ===
-FROM ${BASE_IMAGE} AS vendor
 USER root
 SHELL ["/bin/sh", "-c"]
 WORKDIR /home/kiln
 ENV PATH="/opt/kiln/bin:${PATH}"
-
-FROM scratch AS base-inputs
-COPY base /
-
-FROM vendor AS base
-COPY --from=base-inputs / /inputs
+COPY base /inputs
 RUN ["sh", "-c", "\"$@\" && rm -rf /inputs", "sh", "bash", "-c", ". /inputs/base-environment.sh; exec \"$(type -aP python3 python | grep -vm1 ^/opt/kiln/)\" \"$@\"", "python", "-B", "/inputs/adopt_base.py", "torch", "torch-npu", "torchvision", "triton-ascend", "vllm", "vllm-ascend"]
 
 # === patches ===
-FROM scratch AS patches-inputs
-COPY patches /
-
-FROM base AS patches
-COPY --from=patches-inputs / /inputs
+COPY patches /inputs
 RUN ["sh", "-c", "\"$@\" && rm -rf /inputs", "sh", "env", "PYTHONPATH=/inputs", "python", "-B", "-m", "vllm_kiln_plugin.source_patches", "apply", "/inputs/plan.json"]
 
 # === plugin ===
-FROM scratch AS plugin-inputs
-COPY plugin /
-
-FROM patches AS plugin
-COPY --from=plugin-inputs / /inputs
+COPY plugin /inputs
 RUN ["sh", "-c", "\"$@\" && rm -rf /inputs", "sh", "python", "-B", "/inputs/install_plugin.py", "0:0", "ascend-cuda-aliases", "--inherited=ascend-cuda-aliases", "torch-pickler", "--inherited=torch-pickler", "--version=vllm=0.23.0"]
-
 ENV HOME=/home/kiln
 LABEL org.opencontainers.image.title="vllm-kiln ascend-a3" \
       org.opencontainers.image.description="Huawei Ascend 910C (Atlas A3), on Huawei's ready image" \

@@ -2,7 +2,6 @@
 ARG OS_IMAGE=debian:trixie-slim
 ARG BASE_IMAGE="quay.io/ascend/cann:9.1.0-910b-ubuntu22.04-py3.12"
 
-# === downloads ===
 # Only a plain `docker build` runs this stage: vllm-kiln downloads on the host instead.
 # A kiln.toml placed in downloader/ gives it mirrors and a private CA.
 FROM ${BASE_IMAGE} AS probe
@@ -16,115 +15,84 @@ COPY --from=probe /base.json /
 COPY downloader /downloader
 WORKDIR /downloader
 RUN python3 -m vllm_kiln.bootstrap /venv requirements.txt \
- && /venv/bin/python -m vllm_kiln.downloads.during_build /downloader /downloads
+ && /venv/bin/python -m vllm_kiln.building.downloads /downloader /downloads
+
+FROM ${BASE_IMAGE} AS start
 
 # === base ===
-FROM ${BASE_IMAGE} AS vendor
 USER root
 SHELL ["/bin/sh", "-c"]
 WORKDIR /home/kiln
 ENV PATH="/opt/kiln/bin:${PATH}"
-
-FROM scratch AS base-inputs
-COPY base /
-
-FROM vendor AS base
-COPY --from=base-inputs / /inputs
+COPY base /inputs
 RUN ["sh", "-c", "\"$@\" && rm -rf /inputs", "sh", "bash", "-c", ". /inputs/base-environment.sh; exec \"$(type -aP python3 python | grep -vm1 ^/opt/kiln/)\" \"$@\"", "python", "-B", "/inputs/adopt_base.py", "torch", "torch-npu", "torchvision", "triton-ascend", "vllm", "vllm-ascend"]
 
 # === system ===
-FROM scratch AS system-inputs
-COPY system /
+FROM start AS system-work
+COPY system /inputs
+RUN ["python", "-B", "/inputs/stage_changes.py", "anywhere", "python", "-B", "/inputs/install_system.py", "apt=clang-15", "apt=g++", "apt=libnuma-dev", "apt=numactl", "dnf=clang", "dnf=gcc-c++", "dnf=numactl", "dnf=numactl-devel"]
 
-FROM base AS system-work
-COPY --from=system-inputs / /inputs
-RUN ["python", "-B", "/inputs/stage_everything.py", "python", "-B", "/inputs/install_system.py", "apt=clang-15", "apt=g++", "apt=libnuma-dev", "apt=numactl", "dnf=clang", "dnf=gcc-c++", "dnf=numactl", "dnf=numactl-devel"]
-
-FROM base AS system
+FROM start AS system
 COPY --from=system-work /staged /
 RUN xargs --null rm -rf -- /.removed < /.removed
 
 # === dependencies ===
-FROM scratch AS dependencies-inputs
-COPY --from=downloads /downloads/dependencies /downloads
-COPY dependencies /
-
 FROM system AS dependencies-work
-COPY --from=dependencies-inputs / /inputs
-RUN ["python", "-B", "/inputs/stage_changes.py", "python", "-B", "/inputs/install_dependencies.py", "torch", "torch-npu", "torchvision", "triton-ascend", "vllm", "vllm-ascend"]
+COPY dependencies /inputs
+COPY --from=downloads /downloads/dependencies /kiln-downloads
+RUN ["python", "-B", "/inputs/stage_changes.py", "python", "python", "-B", "/inputs/install_packages.py", "dependencies", "torch", "torch-npu", "torchvision", "triton-ascend", "vllm", "vllm-ascend"]
 
 FROM system AS dependencies
 COPY --from=dependencies-work /staged /
 RUN xargs --null rm -rf -- /.removed < /.removed
 
 # === vllm ===
-FROM scratch AS vllm-inputs
-COPY --from=downloads /downloads/vllm /downloads
-COPY vllm /
-
 FROM dependencies AS vllm-work
-COPY --from=vllm-inputs / /inputs
-RUN ["python", "-B", "/inputs/stage_changes.py", "env", "VLLM_TARGET_DEVICE=empty", "python", "-B", "/inputs/install_vllm.py", "0.23.0+empty"]
+COPY vllm /inputs
+COPY --from=downloads /downloads/vllm /kiln-downloads
+RUN ["python", "-B", "/inputs/stage_changes.py", "python", "python", "-B", "/inputs/install_packages.py", "vllm", "0.23.0+empty", "VLLM_TARGET_DEVICE=empty"]
 
 FROM dependencies AS vllm
 COPY --from=vllm-work /staged /
 RUN xargs --null rm -rf -- /.removed < /.removed
 
 # === step-1 ===
-FROM scratch AS step-1-inputs
-COPY --from=downloads /downloads/step-1 /downloads
-COPY step-1 /
-
 FROM vllm AS step-1-work
-COPY --from=step-1-inputs / /inputs
-RUN ["python", "-B", "/inputs/stage_changes.py", "python", "-B", "/inputs/run_step.py", "package"]
+COPY step-1 /inputs
+COPY --from=downloads /downloads/step-1 /kiln-downloads
+RUN ["python", "-B", "/inputs/stage_changes.py", "python", "python", "-B", "/inputs/install_packages.py", "step"]
 
 FROM vllm AS step-1
 COPY --from=step-1-work /staged /
 RUN xargs --null rm -rf -- /.removed < /.removed
 
 # === step-2 ===
-FROM scratch AS step-2-inputs
-COPY --from=downloads /downloads/step-2 /downloads
-COPY step-2 /
-
 FROM step-1 AS step-2-work
-COPY --from=step-2-inputs / /inputs
-RUN ["python", "-B", "/inputs/stage_changes.py", "python", "-B", "/inputs/run_step.py", "package"]
+COPY step-2 /inputs
+COPY --from=downloads /downloads/step-2 /kiln-downloads
+RUN ["python", "-B", "/inputs/stage_changes.py", "python", "python", "-B", "/inputs/install_packages.py", "step"]
 
 FROM step-1 AS step-2
 COPY --from=step-2-work /staged /
 RUN xargs --null rm -rf -- /.removed < /.removed
 
 # === step-3 ===
-FROM scratch AS step-3-inputs
-COPY --from=downloads /downloads/step-3 /downloads
-COPY step-3 /
-
 FROM step-2 AS step-3-work
-COPY --from=step-3-inputs / /inputs
-RUN ["python", "-B", "/inputs/stage_changes.py", "python", "-B", "/inputs/run_step.py", "package"]
+COPY step-3 /inputs
+COPY --from=downloads /downloads/step-3 /kiln-downloads
+RUN ["python", "-B", "/inputs/stage_changes.py", "python", "python", "-B", "/inputs/install_packages.py", "step"]
 
 FROM step-2 AS step-3
 COPY --from=step-3-work /staged /
 RUN xargs --null rm -rf -- /.removed < /.removed
 
 # === patches ===
-FROM scratch AS patches-inputs
-COPY patches /
-
-FROM step-3 AS patches
-COPY --from=patches-inputs / /inputs
+COPY patches /inputs
 RUN ["sh", "-c", "\"$@\" && rm -rf /inputs", "sh", "env", "PYTHONPATH=/inputs", "python", "-B", "-m", "vllm_kiln_plugin.source_patches", "apply", "/inputs/plan.json"]
 
 # === plugin ===
-FROM scratch AS plugin-inputs
-COPY plugin /
-
-FROM patches AS plugin
-COPY --from=plugin-inputs / /inputs
+COPY plugin /inputs
 RUN ["sh", "-c", "\"$@\" && rm -rf /inputs", "sh", "python", "-B", "/inputs/install_plugin.py", "0:0", "ascend-cuda-aliases", "--inherited=ascend-cuda-aliases", "torch-pickler", "--inherited=torch-pickler", "--version=vllm=0.23.0"]
-
 ENV HOME=/home/kiln \
     SOC_VERSION="ascend910b1" \
     TASK_QUEUE_ENABLE="1"

@@ -3,9 +3,9 @@ import json
 import pytest
 
 from support.devices import run_kiln
+from support.site import this_site
 from vllm_kiln.devices.catalog import Catalog
 from vllm_kiln.downloads.models import fetch_model
-from vllm_kiln.progress import Progress
 
 
 @pytest.fixture(scope="session")
@@ -23,4 +23,4 @@ def cpu_image(cpu_build):
 
 @pytest.fixture(scope="session")
 def smoke_model():
-    return fetch_model(Catalog().load("cpu").spec.smoke.model, Progress())
+    return fetch_model(Catalog().load("cpu").spec.smoke.model, this_site())

@@ -7,8 +7,10 @@ from contextlib import contextmanager
 import openai
 import pytest
 
-from support.devices import docker, run_python
+from support.devices import docker, run_kiln, run_python
+from support.engine import build_rendered
 from support.in_image import run_tests_in
+from vllm_kiln import Kiln
 
 
 def inspect(name, key):
@@ -56,15 +58,14 @@ def test_trimmed_packages_still_work(cpu_image):
     assert run_python(cpu_image, AFTER_TRIMMING).splitlines()[-1] == "False True False True"
 
 
-def test_a_fast_start_tells_transformers_what_python_would(cpu_image):
-    code = (
-        "from vllm_kiln_plugin import fast_start; fast_start.install()\n"
-        "import importlib.metadata as metadata; fast = metadata.packages_distributions\n"
-        "from transformers.utils.import_utils import PACKAGE_DISTRIBUTION_MAPPING as told\n"
-        "usual = metadata.packages_distributions\n"
-        "print(fast.__module__, usual.__module__, told == usual())"
-    )
-    assert run_python(cpu_image, code) == "vllm_kiln_plugin.fast_start importlib.metadata True"
+@pytest.mark.large
+def test_the_dockerfile_for_buildkit_builds_with_plain_docker_and_serves(tmp_path):
+    run_kiln("render", "--device=cpu", "--locked", "--engine=buildkit", "--out", tmp_path)
+    build_rendered(tmp_path / "cpu", tag := "vllm-kiln/test:rendered-cpu", "buildkit")
+    try:
+        assert Kiln().smoke(tag).evidence == "cpu"
+    finally:
+        docker("rmi", tag)
 
 
 def test_portable_kernels_match_their_dense_references(cpu_image):

@@ -6,7 +6,7 @@ import pytest
 from uv import find_uv_bin
 
 from support.devices import CHECKOUT, run_kiln
-from vllm_kiln.files import file_sha256
+from vllm_kiln._util.files import file_sha256
 
 
 def run(*command, **options):

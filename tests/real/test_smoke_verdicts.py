@@ -2,22 +2,23 @@
 
 import io
 import json
+import os
 import shutil
 import tarfile
-from dataclasses import replace
 from pathlib import Path
 
+import docker
 import pytest
 
-from vllm_kiln import proving
+from support.site import cache_folder, this_site
 from vllm_kiln.devices.schema import Smoke
 from vllm_kiln.downloads.models import fetch_model
-from vllm_kiln.engine.client import connect, find_image
+from vllm_kiln.engine.client import connect
 from vllm_kiln.errors import BuildError, SmokeError, UsageError
-from vllm_kiln.evidence import passed
-from vllm_kiln.evidence_rules import faults
-from vllm_kiln.progress import Progress
-from vllm_kiln.smoke.options import SmokeOptions
+from vllm_kiln.evidence.records import passed
+from vllm_kiln.evidence.rules import faults
+from vllm_kiln.proving import prove as proving
+from vllm_kiln.proving.placement import SmokeOptions
 
 FAKE_SERVER = (Path(__file__).parents[1] / "support/fake_server.py").read_text()
 # Attention scores 10% too large: the text stays fluent, and the chat answer stays right.
@@ -37,7 +38,7 @@ when_imported("vllm_kiln_plugin.portable.attention", spoil)
 
 @pytest.fixture(scope="module")
 def client():
-    return connect()
+    return connect(this_site())
 
 
 def archive(files):
@@ -56,14 +57,14 @@ def image(client, cpu_image):
     variables = dict.fromkeys(("http_proxy", "HTTP_PROXY"), "http://127.0.0.1:9")
     variables["REAL_ENTRYPOINT"] = json.dumps(client.api.inspect_image(cpu_image)["Config"]["Entrypoint"])
     entrypoint = ["python", "/fake_server.py", "python", "-m", "vllm_kiln_plugin.entrypoint"]
-    container = client.containers.create(cpu_image, entrypoint=entrypoint, environment=variables)
+    container = docker.from_env().containers.create(cpu_image, entrypoint=entrypoint, environment=variables)
     try:
         files = {"fake_server.py": FAKE_SERVER, "broken/sitecustomize.py": BROKEN_KERNEL}
         container.put_archive("/", archive(files))
         made = container.commit().id
     finally:
         container.remove()
-    yield find_image(client, made)
+    yield client.find(made)
     client.api.remove_image(made, noprune=True)
 
 
@@ -74,7 +75,7 @@ def image_of(client):
 
     def build(files):
         made.append(json.loads(client.api.import_image_from_data(archive(files)))["status"])
-        return find_image(client, made[-1])
+        return client.find(made[-1])
 
     yield build
     client.api.remove_image(*made)
@@ -90,16 +91,22 @@ def no_container_is_left(client, image):
 
 
 @pytest.fixture
-def smoke(client, image, monkeypatch):
+def smoke(image, monkeypatch):
     """Prove the image without its audit, which would only repeat itself."""
     audited = {"checks": [passed("audit", "")]}
-    monkeypatch.setattr(proving, "_audited", lambda _client, found, _: found.model_copy(update=audited))
+    monkeypatch.setattr(proving, "_audited", lambda _, found: proving.Proof(found.but(**audited)))
 
-    def run(fault, *flags, progress=None, **options):
+    def run(fault, *flags, listener=None, **options):
         chosen = SmokeOptions(vllm_arguments=("--fault", fault, *flags), **options)
-        return proving.prove(client, image, chosen, progress or Progress())
+        proof = proving.prove(connect(this_site(listener)), image, chosen, reuse=True)
+        run.error = proof.error
+        return proof.evidence
 
     return run
+
+
+def last_log():
+    return max(cache_folder("logs", "cpu").glob("*-smoke-*.log"), key=os.path.getmtime).read_text()
 
 
 def containers_of(client, image_id):
@@ -113,24 +120,25 @@ def having(status, evidence):
 def test_a_correct_server_passes_despite_proxies_a_key_and_a_private_folder(
     client, image, tmp_path, monkeypatch
 ):
-    folder = shutil.copytree(fetch_model(Smoke().model, Progress()).folder, tmp_path / "private")
+    folder = shutil.copytree(fetch_model(Smoke().model, this_site()).folder, tmp_path / "private")
     (folder / "config.json").chmod(0o600)
     folder.chmod(0o700)
     flags = ("--fault", "none", "--port", "8123", "--api-key", "open-sesame", "--served-model-name", "mine")
-    options = SmokeOptions(str(folder), vllm_arguments=flags)
-    evidence = proving.prove(client, image, options, Progress())
-    assert evidence.evidence == "cpu", proving.failure(evidence)
+    options = SmokeOptions(model=folder, vllm_arguments=flags)
+    proof = proving.prove(client, image, options)
+    evidence = proof.evidence
+    assert evidence.evidence == "cpu", proof.error
     assert {"healthcheck", "long-prompt", "shutdown", "correctness"} < set(having("passed", evidence))
     assert "Paris" in evidence.answer.text
-    assert "open-sesame" not in evidence.model_dump_json() + evidence.diagnosis.log.read_text()
+    assert "open-sesame" not in evidence.model_dump_json() + last_log()
     assert str(tmp_path) not in evidence.model_dump_json()
 
     monkeypatch.setattr(client.api, "create_container", lambda *_, **__: pytest.fail("a container"))
-    again = proving.prove(client, image, options, Progress())
+    again = proving.prove(client, image, options, reuse=True).evidence
     assert (again.reused, again.checks) == (True, evidence.checks)
-    for change in ({"reuse": False}, {"keep": True}, {"vllm_arguments": flags[:2]}, {"model": ""}):
+    for change in ({}, {"keep": True}, {"vllm_arguments": flags[:2]}, {"model": ""}):
         with pytest.raises(pytest.fail.Exception, match="a container"):
-            proving.prove(client, image, replace(options, **change), Progress())
+            proving.prove(client, image, options.model_copy(update=change), reuse=bool(change))
 
 
 @pytest.mark.parametrize(
@@ -173,11 +181,12 @@ def test_a_lost_server_fails_with_its_log_kept(smoke, fault, timeout, check, det
     assert detail in having("failed", evidence)[check]
     assert bool(faults(evidence)) == (fault == "dies-on-a-request")  # A deadline is the test's own.
     assert {"streaming", "shutdown", "correctness"} < set(having("skipped", evidence))
-    assert "fake server starting" in evidence.diagnosis.log.read_text()
+    assert "fake server starting" in last_log()
 
 
 def test_death_at_start_is_explained_and_never_reused(client, image, smoke):
-    error = proving.failure(smoke("dies-at-start"))
+    smoke("dies-at-start")
+    error = smoke.error
     assert type(error) is SmokeError
     for part in (
         "exited with code 1",
@@ -193,27 +202,25 @@ def test_death_at_start_is_explained_and_never_reused(client, image, smoke):
 
 
 def test_an_interrupt_removes_the_container(client, image, smoke):
-    class Impatient(Progress):
-        def activity(self, text):
+    def impatient(event):
+        if event.text == "checking chat":
             raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
-        smoke("never-answers", progress=Impatient())
+        smoke("never-answers", listener=impatient)
     assert not containers_of(client, image.id)
 
 
 def test_an_audit_that_cannot_run_fails_and_skips_the_smoke_test(client, image_of):
     device = {"format": 1, "device": "bare", "spec": {"serve": {}, "smoke": {"model": Smoke().model}}}
-    evidence = proving.prove(
-        client, image_of({"opt/kiln/device.json": json.dumps(device)}), SmokeOptions(), Progress()
-    )
-    assert type(proving.failure(evidence)) is BuildError
-    assert having("skipped", evidence)["correctness"] == "the audit failed"
+    proof = proving.prove(client, image_of({"opt/kiln/device.json": json.dumps(device)}), SmokeOptions())
+    assert type(proof.error) is BuildError
+    assert having("skipped", proof.evidence)["correctness"] == "the audit failed"
 
 
 def test_a_foreign_image_is_refused(client, image_of):
     with pytest.raises(UsageError, match="not built by vllm-kiln"):
-        proving.prove(client, image_of({"hello": ""}), None, Progress())
+        proving.prove(client, image_of({"hello": ""}), None)
 
 
 def test_a_subtly_broken_kernel_in_real_vllm_fails_only_correctness(smoke):

@@ -7,13 +7,12 @@ from dataclasses import dataclass
 import pytest
 
 from support.records import record
+from support.site import this_site
 from vllm_kiln.publishing.published import SBOM, SBOM_IMAGE_ID, attach_evidence
+from vllm_kiln.registry.access import Login
 from vllm_kiln.registry.attachments import attach
-from vllm_kiln.registry.logins import Login
 from vllm_kiln.registry.references import parse_repository
 from vllm_kiln.registry.repository import DOCKER_MANIFEST, OciManifest, Repository, descriptor_of
-from vllm_kiln.registry.transport import Transport
-from vllm_kiln.site.settings import Site
 
 
 @pytest.fixture(autouse=True)
@@ -48,7 +47,7 @@ class Candidate:
 def candidate(repo):
     def make(level="device", *, name=repo, login=(), labels=None, has_sbom=True, **fields):
         reference = parse_repository(name)
-        repository = Repository(reference, Transport(reference.registry, Login(*login), Site()))
+        repository = Repository(reference, this_site(), Login(*login))
         labels = {"io.vllm-kiln.device": fields.get("device", "card"), **(labels or {})}
         architecture, layer = fields.get("platform", "linux/amd64").split("/")[1], uuid.uuid4().bytes
         config = {

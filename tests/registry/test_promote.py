@@ -5,7 +5,8 @@ import pytest
 
 from support.records import record
 from support.registry import error_answer, releases_of, run
-from vllm_kiln.local_records import remember_record
+from support.site import this_site
+from vllm_kiln.proving.history import History
 from vllm_kiln.publishing.published import read_published
 from vllm_kiln.registry.repository import OCI_INDEX, OciManifest
 
@@ -65,7 +66,7 @@ def test_wrong_answers_need_the_same_test_or_a_waiver_that_goes_on_record(kiln, 
 
 def test_a_failure_that_only_this_machine_knows_stops_promotion(kiln, candidate, repo):
     image = candidate()
-    remember_record(record("device", fails=True, id=image.manifest.config_digest))
+    History(this_site().cache).remember(record("device", fails=True, id=image.manifest.config_digest))
     assert (kiln("promote", image).code, releases_of(repo)) == (6, {})
     image.prove("device")
     assert kiln("promote", image).code == 0

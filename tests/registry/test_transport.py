@@ -5,7 +5,7 @@ from urllib.parse import parse_qs, urlsplit
 import pytest
 
 from support.registry import BASIC, LOGIN, PASSWORD, USER, error_answer, releases_of, run
-from vllm_kiln.registry import trust
+from vllm_kiln.registry import access as trust
 from vllm_kiln.registry.repository import OCI_INDEX, digest_of
 
 
@@ -50,6 +50,7 @@ def test_away_from_loopback_a_private_ca_must_be_named(
 ):
     docker_config(auths={secure_registry.host: {"auth": BASIC}})
     monkeypatch.setattr(trust, "is_loopback", lambda registry: False)
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
     monkeypatch.setenv("KILN_CONFIG", str(tmp_path / "kiln.toml"))
     named = (
         f'ca_bundle = "{secure_registry.folder}/ca.pem"',

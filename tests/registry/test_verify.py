@@ -4,6 +4,7 @@ import pytest
 
 from support.records import record
 from support.registry import key_pair, releases_of, run
+from support.site import this_site
 from vllm_kiln.publishing.published import EVIDENCE, evidence_document, read_published
 from vllm_kiln.publishing.signing import Signer
 from vllm_kiln.registry.attachments import attach
@@ -74,7 +75,7 @@ def test_signatures_cover_the_evidence_too(kiln, candidate, repo, tmp_path):
     image = candidate("cpu")
     assert "is not signed" in kiln("promote", image, "--accept-evidence=cpu", "--key", public).err
     assert "Publish it again with --sign-key" in kiln("promote", image, "--sign-key", key).err
-    read_published(image.repository, image.manifest).sign(Signer(str(key)))
+    read_published(image.repository, image.manifest).sign(Signer(this_site(), str(key)))
     assert kiln("promote", image, "--accept-evidence=cpu", "--sign-key", key).code == 0
     run(
         "cosign",
@@ -98,7 +99,7 @@ def test_a_signing_job_relies_on_nothing_that_somebody_without_a_key_attached(
 ):
     (builder, builder_public), (key, public) = key_pair(tmp_path / "builder"), key_pair(tmp_path / "release")
     image = candidate("cpu")
-    read_published(image.repository, image.manifest).sign(Signer(str(builder)))
+    read_published(image.repository, image.manifest).sign(Signer(this_site(), str(builder)))
     image.prove("device")
     image.prove("cpu", accepted=True)
     for keys in (("--sign-key", builder), ("--sign-key", key, "--key", builder_public)):

@@ -1,11 +1,9 @@
 import zipfile
 
+from support.site import this_site
 from support.stacks import run_tests
-from vllm_kiln.downloads.package_sources import PackageSources
-from vllm_kiln.downloads.store import stored_path
-from vllm_kiln.locking.lock_file import LockedFile
-from vllm_kiln.progress import Progress
-from vllm_kiln.site.settings import activate_site
+from vllm_kiln.downloads.packages import Packages
+from vllm_kiln.downloads.store import LockedFile
 
 WHEEL = LockedFile(
     name="vllm-ascend",
@@ -16,8 +14,8 @@ WHEEL = LockedFile(
 
 
 def test_the_cuda_aliases_on_the_real_vllm_ascend(tmp_path):
-    PackageSources(activate_site()).fetch([WHEEL], Progress())
-    with zipfile.ZipFile(stored_path(WHEEL.sha256)) as wheel:
+    Packages(this_site()).fetch([WHEEL])
+    with zipfile.ZipFile(Packages(this_site()).path(WHEEL.sha256)) as wheel:
         # Without its entry points, vLLM does not pick a platform that needs a card.
         wheel.extractall(tmp_path, [name for name in wheel.namelist() if name.endswith((".py", "/METADATA"))])
     run_tests("v0_18", "ascend", env={"PYTHONPATH": str(tmp_path)})

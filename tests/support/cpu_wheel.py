@@ -12,11 +12,9 @@ from urllib.parse import quote
 
 from support.devices import CHECKOUT
 from support.mirror import wheel
-from vllm_kiln.downloads.package_sources import PackageSources
-from vllm_kiln.downloads.store import stored_path
+from support.site import this_site
+from vllm_kiln.downloads.packages import Packages
 from vllm_kiln.locking.lock_file import read_lock
-from vllm_kiln.progress import Progress
-from vllm_kiln.site.settings import activate_site
 
 BUILT_FILES = (
     "cd /opt/conda/lib/python3.12/site-packages; tar c vllm/_C*.so vllm/_version.py vllm-*/entry_points.txt"
@@ -29,8 +27,8 @@ def _files(archive):
 
 def cpu_wheel(native_image, folder):
     locked = read_lock(CHECKOUT / "images/cpu-native/linux-amd64.lock").vllm
-    PackageSources(activate_site()).fetch([locked], Progress())
-    with tarfile.open(stored_path(locked.sha256)) as release:
+    Packages(this_site()).fetch([locked])
+    with tarfile.open(Packages(this_site()).path(locked.sha256)) as release:
         source = {name.partition("/")[2]: content for name, content in _files(release).items()}
     lines = (source["requirements/common.txt"] + b"\n" + source["requirements/cpu.txt"]).decode().splitlines()
     requires = [re.sub(r"\s+#.*", "", line) for line in lines if line[:1].isalpha()]

@@ -2,17 +2,18 @@
 
 import json
 import os
+import shutil
 import subprocess
 from contextlib import contextmanager
 
 from support.devices import CHECKOUT, docker, run_kiln
+from support.site import this_site
+from vllm_kiln._util.files import value_sha256
+from vllm_kiln._util.platforms import parse_platform
 from vllm_kiln.devices.schema import Base
+from vllm_kiln.engine.builders import choose_builder
 from vllm_kiln.engine.client import connect
 from vllm_kiln.engine.os_image import ensure_os_image
-from vllm_kiln.files import value_sha256
-from vllm_kiln.platforms import parse_platform
-from vllm_kiln.progress import Progress
-from vllm_kiln.site.settings import activate_site
 
 # Another checkout may be testing on the same engine.
 _OWNER = value_sha256(str(CHECKOUT))[:8]
@@ -53,7 +54,7 @@ def kiln_images():
 @contextmanager
 def removing_own_images():
     """Make FIXTURE_OS. All that is built on it inherits its label, and is removed by that at the end."""
-    debian = ensure_os_image(connect(), Base().os_image, parse_platform(None), activate_site(), Progress())
+    debian = ensure_os_image(connect(this_site()), Base().os_image, parse_platform(None))
     dockerfile = f"FROM {debian.reference}\nLABEL {_LABEL}\n"
     subprocess.run(["docker", "build", "-q", "--tag", FIXTURE_OS, "-"], input=dockerfile.encode(), check=True)
     try:
@@ -71,3 +72,30 @@ def build(images, device, *options, expect=0, **run_options):
     words = ("--images", images, "--device", device, "--report", report, *options)
     output = run_kiln(*words, expect=expect, **run_options)
     return output, json.loads(report.read_text())["images"][0] if report.exists() else None
+
+
+def build_rendered(context, tag, form):
+    """Plain `docker build`, with this machine's mirrors where the Dockerfile says to put them."""
+    site, downloader = this_site(), context / "downloader"
+    settings = site.settings
+    mirrors = {
+        "python": settings.python_index,
+        "conda": settings.conda_channel,
+        "extra_python": settings.extra_python_indexes,
+    }
+    lines = [f"mirrors.{key} = {json.dumps(value)}" for key, value in mirrors.items() if value]
+    if site.ca_file:
+        shutil.copy(site.ca_file, downloader / "ca.pem")
+        lines.append('ca_bundle = "ca.pem"')
+    (downloader / "kiln.toml").write_text("\n".join(lines))
+    engine = connect(site)
+    command = (
+        choose_builder(engine, form).command if form == "buildkit" else ("docker", "build", "--force-rm")
+    )
+    os_image = context.joinpath("Dockerfile").read_text().partition("ARG OS_IMAGE=")[2].split()[0]
+    os_image = ensure_os_image(engine, os_image, parse_platform(None)).reference
+    options = ["--network=host", f"--build-arg=OS_IMAGE={os_image}", f"--tag={tag}"]
+    exit_code, output = site.run(
+        [*command, *options, str(context)], DOCKER_BUILDKIT=str(int(form == "buildkit"))
+    )
+    assert exit_code == 0, output[-4000:]

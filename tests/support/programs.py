@@ -7,28 +7,24 @@ import sys
 import tempfile
 from pathlib import Path
 
-from vllm_kiln.downloads.debian_packages import unpack_debian_packages
-from vllm_kiln.downloads.layer_downloads import fetch_downloads
-from vllm_kiln.downloads.package_sources import PackageSources
+from support.site import this_site
+from vllm_kiln._util.platforms import parse_platform
+from vllm_kiln.building.downloads import write_downloads
+from vllm_kiln.downloads.packages import Packages
+from vllm_kiln.engine.os_image import unpack_debian_packages
 from vllm_kiln.locking.conda_packages import solve_conda
-from vllm_kiln.platforms import parse_platform
-from vllm_kiln.progress import Progress
-from vllm_kiln.rendering.context import write_folder
-from vllm_kiln.rendering.download_layout import Download
-from vllm_kiln.site.settings import activate_site
+from vllm_kiln.planning.layers import Download
 
 FROM_CONDA = ["actionlint", "cosign 3.0.*", "docker-buildx", "docker-compose", "oras", "shellcheck", "skopeo"]
 FROM_DEBIAN = ["docker-registry"]
 
 
 def install_conda(prefix, scratch):
-    sources, platform = PackageSources(activate_site()), parse_platform(None)
-    packages = solve_conda(FROM_CONDA, platform, sources)
+    site, platform = this_site(), parse_platform(None)
+    packages = site.call_in_child(solve_conda, FROM_CONDA, platform)
+    installer = site.call_in_child(solve_conda, ["micromamba >=2,<3"], platform)[-1]
     layout = {file.file: Download(file) for file in packages}
-    layout["micromamba"] = Download(
-        solve_conda(["micromamba >=2,<3"], platform, sources)[-1], is_program=True
-    )
-    write_folder(fetch_downloads(layout, sources, Progress()), scratch)
+    write_downloads({**layout, "micromamba": Download(installer, is_program=True)}, scratch, Packages(site))
     (scratch / "explicit.txt").write_text(
         "\n".join(["@EXPLICIT", *(f"file://{scratch}/{p.file}" for p in packages)])
     )
@@ -48,7 +44,7 @@ def install(folder):
     (folder / "bin").mkdir(parents=True)
     with tempfile.TemporaryDirectory() as scratch:
         install_conda(folder / "conda", Path(scratch))
-    unpack_debian_packages(FROM_DEBIAN, folder / "debian", "Run the tests on Debian or Ubuntu.")
+    unpack_debian_packages(FROM_DEBIAN, folder / "debian", "Run the tests on Debian or Ubuntu.", this_site())
     for name in (entry.split()[0] for entry in (*FROM_CONDA, *FROM_DEBIAN)):
         found = (
             path

@@ -3,7 +3,7 @@
 import itertools
 from datetime import datetime, timedelta, timezone
 
-from vllm_kiln.evidence import Accelerator, ImageEvidence, failed, passed
+from vllm_kiln.evidence.records import Accelerator, Evidence, failed, passed
 
 FAKE_CARD = Accelerator(name="Fake card", pci_ids=["1234:0001"], cards=[0], driver="1.0")
 _seconds = itertools.count()
@@ -24,4 +24,4 @@ def record(level, *, fails=False, **fields):
         "accelerator": FAKE_CARD if level == "device" else None,
         "time": datetime(2026, 1, 1, tzinfo=timezone.utc) + timedelta(seconds=next(_seconds)),
     }
-    return ImageEvidence(**{"checks": checks, **defaults, **fields})
+    return Evidence(**{"checks": checks, **defaults, **fields})

@@ -13,18 +13,13 @@ from filelock import FileLock
 
 from support.devices import CHECKOUT
 from support.in_image import pytest_packages
+from support.site import cache_folder, locker, this_site
+from vllm_kiln._util.files import value_sha256, write_atomically
+from vllm_kiln._util.user_files import read_toml
+from vllm_kiln.building.downloads import write_downloads
 from vllm_kiln.devices.catalog import Catalog
-from vllm_kiln.downloads.layer_downloads import fetch_downloads
-from vllm_kiln.downloads.package_sources import PackageSources
-from vllm_kiln.files import value_sha256, write_atomically
-from vllm_kiln.locking.device_locks import current_lock
-from vllm_kiln.paths import cache_folder
-from vllm_kiln.platforms import parse_platform
-from vllm_kiln.progress import Progress
-from vllm_kiln.rendering.context import write_folder
-from vllm_kiln.rendering.download_layout import download_layout
-from vllm_kiln.site.settings import activate_site
-from vllm_kiln.toml_files import read_toml
+from vllm_kiln.downloads.packages import Packages
+from vllm_kiln.planning.layers import download_layout
 
 _DEVICE_FOLDERS = ("images/stand-ins", "examples/tracked-tree", "tests/stacks")
 
@@ -44,17 +39,16 @@ class Stack:
 
 @cache
 def stack(name):
-    device, site = Catalog([CHECKOUT / folder for folder in _DEVICE_FOLDERS]).load(name), activate_site()
-    lock = current_lock(device, parse_platform(None), site, Progress(), locked=True)
+    device, site = Catalog([CHECKOUT / folder for folder in _DEVICE_FOLDERS]).load(name), this_site()
+    lock = locker(device, None).current(locked=True)
     files = [file.sha256 for file in (*lock.conda, *lock.python, lock.vllm)]
     made = Stack(cache_folder("test-stacks") / f"{name}-{value_sha256([files, str(CHECKOUT)])[:12]}")
     with FileLock(f"{made.prefix}.guard"):
         if not (made.prefix / "complete").exists():
             shutil.rmtree(made.prefix, ignore_errors=True)
             with tempfile.TemporaryDirectory(dir=cache_folder("scratch")) as folder:
-                write_folder(
-                    fetch_downloads(download_layout(lock), PackageSources(site), Progress()), Path(folder)
-                )
+                for layer, downloads in download_layout(lock).items():
+                    write_downloads(downloads, Path(folder, layer), Packages(site))
                 _install(made, Path(folder), device.spec.vllm)
             (made.prefix / "complete").touch()
         _link_plugin(made.site_packages)
@@ -63,7 +57,7 @@ def stack(name):
 
 def _install(made, folder, vllm):
     listing = folder / "base/explicit.txt"
-    listing.write_text(listing.read_text().replace("/inputs/downloads", f"{folder}/base"))
+    listing.write_text(listing.read_text().replace("/kiln-downloads", f"{folder}/base"))
     conda = [folder / "base/micromamba", "create", "-qy", "--offline", "--no-rc", "--no-pyc"]
     _run(
         [*conda, "--prefix", made.prefix, "--file", listing], MAMBA_ROOT_PREFIX=folder / "mamba", HOME=folder

@@ -4,7 +4,6 @@ import io
 import subprocess
 import tarfile
 import zipfile
-from dataclasses import replace
 from pathlib import Path
 
 import packaging
@@ -12,9 +11,8 @@ import yaml
 
 from support.devices import docker
 from support.mirror import wheel
+from support.site import this_site
 from vllm_kiln.patching.releases import Releases
-from vllm_kiln.progress import Progress
-from vllm_kiln.site.settings import activate_site
 
 VENV = "/torch/venv3/pytorch_infer"
 SITE_PACKAGES = f"{VENV}/lib/python3.13/site-packages"
@@ -62,8 +60,8 @@ def editable_vllm(version, files):
 
 def real_files(version, *patterns):
     """What the built-in patches target, from vLLM's own release."""
-    site = replace(activate_site(), extra_python_indexes=())  # The tests' own index has a stub of that name.
-    folder = Releases(site, Progress()).published("vllm", version).folder
+    site = this_site(extra_python_indexes=())  # The tests' own index has a stub of that name.
+    folder = Releases(site).published("vllm", version).folder
     paths = (path for pattern in patterns for path in folder.glob(pattern))
     return {f"vllm/{path.relative_to(folder)}": path.read_text() for path in paths}
 

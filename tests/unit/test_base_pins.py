@@ -1,26 +1,28 @@
 import json
+from types import SimpleNamespace
 
 import pytest
 from docker.errors import ImageNotFound
 
-from vllm_kiln import bases
-from vllm_kiln.devices.overrides import with_base_image
-from vllm_kiln.engine.pinned_base import pinned_base
-from vllm_kiln.engine.vendor_base import MissingBaseError
+from support.site import this_site
+from vllm_kiln._util.platforms import parse_platform
+from vllm_kiln.building.bases import MissingBaseError, pinned_base
+from vllm_kiln.devices.variants import with_base_image
+from vllm_kiln.engine.client import Engine
 from vllm_kiln.errors import UsageError
-from vllm_kiln.platforms import parse_platform
-from vllm_kiln.progress import Progress
-from vllm_kiln.site.settings import Site
+from vllm_kiln.planning.plan import plan_image
 
 TAG = "vendor.invalid:5000/card:1"
 OLD, NEW = (f"sha256:{digit * 64}" for digit in "12")
 
 
-class Engine:
+class Api:
     """Holds images by name, and pulls none."""
 
+    base_url = "fake"
+
     def __init__(self):
-        self.api, self.images = self, {}
+        self.images = {}
 
     def holds(self, digest, *, pulled=True):
         names = [f"vendor.invalid:5000/card@{digest}"] if pulled else []
@@ -44,7 +46,7 @@ class Engine:
 def engine(images):
     images.add("vendor", f'base.image = "{TAG}"\nvllm = {{ version = "0.32.0", source = "base" }}')
     images.add("child", 'extends = "vendor"')
-    return Engine()
+    return Api()
 
 
 @pytest.fixture
@@ -53,9 +55,9 @@ def pin_file(images):
 
 
 def found(engine, device, **options):
-    return pinned_base(
-        engine, device, TAG, parse_platform("amd64"), Site(may_pull=False), Progress(), **options
-    ).id
+    return pinned_base(Engine(engine, this_site()), plan_image(device, parse_platform("amd64")), **options)[
+        0
+    ].id
 
 
 def test_first_digest_is_used_until_it_is_upgraded(engine, images, pin_file, kiln, monkeypatch):
@@ -64,7 +66,7 @@ def test_first_digest_is_used_until_it_is_upgraded(engine, images, pin_file, kil
     new = engine.holds(NEW)
     assert found(engine, images.load("vendor")) == found(engine, images.load("child")) == old
     assert found(engine, with_base_image(images.load("vendor"), TAG)) == new
-    monkeypatch.setattr(bases, "connect", lambda: engine)
+    monkeypatch.setattr("docker.from_env", lambda **_: SimpleNamespace(api=engine))
     options = ("--images", images, "--device", "vendor", "--platform", "amd64", "--upgrade-package", "base")
     assert kiln("lock", *options).code == 0
     assert json.loads(pin_file.read_text())["digest"] == NEW

@@ -8,30 +8,26 @@ import subprocess
 import tarfile
 import zipfile
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from docker.errors import ImageNotFound
 
 from support.mirror import Mirror, vllm_release, vllm_tree, wheel
-from vllm_kiln.building import ImageBuild
-from vllm_kiln.cli import build_choice
-from vllm_kiln.cli.parser import parse_arguments
-from vllm_kiln.cli.planning import selected_plans
+from support.site import cache_folder, locker, this_site
+from vllm_kiln import Kiln
+from vllm_kiln._util.files import value_sha256
+from vllm_kiln._util.platforms import parse_platform
+from vllm_kiln._util.source_trees import list_tree
+from vllm_kiln.building.bases import ProbedBase
+from vllm_kiln.building.builder import ImageBuild
 from vllm_kiln.devices.schema import VllmTree
-from vllm_kiln.downloads.vllm_sources import fetch_tree
-from vllm_kiln.engine.client import Image
-from vllm_kiln.engine.vendor_base import ProbedBase
+from vllm_kiln.engine.builders import ClassicBuilder
+from vllm_kiln.engine.client import Engine, Image
 from vllm_kiln.errors import BuildError, UnavailableError, UsageError
-from vllm_kiln.files import value_sha256
-from vllm_kiln.locking.device_locks import current_lock
 from vllm_kiln.locking.lock_file import BaseContents
-from vllm_kiln.paths import cache_folder
-from vllm_kiln.platforms import parse_platform
-from vllm_kiln.progress import Progress
-from vllm_kiln.rendering.input_hash import input_hash
-from vllm_kiln.rendering.plan import plan_image
-from vllm_kiln.site.settings import activate_site
-from vllm_kiln.source_trees import list_tree
+from vllm_kiln.locking.vllm_source import fetch_tree
+from vllm_kiln.planning.plan import current_input_hash, input_hash, plan_image
 
 AMD64 = parse_platform("amd64")
 CONTENTS = BaseContents(python="3.12.0", glibc="2.35", packages={})
@@ -59,7 +55,7 @@ class RecordingEngine:
     """Keeps what it is sent. An image's id is made from its context, as a real one's is."""
 
     def __init__(self):
-        self.api, self.ids, self.sent = self, {}, {}
+        self.base_url, self.ids, self.sent = "fake", {}, {}
 
     def version(self):
         return {"Version": "18.09.0"}
@@ -70,7 +66,12 @@ class RecordingEngine:
     def inspect_image(self, reference):
         if reference not in self.ids:
             raise ImageNotFound(reference)
-        return {"Id": self.ids[reference], "Size": 1, "Os": "linux", "Architecture": "amd64"}
+        return {
+            "Id": self.ids[reference],
+            "Size": len(repr(self.sent.get(reference))),
+            "Os": "linux",
+            "Architecture": "amd64",
+        }
 
     def build(self, fileobj, tag, **_):
         with tarfile.open(fileobj=fileobj) as context:
@@ -108,14 +109,14 @@ def planned(images):
 
 
 def prepared(plan):
-    site, progress = activate_site(), Progress()
-    lock = current_lock(plan.device, AMD64, site, progress, locked=False, vendor_base=CONTENTS)
-    return ImageBuild(plan, lock, RecordingEngine(), site, progress, vendor_base=BASE)
+    lock = locker(plan.device).current(CONTENTS, locked=False)
+    builder = ClassicBuilder(Engine(RecordingEngine(), this_site()))
+    return ImageBuild(BASE.baked_into(plan).with_lock(lock), BASE.image, builder)
 
 
 def built(plan):
     (build := prepared(plan)).run()
-    return build.client
+    return build.builder.engine.api
 
 
 def append(path, text):
@@ -162,7 +163,7 @@ def test_whatever_changes_a_layer_changes_its_key(images, folder):
         assert list(engine.sent)[-1] not in contexts, number
         for tag, context in engine.sent.items():
             assert contexts.setdefault(tag, context) == context, (number, tag)
-        hashes.add(input_hash(plan))
+        hashes.add(current_input_hash(plan, this_site()))
     assert len(hashes) == count + 1
 
 
@@ -176,19 +177,27 @@ def test_times_and_the_umask_change_no_key(images, folder):
 
 def test_an_edit_during_the_build_reaches_neither_the_image_nor_its_hash(images, folder):
     untouched = built(planned(images)).sent
-    expected, plan = input_hash(planned(images)), planned(images)
+    expected, plan = current_input_hash(planned(images), this_site()), planned(images)
     build = prepared(plan)
+    lock = build.plan.lock
     for name in ("finish.sh", "fix.patch", "blocks.j2", "device.toml"):
         append(folder / name, "\n# edited\n")
     for name in ("linux-amd64.lock", "linux-amd64.base.json", "mine-1-py3-none-any.whl", "tree/new.py"):
         (folder / name).write_text("edited")
     build.run()
-    assert (build.client.sent, input_hash(plan)) == (untouched, expected)
+    assert (build.builder.engine.api.sent, input_hash(plan, lock.inputs, lock, "")) == (untouched, expected)
 
 
 def test_a_build_that_writes_its_lock_has_the_hash_of_the_next_plan(images, folder):
-    built(plan := planned(images))
-    assert input_hash(plan) == input_hash(planned(images))
+    lock = prepared(plan := planned(images)).plan.lock
+    assert input_hash(plan, lock.inputs, lock, "") == current_input_hash(planned(images), this_site())
+
+
+def test_a_layers_size_is_compared_with_the_last_builds(images, folder):
+    assert {layer.growth for layer in prepared(planned(images)).run().layers} == {None}
+    append(folder / "finish.sh", "12345")
+    layers = {layer.name: layer for layer in prepared(planned(images)).run().layers}
+    assert (layers["base"].growth, layers["step-2"].growth, layers["step-2"].changed) == (0, 5, ["finish.sh"])
 
 
 @pytest.mark.parametrize(
@@ -204,7 +213,7 @@ def test_an_edit_to_a_tree_during_the_build_stops_it(images, folder, edit):
 @pytest.mark.parametrize("damage", [lambda data: data[:-1], lambda data: b"X" + data[1:], None])
 def test_damaged_cache_files_are_fetched_or_made_again(images, folder, damage):
     sound = built(planned(images))
-    cached = [path for kind in ("downloads", "programs", "plugin") for path in cache_folder(kind).iterdir()]
+    cached = [path for kind in ("downloads", "programs") for path in cache_folder(kind).iterdir()]
     for path in (path for path in cached if path.suffix != ".seal"):
         path.write_bytes(damage(path.read_bytes())) if damage else path.unlink()
     assert built(planned(images)).sent == sound.sent
@@ -230,10 +239,10 @@ def test_a_damaged_copy_of_vllm_is_fetched_again(mirror, tmp_path):
         git(origin, *words)
     archive = VllmTree(url=f"https://{mirror.host}/files/{release[0]}")
     for tree, inside in ((archive, ""), (VllmTree(git=str(origin)), "setup.py")):
-        path, pin = fetch_tree(tree, "", activate_site(), Progress())
+        path, pin = fetch_tree(tree, "", this_site())
         sound = (path / inside).read_bytes()
         (path / inside).write_bytes(sound[:-1])
-        assert fetch_tree(tree, pin, activate_site(), Progress()) == (path, pin)
+        assert fetch_tree(tree, pin, this_site()) == (path, pin)
         assert (path / inside).read_bytes() == sound
 
 
@@ -292,27 +301,18 @@ def test_a_fetched_tree_cannot_link_to_this_machines_files(tmp_path):
 
 
 def test_locked_and_no_cache_reach_the_stand_in(images, monkeypatch):
-    def stand_in_build(*options):
-        words = [
-            "build",
-            "--images",
-            str(images),
-            "--device=mine",
-            "--rehearse",
-            "--platform=amd64",
-            *options,
-        ]
-        arguments, site = parse_arguments(words, "kiln"), activate_site()
-        (plan,) = selected_plans(arguments, site, Progress())
-        build_choice.chosen_build(plan, arguments, RecordingEngine(), site, Progress())
+    def stand_in_build(**options):
+        Kiln(images).build("mine", rehearse=True, platform="amd64", **options)
 
     def stop(build):
         raise BuildError(f"{build.plan.device.name}, no_cache={build.no_cache}")
 
     monkeypatch.setattr(ImageBuild, "run", stop)
+    monkeypatch.setattr("docker.from_env", lambda **_: SimpleNamespace(api=RecordingEngine()))
+    monkeypatch.setattr("vllm_kiln.building.bases.ensure_os_image", lambda *_: BASE.image)
     images.add("mine", 'extends = "mlu370"')
     with pytest.raises(BuildError, match=r"vllm-0.6, no_cache=True"):
-        stand_in_build("--locked", "--no-cache")
+        stand_in_build(locked=True, no_cache=True)
     images.add("vllm-0.6", 'extends = "vllm-0.6"\npython.packages = ["web"]')
     with pytest.raises(UsageError, match=r"vllm-0.6/linux-amd64.lock is missing"):
-        stand_in_build("--locked")
+        stand_in_build(locked=True)

@@ -5,12 +5,13 @@ from pathlib import Path
 import pytest
 from docker.errors import DockerException
 
-from vllm_kiln.cli.main import explained
+from support.site import cache_folder
+from vllm_kiln._util.files import replacing
+from vllm_kiln._util.masking import redact, redact_arguments
+from vllm_kiln.api.planning import explained
 from vllm_kiln.engine.client import explain_engine_error
-from vllm_kiln.files import replacing
 from vllm_kiln.in_image.compile_bytecode import available_memory, job_count
-from vllm_kiln.redaction import redact, redact_arguments
-from vllm_kiln.site.settings import Site, load_site
+from vllm_kiln.site.settings import Settings, load_settings
 
 
 @pytest.mark.parametrize(
@@ -48,7 +49,7 @@ def test_malformed_patch_is_refused_before_any_build(kiln, images):
 
 
 def test_full_disk_and_closed_socket_are_explained():
-    full = explained(OSError(errno.ENOSPC, "No space left on device"))
+    full = explained(OSError(errno.ENOSPC, "No space left on device"), cache_folder())
     closed = explain_engine_error(DockerException("('Connection aborted.', PermissionError(13, 'denied'))"))
     assert (full.exit_code, closed.exit_code) == (3, 3)
     assert "KILN_CACHE_DIR" in full.remedy
@@ -91,11 +92,11 @@ def test_secrets_are_masked():
 
 def test_kiln_toml_is_over_variables_which_are_over_files(tmp_path):
     (tmp_path / "uv.toml").write_text('[[index]]\nurl = "https://file.example"\ndefault = true\n')
-    assert load_site(os.environ, tmp_path).python_index == "https://file.example"
+    assert load_settings(os.environ, tmp_path).python_index == "https://file.example"
     os.environ["PIP_INDEX_URL"] = "https://variable.example"
-    assert load_site(os.environ, tmp_path).python_index == "https://variable.example"
+    assert load_settings(os.environ, tmp_path).python_index == "https://variable.example"
     Path(os.environ["KILN_CONFIG"]).write_text('mirrors.python = "https://site.example"')
-    assert load_site(os.environ, tmp_path).python_index == "https://site.example"
+    assert load_settings(os.environ, tmp_path).python_index == "https://site.example"
 
 
 def test_bad_kiln_toml_lists_each_problem(kiln):
@@ -107,7 +108,7 @@ def test_bad_kiln_toml_lists_each_problem(kiln):
 
 
 def test_registry_rewrites_match_whole_segments():
-    site = Site(registries={"docker.io": "hub.example", "quay.example/team": "mirror.example/t/"})
+    site = Settings(registries={"docker.io": "hub.example", "quay.example/team": "mirror.example/t/"})
     assert site.pull_reference("debian:trixie") == "hub.example/library/debian:trixie"
     assert site.pull_reference("quay.example/team/x:1") == "mirror.example/t/x:1"
     assert site.pull_reference("quay.example/teams/x:1") == "quay.example/teams/x:1"

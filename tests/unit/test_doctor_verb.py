@@ -2,11 +2,12 @@ import os
 import shutil
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
+from docker.errors import ImageNotFound
 
 from support.mirror import PASSWORD, Mirror, vllm_release
-from vllm_kiln.host import doctor
 
 
 @pytest.fixture(autouse=True)
@@ -24,10 +25,9 @@ def mirror(tmp_path, host):
 @pytest.fixture
 def engine(monkeypatch, tmp_path):
     facts = {"Version": "18.09.9", "Os": "linux", "Arch": "amd64", "free": 100e9}
-    client = SimpleNamespace(version=lambda: facts, info=lambda: {"DockerRootDir": str(tmp_path)})
-    monkeypatch.setattr(doctor, "connect", lambda: client)
-    monkeypatch.setattr(doctor, "local_image", lambda *_: None)
-    monkeypatch.setattr(doctor, "find_image", lambda *_: None)
+    api = Mock(version=lambda: facts, info=lambda: {"DockerRootDir": str(tmp_path)})
+    api.inspect_image.side_effect = ImageNotFound("")
+    monkeypatch.setattr("docker.from_env", lambda **_: SimpleNamespace(api=api))
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=facts["free"]))
     return facts
 

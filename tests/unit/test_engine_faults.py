@@ -5,24 +5,20 @@ from dataclasses import replace
 import pytest
 from docker.errors import ImageNotFound
 
-from vllm_kiln.building import ImageBuild
+from support.site import this_site
+from vllm_kiln._util.platforms import parse_platform
+from vllm_kiln.building.builder import ImageBuild
 from vllm_kiln.engine.builders import ClassicBuilder, choose_builder
-from vllm_kiln.engine.client import Image
-from vllm_kiln.engine.vendor_base import ProbedBase
+from vllm_kiln.engine.client import Engine, Image
 from vllm_kiln.errors import BuildError, UnavailableError
-from vllm_kiln.locking.device_locks import current_lock
-from vllm_kiln.locking.lock_file import BaseContents
-from vllm_kiln.platforms import parse_platform
-from vllm_kiln.progress import Progress
-from vllm_kiln.rendering.plan import plan_image
-from vllm_kiln.site.settings import Site
+from vllm_kiln.planning.plan import plan_image
 
 NO_ROUTE = "Temporary failure resolving 'mirror.example'"
 
 
 class OldEngine:
     def __init__(self, output=""):
-        self.api, self.output, self.networks = self, output, []
+        self.output, self.networks = output, []
 
     def version(self):
         return {"Version": "18.09.0"}
@@ -38,22 +34,19 @@ class OldEngine:
         return [{"stream": f"{self.output}\n"}, {"error": "The command returned a non-zero code: 1"}]
 
 
-def build_layer(images, name, engine, **settings):
-    images.add(
-        "mine", 'base.image = "card"\nvllm = { version = "0.32.0", source = "base" }\nsystem.apt = ["g++"]'
-    )
-    plan, site = plan_image(images.load("mine"), parse_platform("amd64")), Site(**settings)
+def build_layer(images, name, engine, template="", **settings):
+    text = 'base.image = "card"\nvllm = { version = "0.32.0", source = "base" }\nsystem.apt = ["g++"]'
+    images.add("mine", f'{text}\ntemplate = "team.j2"', {"team.j2": template})
+    plan = plan_image(images.load("mine"), parse_platform("amd64"))
     plan = replace(plan, layers=tuple(layer for layer in plan.layers if layer.name == name))
-    contents = BaseContents(python="3.12.0", glibc="2.35", packages={})
-    base = ProbedBase(Image("card", "sha256:1", 1, "linux/amd64", {}, ()), contents, {"A": "1"})
-    lock = current_lock(plan.device, plan.platform, site, Progress(), locked=True, vendor_base=contents)
-    ImageBuild(plan, lock, engine, site, Progress(), vendor_base=base).run()
+    base = Image("card", "sha256:1", 1, "linux/amd64", {}, ())
+    ImageBuild(plan, base, ClassicBuilder(Engine(engine, this_site(**settings)))).run()
 
 
 def test_old_engine_gets_the_classic_builder():
-    assert isinstance(choose_builder(OldEngine(), "auto"), ClassicBuilder)
+    assert isinstance(choose_builder(Engine(OldEngine(), this_site()), "auto"), ClassicBuilder)
     with pytest.raises(UnavailableError, match="--engine classic"):
-        choose_builder(OldEngine(), "buildkit")
+        choose_builder(Engine(OldEngine(), this_site()), "buildkit")
 
 
 def test_refused_thread_is_explained(images):
@@ -74,3 +67,32 @@ def test_offline_layer_is_given_no_network(images):
     with pytest.raises(BuildError):
         build_layer(images, "base", engine)
     assert engine.networks == ["none"]
+
+
+TEMPLATE = """{# Ours. #}
+{% block after_vllm %}
+RUN echo fine
+RUN test -f /etc/team.conf \\
+    && echo {{ device }}
+RUN test -d /etc
+{% endblock %}
+"""
+
+
+@pytest.mark.parametrize(
+    "log",
+    [
+        "Step 2/4 : RUN echo fine\nfine\n ---> 0123456789ab\n"
+        "Step 3/4 : RUN test -f /etc/team.conf     && echo mine\n ---> Running in 0123456789ab\nown words",
+        "#5 [2/4] RUN echo fine\n#5 sha256:0123456789ab\n#5 0.1 fine\n#5 DONE 0.2s\n\n"
+        "#6 [3/4] RUN test -f /etc/team.conf     && echo mine\n#6 sha256:0123456789ab\n#6 0.3 own words\n"
+        "#6 ERROR: executor failed\n------\n > [3/4] RUN test -f /etc/team.conf:\n------",
+    ],
+    ids=["classic", "buildkit"],
+)
+def test_a_failing_block_names_its_template_and_line_and_shows_only_its_own_output(images, log):
+    with pytest.raises(BuildError) as raised:
+        build_layer(images, "after_vllm", OldEngine(log), TEMPLATE)
+    heading, first, *_ = raised.value.problem.splitlines()
+    assert heading == f"{images.path}/mine/team.j2, line 4: the block after_vllm failed:"
+    assert (first, "0123456789ab" in raised.value.problem) == ("  | own words", False)

@@ -3,10 +3,11 @@ import random
 import pytest
 
 from support.records import record
+from support.site import this_site
 from vllm_kiln.errors import PublishError
-from vllm_kiln.evidence import Host, failed, now, passed, skipped
-from vllm_kiln.evidence_rules import judge, may_be_released, waive
-from vllm_kiln.local_records import local_verdict, remember_record
+from vllm_kiln.evidence.records import Host, failed, now, passed, skipped
+from vllm_kiln.evidence.rules import judge, may_be_released, waive
+from vllm_kiln.proving.history import History
 
 TYPO = [passed("packages", ""), failed("health", "unrecognized arguments")]
 TOO_SLOW = [passed("packages", ""), passed("health", ""), failed("chat", "the deadline", inconclusive=True)]
@@ -83,12 +84,12 @@ def test_a_failure_can_neither_accept_nor_waive():
 @pytest.mark.parametrize("kept", [0, 0.5, 0.99])
 def test_a_record_that_is_cut_short_holds_the_image_and_is_named(kept, tmp_path, monkeypatch):
     monkeypatch.setenv("KILN_CACHE_DIR", str(tmp_path))
-    remember_record(record("cpu", fails=True, id="sha256:1"))
+    History(this_site().cache).remember(record("cpu", fails=True, id="sha256:1"))
     (path,) = tmp_path.rglob("*.json")
     path.write_bytes(path.read_bytes()[: int(path.stat().st_size * kept)])
-    remember_record(record("cpu", id="sha256:1"))
+    History(this_site().cache).remember(record("cpu", id="sha256:1"))
     with pytest.raises(PublishError, match=path.name):
-        local_verdict("sha256:1").evidence("it")
+        History(this_site().cache).verdict("sha256:1").evidence("it")
 
 
 def test_no_history_releases_an_image_with_an_unanswered_wrong_answer():

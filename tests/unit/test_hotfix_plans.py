@@ -2,15 +2,13 @@ import json
 
 import pytest
 
+from support.site import locker, this_site
+from vllm_kiln._util.platforms import parse_platform
+from vllm_kiln.building.hotfix import Released, hotfix_plan
 from vllm_kiln.engine.client import Image
 from vllm_kiln.errors import BuildError
-from vllm_kiln.hotfix import Released, hotfix_build
-from vllm_kiln.locking.device_locks import lock_state
-from vllm_kiln.platforms import parse_platform
-from vllm_kiln.progress import Progress
-from vllm_kiln.rendering.layer_files import device_document
-from vllm_kiln.rendering.plan import plan_image
-from vllm_kiln.site.settings import Site
+from vllm_kiln.planning.layers import device_document
+from vllm_kiln.planning.plan import plan_image
 
 AMD64 = parse_platform("amd64")
 
@@ -22,10 +20,10 @@ def test_only_the_users_own_new_variables_bar_a_hotfix(images):
         document = device_document(device)
         document["spec"]["env"] = {"TZ": "UTC"}
         image = Image("old", "sha256:1", 1, "linux/amd64", {}, ())
-        released = Released(image, document, lock_state(device, AMD64).lock, None)
-        return hotfix_build(plan_image(device, AMD64), released, None, Site(), Progress(), locked=True)
+        released = Released(image, document, locker(device).state().lock, None)
+        return hotfix_plan(plan_image(device, AMD64), released, this_site(), locked=True)
 
-    recorded = json.loads(hotfix("").plan.layers[-1].files["hotfix/device.json"])
+    recorded = json.loads(hotfix("").layers[-1].files["device.json"])
     assert recorded["spec"]["env"] == {"TZ": "UTC"}
     with pytest.raises(BuildError, match=r"in: env.MINE, env.VLLM_USE_DEEP_GEMM\."):
         hotfix('env.MINE = "1"\nenv.VLLM_USE_DEEP_GEMM = "1"')

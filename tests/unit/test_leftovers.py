@@ -6,24 +6,25 @@ import sys
 import pytest
 
 from support.devices import CHECKOUT
-from vllm_kiln.cli.main import explained
+from support.site import cache_folder
+from vllm_kiln.api.planning import explained
 
 # The real entry point, around a verb that waits in the middle of its work.
 SLOW_VERB = """
-import sys, time
+import os, sys, time
 from pathlib import Path
-from vllm_kiln.cli import list_verb, main
-from vllm_kiln.files import replacing
-from vllm_kiln.leftovers import scratch_folder
+from vllm_kiln._util.cache import find_cache
+from vllm_kiln.cli import commands, main
 
-def run(arguments):
-    with scratch_folder() as folder, replacing(Path(sys.argv.pop(), "image.tar")) as partial:
+def run(self, json):
+    cache = find_cache(os.environ)
+    with cache.scratch() as folder, cache.replacing(Path(sys.argv.pop(), "image.tar")) as partial:
         partial.write_text("half")
         (folder / "copy").write_text("weights")
         print(folder, partial, flush=True)
         time.sleep(60)
 
-list_verb.run, sys.argv[1:] = run, ["list", "--images", sys.argv[1]]
+commands.Commands.list, sys.argv[1:] = run, ["list", "--images", sys.argv[1]]
 main.run()
 """
 
@@ -49,7 +50,7 @@ def test_a_run_leaves_nothing_once_it_or_the_next_run_has_ended(kiln, tmp_path, 
 
 
 def test_a_full_disk_is_named_and_the_older_file_is_kept(tmp_path):
-    from vllm_kiln.files import replacing
+    from vllm_kiln._util.files import replacing
 
     target = tmp_path / "image.tar"
     target.write_text("older")
@@ -59,7 +60,7 @@ def test_a_full_disk_is_named_and_the_older_file_is_kept(tmp_path):
         open("/dev/full", "w") as full,
     ):
         full.write("newer")
-    error = explained(raised.value)
+    error = explained(raised.value, cache_folder())
     assert (error.exit_code, target.read_text()) == (3, "older")
     assert str(target) in error.problem
     assert "The disk mounted at /" in error.remedy

@@ -3,20 +3,15 @@
 import json
 import os
 import re
-import threading
 from pathlib import Path
 
 import pytest
 
 from support.mirror import PASSWORD, Mirror, vllm_release, vllm_tree, wheel
-from vllm_kiln.downloads.package_sources import PackageSources
-from vllm_kiln.downloads.store import stored_path
+from support.site import locker, this_site
+from vllm_kiln.downloads.packages import Packages
 from vllm_kiln.errors import BuildError
-from vllm_kiln.locking.device_locks import current_lock
 from vllm_kiln.locking.lock_file import BaseContents, read_lock
-from vllm_kiln.platforms import parse_platform
-from vllm_kiln.progress import Progress
-from vllm_kiln.site.settings import activate_site
 
 PARENT = """
     base.conda = ["python", "pytorch"]
@@ -149,10 +144,9 @@ def test_a_misspelt_extra_is_warned_of_whenever_the_lock_is_used(lock, images, m
     warning += "Its extras are: fast-io, socks."
     for said in (lock("child"), lock("child")):
         assert (warning in said, said.count("warning")) == (True, 1)
-    progress, notes = Progress(), []
-    progress.note = notes.append
-    current_lock(images.load("child"), parse_platform("amd64"), activate_site(), progress, locked=True)
-    assert notes == [f"warning: {warning}"]
+    events = []
+    locker(images.load("child"), listener=events.append).current(locked=True)
+    assert [event.text for event in events if event.kind == "note"] == [f"warning: {warning}"]
 
 
 def test_the_files_that_a_trees_requirements_include_are_inputs_of_the_lock(lock, images, mirror):
@@ -213,21 +207,41 @@ def test_damaged_download_is_refused_and_not_kept(lock, images, mirror):
     (web,) = read_lock(images.path / "parent/linux-amd64.lock").python
     mirror.damaged.add(web.file)
     with pytest.raises(BuildError, match="is locked"):
-        PackageSources(activate_site()).fetch([web], Progress())
-    assert not stored_path(web.sha256).exists()
+        Packages(this_site()).fetch([web])
+    assert not Packages(this_site()).path(web.sha256).exists()
 
 
-@pytest.mark.parametrize("is_damaged", [False, True])
-def test_fetching_ahead_stores_good_files_and_leaves_errors_to_the_fetch(lock, images, mirror, is_damaged):
+def test_a_download_reports_its_bytes_and_how_far_it_is(lock, images, mirror):
     lock()
-    (web,) = read_lock(images.path / "parent/linux-amd64.lock").python
-    stored_path(web.sha256).unlink(missing_ok=True)
-    mirror.damaged.update([web.file] if is_damaged else [])
-    asked, answer = threading.Event(), mirror.answer
-    mirror.answer = lambda path: asked.set() or answer(path)
-    with PackageSources(activate_site()).fetching_ahead([web]):
-        assert asked.wait(30)
-    assert stored_path(web.sha256).exists() != is_damaged
+    found, events = read_lock(images.path / "parent/linux-amd64.lock"), []
+    files = [*found.python, found.python_installer]
+    Packages(this_site(events.append)).fetch(files)
+    assert [event.fraction for event in events] == [0.5, 1]
+    assert events[-1].size == sum(len(mirror.files[file.file]) for file in files)
+
+
+@pytest.mark.parametrize(
+    ("package", "lines"),
+    [
+        ("web==1.0", ["python.packages asks for web==1.0", "vllm 0.32.1 asks for web>=2"]),
+        ("old", ["old asks for web<2", "vllm 0.32.1 asks for web>=2"]),
+        (
+            "torch==2.14.0",
+            ["python.packages asks for torch==2.14.0", "(python.protected) asks for torch==2.13.0"],
+        ),
+    ],
+)
+def test_a_clash_names_both_requirements_who_asks_and_the_users_file(lock, images, mirror, package, lines):
+    mirror.publish(wheel("web", "2.0"))
+    mirror.publish(wheel("old", "1", ["web<2"]))
+    mirror.publish(vllm_release("0.32.1", ["web>=2"]))
+    folder = images.add(
+        "child", f'extends = "parent"\nvllm.version = "0.32.1"\npython.packages = ["{package}"]'
+    )
+    said = lock("child", expect=4)
+    assert [line for line in lines if line not in said] == [], said
+    assert (said.count("asks for"), "python-packages" in said, "conclude" in said) == (2, False, False), said
+    assert f"{folder}/device.toml" in said
 
 
 @pytest.mark.parametrize(("text", "remedy"), [("<<<<<<< HEAD", "Restore it"), ('{"format": 2}', "Upgrade")])
@@ -279,7 +293,7 @@ def test_declared_conflict_resolves_and_waives_nothing_else(lock, images, mirror
     lock("child")
     assert locked(images, "child") == {"web": "1.0", "extra": "1.0"}
     stepping(images, '{package = "card"}, {package = "other"}', declared)
-    assert re.search(r"other\S* depends?\s+on\s+torch<2", lock("child", expect=4))
+    assert re.search(r"other\S*( \S+)? asks for torch<2", lock("child", expect=4))
 
 
 @pytest.mark.parametrize("wanted", ["web", "w*"])
@@ -328,8 +342,7 @@ def test_absent_base_is_locked_from_declared_facts_and_refreshed_to_fit_the_real
 
     def on_real_base(torch, locked):
         base = BaseContents(python="3.12.7", glibc="2.35", packages={"torch": torch})
-        arguments = (images.load("vendor"), parse_platform("amd64"), activate_site(), Progress())
-        return current_lock(*arguments, locked=locked, vendor_base=base)
+        return locker(images.load("vendor")).current(base, locked=locked)
 
     assert on_real_base("2.13.0+cpu", locked=True).base.packages == {"torch": "2.13.0"}
     assert on_real_base("2.13.1", locked=False).base.packages == {"torch": "2.13.1"}
@@ -346,8 +359,7 @@ def test_a_vendors_own_packages_stay_though_no_index_has_them(images, mirror, ne
         'python.packages = ["extra"]',
     )
     base = BaseContents(python="3.12.7", glibc="2.35", packages={"kit": "1.0+card", "card-tools": "3"})
-    arguments = (images.load("vendor"), parse_platform("amd64"), activate_site(), Progress())
-    lock = current_lock(*arguments, locked=False, vendor_base=base)
+    lock = locker(images.load("vendor")).current(base, locked=False)
     assert {file.name: file.version for file in lock.python} == {"extra": "1.0", **added}
 
 

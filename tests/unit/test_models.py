@@ -2,15 +2,16 @@ import json
 import os
 import sys
 
-import huggingface_hub.constants
 import pytest
 
 from support.fake_hub import NOT_NEEDED, SERVABLE, WEIGHTS, FakeHub
+from support.site import this_site
 from vllm_kiln.downloads import model_files
+from vllm_kiln.downloads.model_hubs import from_modelscope
 from vllm_kiln.downloads.models import fetch_model
 from vllm_kiln.errors import UnavailableError, UsageError
-from vllm_kiln.progress import Progress
-from vllm_kiln.smoke.mounts import model_mounts
+from vllm_kiln.proving.smoke import model_mounts
+from vllm_kiln.site.site import Site
 
 HUBS = pytest.mark.parametrize("prefix", ["", "modelscope://"])
 
@@ -21,6 +22,10 @@ def hub(tmp_path, monkeypatch):
     settings = {
         "KILN_CACHE_DIR": tmp_path / "cache",
         "HF_ENDPOINT": server.address,
+        "HF_HUB_CACHE": tmp_path / "hf",
+        "HF_HUB_OFFLINE": 0,
+        "HF_HUB_DISABLE_TELEMETRY": 1,
+        "HF_HUB_DISABLE_IMPLICIT_TOKEN": 1,
         "MODELSCOPE_ENDPOINT": server.address,
         "MODELSCOPE_CACHE": tmp_path / "modelscope",
         "MODELSCOPE_HOME": tmp_path / "modelscope-home",
@@ -34,13 +39,6 @@ def hub(tmp_path, monkeypatch):
     }
     for name, value in settings.items():
         monkeypatch.setenv(name, str(value))
-    monkeypatch.setattr(huggingface_hub.constants, "ENDPOINT", server.address)
-    template = server.address + "/{repo_id}/resolve/{revision}/{filename}"
-    monkeypatch.setattr(huggingface_hub.constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "hf"))
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_DISABLE_TELEMETRY", True)
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
     yield server
     server.stop()
 
@@ -56,7 +54,7 @@ def folder(tmp_path):
 
 
 def fetch(name):
-    return fetch_model(str(name), Progress())
+    return fetch_model(str(name), this_site())
 
 
 @HUBS
@@ -70,8 +68,7 @@ def test_only_what_serving_needs_is_fetched(prefix):
 @HUBS
 def test_a_pinned_model_needs_no_client_the_second_time(prefix, hub, monkeypatch):
     first = fetch(f"{prefix}org/model@{hub.commit}")
-    monkeypatch.setitem(sys.modules, "huggingface_hub", None)
-    monkeypatch.setitem(sys.modules, "modelscope_hub", None)
+    monkeypatch.delattr(Site, "call_in_child")
     assert fetch(f"{prefix}org/model@{hub.commit}") == first
     assert first.revision == hub.commit
 
@@ -151,7 +148,7 @@ def test_a_model_that_cannot_be_had_is_explained(name, kind, message):
 def test_a_missing_modelscope_client_is_explained(monkeypatch):
     monkeypatch.setitem(sys.modules, "modelscope_hub", None)
     with pytest.raises(UnavailableError, match="pip install modelscope-hub"):
-        fetch("modelscope://org/model")
+        from_modelscope(this_site(), "org/model", "")
 
 
 @HUBS
@@ -213,7 +210,7 @@ def test_mounts_follow_links_and_copy_only_private_files(folder, tmp_path):
     (folder / "config.json").rename(tmp_path / "blob")
     (folder / "config.json").symlink_to("../blob")
     (folder / "model.safetensors").chmod(0o600)
-    with model_mounts(folder) as mounts:
+    with model_mounts(folder, this_site().cache) as mounts:
         copy = mounts["/model/model.safetensors"]
         assert mounts["/model/config.json"] == tmp_path / "blob"
         assert copy.read_bytes() == WEIGHTS

@@ -1,14 +1,14 @@
 import pytest
 
 from support.mirror import wheel
+from vllm_kiln._util.platforms import parse_platform
+from vllm_kiln.building.builder import check_budget
 from vllm_kiln.devices.catalog import Catalog
-from vllm_kiln.devices.overrides import with_vllm_source
+from vllm_kiln.devices.variants import with_vllm_source
 from vllm_kiln.errors import BuildError, UsageError
-from vllm_kiln.evidence import LayerSize
-from vllm_kiln.platforms import parse_platform
-from vllm_kiln.rendering.plan import plan_image
-from vllm_kiln.sizes import check_budget, compared_with_last_build, describe_layers
-from vllm_kiln.smoke.verdicts import ProcessReport, judge_operators
+from vllm_kiln.evidence.records import LayerSize, describe_layers
+from vllm_kiln.planning.plan import plan_image
+from vllm_kiln.proving.verdicts import ProcessReport, judge_operators
 
 AMD64 = parse_platform("amd64")
 
@@ -66,13 +66,9 @@ def test_every_built_in_device_has_a_budget_that_its_children_do_not_inherit(ima
         check_budget(images.load("cpu"), huge)
 
 
-def test_layers_are_compared_with_the_last_build(images):
-    plan = plan_image(images.load("cpu"), AMD64)
-    first, second = (
-        compared_with_last_build(
-            plan, [LayerSize(name="base", size=10**9), LayerSize(name="vllm", size=size)]
-        )
-        for size in (80_000_000, 77_500_000)
-    )
-    assert describe_layers(first) == "base 1000 MB, vllm 80 MB"
-    assert describe_layers(second) == "base 1000 MB, vllm 78 MB (-2.5 MB)"
+def test_only_a_noticeable_growth_is_shown():
+    layers = [
+        LayerSize(name="base", size=10**9, growth=9),
+        LayerSize(name="vllm", size=77_500_000, growth=-2_500_000),
+    ]
+    assert describe_layers(layers) == "base 1000 MB, vllm 78 MB (-2.5 MB)"

@@ -1,13 +1,12 @@
 import pytest
 
+from support.site import locker
+from vllm_kiln._util.paths import STAND_INS
+from vllm_kiln._util.platforms import parse_platform
 from vllm_kiln.devices.catalog import Catalog
-from vllm_kiln.devices.overrides import with_vllm_source
-from vllm_kiln.devices.rehearsal import as_rehearsal
 from vllm_kiln.devices.schema import VllmTree
-from vllm_kiln.locking.device_locks import lock_state
-from vllm_kiln.paths import STAND_INS
-from vllm_kiln.platforms import parse_platform
-from vllm_kiln.rendering.plan import plan_image
+from vllm_kiln.devices.variants import as_rehearsal, with_vllm_source
+from vllm_kiln.planning.plan import plan_image
 
 AMD64 = parse_platform("amd64")
 
@@ -63,4 +62,4 @@ def test_device_with_no_stand_in_cannot_be_rehearsed(kiln):
 
 @pytest.mark.parametrize("file", sorted(STAND_INS.glob("*/device.toml")), ids=lambda file: file.parent.name)
 def test_stand_ins_lock_is_fresh(file):
-    assert lock_state(Catalog([STAND_INS]).load(file.parent.name), AMD64).is_fresh
+    assert locker(Catalog([STAND_INS]).load(file.parent.name)).state().is_fresh

@@ -1,7 +1,6 @@
 import pytest
 
-from vllm_kiln.smoke.patch_states import judge_patches
-from vllm_kiln.smoke.verdicts import ProcessReport
+from vllm_kiln.proving.verdicts import ProcessReport, judge_patches
 
 
 def reports(*states):

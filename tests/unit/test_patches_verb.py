@@ -7,11 +7,12 @@ from pathlib import Path
 import pytest
 
 from support.mirror import Mirror, tarball, wheel
-from vllm_kiln.files import file_sha256, source_files
+from support.site import cache_folder
+from vllm_kiln._util.files import file_sha256, source_files
+from vllm_kiln._util.platforms import parse_platform
+from vllm_kiln.downloads.store import LockedFile
 from vllm_kiln.locking.device_locks import lock_inputs
-from vllm_kiln.locking.lock_file import BaseContents, Lock, LockedFile, write_lock
-from vllm_kiln.paths import cache_folder
-from vllm_kiln.platforms import parse_platform
+from vllm_kiln.locking.lock_file import BaseContents, Lock, lock_text
 from vllm_kiln_plugin.source_patches.patch_files import load_patch
 from vllm_kiln_plugin.source_patches.trees import Tree, apply_patch
 
@@ -163,7 +164,7 @@ def test_torch_comes_from_the_locked_conda_package(check, images, mirror, tmp_pa
     folder, platform = images.add("d", DEVICE), parse_platform(None)
     base = BaseContents(python="3.12", glibc="2.36", packages={"torch": "1.3"})
     lock = Lock(inputs=lock_inputs(images.load("d"), platform), base=base, conda=[conda])
-    write_lock(folder / f"linux-{platform.architecture}.lock", lock)
+    (folder / f"linux-{platform.architecture}.lock").write_text(lock_text(lock))
 
     images.add("child", 'extends = "d"')
     skipped = check({"hook.py": hook("torch", versions={"torch": ">=2"})}, device="child")

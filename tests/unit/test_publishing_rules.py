@@ -11,18 +11,19 @@ import pytest
 
 from support.records import record
 from support.registry import run
+from support.site import this_site
+from vllm_kiln.building.manifest import Manifest
 from vllm_kiln.ci.job_summary import evidence_table
 from vllm_kiln.devices.catalog import Catalog
-from vllm_kiln.engine import pushing
+from vllm_kiln.engine import transfers as pushing
+from vllm_kiln.engine.client import Engine
 from vllm_kiln.errors import PublishError, UsageError
-from vllm_kiln.evidence import Answer
-from vllm_kiln.image_manifest import Manifest
-from vllm_kiln.progress import Progress
-from vllm_kiln.publishing.run_script import run_script
+from vllm_kiln.evidence.records import Answer
+from vllm_kiln.planning.layers import device_document
+from vllm_kiln.publishing.archive import run_script
 from vllm_kiln.publishing.tags import Tags
-from vllm_kiln.registry.logins import Login
+from vllm_kiln.registry.access import Login
 from vllm_kiln.registry.references import TAG
-from vllm_kiln.rendering.layer_files import device_document
 
 REPO = "127.0.0.1:9/team/vllm"
 
@@ -150,10 +151,10 @@ def test_run_script_wires_the_customers_own_cards(images, tmp_path):
 def test_a_push_is_retried_and_succeeds_only_with_a_digest(monkeypatch, endings, said):
     """The engine reports these in the stream, under a status of 200."""
     api = Mock(**{"push.side_effect": [[ending] for ending in endings]})
-    monkeypatch.setattr(pushing, "find_image", lambda *_: None)
+    monkeypatch.setattr(Engine, "find", lambda *_: None)
     monkeypatch.setattr(pushing, "_PAUSES", (0, 0))
     with pytest.raises(PublishError, match=said) if said else nullcontext():
         assert (
-            pushing.push_image(Mock(api=api), Mock(), REPO, "t", Login(), Progress()) == f"sha256:{'a' * 64}"
+            pushing.push_image(Engine(api, this_site()), Mock(), REPO, "t", Login()) == f"sha256:{'a' * 64}"
         )
     assert api.push.call_count == len(endings)

@@ -2,8 +2,8 @@ import re
 
 import pytest
 
-from vllm_kiln import redaction
-from vllm_kiln.redaction import redact, redact_arguments
+from vllm_kiln._util import masking as redaction
+from vllm_kiln._util.masking import redact, redact_arguments
 
 PASSWORDS = [
     "hunter2",

@@ -6,11 +6,11 @@ import pytest
 
 from support.devices import CHECKOUT
 from support.mirror import PASSWORD
+from support.site import locker
+from vllm_kiln._util.platforms import parse_platform
 from vllm_kiln.devices.catalog import Catalog
-from vllm_kiln.devices.rehearsal import as_rehearsal
-from vllm_kiln.locking.device_locks import lock_state
-from vllm_kiln.platforms import parse_platform
-from vllm_kiln.rendering.plan import plan_image
+from vllm_kiln.devices.variants import as_rehearsal
+from vllm_kiln.planning.plan import plan_image
 
 AMD64 = parse_platform("amd64")
 
@@ -30,6 +30,21 @@ def test_dockerfile_is_the_golden_one(name):
     assert rendered == golden.read_text()
 
 
+def test_the_form_for_buildkit_is_short_and_is_the_golden_one(kiln, tmp_path):
+    assert (
+        kiln("render", "--device=cpu", "--platform=amd64", "--engine=buildkit", "--out", tmp_path).code == 0
+    )
+    golden, rendered = (
+        CHECKOUT / "tests/golden/cpu.buildkit.Dockerfile",
+        (tmp_path / "cpu/Dockerfile").read_text(),
+    )
+    if os.environ.get("UPDATE_GOLDEN"):
+        golden.write_text(rendered)
+    assert rendered == golden.read_text()
+    assert [words[0] for words in instructions(rendered)].count("FROM") <= 4
+    assert len(rendered.splitlines()) <= 80
+
+
 @pytest.mark.parametrize("name", Catalog().names())
 def test_built_in_device_is_short_and_its_lock_is_fresh(name):
     device = Catalog().load(name)
@@ -38,7 +53,7 @@ def test_built_in_device_is_short_and_its_lock_is_fresh(name):
         device.spec.rehearsal.recipe == name
     ):  # Its real lock needs the vendor's own index, so users make that.
         device = as_rehearsal(device, Catalog())
-    assert lock_state(device, AMD64).is_fresh
+    assert locker(device).state().is_fresh
 
 
 @pytest.mark.parametrize(
@@ -92,8 +107,8 @@ def test_render_replaces_only_its_own_files(kiln, tmp_path):
 def test_own_template_fills_a_block(images):
     template = "{% block after_vllm %}\nRUN echo {{ spec.description | shell_word }}\n{% endblock %}"
     images.add("mine", 'extends = "cpu"\ndescription = "a; b"\ntemplate = "x.j2"', {"x.j2": template})
-    layers = {layer.name: layer.text for layer in plan_image(images.load("mine"), AMD64).layers}
-    assert "\nRUN echo 'a; b'\n" in layers["vllm"]
+    layers = {layer.name: layer.after for layer in plan_image(images.load("mine"), AMD64).layers}
+    assert layers["after_vllm"] == "RUN echo 'a; b'\n"
 
 
 @pytest.mark.parametrize("name", ["ascend910b", "ascend-a3", "ascend310p", "vacc"])

@@ -2,7 +2,7 @@ import pytest
 
 from support.mirror import tarball
 from vllm_kiln.errors import UsageError
-from vllm_kiln.locking.vllm_requirements import vllm_requirements
+from vllm_kiln.locking.vllm_source import vllm_requirements
 
 
 @pytest.fixture(params=["folder", "archive"])

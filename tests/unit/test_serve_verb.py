@@ -7,8 +7,8 @@ import kubernetes_validate
 import pytest
 import yaml
 
+from vllm_kiln._util.remedies import remedies_for, thread_remedy
 from vllm_kiln.devices.catalog import Catalog
-from vllm_kiln.remedies import remedies_for, thread_remedy
 
 AWKWARD = ["$HOME ${x:-y} $(PATH) $$", "a: 'b' \"c\" #d\n`e`; 模型", "1e3", "y"]
 pytestmark = pytest.mark.usefixtures("host")

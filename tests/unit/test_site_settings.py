@@ -7,7 +7,7 @@ import pytest
 
 from support.devices import CHECKOUT
 from vllm_kiln.errors import UsageError
-from vllm_kiln.site.settings import load_site
+from vllm_kiln.site.settings import load_settings
 
 MIRROR = "https://mirror.example/conda"
 # Each is a source of settings, with {} for an address.
@@ -30,7 +30,7 @@ def site_with(source, text):
         (Path.home() / source).write_text(text)
     else:
         os.environ[source] = text
-    return load_site(os.environ, Path.home())
+    return load_settings(os.environ, Path.home())
 
 
 def refusal(source, text):

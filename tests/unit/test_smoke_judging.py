@@ -3,13 +3,11 @@ from dataclasses import replace
 
 import pytest
 
+from vllm_kiln._util.plugin import flag_value
 from vllm_kiln.engine.containers import Output
-from vllm_kiln.smoke import verdicts
-from vllm_kiln.smoke.correctness import Score, judge_correctness
-from vllm_kiln.smoke.questions import Question, long_questions
-from vllm_kiln.smoke.replies import BadReplyError, Reply, Step, parse_reply
-from vllm_kiln.smoke.server import printed_json
-from vllm_kiln.vllm_flags import flag_value
+from vllm_kiln.proving import verdicts
+from vllm_kiln.proving.correctness import Score, judge_correctness
+from vllm_kiln.proving.questions import BadReplyError, Question, Reply, Step, long_questions, parse_reply
 
 GREEDY = Question("The capital of France is", 2)
 STREAMED = replace(GREEDY, streamed=True)
@@ -179,5 +177,5 @@ def test_flags_are_read_as_vllm_reads_them(arguments, value):
 
 
 def test_json_is_found_among_other_output():
-    assert printed_json(Output(0, '[INFO] hello\n{\n  "a": [\n    1\n  ]\n}\n[W] bye')) == {"a": [1]}
-    assert printed_json(Output(0, "[INFO] hello")) is None
+    assert Output(0, '[INFO] hello\n{\n  "a": [\n    1\n  ]\n}\n[W] bye').printed_json() == {"a": [1]}
+    assert Output(0, "[INFO] hello").printed_json() is None

@@ -9,19 +9,19 @@ import pytest
 from docker import APIClient
 
 from support.mirror import tarball
-from vllm_kiln import proving
-from vllm_kiln.cli import smoke_verb
+from support.site import cache_folder
+from vllm_kiln._util.progress import Progress
 from vllm_kiln.devices.catalog import Catalog
-from vllm_kiln.devices.rehearsal import as_rehearsal
+from vllm_kiln.devices.variants import as_rehearsal
 from vllm_kiln.downloads.models import Model
-from vllm_kiln.engine.client import Image
-from vllm_kiln.evidence import passed
-from vllm_kiln.host.card_locks import holding_cards
-from vllm_kiln.paths import cache_folder
-from vllm_kiln.progress import Progress
-from vllm_kiln.smoke import run, verdicts
-from vllm_kiln.smoke.replies import Reply, Step
-from vllm_kiln.smoke.server import ServerLostError
+from vllm_kiln.engine.client import Engine, Image
+from vllm_kiln.evidence.records import passed
+from vllm_kiln.host.wiring import holding_cards
+from vllm_kiln.proving import prove as proving
+from vllm_kiln.proving import smoke as run
+from vllm_kiln.proving import verdicts
+from vllm_kiln.proving.questions import Reply, Step
+from vllm_kiln.proving.server import ServerLostError
 
 NPU = "vllm_ascend.platform.NPUPlatform"
 NO_ADAPTER = "The portable kernels have no adapter for vLLM 0.25.1. Use vLLM 0.6.x"
@@ -67,7 +67,7 @@ class FakeEngine:
         """The engine starts a container by name; a server is started with none."""
         self.texts = self.texts if name else []
         if self.death:
-            raise ServerLostError("the server exited with code 1")
+            raise ServerLostError("the server exited with code 1", died=True)
 
     def ask(self, questions):
         self.texts += [str(len(self.texts) + index) for index in range(len(questions))]
@@ -93,11 +93,9 @@ def engine(monkeypatch, tmp_path, host):
     audited = {"checks": [passed("audit", "")], "evidence": "static"}
     (tmp_path / "model").mkdir()
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
-    monkeypatch.setattr(smoke_verb, "connect", lambda: SimpleNamespace(api=fake))
-    monkeypatch.setattr(
-        smoke_verb, "local_image", lambda *_: Image("it", "sha256:1", 1, "linux/amd64", {}, ())
-    )
-    monkeypatch.setattr(proving, "_audited", lambda _client, found, _: found.model_copy(update=audited))
+    monkeypatch.setattr("docker.from_env", lambda **_: SimpleNamespace(api=fake))
+    monkeypatch.setattr(Engine, "local", lambda *_: Image("it", "sha256:1", 1, "linux/amd64", {}, ()))
+    monkeypatch.setattr(proving, "_audited", lambda _, found: proving.Proof(found.but(**audited)))
     monkeypatch.setattr(proving, "fetch_model", lambda name, _: Model(name, "1", tmp_path / "model"))
     monkeypatch.setattr(run, "Server", lambda *_: fake)
     return fake
@@ -216,6 +214,21 @@ def test_any_other_death_fails(smoke, engine, device, rehearse, log):
     assert smoke(device, rehearse=rehearse, expect=5)[1]["evidence"] == "none"
 
 
+def test_a_failure_has_its_log_remedy_and_command(smoke, engine):
+    engine.death = "loading\nFatal Python error: Bus error\n"
+    outcome, found = smoke("cpu", "--timeout=9", expect=5)
+    (log,) = cache_folder("logs", "cpu").iterdir()
+    for part in (
+        "health: the server exited",
+        "| loading",
+        "--shm-size",
+        str(log),
+        "--image it --keep --timeout 9",
+    ):
+        assert part in outcome.err
+    assert str(log) not in json.dumps(found)
+
+
 def test_wrong_answers_in_portable_mode_fail(smoke, engine):
     engine.error = 0.003
     assert "differ from float32" in smoke("mlu370", expect=5)[0].err
@@ -245,13 +258,12 @@ def test_a_second_test_waits_for_the_same_card_only(smoke, engine, host):
     engine.platform, hardware = NPU, Catalog().load("ascend-a3").spec.hardware
     events, waiting = [], threading.Event()
 
-    class Watching(Progress):
-        def note(self, text):
-            events.append(text)
-            waiting.set()
+    def watch(event):
+        events.append(event.text)
+        waiting.set()
 
     def take(card):
-        with holding_cards(hardware, [card], Watching()):
+        with holding_cards(hardware, [card], Progress(watch)):
             events.append(card)
         waiting.set()
 

@@ -2,7 +2,7 @@ import runpy
 
 import pytest
 
-from vllm_kiln.paths import IN_IMAGE_SCRIPTS
+from vllm_kiln._util.paths import IN_IMAGE_SCRIPTS
 
 SCRIPT = runpy.run_path(str(IN_IMAGE_SCRIPTS / "install_system.py"))
 MIRROR = "https://me:p\\1w@mirror.example/apt"

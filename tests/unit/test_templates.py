@@ -2,10 +2,10 @@
 
 import pytest
 
-from vllm_kiln.platforms import parse_platform
-from vllm_kiln.rendering.input_hash import input_hash
-from vllm_kiln.rendering.instructions import read_instructions
-from vllm_kiln.rendering.plan import plan_image
+from support.site import this_site
+from vllm_kiln._util.platforms import parse_platform
+from vllm_kiln.planning.plan import current_input_hash, plan_image
+from vllm_kiln.planning.user_template import read_instructions
 
 AMD64 = parse_platform("amd64")
 BLOCKS = ("after_base", "after_dependencies", "after_vllm", "before_user")
@@ -39,16 +39,15 @@ def block(text, name="before_user"):
     ],
 )
 def test_a_block_adds_its_instruction_and_disturbs_no_other(images, name, text):
-    def layers(plan):
-        return [
-            (layer.name, [[it.keyword, *it.words] for it in read_instructions(form)[0]])
-            for layer in plan.layers
-            for form in (layer.text, layer.text_with_mounts)
-        ]
+    def instructions(plan, mounts):
+        return [[it.keyword, *it.words] for it in read_instructions(plan.printed(mounts=mounts))[0]]
 
-    plain, filled = layers(planned(images, "")), layers(planned(images, block(text, name)))
-    assert sum(instructions.count(["RUN", "mine"]) for _, instructions in filled) == 2
-    assert [(layer, [it for it in found if it != ["RUN", "mine"]]) for layer, found in filled] == plain
+    plain, filled = planned(images, ""), planned(images, block(text, name))
+    assert [layer.name for layer in filled.layers if layer.needs_network] == [name]
+    for mounts in (False, True):
+        found = instructions(filled, mounts)
+        found.remove(["RUN", "mine"])
+        assert found == instructions(plain, mounts)
 
 
 def test_a_block_on_one_line_ends_its_line(images):
@@ -61,7 +60,7 @@ def test_a_here_document_is_left_as_it_is(images, start):
         f"RUN cat {start} >/etc/motd\n# === vllm ===\nCMD is a word \\\nEOF\nRUN echo $(( 1 << 2 )) '<<X'\n"
     )
     plan = planned(images, block(text))
-    assert text in plan.layers[-1].text
+    assert text in plan.layers[-1].after
     assert not plan.notices
 
 
@@ -143,7 +142,7 @@ def test_a_script_is_the_same_however_it_was_saved(images, encoding, ending):
     script, hashes = "#!/bin/bash\nmkdir /opt/é\n", []
     for content in (script, script.replace("\n", ending).encode(encoding)):
         scripted(images, content)
-        hashes.append(input_hash(plan_image(images.load("mine"), AMD64)))
+        hashes.append(current_input_hash(plan_image(images.load("mine"), AMD64), this_site()))
     assert hashes[0] == hashes[1]
 
 

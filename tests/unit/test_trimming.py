@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import yaml._yaml
 
-from vllm_kiln import paths
+from vllm_kiln._util import paths
 
 LIBRARY = Path(yaml._yaml.__file__)
 
@@ -66,3 +66,16 @@ def test_the_last_pattern_that_fits_decides_what_is_compiled(script, tmp_path):
     patterns = ["big/models/*", "!big/models/auto/*"]
     script("compile_bytecode").compile_files((str(site / name) for name in names), patterns)
     assert {file.name.partition(".")[0] for file in site.rglob("*.pyc")} == {"main", "core", "x"}
+
+
+def test_what_a_child_adds_is_not_stripped_nor_is_what_it_requires(script, images):
+    images.add("team", 'extends = "cpu"\npython.packages = ["Requests>=2"]')
+    images.add("branch", 'extends = "team"\npython.packages = ["jinja2"]')
+    images.add("lean", 'extends = "team"\ntrim.strip_symbols = true')
+    assert [images.load(it).unstripped for it in ("cpu", "lean", "branch")] == [
+        (),
+        (),
+        ("jinja2", "requests"),
+    ]
+    installed = ["requests", "urllib3", "jinja2", "markupsafe", "pydantic"]
+    assert script("install_packages").with_requirements(["requests"], installed) == {"requests", "urllib3"}

@@ -1,13 +1,11 @@
 """The matrix as a GitLab child pipeline."""
 
-from __future__ import annotations
-
 import shlex
 from collections.abc import Sequence
 from typing import Any
 
+from vllm_kiln._util.yaml_text import dump, present
 from vllm_kiln.ci.matrix import Entry
-from vllm_kiln.serving.yaml_text import dump, present
 
 _REPO = '"$KILN_REPO"'
 # Each job's words are in "$@". These lines add what the pipeline's variables ask for, as .ci/kiln does.

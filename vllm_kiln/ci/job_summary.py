@@ -1,25 +1,15 @@
 """The evidence as a Markdown table, for the page of a CI job."""
 
-from __future__ import annotations
-
-import os
 import re
-from collections import Counter
 from collections.abc import Sequence
 
-from vllm_kiln.evidence import ImageEvidence, describe_waivers, failures
-from vllm_kiln.redaction import redact
+from vllm_kiln._util.masking import redact
+from vllm_kiln.evidence.records import Evidence, describe_checks, describe_waivers, failures
 
 _COLUMNS = ("Device", "Platform", "Evidence", "Checks", "Model", "Answer", "Card", "Image")
 
 
-def write_job_summary(images: Sequence[ImageEvidence]) -> None:
-    if path := os.environ.get("GITHUB_STEP_SUMMARY"):
-        with open(path, "a", encoding="utf-8") as summary:
-            summary.write(evidence_table(images))
-
-
-def evidence_table(images: Sequence[ImageEvidence]) -> str:
+def evidence_table(images: Sequence[Evidence]) -> str:
     rows = [" | ".join(_COLUMNS), " | ".join("---" for _ in _COLUMNS)]
     rows += [" | ".join(map(_text, _cells(image))) for image in images]
     failed = [
@@ -34,13 +24,13 @@ def evidence_table(images: Sequence[ImageEvidence]) -> str:
     return "\n".join(["", *(f"| {row} |" for row in rows), "", *failed, ""])
 
 
-def _cells(image: ImageEvidence) -> list[str]:
-    counts, card = Counter(check.status for check in image.checks), image.accelerator
+def _cells(image: Evidence) -> list[str]:
+    card = image.accelerator
     return [
         image.device + " (rehearsal)" * image.rehearsal,
         image.platform,
         image.evidence + f" (accepted in place of {image.top_evidence})" * image.accepted,
-        ", ".join(f"{count} {status}" for status, count in counts.items()),
+        describe_checks(image.checks),
         image.model,
         image.answer.text if image.answer else "",
         f"{card.name}, driver {card.driver}" if card else "",

@@ -1,25 +1,29 @@
-"""The jobs that each device needs."""
+"""The jobs that each device needs, and which devices have changed since another commit."""
 
-from __future__ import annotations
-
+import json
+import shutil
+import subprocess
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
+from vllm_kiln._util import paths
+from vllm_kiln._util.platforms import Platform, parse_platform
 from vllm_kiln.devices.catalog import Device
-from vllm_kiln.evidence import Level, top_level
-from vllm_kiln.locking.device_locks import with_local_source
-from vllm_kiln.platforms import Platform, parse_platform
-from vllm_kiln.progress import Progress
+from vllm_kiln.errors import UnavailableError, UsageError, last_lines
+from vllm_kiln.evidence.records import Level, top_level
+from vllm_kiln.locking.device_locks import Locker
+from vllm_kiln.planning.plan import current_input_hash, plan_image
 from vllm_kiln.publishing.tags import Tags
-from vllm_kiln.rendering.input_hash import input_hash
-from vllm_kiln.rendering.plan import plan_image
-from vllm_kiln.site.settings import Site
+from vllm_kiln.site.site import Site
 
 _HOSTED_RUNNERS = {
     "github": {"amd64": ["ubuntu-24.04"], "arm64": ["ubuntu-24.04-arm"]},
     "gitlab": {"amd64": [], "arm64": ["arm64"]},
 }
 _OWN_RUNNER = {"github": ["self-hosted"], "gitlab": []}
+_RUN = "import sys; sys.path.insert(0, sys.argv.pop(1)); from vllm_kiln.cli.main import run; run()"
 
 
 @dataclass(frozen=True)
@@ -44,12 +48,14 @@ class Entry:
     redistributable: bool
 
 
-def matrix_entry(device: Device, service: str, site: Site, progress: Progress) -> Entry:
+def matrix_entry(device: Device, service: str, site: Site) -> Entry:
     spec = device.spec
     level = top_level(has_accelerator=bool(spec.hardware.name), portable=spec.serve.portable)
     builds = []
     for platform in map(parse_platform, dict.fromkeys(spec.publish.platforms) or ["linux/amd64"]):
-        inputs = input_hash(plan_image(with_local_source(device, platform, site, progress), platform))
+        inputs = current_input_hash(
+            plan_image(Locker(device, platform, site).with_local_source(), platform), site
+        )
         own = [*_OWN_RUNNER[service], device.name]
         # A base that no registry has is only on the team's own machines.
         runner = (
@@ -74,3 +80,54 @@ def matrix_entry(device: Device, service: str, site: Site, progress: Progress) -
 
 def _labels(labels: Sequence[str], platform: Platform) -> list[str]:
     return [label.replace("{arch}", platform.architecture) for label in labels]
+
+
+def hashes_at(reference: str, images: Sequence[Path], site: Site) -> set[str]:
+    """Where the tool itself is in the repository, that commit's tool does the hashing: its code is an input too."""
+    if not reference.strip("0"):  # What CI services give as the commit before a new branch.
+        return set()
+    images = [folder.resolve() for folder in images]
+    top = _repository([*images, *([] if paths.INSTALLED else [paths.DATA]), Path.cwd()], site)
+    with site.cache.scratch() as scratch:
+        tree = _check_out(top, reference, scratch, site)
+
+        def then(path: Path) -> Path:
+            return tree / path.relative_to(top) if path.is_relative_to(top) else path
+
+        tool = then(paths.PACKAGE) if not paths.INSTALLED else paths.PACKAGE
+        folders = [
+            word for folder in map(then, images) if folder.is_dir() for word in ("--images", str(folder))
+        ]
+        command = [sys.executable, "-I", "-c", _RUN, str(tool.parent), "matrix", *folders]
+        result = subprocess.run(command, capture_output=True, text=True, env=site.environment, check=False)
+    if result.returncode:
+        site.progress.note(
+            f"The devices at {reference} cannot be read, so all count as changed:\n{last_lines(result.stderr, 3)}"
+        )
+        return set()
+    return {build["inputs"] for entry in json.loads(result.stdout)["include"] for build in entry["builds"]}
+
+
+def _repository(folders: Sequence[Path], site: Site) -> Path:
+    if not shutil.which("git"):
+        raise UnavailableError("--since needs git, which is not on PATH.", "Install git.")
+    for folder in folders:
+        exit_code, output = site.run(["git", "rev-parse", "--show-toplevel"], folder)
+        if exit_code == 0:
+            return Path(output.strip()).resolve()
+    raise UsageError("--since needs the devices in a git repository.", "Run it in a clone, or leave it out.")
+
+
+def _check_out(top: Path, reference: str, folder: Path, site: Site) -> Path:
+    """Through an index of its own, so that the user's repository does not change."""
+    for words in (
+        ["read-tree", "--end-of-options", reference],
+        ["checkout-index", "--all", f"--prefix={folder}/tree/"],
+    ):
+        exit_code, output = site.run(["git", *words], top, GIT_INDEX_FILE=str(folder / "index"))
+        if exit_code:
+            raise UsageError(
+                f"--since {reference} cannot be read in {top}:\n{last_lines(output, 2)}",
+                "Name a commit that this clone has. A shallow clone needs `git fetch --unshallow` first.",
+            )
+    return folder / "tree"

@@ -1,26 +1,27 @@
-"""The verbs and their options. This imports nothing heavy, so that `--help` is instant."""
-
-from __future__ import annotations
+"""The commands and their flags. This imports nothing heavy, so that `--help` is instant."""
 
 import argparse
+import ipaddress
 import math
-from collections.abc import Sequence
+import re
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from vllm_kiln import __version__
-from vllm_kiln.cli import publishing_options as publishing
-from vllm_kiln.cli.patches_options import patches_options
-from vllm_kiln.cli.serve_options import card_numbers, doctor_options, serve_options
 from vllm_kiln.errors import UsageError, suggestion
 
 _EPILOG = """\
-With no verb, the verb is build: `%(prog)s --device cpu`.
+With no command, the command is build: `%(prog)s --device cpu`.
+
 Exit codes: 0 done; 2 bad usage or spec; 3 something to supply or start; 4 build, audit or patch failure;
 5 smoke failure; 6 publishing refused or failed; 130 interrupted."""
+_PASSED_ON = "Arguments after `--` go to `vllm serve`."
+_MODEL = "ORG/NAME[@REVISION], modelscope://ORG/NAME or a folder"
 
 
-class _Parser(argparse.ArgumentParser):
+class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise UsageError(message, f"See `{self.prog} --help`.")
 
@@ -32,185 +33,323 @@ def parse_arguments(words: Sequence[str], program: str) -> argparse.Namespace:
     words, passed_on = list(words), []
     if "--" in words:
         words, passed_on = words[: words.index("--")], words[words.index("--") + 1 :]
-    parser, verbs = _parser(program)
-    while words[:1] == ["--images"] and verbs.keys() & set(words[2::2]):  # It may stand before the verb.
+    parser, verbs = build_parser(program)
+    while words[:1] == ["--images"] and verbs.keys() & set(words[2::2]):  # It may come before the command.
         words = [*words[2:], *words[:2]]
-    if words and words[0].startswith("-") and words[0] not in ("-h", "--help", "--version"):
-        words.insert(0, "build")
-    if words and not words[0].startswith("-") and words[0] not in verbs:
-        parser.error(f"There is no verb {words[0]!r}.{suggestion(words[0], verbs)}")
     if not words:
         parser.error(
             f"Name a device to build, as in `{program} --device cpu`. `{program} list` shows them all."
         )
+    if words[0].startswith("-") and words[0] not in ("-h", "--help", "--version"):
+        words.insert(0, "build")
+    if not words[0].startswith("-") and words[0] not in verbs:
+        parser.error(f"There is no command {words[0]!r}.{suggestion(words[0], verbs)}")
     arguments, unknown = parser.parse_known_args(words)
     verb = verbs[arguments.verb]
     if unknown:
         verb.error(f"{unknown[0]} is no option of {arguments.verb}.{suggestion(unknown[0], verb.flags())}")
     if passed_on and "vllm_arguments" not in arguments:
         verb.error(f"{arguments.verb} passes no arguments to vLLM.")
-    arguments.vllm_arguments = tuple(passed_on)
+    if passed_on:
+        arguments.vllm_arguments = tuple(passed_on)
     return arguments
 
 
-def _parser(program: str) -> tuple[_Parser, dict[str, _Parser]]:
-    parser = _Parser(
-        prog=program,
-        description="Build vLLM serving images, and prove that they serve correct answers.",
-        epilog=_EPILOG,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-    )
+def build_parser(program: str) -> tuple[Parser, dict[str, Parser]]:
+    about = "Build vLLM serving images, and prove that they serve correct answers."
+    parser = Parser(program, None, about, _EPILOG, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--version", action="version", version=f"vllm-kiln {__version__}")
-    subparsers = parser.add_subparsers(dest="verb", metavar="VERB", required=True)
-    verbs = {}
-    for name, add_options in _VERBS.items():
-        verbs[name] = verb = subparsers.add_parser(
-            name, help=add_options.__doc__, description=add_options.__doc__, allow_abbrev=False
-        )
-        add_options(verb)
-        verb.add_argument(
-            "--images",
-            metavar="DIR",
-            type=Path,
-            action="append",
-            default=[],
-            help="a folder of your own NAME/device.toml",
-        )
-    return parser, verbs
+    verbs = [_build, _list, _render, _lock, _smoke, _serve, _doctor, _patches]
+    verbs += [_publish, _promote, _verify, _export, _matrix]
+    return parser, _commands(parser, "verb", {verb.__name__[1:]: verb for verb in verbs}, "images")
 
 
-def _build(verb: _Parser) -> None:
+def _commands(
+    parent: Parser, kind: str, declared: Mapping[str, Callable[[Parser], None]], images: str
+) -> dict[str, Parser]:
+    commands, group = {}, parent.add_subparsers(dest=kind, metavar=kind.upper(), required=True)
+    for name, declare in declared.items():
+        commands[name] = group.add_parser(
+            name, help=declare.__doc__, description=declare.__doc__, allow_abbrev=False
+        )
+        declare(commands[name])
+        _flag(
+            commands[name], "--images DIR...", "a folder of your own NAME/device.toml", dest=images, type=Path
+        )
+    return commands
+
+
+def _flag(where: Any, usage: str, help: str, **more: Any) -> None:
+    """`usage` is `--switch`, `--flag VALUE`, `--flag a|b` or, for one that may be repeated, `--flag VALUE...`."""
+    name, _, value = usage.partition(" ")
+    if value.endswith("..."):
+        more = {"metavar": value.removesuffix("..."), "action": "append", "default": [], **more}
+    elif value.islower():
+        more["choices"] = value.split("|")
+    else:
+        more = {"metavar": value, **more} if value else {"action": "store_true", **more}
+    where.add_argument(name, help=help, **more)
+
+
+def _build(verb: Parser) -> None:
     """Render, build, audit and smoke-test images"""
     _devices(verb)
     _locked(verb)
-    verb.add_argument(
-        "--engine", choices=("auto", "buildkit", "classic"), default="auto", help="the builder to use"
-    )
-    verb.add_argument("--no-cache", action="store_true", help="build every layer and run every check again")
-    verb.add_argument("--no-smoke", action="store_true", help="stop after the audit, at `static` evidence")
-    verb.add_argument("--dry-run", action="store_true", help="say what would be built, and change nothing")
-    verb.add_argument(
-        "--from",
-        dest="release",
-        metavar="REF",
-        help="a hotfix: add only new patches and packages to this release",
-    )
-    verb.add_argument("--push", metavar="REPO", help="publish each image that passes")
-    publishing.push_options(verb)
+    _flag(verb, "--engine auto|buildkit|classic", "the builder to use", default="auto")
+    _flag(verb, "--no-cache", "build every layer and run every check again")
+    _flag(verb, "--no-smoke", "stop after the audit, at `static` evidence")
+    _flag(verb, "--dry-run", "check the lock and the patches, say what would be built, and change nothing")
+    _flag(verb, "--from REF", "a hotfix: add only new patches and packages to this release", dest="hotfix_of")
+    _flag(verb, "--push REPO", "publish each image that passes")
+    _pushing(verb)
     buildx = verb.add_argument_group(
         "buildx", "With any of these, all layers are built in one run of buildx."
     )
-    buildx.add_argument("--builder", metavar="NAME", default="", help="a builder, which may be remote")
-    buildx.add_argument(
-        "--cache-from", metavar="CACHE", action="append", default=[], help="as buildx takes it"
-    )
-    buildx.add_argument("--cache-to", metavar="CACHE", action="append", default=[], help="as buildx takes it")
-    _smoke_options(verb)
+    _flag(buildx, "--builder NAME", "a builder, which may be remote")
+    _flag(buildx, "--cache-from CACHE...", "a cache to read, such as type=registry,ref=REF")
+    _flag(buildx, "--cache-to CACHE...", "a cache to write, in the same form")
+    _testing(verb)
 
 
-def _list(verb: _Parser) -> None:
+def _list(verb: Parser) -> None:
     """Show the devices, their stacks and what each needs"""
-    verb.add_argument("--json", action="store_true", help="print a JSON list")
+    _flag(verb, "--json", "print a JSON list")
 
 
-def _render(verb: _Parser) -> None:
+def _render(verb: Parser) -> None:
     """Write a Dockerfile and its context for plain `docker build`"""
     _devices(verb)
     _locked(verb)
-    verb.add_argument("--out", metavar="DIR", type=Path, required=True, help="write DIR/DEVICE/")
+    _flag(verb, "--out DIR", "write DIR/DEVICE/", type=Path, required=True)
+    _flag(verb, "--engine buildkit|classic", "buildkit is shorter; any builder takes classic, the default")
 
 
-def _lock(verb: _Parser) -> None:
+def _lock(verb: Parser) -> None:
     """Write a device's lock, or check that it is up to date"""
     _devices(verb)
     choice = verb.add_mutually_exclusive_group()
-    choice.add_argument("--check", action="store_true", help="fail if the lock is stale, and write nothing")
-    choice.add_argument(
-        "--upgrade-package", metavar="P", action="append", default=[], help="take the newest P that fits"
-    )
+    _flag(choice, "--check", "fail if the lock is stale, and write nothing")
+    _flag(choice, "--upgrade-package P...", "take the newest P that fits")
 
 
-def _smoke(verb: _Parser) -> None:
+def _smoke(verb: Parser) -> None:
     """Audit and smoke-test an image, which carries its own spec"""
-    verb.add_argument("--image", metavar="REF", required=True, help="the image to test")
-    verb.add_argument("--attach", action="store_true", help="upload the evidence to the image's registry")
-    publishing.sign_options(verb)
-    publishing.login_options(verb)
-    _smoke_options(verb)
+    _flag(verb, "--image REF", "the image to test", required=True)
+    _flag(verb, "--attach", "upload the evidence to the image's registry")
+    _signing(verb)
+    _login(verb)
+    _testing(verb)
 
 
-def _serve(verb: _Parser) -> None:
+def _serve(verb: Parser) -> None:
     """Start a serving container with the right flags, or print how"""
-    serve_options(verb)
-    verb.add_argument(
-        "--timeout", metavar="S", type=_seconds, default=1800.0, help="the wait (default: 1800)"
-    )
-
-
-def _devices(verb: _Parser) -> None:
-    verb.add_argument(
-        "--device",
-        metavar="D",
-        action="append",
-        required=True,
-        help="a name, glob or `all`; repeat it, or use commas",
-    )
-    base = verb.add_mutually_exclusive_group()
-    base.add_argument(
-        "--rehearse", action="store_true", help="run the recipe on a stand-in for the vendor's base"
-    )
-    base.add_argument("--base-image", metavar="REF", help="build on this image, or this `docker save` file")
-    verb.add_argument("--vllm-source", metavar="PATH|URL", help="a tree, archive, wheel, URL or git+URL@REF")
-    verb.add_argument("--platform", metavar="P", help="linux/amd64 or linux/arm64 (default: this machine's)")
-
-
-def _locked(verb: _Parser) -> None:
-    verb.add_argument(
-        "--locked",
-        action=argparse.BooleanOptionalAction,
-        help="fail on a missing or stale lock (default in CI)",
-    )
-
-
-def _smoke_options(verb: _Parser) -> None:
-    group = verb.add_argument_group("smoke test", "Arguments after `--` go to `vllm serve`.")
-    group.add_argument(
-        "--model", metavar="M", default="", help="ORG/NAME[@REVISION], modelscope://ORG/NAME or a folder"
-    )
-    group.add_argument(
-        "--require", choices=("none", "static", "cpu", "device"), help="fail below this evidence level"
-    )
-    group.add_argument(
-        "--timeout", metavar="S", type=_seconds, default=600.0, help="the deadline (default: 600)"
-    )
-    group.add_argument("--cards", metavar="0,1", type=card_numbers, default=(), help="the cards to test on")
-    group.add_argument("--keep", action="store_true", help="keep the server's container")
-    group.add_argument("--report", metavar="FILE", type=Path, help="write the evidence as JSON")
-    publishing.waiver_option(verb)
+    verb.epilog = _PASSED_ON
+    _flag(verb, "--device D", "the device to serve on", required=True)
+    _flag(verb, "--model M", _MODEL, required=True)
+    _flag(verb, "--image REF", "the image to run (default: the device's latest)")
+    _flag(verb, "--rehearse", "serve from the device's rehearsal, on the CPU")
+    _flag(verb, "--cards 0,1", "the cards to use (default: the first)", type=_cards)
+    _flag(verb, "--port N", "the host's port (default: 8000)", type=_port)
+    _flag(verb, "--host IP", "its address (default: 127.0.0.1)", type=_address)
+    _flag(verb, "--print docker|compose|k8s", "print this form, and start nothing", dest="form")
+    _flag(verb, "--timeout S", "the seconds to wait until it is ready (default: 1800)", type=_seconds)
     verb.set_defaults(vllm_arguments=())
 
 
+def _doctor(verb: Parser) -> None:
+    """Check the engine, disk, mirrors, cards and driver"""
+    _flag(verb, "--device D", "the device to check for (default: the one that fits)")
+
+
+def _patches(verb: Parser) -> None:
+    """List patches, check them against a release, or export a tree's changes"""
+    actions = {"list": _patches_list, "check": _patches_check, "export": _patches_export}
+    # An action's values replace the command's, so an --images on either side needs a name of its own.
+    _commands(verb, "action", actions, "more_images")
+
+
+def _patches_list(action: Parser) -> None:
+    """Show every patch, with its range, reason and removal condition"""
+    _flag(action, "--device D...", "only the patches of these devices")
+    _flag(action, "--json", "print JSON")
+
+
+def _patches_check(action: Parser) -> None:
+    """Say how a device's patches fare on a release, which is only read"""
+    _flag(action, "--device D...", "the device", required=True)
+    _flag(action, "--platform P", "whose lock to use (default: this machine's)")
+    subject = action.add_mutually_exclusive_group()
+    _flag(subject, "--vllm VERSION", "a release, or `latest` (default: the device's)")
+    _flag(subject, "--base-image REF", "read what this image has installed")
+    _flag(action, "--package NAME==VERSION...", "another patched package, such as vllm-ascend==0.23.0")
+    _flag(action, "--patch ID...", "report only this patch")
+    _flag(action, "--json", "print JSON")
+
+
+def _patches_export(action: Parser) -> None:
+    """Write the diffs between a tracked vLLM tree and its release"""
+    _flag(action, "--device D...", "the device", required=True)
+    _flag(action, "--vllm-source PATH", "the tree (default: the device's)", type=Path)
+    _flag(action, "--out DIR", "where to write (default: patches/ beside the device file)", type=Path)
+    _flag(action, "--check", "fail if the diffs are stale, and write nothing")
+
+
+def _publish(verb: Parser) -> None:
+    """Push a device's last build with its evidence, as a release or as a candidate"""
+    _flag(verb, "--device D...", "a name, glob or `all`", required=True)
+    _flag(verb, "--repo REPO", "the repository, as HOST/PATH", required=True)
+    _flag(
+        verb, "--report FILE", "publish the images in this report, and add digests and tags to it", type=Path
+    )
+    _pushing(verb)
+    _waiver(verb)
+
+
+def _promote(verb: Parser) -> None:
+    """Release candidates by their attached evidence, or move the aliases back to a release"""
+    _flag(verb, "references REPO@DIGEST", "one for each platform; a tag works too", nargs="+")
+    for declare in (_report, _waiver, _releasing, _signing, _trust, _login):
+        declare(verb)
+
+
+def _verify(verb: Parser) -> None:
+    """Read back the evidence of a published image or an exported archive, and check it"""
+    _flag(verb, "reference REF|FILE", "REPO:TAG, REPO@DIGEST or an archive")
+    _flag(verb, "--require static|cpu|device", "fail below this evidence level")
+    _report(verb)
+    _trust(verb)
+    _login(verb)
+
+
+def _export(verb: Parser) -> None:
+    """Write one archive for a site with no network"""
+    source = verb.add_mutually_exclusive_group(required=True)
+    _flag(source, "--device D", "export its last build")
+    _flag(source, "--image REF", "export this published image, with its attached evidence")
+    _flag(verb, "--out FILE", "a .tar or .tar.gz", type=Path, required=True)
+    _redistribution(verb)
+    _login(verb)
+
+
+def _matrix(verb: Parser) -> None:
+    """Say what CI must build, and on which runners"""
+    _flag(verb, "--device D...", "only these (default: all)")
+    _flag(verb, "--since GITREF", "only devices whose inputs differ from that commit's")
+    _flag(verb, "--format github|gitlab", "the CI service (default: github)", default="github")
+
+
+def _devices(verb: Parser) -> None:
+    _flag(verb, "--device D...", "a name, glob or `all`; repeat it, or use commas", required=True)
+    base = verb.add_mutually_exclusive_group()
+    _flag(base, "--rehearse", "run the recipe on a stand-in for the vendor's base")
+    _flag(base, "--base-image REF", "build on this image, or this `docker save` file")
+    _flag(verb, "--vllm-source PATH|URL", "a tree, archive, wheel, URL or git+URL@REF")
+    _flag(verb, "--platform P", "linux/amd64 or linux/arm64 (default: this machine's)")
+
+
+def _locked(verb: Parser) -> None:
+    _flag(
+        verb,
+        "--locked",
+        "fail on a missing or stale lock (default in CI)",
+        action=argparse.BooleanOptionalAction,
+    )
+
+
+def _testing(verb: Parser) -> None:
+    group = verb.add_argument_group("smoke test", _PASSED_ON)
+    _flag(group, "--model M", _MODEL, default="")
+    _flag(group, "--require none|static|cpu|device", "fail below this evidence level")
+    _flag(group, "--timeout S", "the seconds that the whole test may take (default: 600)", type=_seconds)
+    _flag(group, "--cards 0,1", "the cards to test on", type=_cards)
+    _flag(group, "--keep", "keep the server's container")
+    _report(group)
+    _waiver(verb)
+    verb.set_defaults(vllm_arguments=())
+
+
+def _pushing(verb: Parser) -> None:
+    _flag(verb, "--candidate", "release nothing yet, whatever the evidence")
+    for declare in (_releasing, _redistribution, _signing, _login):
+        declare(verb)
+
+
+def _releasing(verb: Parser) -> None:
+    _flag(verb, "--accept-evidence static|cpu", "release at this lower level; the evidence records it")
+    _flag(verb, "--revision N", "the release's number (default: the next free one)", type=_revision)
+    _flag(verb, "--forward-only", "never move an alias to an older release")
+
+
+def _waiver(verb: Parser) -> None:
+    text = "let the image go although it gave wrong answers in an earlier test; the evidence records this"
+    _flag(verb, "--waive REASON", text, type=_reason)
+
+
+def _login(verb: Parser) -> None:
+    group = verb.add_argument_group("registry login", "Without these, Docker's own login is used.")
+    _flag(group, "--username NAME", "the account")
+    _flag(group, "--password-stdin", "read its password from standard input")
+
+
+def _signing(verb: Parser) -> None:
+    choice = verb.add_argument_group("signing with cosign").add_mutually_exclusive_group()
+    _flag(choice, "--sign-key KEY", "a private key: a file, env://VARIABLE or a KMS address")
+    _flag(choice, "--sign-keyless", "sign as the CI job, in Sigstore's public log")
+
+
+def _trust(verb: Parser) -> None:
+    group = verb.add_argument_group("checking signatures", "With one of these, only what is signed counts.")
+    choice = group.add_mutually_exclusive_group()
+    _flag(choice, "--key KEY", "the signer's public key")
+    _flag(choice, "--identity ID", "the CI identity that signed; give --issuer too")
+    _flag(group, "--issuer URL", "who vouched for that identity")
+
+
+def _redistribution(verb: Parser) -> None:
+    _flag(verb, "--allow-redistribution", "your licence for the vendor's base allows this")
+
+
+def _report(where: Any) -> None:
+    _flag(where, "--report FILE", "write the evidence as JSON", type=Path)
+
+
 def _seconds(text: str) -> float:
-    try:
+    with suppress(ValueError):
         if 0 < float(text) < math.inf:
             return float(text)
-    except ValueError:
-        pass
     raise argparse.ArgumentTypeError(f"{text!r} is not a positive number of seconds")
 
 
-_VERBS = {
-    "build": _build,
-    "list": _list,
-    "render": _render,
-    "lock": _lock,
-    "smoke": _smoke,
-    "serve": _serve,
-    "doctor": doctor_options,
-    "patches": patches_options,
-    "publish": publishing.publish_options,
-    "promote": publishing.promote_options,
-    "verify": publishing.verify_options,
-    "export": publishing.export_options,
-    "matrix": publishing.matrix_options,
-}
+def _cards(text: str) -> tuple[int, ...]:
+    if not re.fullmatch(r"[0-9]{1,4}(, ?[0-9]{1,4})*", text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a list of card numbers, such as 0,1")
+    cards = tuple(map(int, text.split(",")))
+    if len(set(cards)) < len(cards):
+        raise argparse.ArgumentTypeError(f"{text!r} names a card twice")
+    return cards
+
+
+def _port(text: str) -> int:
+    if not (text.isdecimal() and 0 < int(text) < 65536):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a port from 1 to 65535")
+    return int(text)
+
+
+def _address(text: str) -> str:
+    try:
+        return str(ipaddress.ip_address("127.0.0.1" if text == "localhost" else text.strip("[]")))
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} is not an IP address, such as 0.0.0.0") from None
+
+
+def _reason(text: str) -> str:
+    if not text.strip():
+        raise argparse.ArgumentTypeError("say why the failure does not matter")
+    return " ".join(text.split())
+
+
+def _revision(text: str) -> int:
+    number = text.removeprefix("r")
+    if not (number.isascii() and number.isdecimal() and 0 < int(number) < 10**9):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a revision such as 3")
+    return int(number)

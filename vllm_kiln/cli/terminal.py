@@ -1,19 +1,17 @@
-"""Show steps on standard error: a live line on a terminal, plain lines anywhere else."""
-
-from __future__ import annotations
+"""Show steps on standard error: a live line with a bar on a terminal, plain lines anywhere else."""
 
 import re
 import sys
 import time
+from collections import defaultdict
 
 from rich.console import Console
-from rich.progress import Progress as LiveLine
-from rich.progress import SpinnerColumn, TextColumn, TimeElapsedColumn
+from rich.progress import BarColumn, Progress, SpinnerColumn, Task, TextColumn, TimeElapsedColumn
 from rich.table import Column
 from rich.text import Text
 
-from vllm_kiln.progress import Progress
-from vllm_kiln.redaction import redact
+from vllm_kiln._util.masking import redact
+from vllm_kiln.api import Event
 
 _PLAIN_ACTIVITY_SECONDS = 15
 
@@ -26,46 +24,56 @@ def printable(text: str) -> str:
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f]", " ", redact(text))
 
 
-class Terminal(Progress):
+class _Bar(BarColumn):
+    """Only a step that knows how far it is has one."""
+
+    def render(self, task: Task):  # type: ignore[no-untyped-def]
+        return super().render(task) if task.completed else Text()
+
+
+class Terminal:
     def __init__(self) -> None:
-        super().__init__()
+        self.timings: dict[str, float] = defaultdict(float)
         self._console = Console(stderr=True, highlight=False, soft_wrap=True)
-        self._live: LiveLine | None = None
+        self._live: Progress | None = None
         self._last_shown = 0.0
 
-    def step_started(self, title: str) -> None:
+    def __call__(self, event: Event) -> None:
+        text = printable(event.text)
+        if event.kind == "started":
+            self._start(text)
+        elif event.kind == "note":
+            self._console.print(Text(text))
+        elif event.kind != "activity":
+            self._end(text, event)
+        elif self._live:
+            self._live.update(self._live.task_ids[0], activity=text, completed=event.fraction or 0)
+        elif time.monotonic() - self._last_shown > _PLAIN_ACTIVITY_SECONDS:
+            self._last_shown = time.monotonic()
+            self._console.print(Text(f"  {text}" + (f", {event.fraction:.0%}" if event.fraction else "")))
+
+    def _start(self, title: str) -> None:
         self._last_shown = time.monotonic()
         if not sys.stderr.isatty():
-            self.note(f"{title} ...")
+            self._console.print(Text(f"{title} ..."))
             return
-        activity = TextColumn(
-            "{task.fields[activity]}", "dim", markup=False, table_column=Column(ratio=1, no_wrap=True)
-        )
+        rest = Column(ratio=1, no_wrap=True)
         columns = (
             SpinnerColumn(),
             TextColumn("{task.description}", markup=False),
             TimeElapsedColumn(),
-            activity,
+            _Bar(20),
         )
-        self._live = LiveLine(
-            *columns, console=self._console, transient=True, expand=True, refresh_per_second=4
-        )
-        self._live.add_task(printable(title), activity="")
+        activity = TextColumn("{task.fields[activity]}", "dim", markup=False, table_column=rest)
+        self._live = Progress(*columns, activity, console=self._console, transient=True, expand=True)
+        self._live.add_task(title, total=1, activity="")
         self._live.start()
 
-    def step_ended(self, title: str, seconds: float, succeeded: bool) -> None:
+    def _end(self, title: str, event: Event) -> None:
         if self._live:
             self._live.stop()
             self._live = None
-        mark = ("ok     ", "green") if succeeded else ("failed ", "red")
-        self._console.print(Text.assemble(mark, printable(title), (f"  {duration(seconds)}", "dim")))
-
-    def activity(self, text: str) -> None:
-        if self._live:
-            self._live.update(self._live.task_ids[0], activity=printable(text))
-        elif time.monotonic() - self._last_shown > _PLAIN_ACTIVITY_SECONDS:
-            self._last_shown = time.monotonic()
-            self.note(f"  {text[:140]}")
-
-    def note(self, text: str) -> None:
-        self._console.print(Text(printable(text)))
+        self.timings[event.phase] += event.seconds
+        mark = ("ok     ", "green") if event.kind == "finished" else ("failed ", "red")
+        size = f"{event.size / 1e6:.0f} MB, " if event.size >= 1e6 else ""
+        self._console.print(Text.assemble(mark, title, (f"  {size}{duration(event.seconds)}", "dim")))

@@ -7,16 +7,20 @@ import fnmatch
 import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from itertools import takewhile
 from pathlib import Path
 
-from vllm_kiln import paths
-from vllm_kiln.devices.consistency import inconsistencies
-from vllm_kiln.devices.merging import merge
-from vllm_kiln.devices.reading import read_spec
-from vllm_kiln.devices.schema import Hardware, Spec
+from vllm_kiln._util import paths
+from vllm_kiln._util.platforms import Platform
+from vllm_kiln._util.user_files import user_path
+from vllm_kiln.devices.reading import inconsistencies, merge, read_spec
+from vllm_kiln.devices.schema import Spec
+from vllm_kiln.devices.values import package_name, patch_files
 from vllm_kiln.errors import UsageError, first_problems, suggestion
-from vllm_kiln.user_files import user_path
+from vllm_kiln.host.hardware import Hardware
+from vllm_kiln.host.machine import Machine
 
 FILE_NAME = "device.toml"
 DEEPEST_CHAIN = 16
@@ -27,6 +31,8 @@ _SETTINGS_FILE = re.compile(r"([^.]+)(\.(to?ml?|tmol|ya?ml|json|ini|cfg|conf|txt
 
 @dataclass(frozen=True)
 class Device:
+    """A device file, merged with its parents."""
+
     name: str
     spec: Spec
     chain: tuple[Path, ...]
@@ -40,6 +46,8 @@ class Device:
     rehearsal: bool = False
     stand_in: Device | None = None
     """What a rehearsal builds as its base."""
+    unstripped: tuple[str, ...] = ()
+    """The packages that were added after a parent asked for `trim.strip_symbols`. They stay as they are."""
     source_pin: str = ""
     """For a vLLM that was fetched from an address: a hash of the address, `@`, and the content's pin."""
 
@@ -52,6 +60,23 @@ class Device:
         return f"vllm-kiln/{self.name}{'-rehearsal' if self.rehearsal else ''}"
 
     @property
+    def users_files(self) -> list[Path]:
+        return [file for file in self.chain if not file.is_relative_to(paths.BUILT_IN_DEVICES)]
+
+    @property
+    def runtime_patches(self) -> list[str]:
+        return [entry for entry in self.spec.vllm.patches if patch_files(entry)[0].suffix == ".py"]
+
+    @property
+    def source_patches(self) -> list[str]:
+        return [entry for entry in self.spec.vllm.patches if patch_files(entry)[0].suffix != ".py"]
+
+    def base_image(self, platform: Platform) -> str:
+        """Somebody else's base, or nothing where `Dockerfile.base` makes ours."""
+        base = self.spec.base
+        return (base.arm64_image if platform.architecture == "arm64" else "") or base.image
+
+    @property
     def built_in(self) -> bool:
         return self.file.is_relative_to(paths.BUILT_IN_DEVICES)
 
@@ -61,7 +86,7 @@ def _loose(name: str) -> str:
 
 
 class Catalog:
-    """The built-in devices beneath the user's folders. A device may extend the one whose name it takes."""
+    """The devices in the user's folders, and the built-in ones. A device may extend the one whose name it takes."""
 
     def __init__(self, user_folders: Sequence[Path] = ()) -> None:
         self.user_folders = tuple(user_folders)
@@ -136,7 +161,25 @@ class Catalog:
         own_patches = (entry for entry in self._read[chain[0]][0].vllm.patches if Path(entry).is_absolute())
         # A budget is not inherited: a child that adds packages is meant to be larger.
         own = {"size_budget": self._read[chain[0]][0].size_budget, "hardware": _with_kernels_needs(spec)}
-        return Device(name, spec.model_copy(update=own), tuple(chain), frozenset(own_patches))
+        children = takewhile(lambda it: not it.trim.strip_symbols, (self._read[file][0] for file in chain))
+        added = tuple(package_name(entry) for child in children for entry in child.python.packages)
+        spec = spec.model_copy(update=own)
+        return Device(name, spec, tuple(chain), frozenset(own_patches), unstripped=added)
+
+    def fitting(self, machine: Machine) -> list[str]:
+        """The names of the devices whose PCI ids this host has."""
+        devices = []
+        for name in self.names():
+            with suppress(UsageError):  # A broken file is reported when its own device is asked for.
+                devices.append(self.load(name))
+        return [device.name for device in devices if machine.chips(device.spec.hardware)]
+
+    def one(self, selector: str) -> Device:
+        devices = self.select([selector])
+        if len(devices) > 1:
+            names = ", ".join(device.name for device in devices)
+            raise UsageError(f"--device {selector} names several devices.", f"Choose one of {names}.")
+        return devices[0]
 
     def _chain(self, file: Path) -> tuple[list[Path], list[str]]:
         chain, problems = [], []

@@ -1,17 +1,18 @@
-"""Read one device file, and word every problem in it."""
-
-from __future__ import annotations
+"""Read device files, lay each over its parent, and word every problem in them."""
 
 import typing
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
-from vllm_kiln.devices.schema import Spec
+from vllm_kiln._util.tables import Table
+from vllm_kiln._util.user_files import UnquotedNumber, read_toml
+from vllm_kiln.devices.schema import Adds, Spec
+from vllm_kiln.devices.values import conda_name, matches_any, package_name
 from vllm_kiln.errors import first_problems, suggestion
-from vllm_kiln.toml_files import UnquotedNumber, read_toml
 
 _EXPECTED = {
     "list_type": 'must be a list, such as ["a", "b"].',
@@ -21,6 +22,7 @@ _EXPECTED = {
     "date_type": "must be a date such as 2026-11-01, without quotes.",
     "missing": "is required.",
 }
+AnyTable = TypeVar("AnyTable", bound=Table)
 
 
 def read_spec(path: Path) -> tuple[Spec, list[str]]:
@@ -83,3 +85,42 @@ def _tables_in(annotation: Any) -> list[type[BaseModel]]:
     ):
         return [annotation]
     return [table for argument in typing.get_args(annotation) for table in _tables_in(argument)]
+
+
+def merge(parent: AnyTable, child: AnyTable, problems: list[str], prefix: str = "") -> AnyTable:
+    """Tables merge key by key, lists marked `Adds` grow, and anything else replaces."""
+    changes: dict[str, Any] = {}
+    for name, field in type(child).model_fields.items():
+        inherited, own = getattr(parent, name), getattr(child, name)
+        if adds := next((mark for mark in field.metadata if isinstance(mark, Adds)), None):
+            entries = {adds.identity(entry): entry for entry in inherited}
+            for removed in getattr(child, adds.removed_by, []):
+                if entries.pop(adds.identity(removed), None) is None:
+                    hint = suggestion(removed, entries)
+                    problems.append(f"{prefix}{adds.removed_by}: {removed!r} is not inherited.{hint}")
+            replaced = {adds.identity(entry) for entry in own}
+            kept = [entry for entry in inherited if adds.identity(entry) in entries.keys() - replaced]
+            changes[name] = kept + list(dict.fromkeys(own))
+        elif name not in child.model_fields_set:
+            continue
+        elif isinstance(own, Table) and isinstance(field.default, Table):
+            changes[name] = merge(inherited, own, problems, f"{prefix}{name}.")
+        else:
+            changes[name] = {**inherited, **own} if isinstance(own, dict) else own
+    return parent.model_copy(update=changes)
+
+
+def inconsistencies(spec: Spec) -> Iterator[str]:
+    if not spec.vllm.version:
+        yield 'vllm.version: is missing. Set it, or start from another device: extends = "cpu".'
+    if spec.vllm.source == "base" and not spec.base.image:
+        yield 'vllm.source: "base" needs base.image.'
+    if not spec.base.image and "python" not in map(conda_name, spec.base.conda):
+        yield 'base.conda: names no Python. Add "python 3.12.*", or start from another device: extends = "cpu".'
+    if spec.compiles_kernels and not (spec.base.image or spec.base.keep_headers):
+        yield 'kernels.instruction_sets: compiling needs base.keep_headers and a compiler: extends = "cpu-native".'
+    for name in map(package_name, spec.python.packages):
+        if name == "vllm":
+            yield "python.packages: vLLM itself is chosen under [vllm]."
+        elif matches_any(name, [*spec.python.forbidden, *spec.python.exclude]):
+            yield f"python.packages: {name} is kept out of this image by python.forbidden or python.exclude."

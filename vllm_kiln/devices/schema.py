@@ -9,22 +9,19 @@ from typing import Annotated, Any, Literal
 
 from pydantic import (
     AfterValidator,
-    BaseModel,
     BeforeValidator,
-    ConfigDict,
     Field,
     ValidationInfo,
     model_validator,
 )
 
+from vllm_kiln._util.platforms import PLATFORMS, parse_platform
+from vllm_kiln._util.tables import ImagePath, Line, Table, matching
 from vllm_kiln.devices import values
 from vllm_kiln.devices.values import (
     CondaSpec,
     ExistingPath,
-    HostPath,
-    ImagePath,
     ImageReference,
-    Line,
     PackagePattern,
     PackageRequirement,
     PatchEntry,
@@ -32,10 +29,9 @@ from vllm_kiln.devices.values import (
     Variables,
     VersionRange,
     VersionText,
-    matching,
 )
 from vllm_kiln.errors import UsageError
-from vllm_kiln.platforms import PLATFORMS, parse_platform
+from vllm_kiln.host.hardware import Hardware
 
 
 @dataclass(frozen=True)
@@ -46,32 +42,46 @@ class Adds:
     removed_by: str = ""
 
 
-class Table(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, strict=True, defer_build=True)
-
-
 class Base(Table):
+    """The base image: either one that the tool makes from an OS image and conda packages, or a vendor's."""
+
     os_image: ImageReference = "debian:trixie-slim"
+    """The OS image from which the tool makes its own base. It needs glibc 2.36 or newer."""
     conda: Annotated[list[CondaSpec], Adds(values.conda_name)] = []
+    """The conda-forge packages of the tool's own base, such as Python, PyTorch and tini."""
     image: ImageReference = ""
+    """A vendor's image to build on, in place of the tool's own base."""
     arm64_image: values.OptionalImage = ""
+    """The vendor's image for arm64, if it has another name."""
     pull: bool = True
+    """Set it to `false` if no registry has the vendor's image."""
     obtain: Line = ""
+    """A sentence that says where to get the vendor's image. It is shown when the image is missing."""
     venv: ImagePath = ""
+    """The path of the virtual environment in the vendor's image."""
     env_scripts: list[ImagePath] = []
+    """Scripts in the vendor's image that set its environment variables."""
     keep_headers: bool = False
+    """Keep conda's C headers, for an image that compiles code."""
     requires: dict[PackagePattern, VersionRange] = {}
+    """Version ranges for the base's packages, as in `{ torch = ">=2.5" }`. `""` removes an inherited range."""
     python: Annotated[str, matching(r"(3\.\d+(\.\d+)?)?", 'a Python version such as "3.12"')] = ""
+    """The Python version of the vendor's image, so that `lock` works without that image."""
     glibc: Annotated[str, matching(r"(2\.\d+)?", 'a glibc version such as "2.35"')] = ""
+    """The glibc version of the vendor's image, so that `lock` works without that image."""
 
 
 class VllmTree(Table):
-    """vLLM from somewhere other than the index: a folder, archive or wheel, a download, or a git ref."""
+    """vLLM from somewhere other than the package index. Give one of `path`, `url` and `git`."""
 
     path: ExistingPath = ""
+    """A local source tree, source archive or wheel."""
     url: Annotated[Line, matching(r"https?://\S+", "an http(s) address"), AfterValidator(values.address)] = ""
+    """The address of a source archive or wheel."""
     git: Annotated[Line, matching(r"[\w/.~]\S*", "a git address")] = ""
+    """The address of a git repository."""
     ref: Annotated[str, matching(r"\w[\w./+-]*", "a branch, tag or commit")] = ""
+    """The branch, tag or commit to take from `git`."""
 
     @model_validator(mode="after")
     def _has_one_origin(self) -> VllmTree:
@@ -90,16 +100,26 @@ def _source(value: Any, info: ValidationInfo) -> Any:
 
 
 class Vllm(Table):
+    """Which vLLM to install, and how to patch it."""
+
     version: VersionText = ""
+    """The vLLM release, in quotes, as in `"0.32.0"`. Every device must set or inherit it."""
     source: Annotated[Literal["base", "wheel", "sdist"] | VllmTree, BeforeValidator(_source)] = "sdist"
+    """Where vLLM comes from: the index's sdist or wheel, the vendor's base, or a `[vllm.source]` table."""
     base_versions: list[VersionText] = []
+    """Other version numbers that mean the same release in a vendor's base, such as `0.11.1.dev0`."""
     local_version: Annotated[str, matching(r"[a-z0-9.]*", "a local version label such as cpu")] = ""
+    """The label after `+` in the installed version, such as `cpu`."""
     build_packages: Annotated[list[PackageRequirement], Adds(values.package_name)] = []
+    """Python packages that building vLLM needs. They do not stay in the image."""
     build_env: Variables = {}
+    """Environment variables that building vLLM needs. They do not stay in the image."""
     patches: Annotated[
         list[PatchEntry], AfterValidator(values.with_distinct_names), Adds(values.patch_id, "remove_patches")
     ] = []
+    """Patches to apply, in order: `.patch`, `.diff` or `.py` files, or the ids of built-in patches."""
     remove_patches: list[Line] = []
+    """Inherited patches to remove."""
 
     @property
     def tree(self) -> VllmTree | None:
@@ -110,20 +130,31 @@ class Kernels(Table):
     """vLLM's own CPU kernels, compiled from its source."""
 
     instruction_sets: list[Literal["avx2", "avx512", "amx"]] = []
+    """The instruction sets to compile the kernels for."""
     patches: list[ExistingPath] = []
+    """Diffs to apply to vLLM's source tree before the kernels are compiled."""
 
 
 Conflict = Annotated[str, matching(r"[\w.-]+ needs [\w.*-]+", 'a conflict such as "vllm-ascend needs torch"')]
 
 
 class Python(Table):
+    """The Python packages that are installed with vLLM."""
+
     packages: Annotated[list[PackageRequirement], Adds(values.package_name, "remove_packages")] = []
+    """Packages to add: requirements such as `orjson>=3`, or paths of wheels."""
     remove_packages: list[PackagePattern] = []
+    """Inherited entries of `packages` to remove."""
     exclude: Annotated[list[PackagePattern], Adds()] = []
+    """Packages to leave out, even if another package requires them."""
     forbidden: Annotated[list[PackagePattern], Adds()] = []
+    """Name patterns, such as `nvidia-*`. A package that matches fails the lock or the audit."""
     protected: Annotated[list[PackagePattern], Adds()] = []
+    """Name patterns, such as `torch*`. The build fails if it changes a matching package of the base."""
     released_before: date | None = None
+    """Ignore releases after this date, as in `2026-11-01`. The default is 14 days after vLLM's release."""
     conflicts: Annotated[list[Conflict], Adds()] = []
+    """Requirements that may stay unmet, as in `"vllm-ascend needs torch"`. Any other conflict fails."""
 
 
 FilePattern = Annotated[
@@ -133,30 +164,43 @@ FilePattern = Annotated[
 
 
 class Trim(Table):
-    """What the dependencies layer leaves out."""
+    """What to leave out of the Python packages, to make the image smaller."""
 
     drop: Annotated[list[FilePattern], Adds()] = []
+    """Patterns of files to delete."""
     skip_bytecode: Annotated[list[FilePattern], Adds()] = []
+    """Patterns of files that get no bytecode. Python then compiles them at each import."""
     strip_symbols: bool = False
+    """Remove the symbols that only a debugger needs from shared libraries."""
 
 
 SystemPackage = Annotated[str, matching(r"[a-zA-Z0-9][\w.+:=~-]*", "the name of a system package")]
 
 
 class System(Table):
+    """Packages of the operating system."""
+
     packages: Annotated[list[SystemPackage], Adds()] = []
+    """Packages to install with apt or dnf, whichever the base has."""
     apt: Annotated[list[SystemPackage], Adds()] = []
+    """Packages to install only if the base has apt."""
     dnf: Annotated[list[SystemPackage], Adds()] = []
+    """Packages to install only if the base has dnf."""
 
 
 class Step(Table):
-    """One install after vLLM's, in the order given."""
+    """Install steps, which run in order after vLLM's. Each has one of `package`, `source` and `script`."""
 
     package: PackageRequirement = ""
+    """A requirement or a wheel to install. The lock records its hash."""
     source: ExistingPath = ""
+    """A source tree to build offline with `vllm.build_packages`, and install."""
     script: ExistingPath = ""
+    """A bash script to run as root, with access to the network."""
     env: Variables = {}
+    """Environment variables for this step only."""
     no_deps: bool = False
+    """Install `package` without its dependencies."""
 
     @model_validator(mode="after")
     def _does_one_thing(self) -> Step:
@@ -165,61 +209,53 @@ class Step(Table):
         return self
 
 
-class Hardware(Table):
-    """How a container reaches the accelerator. In `card_nodes`, `{n}` is a card's number; a leading `?` is optional."""
-
-    name: Line = ""
-    pci_ids: list[
-        Annotated[str, matching(r"[0-9a-f]{4}(:[0-9a-f*?]{1,4}){1,2}", "VENDOR:DEVICE[:SUBDEVICE]")]
-    ] = []
-    card_nodes: list[HostPath] = []
-    nodes: list[HostPath] = []
-    mounts: list[HostPath] = []
-    groups: list[Line] = []
-    visible_variable: Annotated[str, matching(r"\w*", "a variable name")] = ""
-    gpus: bool = False
-    privileged: bool = False
-    host_ipc: bool = False
-    shared_memory: Annotated[str, matching(r"(\d+[kmg])?", 'a size such as "16g"')] = ""
-    locks_memory: bool = False
-    kubernetes_resource: Line = ""
-    driver_version_file: ImagePath = ""
-    oldest_driver: Annotated[str, matching(r"[\d.]*", "a driver version")] = ""
-    driver_libraries: list[Line] = []
-    cpu_flags: list[Line] = []
-    cpu_vendor: Line = ""
-    """Set where the processor itself is the accelerator, and there is no card."""
-    compiles_at_run_time: bool = False
-
-    @property
-    def has_cards(self) -> bool:
-        return bool(self.name) and not self.cpu_vendor
-
-
 class Rehearsal(Table):
+    """How `--rehearse` tries the device with no card and no vendor's image."""
+
     stand_in: Line = ""
+    """The device to use as the base: `vllm-0.6`, `vllm-0.11`, `torch-2.10` or one of your own."""
     recipe: Line = ""
+    """Another device to rehearse instead, when no stand-in can imitate this one's base."""
     card: Line = ""
+    """The card name that the patches see."""
     skip_steps: list[PackagePattern] = []
+    """The packages of install steps to skip, because they need the vendor's SDK or index."""
     args: ServeArguments = []
+    """More arguments for `vllm serve`, in a rehearsal only."""
 
 
 class Serve(Table):
+    """How the image runs the server."""
+
     portable: bool = False
+    """Compute on the CPU with the portable kernels."""
     args: ServeArguments = []
+    """Default arguments for `vllm serve`. Arguments given to `docker run` override them."""
     kv_cache_share: Annotated[float, Field(ge=0, lt=1)] = 0.0
+    """The share of the container's memory to use for the KV cache on a CPU, such as `0.25`."""
     platform_class: Line = ""
+    """The vLLM platform class that every server process must report in the smoke test. It may be a glob."""
     user: Annotated[str, matching(r"\d+(:\d+)?", 'a numeric user such as "10001:10001"')] = "10001:10001"
+    """The numeric user and group that the image runs as."""
 
 
 class Smoke(Table):
+    """Settings of the smoke test."""
+
     model: Line = "HuggingFaceTB/SmolLM2-135M-Instruct@12fd25f77366fa6b3b4b768ec3050bf629380bac"
+    """The model to test with."""
     args: ServeArguments = []
+    """More arguments for `vllm serve`, in the test only."""
     card_model: Line = ""
+    """Another model to use when the test runs on a card."""
     forced_imports: list[Annotated[str, matching(r"[\w.]+", "a module's name")]] = []
+    """Modules to import when the device is for one kind of processor and the host has another."""
     forced_args: ServeArguments = []
+    """More arguments for `vllm serve` in that same case."""
     operators: list[Annotated[str, matching(r"\w+::\w+", 'an operator such as "_C::rms_norm"')]] = []
+    """Compiled torch operators that must run in the worker, such as `_C::rms_norm`."""
     logs: list[ImagePath] = []
+    """Files and folders in the container to save with the test's log."""
 
 
 def _platform(text: str) -> str:
@@ -230,15 +266,21 @@ def _platform(text: str) -> str:
 
 
 class Publish(Table):
+    """Rules for publishing the image."""
+
     redistributable: bool = True
+    """Set it to `false` if the base's licence restricts sharing. You then need `--allow-redistribution`."""
     platforms: list[Annotated[str, AfterValidator(_platform)]] = []
+    """The platforms that every release must include, as in `["linux/amd64", "linux/arm64"]`."""
 
 
 class Ci(Table):
-    """Runner labels. In each, `{arch}` is amd64 or arm64."""
+    """The labels of CI runners. In a label, `{arch}` becomes `amd64` or `arm64`."""
 
     runner: list[Line] = []
+    """The labels of the runner that builds the image."""
     card_runner: list[Line] = []
+    """The labels of the runner that has the card."""
 
 
 def _path_left_alone(variables: dict[str, str]) -> dict[str, str]:
@@ -250,11 +292,18 @@ def _path_left_alone(variables: dict[str, str]) -> dict[str, str]:
 
 
 class Spec(Table):
+    """The keys that come before the first table."""
+
     format: Literal[1] = 1
+    """The version of the file format."""
     extends: Line = ""
+    """The parent device, from which this one inherits its settings."""
     description: Annotated[str, AfterValidator(lambda text: " ".join(text.split()))] = ""
+    """One line that `list` shows. It is also the image's OCI description."""
     size_budget: Annotated[str, matching(r"(\d+(\.\d+)? ?[MG]B)?", 'a size such as "2.1 GB"')] = ""
+    """The build fails if it adds more than this to its base, unpacked, as in `"2.1 GB"`."""
     template: ExistingPath = ""
+    """A Jinja file that adds instructions to the Dockerfile."""
     base: Base = Base()
     vllm: Vllm = Vllm()
     kernels: Kernels = Kernels()
@@ -265,6 +314,7 @@ class Spec(Table):
     hardware: Hardware = Hardware()
     rehearsal: Rehearsal = Rehearsal()
     env: Annotated[Variables, AfterValidator(_path_left_alone)] = {}
+    """The image's environment variables. `$` is not expanded. Secrets and `PATH` are refused."""
     serve: Serve = Serve()
     smoke: Smoke = Smoke()
     publish: Publish = Publish()

@@ -1,9 +1,8 @@
 """The kinds of value that device files hold, each with its check."""
 
-from __future__ import annotations
-
-import os
 import re
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -13,19 +12,14 @@ from packaging.utils import InvalidWheelFilename, canonicalize_name, parse_wheel
 from packaging.version import InvalidVersion, Version
 from pydantic import AfterValidator, BeforeValidator, ValidationInfo
 
-from vllm_kiln import paths
+from vllm_kiln._util import paths
+from vllm_kiln._util.masking import SECRET_NAME, is_misread, is_secret_flag
+from vllm_kiln._util.tables import Line, matching
+from vllm_kiln._util.user_files import user_path
 from vllm_kiln.errors import UsageError, suggestion
-from vllm_kiln.redaction import SECRET_NAME, is_secret_flag
 from vllm_kiln.registry.references import refuse_password_in
-from vllm_kiln.site.addresses import holds_password, is_misread
-from vllm_kiln.user_files import user_path
 
 PATCH_SUFFIXES = (".patch", ".diff", ".py")
-_CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0a-\x1f\x7f\x85\u2028\u2029]")
-PASSWORD_REFUSED = (
-    "holds an address with a password. Write the address without it. Put a download's login in ~/.netrc, "
-    "and pass the server's at run time. In a mirror's address in kiln.toml, percent-encode it: / is %2F."
-)
 # A model's special tokens are not credentials, although their variables also end in TOKEN.
 _SPECIAL_TOKEN_NAME = re.compile(r"(^|[_-])(BOS|EOS|EOT|PAD|UNK|SEP|CLS|MASK|START|STOP|END)[_-]TOKEN$", re.I)
 _SPECIAL_TOKEN_VALUE = re.compile(r"<.*>|\[.*\]|\W+")
@@ -43,6 +37,10 @@ def built_in_patches() -> dict[str, list[Path]]:
     return found
 
 
+def patch_files(entry: str) -> list[Path]:
+    return [Path(entry)] if Path(entry).is_absolute() else built_in_patches()[entry]
+
+
 def patch_id(entry: str) -> str:
     path = Path(entry)
     stem = (path.stem if path.suffix in PATCH_SUFFIXES else path.name).partition("@")[0]
@@ -58,25 +56,6 @@ def package_name(entry: str) -> str:
 
 def conda_name(spec: str) -> str:
     return re.split(r"[\s=<>!~\[]", spec, maxsplit=1)[0].lower()
-
-
-def matching(pattern: str, expectation: str) -> AfterValidator:
-    def check(value: str) -> str:
-        if not re.fullmatch(pattern, value):
-            raise ValueError(f"{value!r} is not {expectation}.")
-        return value
-
-    return AfterValidator(check)
-
-
-def _one_line(value: str) -> str:
-    if _CONTROL_CHARACTER.search(value):
-        raise ValueError(
-            "holds a line break or control character, which a Dockerfile cannot carry. Remove it."
-        )
-    if holds_password(value):
-        raise ValueError(PASSWORD_REFUSED)
-    return value
 
 
 def address(value: str) -> str:
@@ -170,8 +149,7 @@ def with_distinct_names(entries: list[str]) -> list[str]:
     """An image knows each patch by its id, which is its file's name."""
     seen: dict[tuple[str, bool], str] = {}
     for entry in entries:
-        file = Path(entry) if os.path.isabs(entry) else built_in_patches()[entry][0]
-        earlier = seen.setdefault((patch_id(entry), file.suffix == ".py"), entry)
+        earlier = seen.setdefault((patch_id(entry), patch_files(entry)[0].suffix == ".py"), entry)
         if earlier != entry:
             raise ValueError(f"{earlier} and {entry} share the name {patch_id(entry)!r}. Rename one of them.")
     return entries
@@ -210,23 +188,48 @@ def _arguments_without_secrets(arguments: list[str]) -> list[str]:
     return arguments
 
 
-Line = Annotated[str, AfterValidator(_one_line)]
 Word = Annotated[Line, BeforeValidator(_whole_number_as_text)]
+
+
 VersionText = Annotated[Line, AfterValidator(_version)]
+
+
 VersionRange = Annotated[Line, AfterValidator(_specifier)]
-ImagePath = Annotated[Line, matching(r"(/.*)?", "an absolute path in the image")]
-HostPath = Annotated[Line, matching(r"\??/[^,:]*", "an absolute path on the host")]
+
+
 ExistingPath = Annotated[Line, AfterValidator(_existing_path)]
+
+
 PackageRequirement = Annotated[Line, AfterValidator(_requirement)]
+
+
 PackagePattern = Annotated[
     str,
     matching(r"[\w.*-]+", "a package name or pattern"),
     AfterValidator(lambda name: canonicalize_name(name)),
 ]
+
+
 CondaSpec = Annotated[str, matching(r"[\w.-][\w .*=<>!~,|+-]*", 'a conda package such as "python 3.12.*"')]
+
+
 PatchEntry = Annotated[Line, AfterValidator(_patch)]
+
+
 ImageReference = Annotated[str, AfterValidator(_image_reference)]
+
+
 OptionalImage = Annotated[str, AfterValidator(lambda value: value and _image_reference(value))]
+
+
 VariableName = Annotated[str, matching(r"[A-Za-z_][A-Za-z0-9_]*", "a variable name (letters, digits and _)")]
+
+
 Variables = Annotated[dict[VariableName, Word], AfterValidator(_without_secrets)]
+
+
 ServeArguments = Annotated[list[Word], AfterValidator(_arguments_without_secrets)]
+
+
+def matches_any(name: str, patterns: Iterable[str]) -> bool:
+    return any(fnmatchcase(name, pattern) for pattern in patterns)

@@ -1,15 +1,13 @@
 """Which of a model's files serving needs, and whether a folder has them whole."""
 
-from __future__ import annotations
-
 import json
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from vllm_kiln.files import file_sha256, value_sha256, write_atomically
-from vllm_kiln.paths import cache_folder
-from vllm_kiln.plugin_code import model_check
+from vllm_kiln._util.cache import Cache
+from vllm_kiln._util.files import file_sha256, value_sha256, write_atomically
+from vllm_kiln._util.plugin import model_check
 
 # In order of preference: only the first format that is present is used.
 _WEIGHT_FORMATS = (
@@ -50,16 +48,18 @@ def problems_in(folder: Path) -> list[str]:
     return [*absent_parts(names), *filter(None, (_damage(folder / name) for name in names))]
 
 
-def content_revision(folder: Path) -> str:
+def content_revision(folder: Path, cache: Cache) -> str:
     """A digest of the files that serving reads."""
-    return "sha256:" + value_sha256({name: remembered_sha256(folder / name) for name in needed_in(folder)})
+    return "sha256:" + value_sha256(
+        {name: remembered_sha256(folder / name, cache) for name in needed_in(folder)}
+    )
 
 
-def remembered_sha256(path: Path) -> str:
+def remembered_sha256(path: Path, cache: Cache) -> str:
     """Weights are large, so they are read again only once something has written to them."""
     status = path.stat()
     state = [str(path), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns]
-    memo = cache_folder("models", "digests-2") / value_sha256(state)
+    memo = cache.folder("models", "digests-2") / value_sha256(state)
     if not memo.exists():
         write_atomically(memo, file_sha256(path))
     return memo.read_text(encoding="utf-8")

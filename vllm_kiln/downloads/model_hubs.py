@@ -1,19 +1,18 @@
-"""Fetch from Hugging Face and ModelScope. Their clients are slow to import, so that happens on use."""
-
-from __future__ import annotations
+"""Fetch from Hugging Face and ModelScope. Each function runs in a child process, whose variables the clients read."""
 
 import errno
 import glob
 import hashlib
-import os
 import sys
 from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
+from typing import Any
 
+from vllm_kiln._util.cache import Cache
 from vllm_kiln.downloads import model_files
 from vllm_kiln.errors import KilnError, UnavailableError, UsageError
-from vllm_kiln.progress import Progress
+from vllm_kiln.site.site import Site
 
 _LISTING_SECONDS = 15
 _SHA1_LENGTH, _SHA256_LENGTH = 40, 64
@@ -25,30 +24,31 @@ class HubUnreachableError(UnavailableError):
     """The hub gave no verdict on the model, so a cached copy may stand in."""
 
 
-def from_hugging_face(
-    repository: str, revision: str, progress: Progress, damaged: Path | None
-) -> tuple[Path, str]:
+def from_hugging_face(site: Site, repository: str, revision: str, damaged: Path | None) -> tuple[Path, str]:
     """Return the model's folder and its commit. Some file in the folder `damaged` is known to have changed."""
     from huggingface_hub import HfApi, hf_hub_url
-    from huggingface_hub.utils.tqdm import disable_progress_bars
+    from huggingface_hub.utils.tqdm import tqdm
 
-    api = HfApi(endpoint=os.environ.get("HF_ENDPOINT"))
+    class Bar(tqdm):
+        def __init__(self, *arguments: Any, **options: Any) -> None:
+            super().__init__(*arguments, **{**options, "disable": False, "name": None})  # type: ignore[no-untyped-call]
+
+        def display(self, *_: Any, **__: Any) -> None:
+            site.progress.moved(self.n, self.n / (self.total or self.n or 1), f"of {name}")
+
+    api = HfApi()
     try:
         info = api.model_info(repository, revision=revision or None, timeout=_LISTING_SECONDS)
-        names = _servable(repository, (file.rfilename for file in info.siblings or ()))
-        with disable_progress_bars():
-            for number, name in enumerate(names, 1):
-                progress.activity(f"{name} ({number} of {len(names)})")
-                download = partial(api.hf_hub_download, repository, name, revision=info.sha)
-                path = Path(download())
-                # The client trusts whatever its cache holds.
-                address = hf_hub_url(repository, name, revision=info.sha, endpoint=api.endpoint)
-                offered = api.get_hf_file_metadata(url=address)
-                matches = _has_hash(path, offered.etag or "")
-                if matches is None:
-                    matches = offered.size in (None, path.stat().st_size) and path.parent != damaged
-                if not matches:
-                    download(force_download=True)
+        for name in _servable(repository, (file.rfilename for file in info.siblings or ())):
+            download = partial(api.hf_hub_download, repository, name, revision=info.sha, tqdm_class=Bar)
+            path = Path(download())
+            # The client trusts whatever its cache holds.
+            offered = api.get_hf_file_metadata(url=hf_hub_url(repository, name, revision=info.sha))
+            matches = _has_hash(path, offered.etag or "", site.cache)
+            if matches is None:
+                matches = offered.size in (None, path.stat().st_size) and path.parent != damaged
+            if not matches:
+                download(force_download=True)
     except KilnError:
         raise
     except Exception as error:  # Its HTTP library, and so its transport errors, differ between releases.
@@ -56,17 +56,17 @@ def from_hugging_face(
     return path.parent, str(info.sha)
 
 
-def _has_hash(path: Path, etag: str) -> bool | None:
+def _has_hash(path: Path, etag: str, cache: Cache) -> bool | None:
     """The hub knows a large file by its SHA-256, and a small one as git does. A mirror's tag may say nothing."""
     if len(etag) == _SHA256_LENGTH:
-        return model_files.remembered_sha256(path) == etag
+        return model_files.remembered_sha256(path, cache) == etag
     if len(etag) != _SHA1_LENGTH or path.stat().st_size > _LARGEST_GIT_FILE:
         return None
     content = path.read_bytes()
     return hashlib.sha1(b"blob %d\0%s" % (len(content), content), usedforsecurity=False).hexdigest() == etag
 
 
-def in_hugging_face_cache(repository: str, revision: str) -> tuple[Path, str] | None:
+def in_hugging_face_cache(site: Site, repository: str, revision: str) -> tuple[Path, str] | None:
     """Find a copy that any program has left in the hub client's cache."""
     from huggingface_hub import try_to_load_from_cache
 
@@ -74,32 +74,30 @@ def in_hugging_face_cache(repository: str, revision: str) -> tuple[Path, str] | 
     return (Path(config).parent, Path(config).parent.name) if isinstance(config, str) else None
 
 
-def from_modelscope(repository: str, revision: str, progress: Progress) -> tuple[Path, str]:
+def from_modelscope(site: Site, repository: str, revision: str) -> tuple[Path, str]:
     """Return the model's folder, and its digest: this hub does not say which commit a branch is at.
 
     Its client checks cached files against their hashes by itself.
     """
-    # Unless told not to, the client asks Alibaba Cloud's metadata service for its region, on any machine.
-    os.environ.setdefault("MODELSCOPE_DOWNLOAD_INTRA_CLOUD", "false")
     try:
         from modelscope_hub import HubApi, HubConfig
     except ImportError:
         raise UnavailableError(
-            "modelscope:// models need ModelScope's client, which is not installed.",
+            "modelscope:// models need ModelScope's engine, which is not installed.",
             f"Install it with `{sys.executable} -m pip install modelscope-hub`, or give --model a folder.",
         ) from None
     try:
         api = HubApi(HubConfig())
         listing = api.list_repo_files(repository, "model", revision=revision or None)
         names = _servable(repository, (file.path for file in listing if not file.is_dir))
-        progress.activity(f"{len(names)} files")
+        site.progress.activity(f"{len(names)} files")
         patterns = [glob.escape(name) for name in names]
         folder = api.download_repo(repository, "model", revision=revision or None, allow_patterns=patterns)
     except KilnError:
         raise
     except Exception as error:
         raise _explain_modelscope(error, repository, revision) from None
-    return Path(folder), model_files.content_revision(Path(folder))
+    return Path(folder), model_files.content_revision(Path(folder), site.cache)
 
 
 def _servable(repository: str, listing: Iterable[str]) -> list[str]:

@@ -1,28 +1,27 @@
 """Containers which, unless they are a kept server, have no network and end with the code that started them."""
 
-from __future__ import annotations
-
 import io
+import json
 import posixpath
+import re
 import tarfile
 import tempfile
 import threading
 import time
 import uuid
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import docker
 from docker.errors import APIError, NotFound
 from docker.types import DeviceRequest, Mount, Ulimit
 
-from vllm_kiln.engine.client import temporary
+from vllm_kiln._util.remedies import remedies_for
+from vllm_kiln.engine.client import Engine
 from vllm_kiln.errors import UnavailableError
 from vllm_kiln.host.wiring import Wiring
-from vllm_kiln.remedies import remedies_for
 
 # Most containers end within seconds, so they are asked often at first.
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.03, 0.2
@@ -41,7 +40,7 @@ class Deadline:
 
 
 @dataclass(frozen=True)
-class Published:
+class Port:
     address: str
     port: int
     container_port: int
@@ -59,7 +58,7 @@ class Launch:
     read_only_mounts: Mapping[str, Path] = field(default_factory=dict)
     wiring: Wiring = field(default_factory=Wiring)
     volumes: Mapping[str, str] = field(default_factory=dict)
-    published: Published | None = None
+    published: Port | None = None
     user: str = ""
 
 
@@ -71,10 +70,21 @@ class Output:
     stdout: str = ""
     stderr: str = ""
 
+    def printed_json(self) -> Any:
+        """The last JSON value that starts a line, or None. Libraries print their own lines around it."""
+        for start in reversed(list(re.finditer(r"^[{\[]", self.stdout, re.MULTILINE))):
+            with suppress(ValueError):
+                return json.JSONDecoder().raw_decode(self.stdout, start.start())[0]
+        return None
+
+    def last_words(self) -> str:
+        lines = (self.stderr.strip() or self.stdout.strip() or "no output").splitlines()
+        return f"exit code {self.exit_code}, {lines[-1][:300]}"
+
 
 class Container:
-    def __init__(self, client: docker.DockerClient, name: str, keep: bool = False) -> None:
-        self._api: Any = client.api
+    def __init__(self, engine: Engine, name: str, keep: bool = False) -> None:
+        self._api = engine.api
         self.keep = keep
         self.name = name
 
@@ -112,8 +122,8 @@ class Container:
             if self.exit_code() is None:
                 raise
 
-    def logs(self, *, stdout: bool = True, stderr: bool = True, lines: int = _LOG_LINES) -> str:
-        return _text(self._api.logs(self.name, stdout=stdout, stderr=stderr, tail=lines))
+    def logs(self, *, stdout: bool = True, stderr: bool = True) -> str:
+        return _text(self._api.logs(self.name, stdout=stdout, stderr=stderr, tail=_LOG_LINES))
 
     def health_command(self) -> list[str]:
         config = self._api.inspect_container(self.name)["Config"]
@@ -125,7 +135,6 @@ class Container:
         command: Sequence[str],
         deadline: Deadline,
         environment: Mapping[str, str] | None = None,
-        while_waiting: Callable[[], None] = lambda: None,
     ) -> Output:
         """Run a command inside. The engine has no time limit for that, so a thread does the waiting."""
         results: list[Output | Exception] = []
@@ -144,9 +153,7 @@ class Container:
 
         thread = threading.Thread(target=run, daemon=True)
         thread.start()
-        while thread.is_alive() and deadline.remaining:
-            while_waiting()
-            thread.join(min(1.0, deadline.remaining))
+        thread.join(deadline.remaining)
         result = results[0] if results else Output(None)
         if isinstance(result, Exception):
             raise result
@@ -182,25 +189,25 @@ class Container:
 
 
 @contextmanager
-def created(client: docker.DockerClient, launch: Launch, *, keep: bool = False) -> Iterator[Container]:
+def created(engine: Engine, launch: Launch, *, keep: bool = False) -> Iterator[Container]:
     # Named before it exists, so that an interrupt in the middle of the request leaves nothing behind.
     name = f"kiln-{launch.purpose}-{uuid.uuid4().hex[:12]}"
-    container = Container(client, name, keep)
-    with temporary(client, "container", name, is_kept=lambda: container.keep):
-        _create(client.api, name, launch)
+    container = Container(engine, name, keep)
+    with engine.temporary("container", name, is_kept=lambda: container.keep):
+        _create(engine.api, name, launch)
         yield container
 
 
-def run_to_end(client: docker.DockerClient, launch: Launch, deadline: Deadline) -> Output:
-    with created(client, launch) as container:
+def run_to_end(engine: Engine, launch: Launch, seconds: float) -> Output:
+    with created(engine, launch) as container:
         if reason := container.start():
             return Output(127, stderr=reason)
-        code = container.wait(deadline)
+        code = container.wait(Deadline(seconds))
         return Output(code, container.logs(stderr=False), container.logs(stdout=False))
 
 
-def read_image_file(client: docker.DockerClient, image_id: str, path: str) -> bytes | None:
-    with created(client, Launch(image_id, "read", (), entrypoint="never-started")) as container:
+def read_image_file(engine: Engine, image_id: str, path: str) -> bytes | None:
+    with created(engine, Launch(image_id, "read", (), entrypoint="never-started")) as container:
         return container.read_file(path)
 
 

@@ -1,20 +1,16 @@
 """Find out, before anything starts, whether this host can run a device."""
 
-from __future__ import annotations
-
 import re
 import stat
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from vllm_kiln.devices.catalog import Catalog, Device
-from vllm_kiln.devices.schema import Hardware
-from vllm_kiln.errors import UnavailableError, UsageError
+from vllm_kiln._util.remedies import GPU_HOOK_REMEDY
+from vllm_kiln.errors import UnavailableError
 from vllm_kiln.host import wiring
+from vllm_kiln.host.hardware import Hardware
 from vllm_kiln.host.machine import Machine
-from vllm_kiln.remedies import GPU_HOOK_REMEDY
 
 _GPU_HOOKS = ("/usr/bin/nvidia-container-runtime-hook", "/usr/bin/nvidia-ctk", "/usr/local/bin/nvidia-ctk")
 _LOAD_DRIVER = "Install the vendor's driver on the host, and load its kernel module."
@@ -41,21 +37,17 @@ def refusal(subject: str, findings: Sequence[Finding]) -> UnavailableError:
     return UnavailableError(problem, "\n".join(dict.fromkeys(each.remedy for each in found)))
 
 
-def fitting_devices(catalog: Catalog, machine: Machine) -> list[Device]:
-    """The devices whose PCI ids this host has."""
-    devices = []
-    for name in catalog.names():
-        with suppress(UsageError):  # A broken file is reported when its own device is asked for.
-            devices.append(catalog.load(name))
-    return [device for device in devices if machine.chips(device.spec.hardware)]
-
-
 def examine(
-    hardware: Hardware, cards: Sequence[int], machine: Machine, user: str, catalog: Catalog
+    hardware: Hardware,
+    cards: Sequence[int],
+    machine: Machine,
+    user: str,
+    others_here: Callable[[], list[str]],
 ) -> list[Finding]:
+    """`others_here` names the devices that fit this host, for a remedy."""
     findings = list(_cpu(hardware, machine))
     if hardware.has_cards:
-        chip = _chip(hardware, machine, catalog)
+        chip = _chip(hardware, machine, others_here)
         findings.append(chip)
         if chip.status == "missing":  # Nodes and a driver for a card that is not there would only be noise.
             return findings
@@ -65,8 +57,8 @@ def examine(
 
 
 def _cpu(hardware: Hardware, machine: Machine) -> Iterator[Finding]:
-    host, flags = machine.describe(), machine.cpu_flags()
-    has = f"{host.cpu} has {', '.join(host.cpu_features) or 'no vector extensions'}"
+    flags = machine.cpu_flags()
+    has = f"{machine.cpu_name()} has {', '.join(machine.cpu_features()) or 'no vector extensions'}"
     lacking = [flag for flag in hardware.cpu_flags if flag not in flags]
     if hardware.cpu_vendor and hardware.cpu_vendor != machine.cpu_vendor():
         lacking.insert(0, f"a processor by {hardware.cpu_vendor}")
@@ -77,7 +69,7 @@ def _cpu(hardware: Hardware, machine: Machine) -> Iterator[Finding]:
         yield Finding("cpu", "ok", f"{has}.")
 
 
-def _chip(hardware: Hardware, machine: Machine, catalog: Catalog) -> Finding:
+def _chip(hardware: Hardware, machine: Machine, others_here: Callable[[], list[str]]) -> Finding:
     if chips := machine.chips(hardware):
         return Finding("chip", "ok", f"{len(chips)} x {hardware.name} (PCI {_listed(chips)}).")
     vendors = {pattern[:4] for pattern in hardware.pci_ids}
@@ -88,8 +80,8 @@ def _chip(hardware: Hardware, machine: Machine, catalog: Catalog) -> Finding:
     wanted = f"{hardware.name} (PCI {_listed(hardware.pci_ids)})" if vendors else hardware.name
     has = f"another chip of that vendor (PCI {_listed(others)})" if others else "none"
     remedy = "Use a host with that card, or --device cpu."
-    if fitting := fitting_devices(catalog, machine):
-        remedy = f"This host's card fits --device {' or '.join(device.name for device in fitting)}."
+    if fitting := others_here():
+        remedy = f"This host's card fits --device {' or '.join(fitting)}."
     elif others:
         remedy += " If that chip runs this image, add its id to hardware.pci_ids."
     return Finding("chip", "missing", f"The image is for {wanted}; this host has {has}.", remedy)

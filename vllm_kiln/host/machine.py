@@ -1,16 +1,14 @@
-"""Read the host's PCI devices, nodes, driver and CPU. KILN_HOST_ROOT names another root to read them under."""
-
-from __future__ import annotations
+"""Read the host's PCI devices, nodes, driver and CPU."""
 
 import os
 import platform
 import re
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from vllm_kiln.devices.schema import Hardware
-from vllm_kiln.evidence import Host
+from vllm_kiln.host.hardware import Hardware
 
 # The features by which PyTorch and vLLM choose kernels.
 _FEATURES = ("avx", "amx", "fma", "f16c", "bf16", "sve", "asimd", "i8mm")
@@ -20,7 +18,7 @@ _OTHER_CLASSES = ("0x01", "0x02", "0x0403", "0x06", "0x0c")
 
 @dataclass(frozen=True)
 class Machine:
-    root: Path = field(default_factory=lambda: Path(os.environ.get("KILN_HOST_ROOT") or "/"))
+    root: Path = Path("/")
 
     def path(self, name: str) -> Path:
         return self.root / name.lstrip("/")
@@ -70,19 +68,21 @@ class Machine:
         facts = self._cpu_facts()
         return (facts.get("flags") or facts.get("Features") or "").split()
 
-    def describe(self) -> Host:
+    def cpu_name(self) -> str:
         facts = self._cpu_facts()
         arm_name = " ".join(f"{key} {facts[key]}" for key in ("CPU implementer", "CPU part") if key in facts)
-        return Host(
-            cpu=facts.get("model name") or arm_name or platform.machine(),
-            architecture=platform.machine(),
-            cores=os.cpu_count() or 1,
-            cpu_features=sorted(flag for flag in self.cpu_flags() if flag.startswith(_FEATURES)),
-        )
+        return facts.get("model name") or arm_name or platform.machine()
+
+    def cpu_features(self) -> list[str]:
+        return sorted(flag for flag in self.cpu_flags() if flag.startswith(_FEATURES))
 
     def _cpu_facts(self) -> dict[str, str]:
         parts = (line.partition(":") for line in _read(self.path("/proc/cpuinfo")).splitlines())
         return {name.strip(): value.strip() for name, _, value in reversed(list(parts))}
+
+
+def this_machine(environment: Mapping[str, str]) -> Machine:
+    return Machine(Path(environment.get("KILN_HOST_ROOT") or "/"))
 
 
 def _read(path: Path) -> str:

@@ -1,17 +1,21 @@
 """Turn a device's hardware and the chosen cards into what a container is given."""
 
-from __future__ import annotations
-
 import os
 import stat
+import tempfile
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 
-from vllm_kiln.devices.schema import Hardware
+from filelock import FileLock, Timeout
+
+from vllm_kiln._util.files import value_sha256
+from vllm_kiln._util.plugin import flag_value, worker_count
+from vllm_kiln._util.progress import Progress
 from vllm_kiln.errors import UsageError
+from vllm_kiln.host.hardware import Hardware
 from vllm_kiln.host.machine import Machine
-from vllm_kiln.vllm_flags import flag_value, worker_count
 
 _SHARED_MEMORY = "4g"
 _GROUP_ACCESS = stat.S_IRGRP | stat.S_IWGRP
@@ -122,3 +126,18 @@ def restricted_nodes(
 
 def group_may_use(status: os.stat_result) -> bool:
     return status.st_mode & _GROUP_ACCESS == _GROUP_ACCESS
+
+
+@contextmanager
+def holding_cards(hardware: Hardware, cards: Sequence[int], progress: Progress) -> Iterator[None]:
+    # By vendor and outside the tool's cache, because other devices and other users share the card.
+    vendor = hardware.pci_ids[0][:4] if hardware.pci_ids else value_sha256(hardware.name)[:8]
+    with ExitStack() as held:
+        for card in sorted(cards):  # One order for all, so that two tests never wait for each other.
+            lock = FileLock(Path(tempfile.gettempdir(), f"vllm-kiln-{vendor}-card-{card}.lock"), mode=0o666)
+            try:
+                held.enter_context(lock.acquire(blocking=False))
+            except Timeout:
+                progress.note(f"Waiting for card {card}, which another test is using.")
+                held.enter_context(lock.acquire())
+        yield

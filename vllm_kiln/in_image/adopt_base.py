@@ -3,7 +3,6 @@
 Usage: adopt_base.py PROTECTED_PATTERN...
 """
 
-import hashlib
 import importlib.util
 import json
 import os
@@ -13,7 +12,7 @@ import sys
 from pathlib import Path
 
 from probe_base import installed_packages
-from record_protected import record_protected
+from record_protected import file_sha256, record_protected
 
 HOME = Path("/opt/kiln")
 # vllm-kiln bakes the scripts' variables into the image. After a plain `docker build`, this supplies them.
@@ -34,7 +33,7 @@ def record_editable_sources(record: Path) -> None:
             )
             for path in files:
                 if path.is_file() and path.suffix != ".pyc":
-                    package["files"][str(path.resolve())] = hashlib.sha256(path.read_bytes()).hexdigest()
+                    package["files"][str(path.resolve())] = file_sha256(str(path))
     record.write_text(json.dumps(document, sort_keys=True))
 
 

@@ -6,8 +6,6 @@ the same from any builder, and an import need not read the source to check it.
 Usage: compile_bytecode.py FOLDER PATTERN_TO_SKIP...
 """
 
-from __future__ import annotations
-
 import compileall
 import os
 import sys

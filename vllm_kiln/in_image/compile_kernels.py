@@ -3,8 +3,6 @@
 Usage: compile_kernels.py avx2|avx512|amx...
 """
 
-from __future__ import annotations
-
 import os
 import shutil
 import subprocess
@@ -14,11 +12,9 @@ import tempfile
 from pathlib import Path
 
 from compile_bytecode import jobs_here
-from installing import DOWNLOADS, install
+from install_packages import BYTES_PER_COMPILER, DOWNLOADS, INPUTS, install
 
-INPUTS = DOWNLOADS.parent
 TARGETS = {"avx2": "_C_AVX2", "avx512": "_C_AVX512", "amx": "_C"}
-_BYTES_PER_COMPILER = 3_000_000_000
 
 
 def run(*command: object, folder: Path) -> None:
@@ -41,7 +37,7 @@ def patched_source(scratch: Path) -> Path:
 
 def compile_kernels(targets: list[str], scratch: Path) -> None:
     tools, libraries = scratch / "tools", Path(sys.prefix, "lib")
-    install(sorted(DOWNLOADS.glob("build-packages/*")), str(scratch), f"--target={tools}")
+    install(DOWNLOADS.glob("build-packages/*"), str(scratch), f"--target={tools}")
     os.environ.update(
         PATH=f"{tools}/bin:{os.environ['PATH']}", PYTHONPATH=str(tools), PYTHONDONTWRITEBYTECODE="1"
     )
@@ -61,13 +57,12 @@ def compile_kernels(targets: list[str], scratch: Path) -> None:
         settings["OPEN_MP"] = openmp
     options = [f"-D{name}={value}" for name, value in settings.items()]
     run("cmake", "-GNinja", "-S", patched_source(scratch), "-B", "build", *options, folder=scratch)
-    jobs = jobs_here(_BYTES_PER_COMPILER)
+    jobs = jobs_here(BYTES_PER_COMPILER)
     print(f"Compiling {', '.join(targets)} with {jobs} jobs", flush=True)
     run("cmake", "--build", "build", f"--parallel={jobs}", "--target", *targets, folder=scratch)
     for target in targets:
         where = ("--prefix", sysconfig.get_path("platlib"), "--component", target)
         run("cmake", "--install", "build", "--strip", *where, folder=scratch)
-    Path(sys.prefix, ".lock").unlink(missing_ok=True)
 
 
 if __name__ == "__main__":

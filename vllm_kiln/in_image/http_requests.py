@@ -3,8 +3,6 @@
 The job is JSON in KILN_JOB, and the result is the last line printed.
 """
 
-from __future__ import annotations
-
 import glob
 import http.client
 import json

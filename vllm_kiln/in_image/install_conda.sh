@@ -2,9 +2,9 @@
 # Install the locked conda packages as /opt/conda. They are trimmed and compiled in /scratch, which is fast.
 set -eu
 prefix=/scratch/conda
-MAMBA_ROOT_PREFIX=/scratch/mamba HOME=/scratch /inputs/downloads/micromamba create \
+MAMBA_ROOT_PREFIX=/scratch/mamba HOME=/scratch /kiln-downloads/micromamba create \
     --yes --quiet --offline --no-rc --no-pyc \
-    --prefix $prefix --relocate-prefix /opt/conda --file /inputs/downloads/explicit.txt
+    --prefix $prefix --relocate-prefix /opt/conda --file /kiln-downloads/explicit.txt
 cd $prefix
 rm -rf /scratch/mamba conda-meta/history lib/terminfo share/doc share/info share/man share/terminfo \
     bin/idle3* lib/*.so.bak lib/python3.??/idlelib lib/python3.??/turtledemo
@@ -22,4 +22,4 @@ bin/python -B /inputs/compile_bytecode.py lib/python3.?? '*/tests/*' '*/benchmar
     '*/lib2to3/*' '*/tkinter/*' '*/pydoc_data/*' '*/test/*'
 cd /
 mv $prefix /opt/conda
-install -D --mode=644 /inputs/downloads/installed.json /opt/kiln/installed/base.json
+install -D --mode=644 /kiln-downloads/installed.json /opt/kiln/installed/base.json

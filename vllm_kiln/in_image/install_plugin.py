@@ -4,8 +4,6 @@ The wheel is pure Python with no scripts, so unpacking it is a whole install and
 Usage: install_plugin.py UID[:GID] ARGUMENTS_OF_THE_RUNTIME_PATCH_INSTALLER...
 """
 
-from __future__ import annotations
-
 import compileall
 import importlib.util
 import os

@@ -3,8 +3,6 @@
 Usage: install_system.py apt=PACKAGE... dnf=PACKAGE...
 """
 
-from __future__ import annotations
-
 import json
 import os
 import platform

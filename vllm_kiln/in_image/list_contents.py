@@ -1,7 +1,5 @@
 """Print the image's system, conda and Python packages and its patches, as JSON. It imports no package of them."""
 
-from __future__ import annotations
-
 import json
 import platform
 import re

@@ -8,13 +8,15 @@ from importlib import metadata
 from typing import Dict  # noqa: UP035  An old Python must get far enough to be refused by name.
 
 
+def normalised(name: str) -> str:
+    return re.sub(r"[-_.]+", "-", name).lower()
+
+
 def installed_packages() -> Dict[str, str]:  # noqa: UP006
     found: Dict[str, str] = {}  # noqa: UP006
     for distribution in metadata.distributions():
         if distribution.metadata["Name"]:
-            found.setdefault(
-                re.sub(r"[-_.]+", "-", distribution.metadata["Name"]).lower(), distribution.version
-            )
+            found.setdefault(normalised(distribution.metadata["Name"]), distribution.version)
     found.pop("vllm-kiln-plugin", None)
     return dict(sorted(found.items()))
 

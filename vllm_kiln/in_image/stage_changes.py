@@ -1,9 +1,7 @@
 """Run a command, then move every file that it changed under `/staged`, for the next stage to copy.
 
-Usage: stage_changes.py COMMAND...
+Usage: stage_changes.py python|anywhere COMMAND...
 """
-
-from __future__ import annotations
 
 import os
 import shutil
@@ -15,6 +13,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 STAGED = Path("/staged")
+_NOT_CONTENTS = {"/dev", "/inputs", "/kiln-downloads", "/proc", "/sys", "/tmp"}
 Snapshot = dict[str, tuple[int, ...]]
 
 
@@ -33,8 +32,15 @@ def snapshot(roots: Iterable[str]) -> Snapshot:
     return found
 
 
-def changed_paths(before: Snapshot, after: Snapshot) -> list[str]:
-    return sorted(path for path in after if after[path] != before.get(path))
+def _everything() -> Snapshot:
+    top = {f"/{name}" for name in os.listdir("/")} - _NOT_CONTENTS
+    entries: Snapshot = {path: (os.lstat(path).st_mode,) for path in top}
+    return entries | snapshot(path for path in top if not os.path.islink(path))
+
+
+def _python_only() -> Snapshot:
+    os.makedirs("/opt/kiln", exist_ok=True)
+    return snapshot({os.path.realpath(sysconfig.get_path("data")), "/opt/kiln"})
 
 
 def _stage(path: str, is_new: bool) -> None:
@@ -57,21 +63,20 @@ def _copy_folder(folder: Path) -> None:
         target.chmod(stat.S_IMODE(status.st_mode))
 
 
-def main(command: list[str]) -> int:
-    os.makedirs("/opt/kiln", exist_ok=True)
-    roots = {os.path.realpath(sysconfig.get_path("data")), "/opt/kiln"}
-    before = snapshot(roots)
+def main(where: str, *command: str) -> int:
+    look = _python_only if where == "python" else _everything
+    before = look()
     if exit_code := subprocess.call(command):
         return exit_code
-    after = snapshot(roots)
+    after = look()
     STAGED.mkdir()
     removed = sorted(before.keys() - after.keys())
     (STAGED / ".removed").write_bytes(b"".join(os.fsencode(path) + b"\0" for path in removed))
-    for path in changed_paths(before, after):
+    for path in sorted(path for path in after if after[path] != before.get(path)):
         if os.path.lexists(path):  # A new folder moves whole, with all that is in it.
             _stage(path, is_new=path not in before)
     return 0
 
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1:]))
+    sys.exit(main(*sys.argv[1:]))

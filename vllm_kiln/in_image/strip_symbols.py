@@ -6,8 +6,6 @@ Here nothing that the loader maps is moved or changed, and every section keeps i
 Usage: strip_symbols.py FOLDER...
 """
 
-from __future__ import annotations
-
 import os
 import shutil
 import struct

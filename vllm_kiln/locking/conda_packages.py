@@ -1,12 +1,9 @@
 """Solve the base's conda packages, and read which Python distributions they hold."""
 
-from __future__ import annotations
-
 import asyncio
 import base64
 import re
 from collections.abc import Collection, Sequence
-from pathlib import Path
 
 import rattler
 import requests
@@ -14,13 +11,12 @@ from packaging.utils import canonicalize_name
 from rattler.exceptions import GatewayError, InvalidMatchSpecError, SolverError
 from rattler.networking import AddHeadersMiddleware
 
-from vllm_kiln.downloads import store
-from vllm_kiln.downloads.package_sources import PackageSources
-from vllm_kiln.errors import UnavailableError, UsageError
-from vllm_kiln.leftovers import scratch_folder
-from vllm_kiln.locking.lock_file import BaseContents, LockedFile
-from vllm_kiln.paths import cache_folder
-from vllm_kiln.platforms import Platform
+from vllm_kiln._util.platforms import Platform
+from vllm_kiln.downloads.packages import Packages
+from vllm_kiln.downloads.store import LockedFile, Store
+from vllm_kiln.errors import UsageError
+from vllm_kiln.locking.lock_file import BaseContents
+from vllm_kiln.site.site import Site
 
 # Debian 12's, so that `base.os_image` may name it or anything newer.
 GLIBC = "2.36"
@@ -29,20 +25,23 @@ _METADATA_FOLDER = re.compile(r"site-packages/([^/-]+)-([^/-]+?)(-py[\d.]+)?\.(d
 
 
 def solve_conda(
+    site: Site,
     specs: Sequence[str],
     platform: Platform,
-    sources: PackageSources,
     previous: Sequence[LockedFile] = (),
     upgrade: Collection[str] = (),
 ) -> list[LockedFile]:
     """Return the packages in the order of installation, keeping the previous ones where they still fit."""
+    sources = Packages(site)
     kept = {file.file.partition("/")[2] for file in previous if canonicalize_name(file.name) not in upgrade}
     try:
         records = asyncio.run(_solve(specs, platform, sources, [file.name for file in previous], kept))
     except InvalidMatchSpecError as error:
         raise UsageError(f"base.conda: {error}") from None
     except (SolverError, GatewayError) as error:
-        _check_channel(sources)
+        # rattler words a dead channel like a missing package; a plain request tells them apart.
+        with sources.get(f"{sources.conda_channel}/noarch/repodata.json"):
+            pass
         raise UsageError(
             f"base.conda cannot be solved for {platform}:\n{error}",
             "Choose versions that the conda channel has for that platform.",
@@ -59,13 +58,13 @@ def solve_conda(
 
 
 async def _solve(
-    specs: Sequence[str], platform: Platform, sources: PackageSources, previous: list[str], kept: set[str]
+    specs: Sequence[str], platform: Platform, sources: Packages, previous: list[str], kept: set[str]
 ) -> list[rattler.RepoDataRecord]:
     # The password travels as a header, because rattler writes the channel's address into its cache.
     user, password = requests.utils.get_auth_from_url(sources.conda_channel)
     login = {"Authorization": f"Basic {base64.b64encode(f'{user}:{password}'.encode()).decode()}"}
     client = rattler.Client([AddHeadersMiddleware(lambda host, path: login if user else None)])
-    gateway = rattler.Gateway(cache_dir=cache_folder("conda-repodata"), client=client)
+    gateway = rattler.Gateway(cache_dir=sources.site.cache.folder("conda-repodata"), client=client)
     channels = [requests.utils.urldefragauth(sources.conda_channel)]
     subdirs = [rattler.Subdir(platform.conda_subdir), rattler.Subdir("noarch")]
     known = await gateway.query(channels, subdirs, previous, recursive=False) if kept else []
@@ -88,27 +87,15 @@ async def _solve(
     ]
 
 
-def _check_channel(sources: PackageSources) -> None:
-    """rattler words a dead channel like a missing package; a plain request tells them apart."""
-    address = f"{sources.conda_channel}/noarch/repodata.json"
-    try:
-        with sources.session.get(address, stream=True, timeout=store.TIMEOUT) as response:
-            response.raise_for_status()
-    except requests.RequestException as error:
-        unreachable: UnavailableError = store.unreachable(address, error)
-        raise unreachable from None
-
-
-def contents_of(packages: Sequence[LockedFile]) -> BaseContents:
+def contents_of(packages: Sequence[LockedFile], store: Store) -> BaseContents:
     """Conda's names are not PyPI's (`pytorch` holds `torch`), so read them from the downloaded files."""
     distributions = {}
-    with scratch_folder() as folder:
-        for package in packages:
-            archive = folder / Path(package.file).name
-            archive.symlink_to(store.stored_path(package.sha256))
-            for entry in rattler.PathsJson.from_package_archive(archive).paths:
-                path = str(entry.relative_path)
-                if path.count("site-packages") == 1 and (found := _METADATA_FOLDER.search(path)):
-                    distributions[str(canonicalize_name(found[1]))] = found[2]
+    for package in packages:
+        for entry in rattler.PathsJson.from_package_archive(
+            store.named_path(package.sha256, package.file)
+        ).paths:
+            path = str(entry.relative_path)
+            if path.count("site-packages") == 1 and (found := _METADATA_FOLDER.search(path)):
+                distributions[str(canonicalize_name(found[1]))] = found[2]
     python = next(package.version for package in packages if package.name == "python")
     return BaseContents(python=python, glibc=GLIBC, packages=dict(sorted(distributions.items())))

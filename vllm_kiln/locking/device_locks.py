@@ -1,36 +1,30 @@
-"""Find a device's lock, tell whether it is stale, and refresh it."""
+"""Find a device's lock and the pin of its base, tell whether the lock is stale, and refresh it."""
 
-from __future__ import annotations
-
-import os
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Annotated, Literal
 
 from packaging.utils import canonicalize_name, parse_wheel_filename
+from pydantic import Field, ValidationError
 
-from vllm_kiln import paths
+from vllm_kiln._util import paths
+from vllm_kiln._util.files import file_sha256, value_sha256, write_atomically
+from vllm_kiln._util.platforms import Platform
+from vllm_kiln._util.tables import Frozen
+from vllm_kiln._util.user_files import read_text
 from vllm_kiln.devices.catalog import Device
-from vllm_kiln.devices.overrides import with_keys
 from vllm_kiln.devices.schema import Step, VllmTree
-from vllm_kiln.downloads.vllm_sources import fetch_tree
-from vllm_kiln.errors import UsageError, suggestion
-from vllm_kiln.files import file_sha256, value_sha256
-from vllm_kiln.locking.extras import warn_of_unknown_extras
-from vllm_kiln.locking.lock_file import (
-    BaseContents,
-    Lock,
-    LockedFile,
-    LockInputs,
-    StepInput,
-    read_lock,
-    write_lock,
-)
-from vllm_kiln.locking.requirements_files import Requirements
-from vllm_kiln.locking.vllm_requirements import vllm_requirements
-from vllm_kiln.platforms import Platform, parse_platform
-from vllm_kiln.progress import Progress
-from vllm_kiln.site.settings import Site
+from vllm_kiln.devices.variants import with_keys
+from vllm_kiln.downloads.packages import Packages
+from vllm_kiln.downloads.store import LockedFile
+from vllm_kiln.errors import BuildError, UsageError, suggestion
+from vllm_kiln.locking.lock_file import BaseContents, Lock, LockInputs, StepInput, lock_text, read_lock
+from vllm_kiln.locking.python_files import warn_of_unknown_extras
+from vllm_kiln.locking.vllm_source import Requirements, fetch_tree, vllm_requirements
+from vllm_kiln.site.site import Site
+
+_Digest = Annotated[str, Field(pattern=r"^sha256:[0-9a-f]{64}$")]
 
 
 @dataclass(frozen=True)
@@ -103,116 +97,122 @@ def _local_wheel(path: Path) -> LockedFile:
     return LockedFile(name=name, version=str(version), file=path.name, sha256=file_sha256(path))
 
 
-def lock_paths(device: Device, platform: Platform) -> list[Path]:
-    """Where its lock may be, the place to write one first."""
-    name = f"{'rehearsal-' if device.rehearsal else ''}linux-{platform.architecture}.lock"
-    candidates = [file.with_name(name) for file in device.chain]
-    # An installed copy never writes into itself, and a choice made for one run changes no committed lock.
-    if device.overridden or (device.built_in and paths.INSTALLED):
-        candidates.insert(0, paths.cache_folder("locks", value_sha256(str(device.file))[:12]) / name)
-    return candidates
+class BasePin(Frozen):
+    """The digest that a vendor's base had when a device first used it. A tag can move; this does not."""
+
+    format: Literal[1] = 1
+    image: str
+    digest: _Digest
+    id: _Digest
+    """`docker save` loses the digest, but the image is still known by this."""
 
 
-def lock_state(device: Device, platform: Platform, vendor_base: BaseContents | None = None) -> LockState:
-    inputs, candidates = lock_inputs(device, platform), lock_paths(device, platform)
-    nearest = None
-    for path in [] if inputs.adds_nothing else filter(Path.exists, candidates):
-        state = LockState(inputs, path, read_lock(path), vendor_base)
-        if state.is_fresh:
-            return state
-        nearest = nearest or state.lock
-        if path.parent == device.file.parent:
-            break  # Its own lock holds its choices, even when stale.
-    return LockState(inputs, candidates[0], nearest, vendor_base)
+@dataclass(frozen=True)
+class Locker:
+    """Keeps the lock of one device for one platform."""
 
+    device: Device
+    platform: Platform
+    site: Site
 
-def with_local_source(
-    device: Device, platform: Platform, site: Site, progress: Progress, *, upgrade: bool = False
-) -> Device:
-    """Replace a vLLM that is named by an address with its local copy, at the pin that a lock holds for it."""
-    tree = device.spec.vllm.tree
-    if tree is None or tree.path:
-        return device
-    origin = f"{value_sha256([tree.url, tree.git, tree.ref])[:12]}@"
-    # An address on the command line means what is there now.
-    locks = [] if upgrade or device.overridden else filter(Path.exists, lock_paths(device, platform))
-    pins = (read_lock(path).inputs.vllm_pin for path in locks)
-    pinned = next((pin.removeprefix(origin) for pin in pins if pin.startswith(origin)), "")
-    path, pin = fetch_tree(tree, pinned, site, progress)
-    return replace(with_keys(device, "vllm", source=VllmTree(path=str(path))), source_pin=origin + pin)
+    @property
+    def paths(self) -> list[Path]:
+        """Where the lock may be, the place to write one first."""
+        device = self.device
+        name = f"{'rehearsal-' if device.rehearsal else ''}linux-{self.platform.architecture}.lock"
+        candidates = [file.with_name(name) for file in device.chain]
+        # An installed copy never writes into itself, and a choice made for one run changes no committed lock.
+        if device.overridden or (device.built_in and paths.INSTALLED):
+            candidates.insert(0, self.site.cache.folder("locks", value_sha256(str(device.file))[:12]) / name)
+        return candidates
 
+    def state(self, vendor_base: BaseContents | None = None) -> LockState:
+        inputs, nearest = lock_inputs(self.device, self.platform), None
+        for path in [] if inputs.adds_nothing else filter(Path.exists, self.paths):
+            state = LockState(inputs, path, read_lock(path), vendor_base)
+            if state.is_fresh:
+                return state
+            nearest = nearest or state.lock
+            if path.parent == self.device.file.parent:
+                break  # Its own lock holds its choices, even when stale.
+        return LockState(inputs, self.paths[0], nearest, vendor_base)
 
-def locked_by_default() -> bool:
-    return os.environ.get("CI", "").lower() not in ("", "0", "false", "no")
+    def current(self, vendor_base: BaseContents | None = None, *, locked: bool) -> Lock:
+        state = self.state(vendor_base)
+        if state.inputs.adds_nothing and vendor_base:
+            return Lock(inputs=state.inputs, base=vendor_base)
+        if state.lock and state.is_fresh:
+            warn_of_unknown_extras(state.lock, Packages(self.site))
+            return state.lock
+        if locked:
+            raise self.stale_error(state)
+        return self.refresh(state)
 
-
-def current_lock(
-    device: Device,
-    platform: Platform,
-    site: Site,
-    progress: Progress,
-    *,
-    locked: bool,
-    vendor_base: BaseContents | None = None,
-) -> Lock:
-    state = lock_state(device, platform, vendor_base)
-    if state.inputs.adds_nothing and vendor_base:
-        return Lock(inputs=state.inputs, base=vendor_base)
-    if state.lock and state.is_fresh:
-        warn_of_unknown_extras(state.lock, site, progress)
-        return state.lock
-    if locked:
-        raise stale_lock_error(device, state)
-    return refresh_lock(device, state, site, progress)
-
-
-def stale_lock_error(device: Device, state: LockState) -> UsageError:
-    return UsageError(
-        f"The lock {state.staleness}.",
-        f"Run `lock --device {device.name}` and commit the result. --locked, the default in CI, never changes a "
-        "lock; --no-locked does.",
-    )
-
-
-def refresh_lock(
-    device: Device, state: LockState, site: Site, progress: Progress, upgrade: Collection[str] = ()
-) -> Lock:
-    from vllm_kiln.downloads.package_sources import PackageSources
-    from vllm_kiln.downloads.store import store_local_file
-    from vllm_kiln.locking.resolving import Resolver
-
-    upgraded = frozenset(map(canonicalize_name, upgrade))
-    before = _locked_versions(state.lock) if state.lock else {}
-    for name in sorted(upgraded - {"vllm", *before}) if before else ():
-        raise UsageError(
-            f"--upgrade-package: {name} is not in the lock of {device.name}.{suggestion(name, before)}"
+    def stale_error(self, state: LockState) -> UsageError:
+        return UsageError(
+            f"The lock {state.staleness}.",
+            f"Run `lock --device {self.device.name}` and commit the result. --locked, the default in CI, never "
+            "changes a lock; --no-locked does.",
         )
-    with progress.step(f"Lock {device.name}", "lock"):
-        for file in local_files(device):
-            store_local_file(file)
-        lock = Resolver(
-            state.inputs, state.lock, upgraded, PackageSources(site), progress, state.vendor_base
-        ).resolve()
-    if lock != state.lock:
-        # An upgrade belongs to this device, not to the parent whose lock it shared.
-        path = lock_paths(device, parse_platform(state.inputs.platform))[0]
-        write_lock(path, lock)
-        progress.note(f"Wrote {path}: {_changes(before, _locked_versions(lock))}")
-    warn_of_unknown_extras(lock, site, progress)
-    return lock
 
+    def refresh(self, state: LockState, upgrade: Collection[str] = ()) -> Lock:
+        name, upgraded = self.device.name, frozenset(map(canonicalize_name, upgrade))
+        before = state.lock.versions() if state.lock else {}
+        for unknown in sorted(upgraded - {"vllm", *before}) if before else ():
+            hint = suggestion(unknown, before)
+            raise UsageError(f"--upgrade-package: {unknown} is not in the lock of {name}.{hint}")
+        lock = self.resolve(state, upgraded)
+        if lock != state.lock:
+            # An upgrade belongs to this device, not to the parent whose lock it shared.
+            write_atomically(self.paths[0], lock_text(lock))
+            self.site.progress.note(f"Wrote {self.paths[0]}: {_changes(before, lock.versions())}")
+        warn_of_unknown_extras(lock, Packages(self.site))
+        return lock
 
-def _locked_versions(lock: Lock) -> dict[str, str]:
-    files = (
-        lock.conda_installer,
-        lock.python_installer,
-        *lock.vllm_build,
-        *lock.conda,
-        *lock.python,
-        lock.vllm,
-        *lock.steps,
-    )
-    return {canonicalize_name(file.name): file.version for file in files if file}
+    def resolve(self, state: LockState, upgrade: frozenset[str] = frozenset()) -> Lock:
+        """A fresh lock, which is not written."""
+        from vllm_kiln.locking.resolving import Resolver  # rattler is slow to import.
+
+        packages = Packages(self.site)
+        with self.site.progress.step(f"Lock {self.device.name}", "lock"):
+            for file in local_files(self.device):
+                packages.add(file)
+            try:
+                return Resolver(state.inputs, state.lock, upgrade, packages, state.vendor_base).resolve()
+            except (BuildError, UsageError) as error:
+                raise type(error)(f"{self.device.file}: {error.problem}", error.remedy) from None
+
+    def with_local_source(self, *, upgrade: bool = False) -> Device:
+        """Replace a vLLM that is named by an address with its local copy, at the pin that a lock holds for it."""
+        device, tree = self.device, self.device.spec.vllm.tree
+        if tree is None or tree.path:
+            return device
+        origin = f"{value_sha256([tree.url, tree.git, tree.ref])[:12]}@"
+        # An address on the command line means what is there now.
+        locks = [] if upgrade or device.overridden else filter(Path.exists, self.paths)
+        pins = (read_lock(path).inputs.vllm_pin for path in locks)
+        pinned = next((pin.removeprefix(origin) for pin in pins if pin.startswith(origin)), "")
+        path, pin = fetch_tree(tree, pinned, self.site)
+        return replace(with_keys(device, "vllm", source=VllmTree(path=str(path))), source_pin=origin + pin)
+
+    def base_pin(self) -> BasePin | None:
+        """The nearest pin of the device's base in the `extends` chain."""
+        for path in filter(Path.exists, (lock.with_suffix(".base.json") for lock in self.paths)):
+            try:
+                pin = BasePin.model_validate_json(read_text(path))
+            except ValidationError:
+                raise UsageError(
+                    f"{path} is damaged, or was written by a newer vllm-kiln.",
+                    "Restore it from version control, or delete it to pin the base again.",
+                ) from None
+            if pin.image == self.device.base_image(self.platform):
+                return pin
+        return None
+
+    def pin_base(self, pin: BasePin) -> None:
+        path = self.paths[0].with_suffix(".base.json")
+        write_atomically(path, pin.model_dump_json(indent=2) + "\n")
+        self.site.progress.note(f"Wrote {path}: {pin.image} is pinned at {pin.digest}")
 
 
 def _changes(before: dict[str, str], after: dict[str, str]) -> str:

@@ -6,28 +6,18 @@ import json
 import re
 from datetime import date
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Literal
 
+from packaging.utils import canonicalize_name
 from packaging.version import Version
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import ValidationError
 
-from vllm_kiln.devices.consistency import matches_any
-from vllm_kiln.devices.values import package_name
+from vllm_kiln._util.files import value_sha256
+from vllm_kiln._util.tables import Frozen, first_problem
+from vllm_kiln._util.user_files import read_text
+from vllm_kiln.devices.values import matches_any, package_name
+from vllm_kiln.downloads.store import LockedFile
 from vllm_kiln.errors import UsageError
-from vllm_kiln.files import value_sha256, write_atomically
-from vllm_kiln.user_files import read_text
-
-
-class Frozen(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True)
-
-
-class LockedFile(Frozen):
-    name: str
-    version: str
-    file: Annotated[str, Field(pattern=r"^([\w-]+/)?\w[\w.+!-]*$")]
-    """A conda package's file starts with its subdirectory, as in `noarch/`."""
-    sha256: Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
 
 
 class StepInput(Frozen):
@@ -85,6 +75,8 @@ class BaseContents(Frozen):
 
 
 class Lock(Frozen):
+    """Every file that a build adds, by name, version and hash."""
+
     format: Literal[1] = 1
     inputs: LockInputs
     released_before: date | None = None
@@ -103,6 +95,11 @@ class Lock(Frozen):
     def step_files(self) -> list[tuple[StepInput, LockedFile | None]]:
         files = iter(self.steps)
         return [(step, next(files, None) if step.package else None) for step in self.inputs.steps]
+
+    def versions(self) -> dict[str, str]:
+        installers = (self.conda_installer, self.python_installer)
+        files = (*installers, *self.vllm_build, *self.conda, *self.python, self.vllm, *self.steps)
+        return {canonicalize_name(file.name): file.version for file in files if file}
 
     def fits(self, base: BaseContents) -> bool:
         same_python = base.python.split(".")[:2] == self.base.python.split(".")[:2]
@@ -127,11 +124,10 @@ def read_lock(path: Path) -> Lock:
     try:
         return Lock.model_validate_json(read_text(path))
     except ValidationError as error:
-        first = error.errors()[0]
         if any(problem["loc"] == ("format",) for problem in error.errors()):
             raise UsageError(f"{path} was written by a newer vllm-kiln.", "Upgrade vllm-kiln.") from None
         raise UsageError(
-            f"{path} is not a valid lock: {'.'.join(map(str, first['loc'])) or 'the file'}: {first['msg']}.",
+            f"{path} is not a valid lock: {first_problem(error)}.",
             "Restore it from version control, or delete it to resolve every package again.",
         ) from None
 
@@ -142,7 +138,3 @@ def lock_text(lock: Lock) -> str:
         {"format": lock.format, **lock.model_dump(mode="json", exclude_defaults=True)}, indent=2
     )
     return re.sub(r'\{\s+"name":[^{}]*\}', lambda entry: json.dumps(json.loads(entry[0])), text) + "\n"
-
-
-def write_lock(path: Path, lock: Lock) -> None:
-    write_atomically(path, lock_text(lock))

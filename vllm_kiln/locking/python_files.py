@@ -1,24 +1,30 @@
-"""Choose the one file of a release that an image installs."""
+"""Choose the one file of a release that an image installs, and check the extras that are asked of it."""
 
-from __future__ import annotations
-
+import email
+import re
+import tarfile
+import zipfile
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import cache
 
 from packaging import tags
-from packaging.utils import InvalidWheelFilename, parse_wheel_filename
+from packaging.requirements import Requirement
+from packaging.utils import InvalidWheelFilename, canonicalize_name, parse_wheel_filename
 from packaging.version import InvalidVersion, Version
 
-from vllm_kiln.downloads import store
-from vllm_kiln.downloads.package_sources import OfferedFile, PackageSources
-from vllm_kiln.errors import UsageError
-from vllm_kiln.locking.lock_file import BaseContents, LockedFile
-from vllm_kiln.platforms import Platform
+from vllm_kiln._util.platforms import Platform, parse_platform
+from vllm_kiln.devices.values import matches_any
+from vllm_kiln.downloads.packages import OfferedFile, Packages
+from vllm_kiln.downloads.store import LockedFile, Store
+from vllm_kiln.errors import KilnError, UsageError, suggestion
+from vllm_kiln.locking.lock_file import BaseContents, Lock
+from vllm_kiln.locking.vllm_source import text_in_archive, wheel_metadata
 
 _OLD_MANYLINUX_NAMES = {17: "manylinux2014", 12: "manylinux2010", 5: "manylinux1"}
 
 
-def release_files(name: str, version: str, sources: PackageSources) -> list[OfferedFile]:
+def release_files(name: str, version: str, sources: Packages) -> list[OfferedFile]:
     offers = [(offer, parsed) for offer in sources.offers(name) if (parsed := _parsed(offer.version))]
     if files := [offer for offer, parsed in offers if parsed == Version(version)]:
         return files
@@ -50,12 +56,12 @@ def source_release(files: list[OfferedFile]) -> OfferedFile | None:
     return next((offer for offer in files if offer.file.endswith((".tar.gz", ".zip"))), None)
 
 
-def lock_offer(name: str, version: str, offer: OfferedFile | None, sources: PackageSources) -> LockedFile:
+def lock_offer(name: str, version: str, offer: OfferedFile | None, sources: Packages) -> LockedFile:
     if offer is None:
         raise UsageError(
             f"{name} {version} has no file of the wanted kind for this platform.", "Choose another version."
         )
-    sha256 = offer.sha256 or store.download(sources.session, offer.address, None)
+    sha256 = offer.sha256 or sources.download(offer.address, None)
     return LockedFile(name=name, version=version, file=offer.file, sha256=sha256)
 
 
@@ -83,3 +89,46 @@ def _platform_tags(glibc_minor: int, machine: str) -> Iterator[str]:
         if minor in _OLD_MANYLINUX_NAMES:
             yield f"{_OLD_MANYLINUX_NAMES[minor]}_{machine}"
     yield f"linux_{machine}"
+
+
+def warn_of_unknown_extras(lock: Lock, sources: Packages) -> None:
+    inputs = lock.inputs
+    lines = (*inputs.packages, *inputs.build_packages, *(step.requirement for step in inputs.steps))
+    for requirement in (Requirement(line) for line in lines if "[" in line):
+        # A file that cannot be had is reported by the step that needs it.
+        with suppress(KilnError, zipfile.BadZipFile, tarfile.TarError, StopIteration):
+            file = _fetched(canonicalize_name(requirement.name), lock, sources)
+            real = _extras_of(file, sources) if file else None
+            if file is None or real is None:
+                continue
+            for extra in sorted(set(map(canonicalize_name, requirement.extras)) - real):
+                sources.site.progress.note(
+                    f"warning: {file.name} {file.version} has no extra {extra!r}, so it adds nothing."
+                    f"{suggestion(extra, real)} Its extras are: {', '.join(sorted(real)) or 'none'}."
+                )
+
+
+def _fetched(name: str, lock: Lock, sources: Packages) -> LockedFile | None:
+    version = lock.base.packages.get(name)
+    file = next((file for file in (*lock.python, *lock.steps, *lock.vllm_build) if file.name == name), None)
+    # The base has it, so its wheel stands in. A protected one, such as torch, is too large to fetch for this.
+    if file is None and version and not matches_any(name, lock.inputs.protected):
+        offers = release_files(name, version, sources)
+        wheel = best_wheel(offers, lock.base, parse_platform(lock.inputs.platform))
+        file = lock_offer(name, version, wheel, sources)
+    if file:
+        sources.fetch([file])
+    return file
+
+
+def _extras_of(file: LockedFile, store: Store) -> set[str] | None:
+    """None for a source release that does not say, since its `setup.py` may still have some."""
+    path, is_wheel = store.path(file.sha256), file.file.endswith(".whl")
+    if is_wheel:
+        metadata = wheel_metadata(path)
+    else:
+        with tarfile.open(path) as release:
+            metadata = email.message_from_string(text_in_archive(release, file.file, "PKG-INFO") or "")
+    needs = " ".join(metadata.get_all("Requires-Dist", []))
+    names = [*metadata.get_all("Provides-Extra", []), *re.findall(r"""extra == ["']([\w.-]+)""", needs)]
+    return set(map(canonicalize_name, names)) if names or is_wheel else None

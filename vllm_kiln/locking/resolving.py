@@ -1,25 +1,21 @@
 """Make a lock from its inputs, changing as little of the previous one as possible."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import date, timedelta
 
 from packaging.version import Version
 
-from vllm_kiln.devices.consistency import matches_any
-from vllm_kiln.devices.values import package_name
-from vllm_kiln.downloads import store
-from vllm_kiln.downloads.package_sources import PackageSources, in_parallel
+from vllm_kiln._util.platforms import parse_platform
+from vllm_kiln.devices.values import matches_any, package_name
+from vllm_kiln.downloads.packages import Packages, in_parallel
+from vllm_kiln.downloads.store import LockedFile
 from vllm_kiln.errors import BuildError, UsageError
 from vllm_kiln.locking import python_files
 from vllm_kiln.locking.conda_packages import contents_of, solve_conda
-from vllm_kiln.locking.lock_file import BaseContents, Lock, LockedFile, LockInputs, StepInput
+from vllm_kiln.locking.lock_file import BaseContents, Lock, LockInputs, StepInput
 from vllm_kiln.locking.python_versions import Question, resolve_versions
-from vllm_kiln.locking.vllm_requirements import vllm_requirements
-from vllm_kiln.platforms import parse_platform
-from vllm_kiln.progress import Progress
+from vllm_kiln.locking.vllm_source import vllm_requirements
 
 # Late enough for the fixes that follow a vLLM release, early enough to miss later breakage.
 _SETTLING_TIME = timedelta(days=14)
@@ -32,8 +28,7 @@ class Resolver:
     inputs: LockInputs
     previous: Lock | None
     upgrade: frozenset[str]
-    sources: PackageSources
-    progress: Progress
+    sources: Packages
     vendor_base: BaseContents | None = None
 
     def resolve(self) -> Lock:
@@ -41,11 +36,11 @@ class Resolver:
         vllm, released_before = self._vllm(base)
         needs = {"python-packages": self.inputs.packages}
         if vllm:
-            self.sources.fetch([vllm], self.progress)
-            needs["vllm"] = vllm_requirements(store.stored_path(vllm.sha256), vllm.file).wanted
+            self.sources.fetch([vllm])
+            needs["vllm"] = vllm_requirements(self.sources.path(vllm.sha256), vllm.file).wanted
         elif self.inputs.vllm_source == "tree":
             needs["vllm"] = self.inputs.vllm_requirements
-        self.progress.activity("resolving Python packages")
+        self.sources.site.progress.activity("resolving Python packages")
         earlier = self.previous or Lock(inputs=self.inputs, base=base)
         python, steps, relied_on = self._additions(needs, base, earlier, released_before)
         installed = base.model_copy(update={"packages": {**base.packages, **_versions(python)}})
@@ -127,12 +122,13 @@ class Resolver:
         }
         if previous and previous.conda and previous.inputs.conda == self.inputs.conda and not upgrades_conda:
             return previous.conda_installer, previous.conda, previous.base
-        self.progress.activity("solving conda packages")
+        self.sources.site.progress.activity("solving conda packages")
+        in_child = self.sources.site.call_in_child
         installer = previous.conda_installer if previous and "micromamba" not in self.upgrade else None
-        installer = installer or solve_conda([_CONDA_INSTALLER], platform, self.sources)[-1]
-        packages = solve_conda(self.inputs.conda, platform, self.sources, earlier, self.upgrade)
-        self.sources.fetch(packages, self.progress)
-        return installer, packages, contents_of(packages)
+        installer = installer or in_child(solve_conda, [_CONDA_INSTALLER], platform)[-1]
+        packages = in_child(solve_conda, self.inputs.conda, platform, earlier, self.upgrade)
+        self.sources.fetch(packages)
+        return installer, packages, contents_of(packages, self.sources)
 
     def _vllm(self, base: BaseContents) -> tuple[LockedFile | None, date | None]:
         """Return vLLM's own file, where it comes from the index, and the date cut-off."""
@@ -197,7 +193,7 @@ class Resolver:
             no_deps,
         )
         local = {wheel.name: wheel for wheel in local_wheels}
-        versions = resolve_versions(question, self.sources.site)
+        versions = resolve_versions(question, self.sources)
         added = [
             (name, version)
             for name, version in versions.items()

@@ -1,29 +1,70 @@
 """Gather the text that a device's patches target, and have the plugin judge them."""
 
-from __future__ import annotations
-
 import json
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+import textwrap
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
-from vllm_kiln.devices.catalog import Device
-from vllm_kiln.devices.values import patch_id
-from vllm_kiln.errors import UnavailableError, UsageError, suggestion
-from vllm_kiln.leftovers import scratch_folder
-from vllm_kiln.locking.device_locks import lock_state
-from vllm_kiln.patching.descriptions import Description, describe, settle
-from vllm_kiln.patching.device_packages import DevicePackages, Pin
-from vllm_kiln.patching.held_packages import HeldPackages
+from packaging.specifiers import SpecifierSet
+from packaging.version import InvalidVersion, Version
+from pydantic import ConfigDict, Field
+
+from vllm_kiln._util.plugin import call_plugin
+from vllm_kiln._util.tables import Record
+from vllm_kiln.devices.reading import read_spec
+from vllm_kiln.devices.values import patch_files, patch_id
+from vllm_kiln.engine.client import connect
+from vllm_kiln.errors import BuildError, KilnError, UnavailableError, UsageError, suggestion
+from vllm_kiln.locking.device_locks import Locker
+from vllm_kiln.patching.packages import DevicePackages, Pin
 from vllm_kiln.patching.releases import Release, Releases
-from vllm_kiln.platforms import Platform
-from vllm_kiln.plugin_calls import call_plugin
-from vllm_kiln.progress import Progress
-from vllm_kiln.rendering.layer_files import patch_files
-from vllm_kiln.site.settings import Site
 
 LATEST = "latest"
+_MAKE_IT_FIT = "Make each fit this release, or take it out of the device (docs/patches.md)."
+
+
+@dataclass(frozen=True)
+class Description:
+    """One file. A source patch may have several, one for each range."""
+
+    id: str
+    kind: str
+    file: str
+    packages: list[str]
+    """The import names of the packages that it changes or calls."""
+    targets: list[str]
+    versions: dict[str, str]
+    reason: str
+    remove_when: str
+    upstream: str
+    processes: list[str]
+    is_guess: bool
+    """Its paths, such as `v1/core.py`, may start with a package or inside vLLM."""
+    devices: Sequence[str] = ()
+
+    def covers(self, package: str, version: str) -> bool:
+        try:
+            return SpecifierSet(self.versions.get(package, "")).contains(Version(version).public, True)
+        except InvalidVersion:
+            return True  # The plugin says what is wrong with that version.
+
+
+def describe(files: Iterable[Path]) -> list[Description]:
+    names = list(dict.fromkeys(map(str, files)))
+    found = call_plugin("patch_report", ["describe", *names])["patches"] if names else []
+    return [Description(**patch) for patch in found]
+
+
+def settle(
+    patches: list[Description], vllm: Callable[[], Path], is_held: Callable[[str], bool]
+) -> list[Description]:
+    """Read each guess as the build will: inside vLLM, unless the image holds a package of that name."""
+    files = [p.file for p in patches if p.is_guess and (p.packages == ["vllm"] or not is_held(p.packages[0]))]
+    found = call_plugin("patch_report", ["settle", str(vllm()), *files])["patches"] if files else []
+    settled = {patch["file"]: Description(**patch) for patch in found}
+    return [settled.get(patch.file, patch) for patch in patches]
 
 
 @dataclass
@@ -39,22 +80,41 @@ class Reading:
     """Why the device's own release is not at hand."""
 
 
-@dataclass
-class PatchCheck:
-    device: Device
-    platform: Platform
-    site: Site
-    progress: Progress
-    outages: list[UnavailableError] = field(default_factory=list)
-    """What kept a package from being read, where trying again may help."""
+class PatchFinding(Record):
+    model_config = ConfigDict(extra="allow")
 
-    def __post_init__(self) -> None:
+    id: str
+    status: str
+    detail: str
+    in_range: bool
+    read: bool
+    fails_build: bool
+
+
+class PatchReport(Record):
+    """How a device's patches fare on one release or image."""
+
+    format: Literal[1] = 1
+    device: str
+    versions: dict[str, str]
+    patches: list[PatchFinding]
+    outages: list[Any] = Field(default=[], exclude=True)
+    """The errors that kept a package from being read, where trying again may help."""
+
+    @property
+    def error(self) -> KilnError | None:
+        if failing := [found.id for found in self.patches if found.fails_build]:
+            return BuildError(f"A build would fail on {', '.join(failing)}.", _MAKE_IT_FIT)
+        return next(iter(self.outages), None)
+
+
+class PatchCheck:
+    def __init__(self, locker: Locker, *, only_vllm: bool = False) -> None:
+        self.device, self.site, self._only_vllm = locker.device, locker.site, only_vllm
         self._files = {entry: patch_files(entry) for entry in self.device.spec.vllm.patches}
         self._patches = describe(file for files in self._files.values() for file in files)
-        state = lock_state(self.device, self.platform)
-        self._own = DevicePackages(self.device, state)
-        self._held = HeldPackages(self.device, state, self.site, self.progress)
-        self._releases = Releases(self.site, self.progress)
+        self._own, self._releases = DevicePackages(locker), Releases(self.site)
+        self._outages: list[UnavailableError] = []
 
     @property
     def _packages(self) -> set[str]:
@@ -69,9 +129,9 @@ class PatchCheck:
                 return Path(self._chosen("vllm", vllm_version).folder)
             return self._tree() or self._read("vllm", pin).folder
 
-        return settle(self._patches, vllm, self._held.is_known)
+        return settle(self._patches, vllm, self._own.is_known)
 
-    def against_releases(self, chosen: Mapping[str, str]) -> dict[str, Any]:
+    def against_releases(self, chosen: Mapping[str, str]) -> PatchReport:
         """`chosen` maps packages to the versions to try. The others stay as the device has them."""
         self._patches = self.described(chosen.get("vllm", ""))
         known = {"vllm", *self._packages}
@@ -85,10 +145,8 @@ class PatchCheck:
             readings[name] = self._unvaried(name, pin, live)
         return self._judge(readings)
 
-    def against_image(self, reference: str) -> dict[str, Any]:
-        from vllm_kiln.patching.image_packages import installed_packages
-
-        found = installed_packages(reference, {"vllm", *self._packages}, self.site, self.progress)
+    def against_image(self, reference: str) -> PatchReport:
+        found = self._releases.in_image(connect(self.site), reference, {"vllm", *self._packages})
         if "vllm" in found:
             self._patches = settle(self._patches, lambda: found["vllm"].folder, found.__contains__)
         targeted = {name for patch in self._patches for name in patch.packages}
@@ -118,10 +176,10 @@ class PatchCheck:
         is_targeted = any(name in patch.packages for patch in live)
         if pin and name == "vllm" and (tree := self._tree()):
             return Reading(pin.version, str(tree))
-        if not is_targeted:
+        if not is_targeted or (self._only_vllm and name != "vllm"):
             return Reading(pin.version if pin else "", unread="no patch in range targets it")
         try:
-            if pin is None and self._held.is_absent(name):
+            if pin is None and self._own.is_absent(name):
                 return Reading()
             ranges = sorted({patch.versions.get(name, "") for patch in live if name in patch.packages})
             pin = pin or Pin(self._releases.version_in(name, ranges))
@@ -130,7 +188,7 @@ class PatchCheck:
             if name == "vllm":
                 raise
             if isinstance(error, UnavailableError):
-                self.outages.append(error)
+                self._outages.append(error)
             return Reading(
                 pin.version if pin else "", unread=f"{error.problem} --base-image reads an image's copy"
             )
@@ -148,7 +206,7 @@ class PatchCheck:
             reading.uncompared = error.problem
         return reading
 
-    def _judge(self, readings: Mapping[str, Reading]) -> dict[str, Any]:
+    def _judge(self, readings: Mapping[str, Reading]) -> PatchReport:
         certain = {p.file: p.packages[0] for p in self._patches if p.kind == "source" and not p.is_guess}
         patches = [
             {
@@ -160,9 +218,39 @@ class PatchCheck:
             for entry, files in self._files.items()
         ]
         packages = {name: vars(reading) for name, reading in readings.items()}
-        with scratch_folder() as scratch:
+        with self.site.cache.scratch() as scratch:
             request = scratch / "request.json"
             request.write_text(json.dumps({"format": 1, "patches": patches, "packages": packages}), "utf-8")
             findings = call_plugin("patch_report", ["check", str(request)])["patches"]
         versions = {name: reading.version for name, reading in readings.items() if reading.version}
-        return {"format": 1, "device": self.device.name, "versions": versions, "patches": findings}
+        return PatchReport(
+            device=self.device.name, versions=versions, patches=findings, outages=self._outages
+        )
+
+
+def check_before_build(locker: Locker, inputs: str, *, fetches: bool = False) -> None:
+    """Refuse now a patch that the build would refuse minutes later. A pass is remembered by the build's `inputs`.
+
+    Only the very files that the build patches can show that. With `fetches`, vLLM's wheel is downloaded for it.
+    """
+    device, site, spec = locker.device, locker.site, locker.device.spec
+    passed = site.cache.folder("patches-fit") / inputs
+    users_keys = {key for file in device.users_files for key in read_spec(file)[0].vllm.model_fields_set}
+    is_changed = device.overridden or users_keys & {"version", "source", "patches"}
+    may_differ = spec.vllm.source == "base" or spec.template or spec.steps
+    if not (spec.vllm.patches and is_changed) or may_differ or passed.exists():
+        return
+    try:
+        if spec.vllm.source == "wheel":
+            state = locker.state()
+            if not (fetches and state.is_fresh and state.lock and state.lock.vllm):
+                return
+            Releases(site).locked("vllm", state.lock.vllm)
+        findings = PatchCheck(locker, only_vllm=True).against_releases({}).patches
+    except (UnavailableError, UsageError) as error:
+        site.progress.note(f"The patches of {device.name} cannot be checked ahead. {error.problem}")
+        return
+    if failing := [textwrap.indent(f"{it.id}: {it.detail}", "  ") for it in findings if it.fails_build]:
+        problem = f"{device.file}: these patches do not fit vLLM {spec.vllm.version}:"
+        raise BuildError("\n".join([problem, *failing]), _MAKE_IT_FIT)
+    passed.touch()

@@ -6,18 +6,23 @@ another module needs no edit to any device file.
 
 from __future__ import annotations
 
+import difflib
 import hashlib
+import io
+import json
+import os
 import re
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from vllm_kiln.errors import BuildError, KilnError, UsageError
-from vllm_kiln.files import replacing
-from vllm_kiln.leftovers import scratch_folder
+from vllm_kiln._util.cache import Cache
+from vllm_kiln._util.files import file_sha256, replacing, source_files
+from vllm_kiln._util.plugin import call_plugin
+from vllm_kiln._util.source_trees import list_tree
+from vllm_kiln.errors import BuildError, KilnError, UsageError, first_few
 from vllm_kiln.patching.releases import Release
-from vllm_kiln.patching.tree_diff import Change, other_changes, package_changes, unified_diff
-from vllm_kiln.plugin_calls import call_plugin
-from vllm_kiln.source_trees import list_tree
+from vllm_kiln.patching.unpacking import COMPILED, OTHER_FILES
 
 FILE_NAME = "vllm-tree.patch"
 _MARK = b"# Written by `vllm-kiln patches export`."
@@ -32,6 +37,10 @@ Remove-When: The tree no longer differs from a release.
 
 """
 )
+_BUILD_PRODUCT = re.compile(
+    r"vllm/(_version\.py|commit_id\.py|vllm-rs|grpc/\w+_pb2(_grpc)?\.pyi?)"
+    r"|PKG-INFO|setup\.cfg|(build|dist|\.deps|[^/]+\.egg-info)/.*|(.*/)?__pycache__/.*"
+)
 
 
 @dataclass(frozen=True)
@@ -42,6 +51,8 @@ class Export:
     changed: list[str]
     not_exportable: list[str]
     is_current: bool
+    version: str
+    """Of the release that the tree was compared with."""
 
     def write(self) -> None:
         if not self.is_current:
@@ -49,7 +60,7 @@ class Export:
                 partial.write_bytes(self.content)
 
 
-def prepare_export(tree: Path, release: Release, folder: Path) -> Export:
+def prepare_export(tree: Path, release: Release, folder: Path, cache: Cache) -> Export:
     file = folder / FILE_NAME
     earlier = file.read_bytes() if file.exists() else b""
     if (file.exists() and _MARK not in _header_of(earlier)) or file.is_symlink():
@@ -59,11 +70,11 @@ def prepare_export(tree: Path, release: Release, folder: Path) -> Export:
     header = _pinned(_header_of(earlier) or _HEADER, release.version)
     content = header + unified_diff(changes) if changes or earlier else b""
     if changes:
-        _prove(content, changes, release)
+        _prove(content, changes, release, cache)
     changed, others = [change.path for change in changes], other_changes(release.folder, tree, files)
     # git may have changed the file's line endings, which the applier disregards.
     is_current = content.replace(b"\r\n", b"\n") == earlier.replace(b"\r\n", b"\n")
-    return Export(file, content, changed, others, is_current)
+    return Export(file, content, changed, others, is_current, release.version)
 
 
 def _header_of(patch: bytes) -> bytes:
@@ -77,11 +88,11 @@ def _pinned(header: bytes, version: str) -> bytes:
     return header if header.endswith(b"\n") else header + b"\n\n"
 
 
-def _prove(content: bytes, changes: list[Change], release: Release) -> None:
+def _prove(content: bytes, changes: list[Change], release: Release, cache: Cache) -> None:
     """Have the build's own applier turn the release into the tree, in memory."""
     wrong = [change.path for change in changes if change.is_binary]
     if not wrong:
-        with scratch_folder() as scratch:
+        with cache.scratch() as scratch:
             draft = scratch / FILE_NAME
             draft.write_bytes(content)
             try:
@@ -96,8 +107,70 @@ def _prove(content: bytes, changes: list[Change], release: Release) -> None:
             != (None if change.new is None else hashlib.sha256(change.new).hexdigest())
         ]
     if wrong:
-        more = f" and {len(wrong) - 5} more" if len(wrong) > 5 else ""
         raise BuildError(
-            f"A diff cannot hold the change to {', '.join(wrong[:5])}{more}, so nothing was written.",
+            f"A diff cannot hold the change to {first_few(wrong, 5)}, so nothing was written.",
             "It holds no binary files and no changes of line endings. Undo those, or build from the tree.",
         )
+
+
+@dataclass(frozen=True)
+class Change:
+    path: str
+    old: bytes | None
+    new: bytes | None
+    is_executable: bool = False
+
+    @property
+    def is_binary(self) -> bool:
+        return b"\0" in (self.old or b"") + (self.new or b"")
+
+
+def _sources(paths: set[str]) -> list[str]:
+    return sorted(
+        path for path in paths if not _BUILD_PRODUCT.fullmatch(path) and not COMPILED.fullmatch(path)
+    )
+
+
+def _content(file: Path) -> bytes | None:
+    return file.read_bytes() if file.is_file() else None
+
+
+def package_changes(package: Path, tree: Path, files: Mapping[str, Path]) -> list[Change]:
+    """`package` is the release's `vllm/`. A file of the release is compared even if git ignores it."""
+    released = {f"vllm/{path}" for path in source_files(package)}
+    changes = []
+    for path in _sources(released | {path for path in files if path.startswith("vllm/")}):
+        old, new = _content(package.parent / path), _content(tree / path)
+        if old != new:
+            changes.append(Change(path, old, new, os.access(tree / path, os.X_OK)))
+    return changes
+
+
+def other_changes(package: Path, tree: Path, files: Mapping[str, Path]) -> list[str]:
+    """The paths outside `vllm/` that were changed, added or deleted."""
+    released = json.loads((package.parent / OTHER_FILES).read_bytes())
+    return [
+        path
+        for path in _sources({*released, *(path for path in files if not path.startswith("vllm/"))})
+        if released.get(path) != (file_sha256(tree / path) if (tree / path).is_file() else None)
+    ]
+
+
+def _diff_lines(change: Change) -> Iterator[bytes]:
+    path = os.fsencode(change.path)
+    yield b"diff --git a/%s b/%s\n" % (path, path)
+    if change.old is None:
+        yield b"new file mode 100755\n" if change.is_executable else b"new file mode 100644\n"
+    if change.new is None:
+        yield b"deleted file mode 100644\n"
+    # git and patch need a tab to find the end of a name with a space in it.
+    name = path + b"\t" * (b" " in path)
+    old_name = b"/dev/null" if change.old is None else b"a/" + name
+    new_name = b"/dev/null" if change.new is None else b"b/" + name
+    old, new = (io.BytesIO(side or b"").readlines() for side in (change.old, change.new))
+    for line in difflib.diff_bytes(difflib.unified_diff, old, new, old_name, new_name):
+        yield line if line.endswith(b"\n") else line + b"\n\\ No newline at end of file\n"
+
+
+def unified_diff(changes: list[Change]) -> bytes:
+    return b"".join(line for change in changes for line in _diff_lines(change))

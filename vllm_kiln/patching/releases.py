@@ -1,30 +1,29 @@
 """Releases of a package as text. One that has been read once needs no network again."""
 
-from __future__ import annotations
-
-import shutil
+import json
 from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 
-import requests
 from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
 
-from vllm_kiln.downloads import store
-from vllm_kiln.downloads.package_sources import OfferedFile, PackageSources
-from vllm_kiln.errors import UnavailableError, UsageError
-from vllm_kiln.files import file_sha256, value_sha256, write_atomically
-from vllm_kiln.leftovers import scratch_folder
-from vllm_kiln.locking.lock_file import LockedFile
+from vllm_kiln._util.files import value_sha256, write_atomically
+from vllm_kiln._util.masking import redact
+from vllm_kiln._util.paths import in_image_script
+from vllm_kiln.downloads.packages import OfferedFile, Packages
+from vllm_kiln.downloads.store import LockedFile
+from vllm_kiln.engine.client import Engine, Image
+from vllm_kiln.engine.containers import Deadline, Launch, created
+from vllm_kiln.errors import UnavailableError, UsageError, last_lines
 from vllm_kiln.locking.python_files import release_files, source_release
-from vllm_kiln.patching.unpacking import filling, releases_folder, unpack
-from vllm_kiln.progress import Progress
-from vllm_kiln.redaction import redact
-from vllm_kiln.site.settings import Site
+from vllm_kiln.patching.unpacking import unpack
+from vllm_kiln.site.site import Site
+
+_ARCHIVE = "/tmp/kiln-packages.tar"
+_SECONDS = 600
 
 
 @dataclass(frozen=True)
@@ -34,15 +33,6 @@ class Release:
     """The package itself. It does not exist if the release has no package of that name."""
 
 
-def _stored(package: str, version: str, sha256: str) -> Release:
-    return Release(version, releases_folder() / f"{package}-{version}-{sha256[:16]}" / package)
-
-
-def _recalled(package: str, folder_name: str) -> Release | None:
-    folder = releases_folder() / folder_name
-    return Release(folder_name.split("-")[1], folder / package) if folder.is_dir() else None
-
-
 def _within(versions: Collection[Version], ranges: list[str]) -> list[Version]:
     return [version for text in ranges for version in SpecifierSet(text).filter(versions)]
 
@@ -50,34 +40,30 @@ def _within(versions: Collection[Version], ranges: list[str]) -> list[Version]:
 class Releases:
     """Packages go by their import names."""
 
-    def __init__(self, site: Site, progress: Progress) -> None:
-        self._site, self._progress = site, progress
-
-    @cached_property
-    def _sources(self) -> PackageSources:
-        return PackageSources(self._site)
+    def __init__(self, site: Site) -> None:
+        self._site, self._sources, self._folder = site, Packages(site), site.cache.folder("releases-1")
 
     def locked(self, package: str, file: LockedFile) -> Release:
-        release = _stored(package, file.version, file.sha256)
-        if release.folder.parent.is_dir():
-            return release
-        with self._progress.step(f"Read {file.name} {file.version}", "download"):
-            self._sources.fetch(
-                [file], self._progress
-            )  # A build needs this very file, so the store keeps it.
-            return self._unpack(package, OfferedFile(Path(file.file).name, file.version, "", file.sha256))
+        release = self._stored(package, file.version, file.sha256)
+        if not release.folder.parent.is_dir():
+            with self._site.progress.step(f"Read {file.name} {file.version}", "download"):
+                self._sources.fetch([file])  # A build needs this very file, so the store keeps it.
+                self._unpack(self._sources.named_path(file.sha256, file.file), release)
+        return release
 
     def published(self, package: str, version: str) -> Release:
         version = Version(version).public
         memo = self._memo(package, version)
-        if memo.exists() and (known := _recalled(package, memo.read_text(encoding="utf-8"))):
-            return known
+        if memo.exists() and (known := self._folder / memo.read_text(encoding="utf-8")).is_dir():
+            return Release(known.name.split("-")[1], known / package)
         try:
             files = release_files(canonicalize_name(package), version, self._sources)
         except UnavailableError:
             # The copy may have come from a mirror that is no longer configured.
-            for folder in sorted(releases_folder().glob(f"{package}-{version}-*")):
-                self._progress.note(f"The index cannot be reached; using the cached {package} {version}.")
+            for folder in sorted(self._folder.glob(f"{package}-{version}-*")):
+                self._site.progress.note(
+                    f"The index cannot be reached; using the cached {package} {version}."
+                )
                 return Release(version, folder / package)
             raise
         # vLLM's wheels are ten times the size of its source. Elsewhere a wheel is what gets installed.
@@ -91,8 +77,8 @@ class Releases:
             raise UsageError(
                 f"{package} {version} has no wheel or source release.", "Choose another version."
             )
-        with self._progress.step(f"Read {package} {version}", "download"):
-            release = self._unpack(package, offer)
+        with self._site.progress.step(f"Read {package} {version}", "download"):
+            release = self._offered(package, offer)
         write_atomically(memo, release.folder.parent.name)
         return release
 
@@ -115,48 +101,78 @@ class Releases:
             try:
                 write_atomically(memo, self.newest_version(package, ranges))
             except UnavailableError:
-                cached = [Version(path.name.split("-")[1]) for path in releases_folder().glob(f"{package}-*")]
+                cached = [Version(path.name.split("-")[1]) for path in self._folder.glob(f"{package}-*")]
                 if fitting := _within(cached, ranges):
                     return str(max(fitting))
                 raise
         return memo.read_text(encoding="utf-8")
 
+    def in_image(self, engine: Engine, reference: str, packages: set[str]) -> dict[str, Release]:
+        """Those of `packages` that a local image has installed."""
+        image, script = engine.local(reference), in_image_script("pack_installed")
+        if image is None:
+            raise UnavailableError(f"The image {reference} is not on this engine.", "Load or pull it first.")
+        cache = self._site.cache
+        folder = (
+            cache.folder("releases-1", "images") / value_sha256([image.id, sorted(packages), script])[:32]
+        )
+        if not folder.is_dir():
+            with self._site.progress.step(f"Read {reference}", "download"), cache.filling(folder) as partial:
+                archive = partial.with_name("packages.tar")
+                versions = _pack(engine, image, ["-c", script, _ARCHIVE, *sorted(packages)], archive)
+                unpack(archive, packages, partial, cache)
+                (partial / "versions.json").write_text(json.dumps(versions), encoding="utf-8")
+        versions = json.loads((folder / "versions.json").read_bytes())
+        return {name: Release(version, folder / name) for name, version in versions.items()}
+
     def _memo(self, package: str, question: object) -> Path:
         """Two indexes may hold different files of one version, so each set of indexes has its own answers."""
-        site = self._site
-        indexes = [redact(url) for url in (site.python_index, *site.extra_python_indexes, *site.find_links)]
-        return releases_folder("answers") / value_sha256([indexes, package, question])
+        indexes = list(map(redact, self._site.settings.python_sources))
+        return self._folder / "answers" / value_sha256([indexes, package, question])
 
-    def _unpack(self, package: str, offer: OfferedFile) -> Release:
-        version = str(Version(offer.version))
-        if offer.sha256 and (release := _stored(package, version, offer.sha256)).folder.parent.is_dir():
+    def _stored(self, package: str, version: str, sha256: str) -> Release:
+        version = str(Version(version))
+        return Release(version, self._folder / f"{package}-{version}-{sha256[:16]}" / package)
+
+    def _unpack(self, archive: Path, release: Release) -> None:
+        with self._site.cache.filling(release.folder.parent) as folder:
+            unpack(archive, {release.folder.name}, folder, self._site.cache)
+
+    def _offered(self, package: str, offer: OfferedFile) -> Release:
+        """It goes past the store, which would keep every release that anyone has looked at."""
+        if (
+            offer.sha256
+            and (release := self._stored(package, offer.version, offer.sha256)).folder.parent.is_dir()
+        ):
             return release
-        with scratch_folder() as scratch:
+        held = offer.sha256 and self._sources.holds(offer.sha256) and self._sources.path(offer.sha256)
+        with self._site.cache.scratch() as scratch:
             archive = scratch / Path(offer.file).name
-            release = _stored(package, version, self._fetch(offer, archive))
-            with filling(release.folder.parent) as folder:
-                unpack(archive, {package}, folder)
+            sha256 = self._sources.save(str(held or offer.address), archive)
+            if offer.sha256 not in (None, sha256):
+                problem = f"{offer.file} does not have the hash that its index gives."
+                raise UnavailableError(problem, "Try again, or use another mirror.")
+            self._unpack(archive, release := self._stored(package, offer.version, sha256))
         return release
 
-    def _fetch(self, offer: OfferedFile, archive: Path) -> str:
-        """Goes past the store, which would keep every release that anyone has looked at."""
-        if offer.sha256 and store.stored_path(offer.sha256).exists():
-            archive.symlink_to(store.stored_path(offer.sha256))
-            return offer.sha256
-        if "://" not in offer.address:
-            shutil.copyfile(offer.address, archive)
-        else:
-            try:
-                response = self._sources.session.get(offer.address, stream=True, timeout=store.TIMEOUT)
-                with response, archive.open("wb") as stream:
-                    response.raise_for_status()
-                    stream.writelines(response.iter_content(1 << 20))
-            except requests.RequestException as error:
-                raise store.unreachable(offer.address, error) from None
-        sha256 = file_sha256(archive)
-        if offer.sha256 not in (None, sha256):
-            raise UnavailableError(
-                f"{offer.file} does not have the hash that its index gives.",
-                "Try again, or use another mirror.",
-            )
-        return sha256
+
+def _pack(engine: Engine, image: Image, arguments: list[str], archive: Path) -> dict[str, str]:
+    """An image may have two Pythons. The one with more of the packages is the one that serves."""
+    answers, problem = [], ""
+    for python in ("python", "python3"):
+        with created(engine, Launch(image.id, "read", arguments, entrypoint=python)) as container:
+            if (reason := container.start()) or container.wait(Deadline(_SECONDS)) != 0:
+                problem = reason or container.logs() or f"no answer in {_SECONDS} s"
+                continue
+            versions: dict[str, str] = json.loads(container.logs(stderr=False).splitlines()[-1])
+            answers.append((versions, container.read_file(_ARCHIVE) or b""))
+        if "vllm" in versions:
+            break
+    if not answers:
+        raise UnavailableError(
+            f"The packages of {image.reference} cannot be read:\n{last_lines(problem, 5)}",
+            "It needs `python` or `python3` on its PATH, and a platform that this engine can run.",
+        )
+    versions, data = max(answers, key=lambda answer: len(answer[0]))
+    archive.write_bytes(data)
+    return versions

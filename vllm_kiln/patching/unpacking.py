@@ -1,7 +1,5 @@
 """Keep the text of a package from an archive, in a folder that is whole or absent."""
 
-from __future__ import annotations
-
 import hashlib
 import json
 import re
@@ -9,14 +7,13 @@ import tarfile
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
+from vllm_kiln._util.cache import Cache
+from vllm_kiln._util.files import source_files
+from vllm_kiln.downloads.store import LockedFile, Store
 from vllm_kiln.errors import UnavailableError
-from vllm_kiln.files import source_files
-from vllm_kiln.leftovers import scratch_folder
-from vllm_kiln.paths import cache_folder
 
 OTHER_FILES = "other-files.json"
 """Beside the package: the hash of each file that the release has outside it."""
@@ -26,32 +23,7 @@ _IMPORT_NAME = re.compile(r"(?:.*site-packages/|[^/]+\.data/p\w+lib/)?(\w+)/")
 _Member = tuple[str, Callable[[], bytes]]
 
 
-def releases_folder(*parts: str) -> Path:
-    return cache_folder("releases-1", *parts)
-
-
-@contextmanager
-def filling(target: Path) -> Iterator[Path]:
-    """Yield an empty folder, which becomes `target` only if the block succeeds."""
-    with scratch_folder() as scratch:
-        folder = scratch / "files"
-        folder.mkdir()
-        yield folder
-        try:
-            folder.rename(target)
-        except OSError:
-            if not target.is_dir():  # Otherwise another run has just stored the same.
-                raise
-
-
-def _tar_members(archive: Path) -> Iterator[_Member]:
-    with tarfile.open(archive, bufsize=1 << 20) as tar:
-        for member in tar:
-            if member.isfile() and (stream := tar.extractfile(member)):
-                yield member.name, stream.read
-
-
-def _members(archive: Path) -> Iterator[_Member]:
+def _members(archive: Path, cache: Cache) -> Iterator[_Member]:
     if archive.suffix in (".whl", ".zip"):
         with zipfile.ZipFile(archive) as zipped:
             names = (name for name in zipped.namelist() if not name.endswith("/"))
@@ -59,37 +31,38 @@ def _members(archive: Path) -> Iterator[_Member]:
     elif archive.suffix == ".conda":
         from rattler.package_streaming import extract
 
-        with scratch_folder() as folder:
+        with cache.scratch() as folder:
             extract(archive, folder)
             yield from ((name, path.read_bytes) for name, path in source_files(folder).items())
     else:
-        yield from _tar_members(archive)
+        with tarfile.open(archive, bufsize=1 << 20) as tar:
+            yield from (
+                (it.name, stream.read) for it in tar if it.isfile() and (stream := tar.extractfile(it))
+            )
 
 
-def folder_names(stored: Path, file: str) -> set[str]:
+def folder_names(locked: LockedFile, store: Store) -> set[str]:
     """Every folder's name that may become an import name when this wheel, source or conda package is installed."""
-    with scratch_folder() as scratch:
-        archive = scratch / Path(file).name
-        archive.symlink_to(stored)
-        if "/" in file:
-            from rattler import PathsJson
+    file, archive = locked.file, store.named_path(locked.sha256, locked.file)
+    if "/" in file:
+        from rattler import PathsJson
 
-            entries = PathsJson.from_package_archive(archive).paths
-            paths = [path for entry in entries if "site-packages/" in (path := str(entry.relative_path))]
-        else:
-            paths = [name for name, _ in _members(archive)]
+        entries = PathsJson.from_package_archive(archive).paths
+        paths = [path for entry in entries if "site-packages/" in (path := str(entry.relative_path))]
+    else:
+        paths = [name for name, _ in _members(archive, store.site.cache)]
     if file.endswith((".tar.gz", ".zip")):  # Only its build knows which of them it installs.
         return {folder for path in paths for folder in path.split("/")[:-1]}
     return {found[1] for path in paths if (found := _IMPORT_NAME.match(path))}
 
 
-def unpack(archive: Path, packages: set[str], folder: Path) -> None:
+def unpack(archive: Path, packages: set[str], folder: Path, cache: Cache) -> None:
     """Write each package's folder from a wheel, source release, conda package or plain tar file."""
     is_source = archive.name.endswith((".tar.gz", ".zip"))
     prefix = re.compile(r"[^/]+/(src/)?" if is_source else r"(lib/python[^/]+/)?site-packages/|")
     others = {}
     try:
-        for name, read in _members(archive):
+        for name, read in _members(archive, cache):
             path = name[found.end() :] if (found := prefix.match(name)) else name
             parts = path.split("/")
             if {"", ".."} & set(parts) or COMPILED.fullmatch(path):

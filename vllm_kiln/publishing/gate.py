@@ -1,64 +1,66 @@
 """What may leave this machine at all."""
 
-from __future__ import annotations
-
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
-import docker
-
-from vllm_kiln.engine.client import Image, find_image
-from vllm_kiln.errors import PublishError
-from vllm_kiln.evidence import ImageEvidence, LayerSize
-from vllm_kiln.evidence_rules import is_failure
-from vllm_kiln.image_manifest import Manifest, read_manifest
-from vllm_kiln.local_records import local_verdict, remember_waiver
+from vllm_kiln._util.platforms import parse_platform
+from vllm_kiln.building.manifest import DEVICE_FILE, Manifest, read_manifest
+from vllm_kiln.devices.catalog import Device
+from vllm_kiln.devices.variants import with_base_image, with_vllm_source
+from vllm_kiln.engine.client import Engine, Image
+from vllm_kiln.engine.containers import read_image_file
+from vllm_kiln.errors import KilnError, PublishError
+from vllm_kiln.evidence.records import Evidence, LayerSize
+from vllm_kiln.evidence.rules import is_failure
+from vllm_kiln.locking.device_locks import Locker
+from vllm_kiln.planning.layers import device_document
+from vllm_kiln.planning.plan import current_input_hash, plan_image
+from vllm_kiln.proving.history import History, LastBuild
+from vllm_kiln.site.site import Site
 
 
 @dataclass(frozen=True)
 class Proved:
     image: Image
     manifest: Manifest
-    evidence: ImageEvidence
+    evidence: Evidence
     layers: list[LayerSize]
     """For the report only: how they changed differs from run to run, and attached evidence must not."""
 
 
 def admitted(
-    client: docker.DockerClient,
-    claim: ImageEvidence,
+    engine: Engine,
+    claim: Evidence,
     *,
     redistributes: bool,
     waiver: str | None = None,
-    attached: Sequence[ImageEvidence] = (),
+    attached: Sequence[Evidence] = (),
 ) -> Proved:
     """Find the image by its id. `attached` are the records that a registry holds of it."""
     name = claim.image or claim.device
     if claim.rehearsal:
         raise rehearsal_error(name)
-    known = local_verdict(claim.id, also=attached)
+    history = History(engine.site.cache)
     # Anyone can edit a report. So where there are other records, it can only count against the image.
-    counts = is_failure(claim) or known.best is None
+    counts = is_failure(claim) or history.verdict(claim.id, also=attached).best is None
     also = [*attached, *([claim.unaccepted()] if counts else [])]
-    remember_waiver(local_verdict(claim.id, also=also), waiver)
-    evidence = local_verdict(claim.id, also=also).evidence(name)
-    image = find_image(client, claim.id)
+    evidence = history.verdict(claim.id, also=also, waiver=waiver).evidence(name)
+    image = engine.find(claim.id)
     if image is None:
         raise PublishError(
             f"The tested image {claim.image} ({claim.id[:19]}) is not on this engine.",
             f"Build {claim.device} again, or `docker load` that image.",
         )
-    manifest = read_manifest(client, image)
+    manifest = read_manifest(engine, image)
     if manifest.rehearsal:
         raise rehearsal_error(claim.image)
     if manifest.device != claim.device:
         raise PublishError(f"{claim.image} is an image of {manifest.device}, not of {claim.device}.")
-    if not manifest.spec.publish.redistributable and not redistributes:
-        raise redistribution_error(claim.device)
-    facts = {**manifest.release_facts, "image": claim.image, "inputs": claim.inputs, "reused": False}
-    return Proved(
-        image, manifest, evidence.unpublished().model_copy(update=facts | {"layers": []}), claim.layers
-    )
+    check_licence(claim.device, manifest.spec.publish.redistributable or redistributes)
+    facts = {**manifest.release_facts, "image": claim.image, "inputs": claim.inputs}
+    return Proved(image, manifest, evidence.unpublished().but(**facts, reused=False, layers=[]), claim.layers)
 
 
 def rehearsal_error(name: str) -> PublishError:
@@ -68,8 +70,56 @@ def rehearsal_error(name: str) -> PublishError:
     )
 
 
-def redistribution_error(device: str) -> PublishError:
-    return PublishError(
-        f"The base of {device} may not be passed on freely (publish.redistributable = false).",
-        "If your licence from its vendor allows this destination, give --allow-redistribution.",
-    )
+def check_licence(device: str, may_be_passed_on: bool) -> None:
+    if not may_be_passed_on:
+        raise PublishError(
+            f"The base of {device} may not be passed on freely (publish.redistributable = false).",
+            "If your licence from its vendor allows this destination, give --allow-redistribution.",
+        )
+
+
+def last_built(engine: Engine, device: Device) -> Evidence:
+    """The last build of that device file, with a warning if the file's inputs have changed since."""
+    site, history = engine.site, History(engine.site.cache)
+    build = history.last_build(device) or _built_by_first_release(engine, device)
+    if build is None and history.last_build(device, rehearsal=True):
+        raise rehearsal_error(f"The only build of {device.name} here")
+    if build is None:
+        raise PublishError(
+            f"{device.name} has not been built and tested on this machine from {device.file}.",
+            f"Run `build --device {device.name}` first, or give `publish` the --report of its `build` or `smoke`.",
+        )
+    if build.evidence.id and build.inputs != _inputs_now(device, build, site):
+        site.progress.note(
+            f"warning: The inputs of {device.name} have changed since {build.evidence.image} was built. "
+            "That image does not have the changes; build again to include them."
+        )
+    return build.evidence
+
+
+def _inputs_now(device: Device, build: LastBuild, site: Site) -> str | None:
+    try:
+        platform = parse_platform(build.evidence.platform)
+        device = with_vllm_source(device, build.vllm_source) if build.vllm_source else device
+        device = with_base_image(device, build.base_image) if build.base_image else device
+        return current_input_hash(
+            plan_image(Locker(device, platform, site).with_local_source(), platform), site
+        )
+    except KilnError:  # They could be read when it was built.
+        return None
+
+
+def _built_by_first_release(engine: Engine, device: Device) -> LastBuild | None:
+    """Its record does not name the device file, so the image must show that it was made from this one."""
+    evidence = History(engine.site.cache).last_build_by_name(device)
+    if not (evidence and evidence.id and engine.find(evidence.id)):
+        return None
+    built = json.loads(read_image_file(engine, evidence.id, DEVICE_FILE) or b"null")
+    is_this_device = built and _is_within(built["spec"], device_document(device)["spec"])
+    return LastBuild(evidence=evidence, inputs=evidence.inputs) if is_this_device else None
+
+
+def _is_within(old: Any, new: Any) -> bool:
+    if isinstance(old, dict) and isinstance(new, dict):
+        return all(_is_within(value, new.get(key)) for key, value in old.items())
+    return bool(old == new)

@@ -9,13 +9,18 @@ from functools import cached_property
 
 from pydantic import ValidationError
 
-from vllm_kiln.errors import PublishError
-from vllm_kiln.evidence import ImageEvidence, first_problem, now
-from vllm_kiln.evidence_rules import Verdict, is_failure, judge, waive
-from vllm_kiln.local_records import local_verdict
+from vllm_kiln._util.tables import first_problem
+from vllm_kiln.engine.client import Engine, Image
+from vllm_kiln.engine.transfers import pull_image
+from vllm_kiln.errors import PublishError, UnavailableError
+from vllm_kiln.evidence.records import Evidence, now
+from vllm_kiln.evidence.rules import Verdict, is_failure, judge, may_be_released, waive
+from vllm_kiln.proving.history import History
 from vllm_kiln.publishing.gate import rehearsal_error
 from vllm_kiln.publishing.signing import Signer, Trust
+from vllm_kiln.publishing.tags import Tags, looks_like_a_release
 from vllm_kiln.registry.attachments import Kind, attach, attached
+from vllm_kiln.registry.references import Reference
 from vllm_kiln.registry.repository import OciManifest, Repository
 
 EVIDENCE = Kind("application/vnd.vllm-kiln.evidence.v1+json", "evidence.json")
@@ -30,9 +35,9 @@ class Published:
     manifest: OciManifest
     platform: str
     sbom_digest: str
-    trusted: Mapping[str, ImageEvidence]
+    trusted: Mapping[str, Evidence]
     """By the digest of the attachment."""
-    failures: tuple[ImageEvidence, ...]
+    failures: tuple[Evidence, ...]
 
     @property
     def name(self) -> str:
@@ -43,11 +48,11 @@ class Published:
         return judge(self.trusted.values(), self.failures)
 
     @property
-    def evidence(self) -> ImageEvidence:
+    def evidence(self) -> Evidence:
         """A held image has none, and raises."""
         return self.verdict.evidence(self.name)
 
-    def amended(self, record: ImageEvidence) -> Published:
+    def amended(self, record: Evidence) -> Published:
         """Attach a record that this run made."""
         digest = attach_evidence(self.repository, self.manifest, record)
         return replace(self, trusted={**self.trusted, digest: record})
@@ -55,7 +60,7 @@ class Published:
     def cleared(self, waiver: str | None) -> Published:
         """Raise if the registry or this machine knows of a failure that is not waived now."""
         ids = (self.manifest.config_digest, self.manifest.digest)
-        here = local_verdict(*ids, also=self.trusted.values())
+        here = History(self.repository.site.cache).verdict(*ids, also=self.trusted.values())
         verdict = judge(self.trusted.values(), [*self.failures, *here.unanswered], here.damaged)
         if waiver and (record := waive(verdict, waiver, now())):
             return self.amended(record).cleared(None)
@@ -67,19 +72,19 @@ class Published:
         signer.sign(self.repository, [self.manifest.digest, self.sbom_digest, *self.trusted])
 
 
-def evidence_document(evidence: ImageEvidence) -> bytes:
+def evidence_document(evidence: Evidence) -> bytes:
     return evidence.unpublished().model_dump_json(indent=2).encode() + b"\n"
 
 
-def attach_evidence(repository: Repository, manifest: OciManifest, evidence: ImageEvidence) -> str:
+def attach_evidence(repository: Repository, manifest: OciManifest, evidence: Evidence) -> str:
     if not manifest.is_image(evidence.id):
         raise PublishError(f"{repository.name}@{manifest.digest} is not the tested image {evidence.id}.")
     return attach(repository, manifest, EVIDENCE, evidence_document(evidence), evidence.time)
 
 
-def parse_evidence(content: bytes, name: str) -> ImageEvidence:
+def parse_evidence(content: bytes, name: str) -> Evidence:
     try:
-        return ImageEvidence.model_validate_json(content)
+        return Evidence.model_validate_json(content)
     except ValidationError as error:
         problem = f"The evidence {name} cannot be read: {first_problem(error)}."
         raise PublishError(problem, "If a newer vllm-kiln wrote it, upgrade this one.") from None
@@ -127,3 +132,58 @@ def read_published(repository: Repository, manifest: OciManifest, trust: Trust |
         lacking = f"{'signed ' if trust else ''}{'evidence' if sbom else 'SBOM'}"
         raise PublishError(f"{name} has no {lacking} attached.", "Run its `publish` again, to the end.")
     return Published(repository, manifest, str(config), sbom, passes, failures)
+
+
+def verify(
+    repository: Repository, reference: Reference, trust: Trust | None
+) -> tuple[OciManifest, list[Published]]:
+    """Whether an image is held shows when its `evidence` is asked for."""
+    name, whole = f"{repository.name}:{reference.tag}", repository.manifest(reference.digest or reference.tag)
+    if reference.tag and (tagged := repository.manifest(reference.tag).digest) != whole.digest:
+        raise PublishError(f"{name} is {tagged}, not {whole.digest}.", "Give the tag or the digest alone.")
+    images = [read_published(repository, manifest, trust) for manifest in repository.images_of(whole)]
+    if whole.is_index:
+        _check_index(whole, images)
+        if trust:
+            trust.require(repository, whole.digest)
+    for image in images:
+        for layer in image.manifest.contents.layers:
+            if not repository.has_blob(layer.digest):
+                raise PublishError(f"{image.name} has lost its layer {layer.digest}.", MISMATCH)
+        if looks_like_a_release(reference.tag) and image.verdict.best:
+            _check_release(name, reference.tag, image.verdict.best)
+    return whole, images
+
+
+def _check_index(index: OciManifest, images: list[Published]) -> None:
+    listed = [str(entry.platform) for entry in index.contents.manifests]
+    if not images or listed != [image.platform for image in images]:
+        raise PublishError(f"The index {index.digest} does not hold the platforms that it lists.", MISMATCH)
+
+
+def _check_release(name: str, tag: str, evidence: Evidence) -> None:
+    if not Tags(evidence.device, evidence.vllm_version).names_a_release(tag):
+        raise PublishError(f"{name} holds {evidence.device} with vLLM {evidence.vllm_version}.", MISMATCH)
+    if not may_be_released(evidence):
+        raise PublishError(
+            f"{name} is a release tag, but has `{evidence.evidence}` evidence and needs `{evidence.top_evidence}`.",
+            "Nobody accepted that on record, so the tag was set by hand.",
+        )
+
+
+def fetch_published(
+    engine: Engine, repository: Repository, reference: Reference, platform: str = ""
+) -> tuple[OciManifest, Image]:
+    """Get the very image that the registry holds under that name. The engine's copy of a tag may be stale."""
+    platform, whole = platform or engine.platform, repository.manifest(reference.digest or reference.tag)
+    offered = {str(repository.image_config(manifest)): manifest for manifest in repository.images_of(whole)}
+    if platform not in offered:
+        raise UnavailableError(
+            f"{repository.name}@{whole.digest} is for {', '.join(offered)}, not for {platform}.",
+            "Run this on a machine of that platform.",
+        )
+    manifest = offered[platform]
+    name = f"{repository.name}@{manifest.digest}"
+    image = engine.find(manifest.config_digest) or engine.find(name)
+    image = image or pull_image(engine, name, platform, repository.transport.login)
+    return manifest, replace(image, reference=name)

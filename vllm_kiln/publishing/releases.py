@@ -1,16 +1,23 @@
-"""Raise candidates to a release. Tags are written last, so a run that dies leaves none without its evidence."""
+"""Push an image as a candidate, and raise candidates to a release.
 
-from __future__ import annotations
+Tags are written last, so a run that dies leaves none without its evidence.
+"""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from typing import Literal
 
+from vllm_kiln.engine.client import Engine
+from vllm_kiln.engine.transfers import push_image
 from vllm_kiln.errors import PublishError
-from vllm_kiln.evidence import Level
-from vllm_kiln.evidence_rules import may_be_released
-from vllm_kiln.publishing.published import Published
-from vllm_kiln.publishing.signing import Signer
+from vllm_kiln.evidence.records import Evidence, Level
+from vllm_kiln.evidence.rules import may_be_released
+from vllm_kiln.publishing.gate import Proved
+from vllm_kiln.publishing.published import SBOM, Published, attach_evidence, read_published
+from vllm_kiln.publishing.signing import Signer, Trust
 from vllm_kiln.publishing.tags import Tags
+from vllm_kiln.registry.attachments import attach
 from vllm_kiln.registry.repository import DOCKER_INDEX, DOCKER_MANIFEST, OCI_INDEX, OciManifest, Repository
 
 
@@ -26,10 +33,21 @@ class ReleaseOptions:
 
 @dataclass(frozen=True)
 class Release:
-    digest: str
-    tags: tuple[str, ...]
-    is_new: bool
-    images: tuple[Published, ...]
+    """An image and its evidence, in a registry or an archive."""
+
+    status: Literal["candidate", "released", "already released", "verified", "exported"]
+    location: str
+    """REPOSITORY@DIGEST, or the archive's path."""
+    images: tuple[Evidence, ...]
+    """One for each platform."""
+    held_back: str = ""
+    """Why it is only a candidate."""
+    signature: str = ""
+    """What `verify` found."""
+
+    @property
+    def tags(self) -> list[str]:
+        return self.images[0].tags
 
 
 class NotReadyError(PublishError):
@@ -61,7 +79,12 @@ def release(repository: Repository, images: Sequence[Published], options: Releas
     for alias in aliases:
         if not _holds(repository, alias, whole):
             repository.put(whole, alias)
-    return Release(whole.digest, (names.release(revision), *aliases), is_new, tuple(images))
+    records = (
+        it.evidence.at(repository.name, whole.digest, [names.release(revision), *aliases]) for it in images
+    )
+    return Release(
+        "released" if is_new else "already released", f"{repository.name}@{whole.digest}", tuple(records)
+    )
 
 
 def _names(images: Sequence[Published]) -> Tags:
@@ -149,4 +172,53 @@ def _check_evidence(images: Sequence[Published], accepts: Level | None) -> None:
 
 
 def _accept(image: Published) -> Published:
-    return image.amended(image.evidence.model_copy(update={"accepted": True}))
+    return image.amended(image.evidence.but(accepted=True))
+
+
+def publish(
+    engine: Engine, proved: Proved, repository: Repository, options: ReleaseOptions, *, candidate_only: bool
+) -> Release:
+    """Push the image as a candidate with its documents, and release it if it is ready."""
+    from vllm_kiln.publishing.sbom import make_sbom  # Its library is slow to import.
+
+    evidence, progress = proved.evidence, engine.site.progress
+    tag = Tags(evidence.device, evidence.vllm_version).candidate(
+        evidence.platform, evidence.inputs or evidence.id
+    )
+    with progress.step(f"Push {repository.name}:{tag}", "push"), ThreadPoolExecutor(1) as beside:
+        listing = beside.submit(make_sbom, engine, proved.image, proved.manifest)
+        # What is to be signed is pushed now: anyone who can push could have written the earlier manifest.
+        manifest = None if options.signer else repository.find(tag)
+        if manifest is None or not manifest.is_image(proved.image.id):
+            manifest = _pushed(engine, proved, repository, tag)
+        sbom = listing.result()
+    with progress.step("Attach the evidence and the SBOM", "attach"):
+        made = [
+            manifest.digest,
+            attach(repository, manifest, SBOM, sbom, proved.image.created),
+            attach_evidence(repository, manifest, evidence),
+        ]
+        trust = Trust.of(None, options.signer, *made)
+        published = read_published(repository, manifest, trust).cleared(options.waiver)
+    record = published.evidence.at(repository.name, manifest.digest, [tag])
+    result = Release("candidate", published.name, (record,), "--candidate was given.")
+    with progress.step("Sign and tag" if options.signer else "Tag", "tag"):
+        try:
+            result = result if candidate_only else release(repository, [published], options)
+        except NotReadyError as error:
+            result = replace(result, held_back=str(error))
+        if result.held_back and options.signer:
+            published.sign(options.signer)
+    own = result.images[0].but(image=evidence.image, inputs=evidence.inputs, layers=proved.layers)
+    return replace(result, images=(own,))
+
+
+def _pushed(engine: Engine, proved: Proved, repository: Repository, tag: str) -> OciManifest:
+    digest = push_image(engine, proved.image, repository.name, tag, repository.transport.login)
+    manifest = repository.manifest(digest)
+    if not manifest.is_image(proved.image.id):
+        raise PublishError(
+            f"{repository.name}@{digest} arrived, but it is not the tested image {proved.image.id}.",
+            "Something renamed images on this engine during the push. Nothing was released; run this again.",
+        )
+    return manifest

@@ -1,13 +1,9 @@
 """A CycloneDX SBOM of what an image really holds. The same image always gives the same document."""
 
-from __future__ import annotations
-
-import json
 import uuid
 from collections.abc import Mapping
 from typing import Any
 
-import docker
 from cyclonedx.contrib.license.factories import LicenseFactory
 from cyclonedx.model import AttachedText, HashAlgorithm, HashType, Property, XsUri
 from cyclonedx.model.bom import Bom
@@ -19,11 +15,11 @@ from packageurl import PackageURL
 from packaging.utils import canonicalize_name
 
 from vllm_kiln import __version__
-from vllm_kiln.engine.client import Image
-from vllm_kiln.engine.containers import Deadline, Launch, run_to_end
+from vllm_kiln._util.paths import in_image_script
+from vllm_kiln.building.manifest import Manifest
+from vllm_kiln.engine.client import Engine, Image
+from vllm_kiln.engine.containers import Launch, run_to_end
 from vllm_kiln.errors import PublishError, last_lines
-from vllm_kiln.image_manifest import Manifest
-from vllm_kiln.paths import IN_IMAGE_SCRIPTS
 from vllm_kiln.publishing.published import SBOM_IMAGE_ID
 
 _Entry = Mapping[str, Any]
@@ -31,15 +27,16 @@ _Entry = Mapping[str, Any]
 _LONGEST_LICENCE = 200
 
 
-def make_sbom(client: docker.DockerClient, image: Image, manifest: Manifest) -> bytes:
-    script = (IN_IMAGE_SCRIPTS / "list_contents.py").read_text()
-    output = run_to_end(client, Launch(image.id, "sbom", ["-c", script], "python"), Deadline(600))
+def make_sbom(engine: Engine, image: Image, manifest: Manifest) -> bytes:
+    output = run_to_end(
+        engine, Launch(image.id, "sbom", ["-c", in_image_script("list_contents")], "python"), 600
+    )
     if output.exit_code != 0:
         raise PublishError(
             f"The packages of {image.reference} cannot be listed:\n{last_lines(output.stderr, 5)}",
             "An image is not published without its SBOM. Build it again.",
         )
-    return _document(json.loads(output.stdout.splitlines()[-1]), image, manifest)
+    return _document(output.printed_json(), image, manifest)
 
 
 def _document(contents: _Entry, image: Image, manifest: Manifest) -> bytes:

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from vllm_kiln.errors import PublishError, UnavailableError, UsageError, last_lines
-from vllm_kiln.processes import run_captured
 from vllm_kiln.registry.repository import Repository
+from vllm_kiln.site.site import Site
 
 # A signature made with a key tells no public log about a private image.
 _NO_LOG = ("--use-signing-config=false", "--tlog-upload=false")
@@ -22,10 +22,11 @@ _PUBLIC_KEY = "KILN_PUBLIC_KEY"
 class Signer:
     """With no key, the CI job's own identity signs, and Sigstore's public log records that."""
 
+    site: Site
     key: str = ""
 
     def __post_init__(self) -> None:
-        _check(self.key)
+        _check(self.key, self.site)
         _ = self.verifier  # A key that cannot sign is refused before anything is written.
 
     @cached_property
@@ -33,33 +34,34 @@ class Signer:
         """What checks this signer's own signatures. A CI job's identity is not known before it signs."""
         if not self.key:
             return None
-        exit_code, output = run_captured(["cosign", "public-key", f"--key={self.key}"])
+        exit_code, output = self.site.run(["cosign", "public-key", f"--key={self.key}"])
         public_key = re.search(r"-----BEGIN PUBLIC KEY-----[^-]+-----END PUBLIC KEY-----", output)
         if exit_code or not public_key:
             raise UsageError(
                 f"cosign cannot open the signing key:\n{last_lines(output, 2)}",
                 "Give the private key, and its password in COSIGN_PASSWORD.",
             )
-        return Verifier(f"env://{_PUBLIC_KEY}", public_key=public_key[0])
+        return Verifier(self.site, f"env://{_PUBLIC_KEY}", public_key=public_key[0])
 
     def sign(self, repository: Repository, digests: Iterable[str]) -> None:
         options = [f"--key={self.key}", *_NO_LOG] if self.key else []
         exit_code, output = _cosign(["sign", "--yes", *options], repository, list(digests))
         if exit_code:
             raise PublishError(
-                f"cosign could not sign:\n{last_lines(output, 4)}", "Mend that, and run this again."
+                f"cosign could not sign:\n{last_lines(output, 4)}", "Correct that, and run this again."
             )
 
 
 @dataclass(frozen=True)
 class Verifier:
+    site: Site
     key: str = ""
     identity: str = ""
     issuer: str = ""
     public_key: str = ""
 
     def __post_init__(self) -> None:
-        _check(self.key)
+        _check(self.key, self.site)
 
     def objection(self, repository: Repository, digest: str) -> str:
         """Empty if the signature is there."""
@@ -99,8 +101,8 @@ class Trust:
             )
 
 
-def _check(key: str) -> None:
-    if not shutil.which("cosign"):
+def _check(key: str, site: Site) -> None:
+    if not shutil.which("cosign", path=site.environment.get("PATH")):
         raise UnavailableError("Signatures need cosign 3, which is not on PATH.", "Install it from Sigstore.")
     # Not repeated in the message: a key's own text is the likeliest mistake.
     if key and "://" not in key and not key.startswith("pkcs11:") and not os.path.isfile(key):
@@ -112,13 +114,13 @@ def _check(key: str) -> None:
 def _cosign(
     words: Sequence[str], repository: Repository, digests: Sequence[str], **variables: str
 ) -> tuple[int, str]:
-    transport, environment = repository.transport, {**os.environ, **variables}
+    transport = repository.transport
     if transport.login.password:  # As variables, which `ps` does not show.
-        environment["COSIGN_REGISTRY_USERNAME"] = transport.login.username
-        environment["COSIGN_REGISTRY_PASSWORD"] = transport.login.password
+        variables["COSIGN_REGISTRY_USERNAME"] = transport.login.username
+        variables["COSIGN_REGISTRY_PASSWORD"] = transport.login.password
     if transport.ca_bundle:
-        environment["SSL_CERT_FILE"] = transport.ca_bundle
+        variables["SSL_CERT_FILE"] = transport.ca_bundle
     options = ["--allow-insecure-registry"] if transport.may_be_insecure else []
     options += ["--allow-http-registry"] if transport.origin.startswith("http://") else []
     references = [f"{repository.name}@{digest}" for digest in digests]
-    return run_captured(["cosign", *words, *options, *references], environment=environment)
+    return repository.site.run(["cosign", *words, *options, *references], **variables)

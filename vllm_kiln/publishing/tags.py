@@ -1,7 +1,5 @@
 """The tags of a device. A version holds no `-`, so each tag reads back in one way only."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass

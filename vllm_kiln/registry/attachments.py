@@ -4,8 +4,6 @@ Without the referrers API, OCI lists them in one shared index, where two writers
 each artifact also gets a tag of its own, and the index only serves other programs.
 """
 
-from __future__ import annotations
-
 import random
 import time
 from collections.abc import Iterator, Sequence

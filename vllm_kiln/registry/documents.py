@@ -1,14 +1,12 @@
 """The JSON that a registry sends, checked as it is read. Only the keys in use are named."""
 
-from __future__ import annotations
-
 from typing import Annotated, Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 from pydantic.alias_generators import to_camel
 
+from vllm_kiln._util.tables import first_problem
 from vllm_kiln.errors import PublishError
-from vllm_kiln.evidence import first_problem
 
 
 class Document(BaseModel):

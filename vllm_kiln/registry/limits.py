@@ -1,4 +1,4 @@
-"""The most that is taken from a registry. Each is far above real use; docs/publishing.md lists them."""
+"""The most that is taken from a registry. Each is far above real use; docs/reference/publishing.md lists them."""
 
 from vllm_kiln.errors import PublishError
 

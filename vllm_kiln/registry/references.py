@@ -1,7 +1,5 @@
 """Image references, as Docker reads them."""
 
-from __future__ import annotations
-
 import re
 from dataclasses import dataclass
 

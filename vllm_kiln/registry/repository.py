@@ -11,9 +11,11 @@ from typing import Any
 
 from vllm_kiln.errors import PublishError
 from vllm_kiln.registry import limits
+from vllm_kiln.registry.access import Login, docker_login
 from vllm_kiln.registry.documents import AnyDocument, Contents, Descriptor, ImageConfig, TagList, parse
 from vllm_kiln.registry.references import DIGEST, Reference
 from vllm_kiln.registry.transport import Transport, located
+from vllm_kiln.site.site import Site
 
 OCI_MANIFEST = "application/vnd.oci.image.manifest.v1+json"
 OCI_INDEX = "application/vnd.oci.image.index.v1+json"
@@ -65,8 +67,10 @@ class OciManifest:
 
 
 class Repository:
-    def __init__(self, reference: Reference, transport: Transport) -> None:
-        self.name, self.transport = reference.repository, transport
+    def __init__(self, reference: Reference, site: Site, login: Login | None = None) -> None:
+        """Without a login, Docker's own is used."""
+        self.name, self.site = reference.repository, site
+        self.transport = Transport(reference.registry, login or docker_login(reference.registry, site), site)
         self._root = f"/v2/{reference.path}"
 
     def find(self, tag_or_digest: str) -> OciManifest | None:

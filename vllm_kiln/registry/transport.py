@@ -1,7 +1,5 @@
 """HTTP requests to one registry: its scheme, its way to log in, retries, and its own words on failure."""
 
-from __future__ import annotations
-
 import json
 import re
 import threading
@@ -19,13 +17,12 @@ from urllib3 import Retry
 from urllib3.exceptions import InsecureRequestWarning, InvalidHeader
 
 from vllm_kiln import __version__
+from vllm_kiln._util.masking import origin_of, remember_secret
 from vllm_kiln.errors import PublishError
-from vllm_kiln.progress import Progress
-from vllm_kiln.redaction import remember_secret
-from vllm_kiln.registry import limits, trust
-from vllm_kiln.registry.logins import Login
+from vllm_kiln.registry import limits
+from vllm_kiln.registry.access import Login, ca_bundle, is_loopback, may_be_insecure
 from vllm_kiln.registry.references import HUB
-from vllm_kiln.site.settings import Site
+from vllm_kiln.site.site import Site
 
 RERUN = "Run the same command again once it answers: finished steps are not repeated."
 _SECONDS = (15, 120)
@@ -57,17 +54,15 @@ class _Session(requests.Session):
 
 
 class Transport:
-    def __init__(self, registry: str, login: Login, site: Site, progress: Progress | None = None) -> None:
-        self.registry, self.login = registry, login
-        self.may_be_insecure = trust.may_be_insecure(registry, site)
-        self.ca_bundle = trust.ca_bundle(registry, site)
-        self._progress = progress or Progress()
+    def __init__(self, registry: str, login: Login, site: Site) -> None:
+        self.registry, self.login, self.site = registry, login, site
+        self.may_be_insecure = may_be_insecure(registry, site)
+        self.ca_bundle = ca_bundle(registry, site)
         self._authorization = ""
         self._waited = 0.0
         self._session = _Session()
-        self._session.trust_env = not trust.is_loopback(registry)
+        self._session.trust_env = False  # Or a .netrc entry would replace our header.
         self._session.headers["User-Agent"] = f"vllm-kiln/{__version__}"
-        self._session.auth = lambda request: request  # Or a .netrc entry would replace our header.
 
     @cached_property
     def origin(self) -> str:
@@ -151,11 +146,12 @@ class Transport:
                 RERUN,
             )
         if seconds >= 1:
-            self._progress.note(f"{why}. Waiting {seconds:.0f} s, then trying again.")
+            self.site.progress.note(f"{why}. Waiting {seconds:.0f} s, then trying again.")
         time.sleep(seconds)
 
     def _ask(self, method: str, address: str, most_bytes: int, **options: Any) -> Answer:
         verify = False if self.may_be_insecure else self.ca_bundle or True
+        options["proxies"] = {} if is_loopback(self.registry) else self.site.proxies_for(address)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", InsecureRequestWarning)
             response = self._session.request(
@@ -204,7 +200,7 @@ class Transport:
 def located(answer: Answer, link: str) -> str:
     try:
         address = urljoin(answer.address, link)
-        _origin(address)
+        origin_of(address)
     except ValueError:
         raise limits.exceeded(f"{urlsplit(answer.address).netloc} sent a link that is no address") from None
     return address
@@ -233,13 +229,8 @@ def _asked_pause(answer: Answer) -> float:
     return 0
 
 
-def _origin(address: str) -> tuple[str, str | None, int]:
-    parts = urlsplit(address)
-    return parts.scheme, parts.hostname, parts.port or (443 if parts.scheme == "https" else 80)
-
-
 def _same_origin(one: str, other: str) -> bool:
-    return _origin(one) == _origin(other)
+    return origin_of(one) == origin_of(other)
 
 
 def _cause(error: BaseException) -> str:

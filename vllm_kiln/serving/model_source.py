@@ -1,7 +1,5 @@
 """How a serving container gets its model: from a hub, or from mounted files."""
 
-from __future__ import annotations
-
 import os
 import stat
 from collections.abc import Mapping, Sequence
@@ -9,12 +7,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
+from vllm_kiln._util.plugin import model_check, serve_flags
 from vllm_kiln.devices.schema import Serve
-from vllm_kiln.downloads.models import HUB_NAME, fetch_model
+from vllm_kiln.downloads.models import fetch_model, hub_name
 from vllm_kiln.errors import UnavailableError, UsageError
-from vllm_kiln.plugin_code import model_check, serve_flags
-from vllm_kiln.progress import Progress
-from vllm_kiln.smoke.mounts import MODEL
+from vllm_kiln.proving.smoke import MODEL
+from vllm_kiln.site.site import Site
 
 
 @dataclass(frozen=True)
@@ -44,21 +42,15 @@ def model_source(text: str, serve: Serve, arguments: Sequence[str], *, elsewhere
         return ModelSource(path.name, mounts={MODEL: path})
     if fault and (os.path.lexists(path) or not text.startswith(("/", ".", "~"))):
         raise UsageError(*fault)
-    parts = HUB_NAME.fullmatch(text)
-    if not parts or os.path.isfile(path):
-        raise UsageError(
-            f"The model {text!r} is neither an existing folder nor a hub's name.",
-            "Give a folder, `org/name[@revision]` or `modelscope://org/name[@revision]`.",
-        )
-    prefix, repository, revision = parts.groups("")
+    prefix, repository, revision = hub_name(text)
     return ModelSource(repository, "modelscope" if prefix else "huggingface", revision)
 
 
-def downloaded(source: ModelSource, user: str, progress: Progress) -> ModelSource:
-    """Few images hold ModelScope's client, so the tool fetches such a model itself."""
+def downloaded(source: ModelSource, user: str, site: Site) -> ModelSource:
+    """Few images hold ModelScope's engine, so the tool fetches such a model itself."""
     if source.hub != "modelscope":
         return source
-    model = fetch_model(f"modelscope://{source.name}@{source.revision}".removesuffix("@"), progress)
+    model = fetch_model(f"modelscope://{source.name}@{source.revision}".removesuffix("@"), site)
     return ModelSource(source.name, mounts=_mounts(model.folder.resolve(), user))
 
 

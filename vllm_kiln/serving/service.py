@@ -1,22 +1,20 @@
 """One description of a serving container, from which it is started and every printed form is made."""
 
-from __future__ import annotations
-
 import ipaddress
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from vllm_kiln.devices.catalog import Catalog, Device
+from vllm_kiln._util.masking import redact_arguments
+from vllm_kiln._util.plugin import as_usage_errors, flag_value, serve_flags, worker_count
+from vllm_kiln.devices.catalog import Device
 from vllm_kiln.errors import UsageError
 from vllm_kiln.host.machine import Machine
 from vllm_kiln.host.wiring import Wiring, choose_cards, parallel_arguments, wire
-from vllm_kiln.plugin_code import serve_flags
-from vllm_kiln.redaction import redact_arguments
 from vllm_kiln.serving.model_source import ModelSource, require_readable
-from vllm_kiln.vllm_flags import as_usage_errors, flag_value, worker_count
+from vllm_kiln.site.settings import PROXY_VARIABLES
 
 API_KEY = "VLLM_API_KEY"
 _SECRET_VARIABLES = tuple(serve_flags.SECRET_VARIABLES.values())
@@ -24,15 +22,7 @@ _CACHE = "/home/kiln/.cache"
 _CONFIG = "/etc/vllm-config.yaml"
 _SWITCHES = ("VLLM_NO_USAGE_STATS", "DO_NOT_TRACK", "HF_HUB_OFFLINE")
 # These may hold passwords too.
-_HUB_ROUTES = (
-    "HF_ENDPOINT",
-    "http_proxy",
-    "https_proxy",
-    "no_proxy",
-    "HTTP_PROXY",
-    "HTTPS_PROXY",
-    "NO_PROXY",
-)
+_HUB_ROUTES = ("HF_ENDPOINT", *PROXY_VARIABLES, "no_proxy", "NO_PROXY")
 _IMAGE_REFERENCE = re.compile(r"\w[\w./:@-]*", re.ASCII)
 
 
@@ -74,13 +64,29 @@ class Service:
     def has_key(self) -> bool:
         return self.needs_key or bool(flag_value(self.effective, "--api-key"))
 
+    def cautions(self, form: str | None) -> Iterator[str]:
+        """For whoever starts it or, given its printed `form`, runs that."""
+        model, host_path = (
+            self.request.model,
+            "is a hostPath: every node that may run the pod needs it at that path.",
+        )
+        if model.caution:
+            yield model.caution
+        if form and self.secrets:
+            place = f"Put it in the Secret {self.name}" if form == "k8s" else "Export it before you run this"
+            yield f"The value for {' and '.join(self.secrets)} is not printed. {place}."
+        if form and model.hub == "modelscope":
+            yield 'The image must hold ModelScope\'s client: add "modelscope" to python.packages.'
+        if form == "k8s" and model.mounts:
+            yield f"The model {host_path}"
+        if form == "k8s" and self.config_mount:
+            yield f"The --config file {host_path}"
+        if form != "k8s" and not ipaddress.ip_address(self.request.host).is_loopback and not self.has_key:
+            yield f"Anyone who reaches {self.published} can use the server. Set VLLM_API_KEY."
+
     @property
     def published(self) -> str:
         return _with_port(self.request.host, self.request.port)
-
-    @property
-    def is_public(self) -> bool:
-        return not ipaddress.ip_address(self.request.host).is_loopback
 
     @property
     def scheme(self) -> str:
@@ -90,14 +96,6 @@ class Service:
     def url(self) -> str:
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.request.host, self.request.host)
         return f"{self.scheme}://{_with_port(host, self.request.port)}"
-
-
-def one_device(catalog: Catalog, selector: str) -> Device:
-    devices = catalog.select([selector])
-    if len(devices) > 1:
-        names = ", ".join(device.name for device in devices)
-        raise UsageError(f"--device {selector} names several devices.", f"Choose one of {names}.")
-    return devices[0]
 
 
 def plan_service(request: Request, machine: Machine, environment: Mapping[str, str]) -> Service:

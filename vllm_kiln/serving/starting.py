@@ -1,58 +1,71 @@
 """Start a service, and leave it running once it is ready."""
 
-from __future__ import annotations
-
-import os
 from dataclasses import dataclass
 from pathlib import Path
 
-import docker
-
-from vllm_kiln.engine.client import Image
-from vllm_kiln.engine.containers import Deadline, Launch, Published, created
-from vllm_kiln.errors import SmokeError, last_lines
-from vllm_kiln.progress import Progress, StepLog
-from vllm_kiln.remedies import remedies_for
-from vllm_kiln.serving.service import Service
-from vllm_kiln.smoke.server import Server, ServerLostError
-from vllm_kiln.vllm_flags import flag_value
+from vllm_kiln._util.plugin import flag_value
+from vllm_kiln._util.remedies import remedies_for
+from vllm_kiln.building.manifest import read_manifest
+from vllm_kiln.engine.client import Engine, Image
+from vllm_kiln.engine.containers import Deadline, Launch, Port, created
+from vllm_kiln.engine.transfers import pull_image
+from vllm_kiln.errors import SmokeError, UnavailableError, UsageError, last_lines
+from vllm_kiln.proving.server import Server, ServerLostError
+from vllm_kiln.serving.service import Request, Service
+from vllm_kiln.site.site import Site
 
 _CA_BUNDLE = "/etc/kiln-ca.pem"
 
 
 @dataclass(frozen=True)
 class Running:
+    """A server that is ready."""
+
     container: str
     model: str
+    url: str
+    has_key: bool
 
 
-def start(
-    client: docker.DockerClient, service: Service, image: Image, timeout: float, progress: Progress
-) -> Running:
-    """A server that dies, is late or is interrupted is removed."""
-    title = f"Start {service.request.model.name} on {image.reference}"
-    with progress.step(title, "serve"), created(client, _launch(service, image)) as container:
-        server = Server(
-            container, Deadline(timeout), flag_value(service.effective, "--api-key") or "", progress
+def image_to_serve(engine: Engine, request: Request) -> Image:
+    device, platform = request.device, engine.platform
+    image = engine.local(request.image) or pull_image(engine, request.image, platform)
+    if image.platform != platform:
+        problem = f"{request.image} is for {image.platform}, but this engine runs {platform}."
+        raise UnavailableError(problem, f"Build it with --platform {platform}.")
+    manifest = read_manifest(engine, image)
+    built_for, wanted = manifest.spec.hardware.name, device.spec.hardware.name
+    if built_for != wanted:
+        raise UsageError(
+            f"{request.image} computes on {built_for or 'the CPU'}, but {device.name} on {wanted or 'the CPU'}.",
+            f"Serve it with --device {manifest.device}{' --rehearse' * manifest.rehearsal}.",
         )
+    return image
+
+
+def start(engine: Engine, service: Service, image: Image, timeout: float) -> Running:
+    """A server that dies, is late or is interrupted is removed."""
+    site, title = engine.site, f"Start {service.request.model.name} on {image.reference}"
+    with site.progress.step(title, "serve"), created(engine, _launch(service, image, site)) as container:
+        server = Server(container, Deadline(timeout), flag_value(service.effective, "--api-key") or "")
         try:
             server.start()
         except ServerLostError as error:
-            log = StepLog(service.request.device.name, "serve", progress)
+            log = site.cache.new_log(service.request.device.name, "serve")
             log.write(container.logs())
-            advice = [*remedies_for(f"{error}\n{log.text()}"), f"Log: {log.path}"]
+            advice = [error.remedy, *remedies_for(f"{error}\n{log.text()}"), f"Log: {log.path}"]
             problem = f"The server did not become ready: {error}. The log ends:\n{last_lines(log.text())}"
-            raise SmokeError(problem, "\n".join(advice)) from None
+            raise SmokeError(problem, "\n".join(dict.fromkeys(filter(None, advice)))) from None
         container.keep = True
-        return Running(container.name, server.model_name)
+        return Running(container.name, server.model_name, service.url, service.has_key)
 
 
-def _launch(service: Service, image: Image) -> Launch:
+def _launch(service: Service, image: Image, site: Site) -> Launch:
     request = service.request
-    passed = {name: os.environ[name] for name in service.passed_names if os.environ.get(name)}
+    passed = {name: site.environment[name] for name in service.passed_names if site.environment.get(name)}
     environment, mounts = {**service.environment, **passed, **service.secrets}, service.mounts
-    if request.model.hub and os.path.isfile(bundle := os.environ.get("SSL_CERT_FILE", "")):
-        mounts[_CA_BUNDLE] = Path(bundle).resolve()
+    if request.model.hub and site.ca_file:
+        mounts[_CA_BUNDLE] = Path(site.ca_file).resolve()
         environment |= dict.fromkeys(("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE"), _CA_BUNDLE)
     return Launch(
         image.id,
@@ -62,5 +75,5 @@ def _launch(service: Service, image: Image) -> Launch:
         read_only_mounts=mounts,
         wiring=service.wiring,
         volumes=service.volumes,
-        published=Published(request.host, request.port, service.container_port),
+        published=Port(request.host, request.port, service.container_port),
     )

@@ -1,1 +1,1 @@
-"""Mirrors, proxies and CA bundles. The bootstrap needs them too, so only `conda_settings` may use a library."""
+"""Mirrors, proxies and CA bundles. The bootstrap needs them too, so no module here imports a library at its top."""

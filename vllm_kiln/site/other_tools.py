@@ -1,6 +1,4 @@
-"""Read the settings that users already keep for pip and uv, as fields of `Site`."""
-
-from __future__ import annotations
+"""Read the settings that users already keep for pip, uv, conda and mamba."""
 
 import configparser
 import os
@@ -10,11 +8,10 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from vllm_kiln._util.user_files import read_text, read_toml, without_long_gaps
 from vllm_kiln.errors import UsageError
-from vllm_kiln.toml_files import read_toml
-from vllm_kiln.user_files import read_text, without_long_gaps
 
-# Option name in pip's and uv's settings -> field of Site.
+# Option name in pip's and uv's settings -> field of Settings.
 _TEXT_OPTIONS = {"index-url": "python_index", "default-index": "python_index", "proxy": "proxy"}
 _LIST_OPTIONS = {
     "extra-index-url": "extra_python_indexes",
@@ -27,6 +24,7 @@ _LIST_OPTIONS = {
 _INDEX_NAME = re.compile(r"^[\w.-]+=")
 Source = tuple[str, dict[str, Any]]
 """Where some settings are written, and their values."""
+_CHANNEL = "conda-forge"
 
 
 def home(environment: Mapping[str, str]) -> Path:
@@ -37,7 +35,7 @@ def config_home(environment: Mapping[str, str]) -> Path:
     return Path(environment.get("XDG_CONFIG_HOME") or home(environment) / ".config")
 
 
-def settings(environment: Mapping[str, str], folder: Path) -> Iterator[Source]:
+def pip_and_uv_settings(environment: Mapping[str, str], folder: Path) -> Iterator[Source]:
     """The weakest source comes first."""
     for path in _pip_files(environment):
         yield str(path), _fields(_pip_options(path))
@@ -131,3 +129,67 @@ def _uv_options(path: Path) -> dict[str, Any]:
 
 def _is_index(entry: object) -> bool:
     return isinstance(entry, dict) and isinstance(entry.get("url"), str) and bool(entry["url"])
+
+
+def conda_settings(environment: Mapping[str, str]) -> Iterator[Source]:
+    """The weakest source comes first."""
+    named = environment.get("CONDARC")
+    files = [Path(named)] if named else [home(environment) / name for name in (".mambarc", ".condarc")]
+    for path in filter(os.path.isfile, files):
+        mirrors = (_expanded(mirror, environment) for mirror in _mirrors(_read_condarc(path), path))
+        if mirror := next((m for m in mirrors if m.startswith(("http://", "https://"))), None):
+            yield str(path), {"conda_channel": mirror}
+    if root := environment.get("CONDA_CHANNEL_ALIAS"):
+        yield "CONDA_CHANNEL_ALIAS", {"conda_channel": _under(root)}
+
+
+def _read_condarc(path: Path) -> dict[str, Any]:
+    import yaml  # The bootstrap has yet to install it.
+
+    try:
+        document = yaml.load(read_text(path), yaml.BaseLoader) or {}
+    except (yaml.YAMLError, RecursionError) as error:
+        # The library's own message quotes the line, which may hold a password.
+        mark = getattr(error, "problem_mark", None)
+        where = f" at line {mark.line + 1}, column {mark.column + 1}" if mark else ""
+        raise UsageError(
+            f"{path}: not valid YAML{where}.", "Correct it. Indent with spaces, not tabs."
+        ) from None
+    if not isinstance(document, dict):
+        raise UsageError(f"{path}: it must hold keys and their values, such as `channel_alias: ADDRESS`.")
+    return document
+
+
+def _mirrors(document: dict[str, Any], path: Path) -> Iterator[str]:
+    """Every address that the file gives for the channel, the one that conda or mamba would use first."""
+
+    def texts(key: str, *, by_name: bool = False) -> list[str]:
+        value = document.get(key) or {}
+        if by_name and not isinstance(value, dict) and value not in ("null", "~"):
+            raise UsageError(f"{path}: {key}: must map each channel's name to its address.")
+        value = (value.get(_CHANNEL) if by_name and isinstance(value, dict) else value) or []
+        items: list[Any] = value if isinstance(value, list) else [value]
+        if not all(isinstance(item, str) for item in items):
+            raise UsageError(f"{path}: {key}: must be an address, or a list of them.")
+        return items
+
+    def listed(key: str) -> list[str]:
+        entries = (re.sub(r"/(linux-\w+|noarch)$", "", entry.rstrip("/")) for entry in texts(key))
+        return [entry for entry in entries if _CHANNEL in entry.rpartition("/")[2]]
+
+    yield from texts("mirrored_channels", by_name=True)
+    yield from listed("channels")[:1]
+    yield from texts("custom_multichannels", by_name=True)
+    yield from map(_under, (*texts("custom_channels", by_name=True), *texts("channel_alias")))
+    yield from (*listed("channels"), *listed("default_channels"))
+
+
+def _under(root: str) -> str:
+    return f"{root.rstrip('/')}/{_CHANNEL}"
+
+
+def _expanded(address: str, environment: Mapping[str, str]) -> str:
+    """conda fills in variables, which is how its manual keeps a password out of the file."""
+    return re.sub(
+        r"\$\{(\w+)\}|\$(\w+)", lambda found: environment.get(found[1] or found[2], found[0]), address
+    )

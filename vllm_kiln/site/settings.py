@@ -1,25 +1,21 @@
-"""The site's settings: what pip, uv and conda are told, beneath `kiln.toml`."""
-
-from __future__ import annotations
+"""The site's settings: what pip, uv and conda are told, overridden by `kiln.toml`."""
 
 import os
-import re
-import ssl
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from vllm_kiln import redaction
-from vllm_kiln.errors import UsageError
-from vllm_kiln.files import value_sha256, write_atomically
-from vllm_kiln.paths import cache_folder
-from vllm_kiln.site import addresses, kiln_toml, other_tools
+from vllm_kiln._util import paths
+from vllm_kiln._util.masking import HOW_TO_WRITE, holds_password, is_misread, remember_password_in
+from vllm_kiln._util.user_files import read_toml, user_path
+from vllm_kiln.errors import UsageError, first_problems, suggestion
+from vllm_kiln.site import other_tools
+from vllm_kiln.site.other_tools import Source, config_home
 
-_CA_VARIABLES = ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "PIP_CERT", "GIT_SSL_CAINFO")
-_CERTIFICATE = re.compile(r"-----BEGIN [A-Z ]*CERTIFICATE-----[^-]+-----END [A-Z ]*CERTIFICATE-----")
-_PROXY_VARIABLES = ("http_proxy", "https_proxy", "HTTP_PROXY", "HTTPS_PROXY")
-# Field of Site -> what it is called in a message.
+CA_VARIABLES = ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "PIP_CERT", "GIT_SSL_CAINFO")
+PROXY_VARIABLES = ("http_proxy", "https_proxy", "HTTP_PROXY", "HTTPS_PROXY")
+# Field of Settings -> what it is called in a message.
 _ADDRESSES = {
     "python_index": "the Python index",
     "extra_python_indexes": "an extra Python index",
@@ -32,13 +28,28 @@ _ADDRESSES = {
 }
 # Libraries read these by themselves, unless the field replaces them.
 _ADDRESS_VARIABLES = {
-    **dict.fromkeys((*_PROXY_VARIABLES, "all_proxy", "ALL_PROXY"), "proxy"),
+    **dict.fromkeys((*PROXY_VARIABLES, "all_proxy", "ALL_PROXY"), "proxy"),
     "HF_ENDPOINT": "huggingface",
+}
+FORMAT = 1
+# Key in the file -> (field of Settings, whether it is a list).
+_KEYS = {
+    "ca_bundle": ("ca_bundles", False),
+    "proxy": ("proxy", False),
+    "no_proxy": ("no_proxy", False),
+    "build_network": ("build_network", False),
+    "insecure_registries": ("insecure_registries", True),
+    "mirrors.python": ("python_index", False),
+    "mirrors.extra_python": ("extra_python_indexes", True),
+    "mirrors.conda": ("conda_channel", False),
+    "mirrors.apt": ("apt_mirror", False),
+    "mirrors.dnf": ("dnf_mirror", False),
+    "mirrors.huggingface": ("huggingface", False),
 }
 
 
 @dataclass(frozen=True)
-class Site:
+class Settings:
     """An empty value means the default of whichever library does the download."""
 
     python_index: str = ""
@@ -58,17 +69,15 @@ class Site:
     build_network: str = "default"
     may_pull: bool = True
 
+    @property
+    def python_sources(self) -> tuple[str, ...]:
+        return self.python_index, *self.extra_python_indexes, *self.find_links
+
     def pull_reference(self, reference: str) -> str:
         """Apply the longest registry rewrite that matches whole path segments."""
         first, slash, _ = reference.partition("/")
-        if not slash:
-            full = f"docker.io/library/{reference}"
-        else:
-            full = (
-                reference
-                if "." in first or ":" in first or first == "localhost"
-                else f"docker.io/{reference}"
-            )
+        names_a_host = slash and ("." in first or ":" in first or first == "localhost")
+        full = reference if names_a_host else f"docker.io/{'' if slash else 'library/'}{reference}"
         for prefix in sorted(self.registries, key=len, reverse=True):
             if full.startswith(f"{prefix.rstrip('/')}/"):
                 return self.registries[prefix].rstrip("/") + full[len(prefix.rstrip("/")) :]
@@ -84,18 +93,16 @@ class Site:
 
 def _sources(environment: Mapping[str, str], folder: Path, with_conda: bool) -> Iterator[other_tools.Source]:
     if with_conda:
-        from vllm_kiln.site import conda_settings
-
-        yield from conda_settings.settings(environment)
-    yield from other_tools.settings(environment, folder)
-    yield from kiln_toml.settings(environment, folder)
+        yield from other_tools.conda_settings(environment)
+    yield from other_tools.pip_and_uv_settings(environment, folder)
+    yield from _kiln_toml(environment, folder)
 
 
-def load_site(environment: Mapping[str, str], folder: Path, *, with_conda: bool = True) -> Site:
+def load_settings(environment: Mapping[str, str], folder: Path, *, with_conda: bool = True) -> Settings:
     """conda's settings need the YAML library, which the bootstrap has yet to install."""
     values: dict[str, Any] = {}
     origins: dict[str, str] = {}
-    bundles = [environment[name] for name in _CA_VARIABLES if os.path.isfile(environment.get(name, ""))]
+    bundles = [environment[name] for name in CA_VARIABLES if os.path.isfile(environment.get(name, ""))]
     for origin, found in _sources(environment, folder, with_conda):
         bundles += found.pop("ca_bundles", ())
         values.update(found)
@@ -110,55 +117,68 @@ def load_site(environment: Mapping[str, str], folder: Path, *, with_conda: bool 
     for variable, name in _ADDRESS_VARIABLES.items():
         if not values.get(name):
             _check_address(environment.get(variable, ""), variable, _ADDRESSES[name])
-    if any(map(addresses.holds_password, values.get("registries", {}).values())):
+    if any(map(holds_password, values.get("registries", {}).values())):
         raise UsageError(
             f"{origins['registries']}: registries: a rewrite holds a password.", "Use `docker login`."
         )
-    return Site(**values, ca_bundles=tuple(dict.fromkeys(bundles)), may_pull=pull != "never")
+    return Settings(**values, ca_bundles=tuple(dict.fromkeys(bundles)), may_pull=pull != "never")
 
 
 def _check_address(address: str, origin: str, subject: str) -> None:
     """The message never shows the address: where it cannot be parsed, its password cannot be found for certain."""
-    if addresses.is_misread(address):
-        raise UsageError(f"{origin}: the address of {subject} is not valid.", addresses.HOW_TO_WRITE)
-    redaction.remember_password_in(address)
+    if is_misread(address):
+        raise UsageError(f"{origin}: the address of {subject} is not valid.", HOW_TO_WRITE)
+    remember_password_in(address)
 
 
-def activate_site(*, with_conda: bool = True) -> Site:
-    """Load the settings, and put the CA bundle and proxy where every HTTP client and child looks."""
-    redaction.remember_environment_secrets()
-    site = load_site(os.environ, Path.cwd(), with_conda=with_conda)
-    if site.ca_bundles:
-        os.environ.update(dict.fromkeys(_CA_VARIABLES, str(combined_bundle(site.ca_bundles))))
-    if site.proxy:
-        os.environ.update(dict.fromkeys(_PROXY_VARIABLES, site.proxy))
-    if site.no_proxy:
-        os.environ.update(no_proxy=site.no_proxy, NO_PROXY=site.no_proxy)
-    if site.huggingface:
-        os.environ["HF_ENDPOINT"] = site.huggingface
-    return site
+def _kiln_toml(environment: Mapping[str, str], folder: Path) -> Iterator[Source]:
+    checkout = [] if paths.INSTALLED else [paths.DATA]
+    usual = (place / "kiln.toml" for place in (folder, *checkout, config_home(environment) / "vllm-kiln"))
+    if path := environment.get("KILN_CONFIG") or next(filter(os.path.lexists, usual), None):
+        yield str(path), _read_kiln_toml(Path(path))
 
 
-def combined_bundle(bundles: tuple[str, ...]) -> Path:
-    """A private CA adds to the public ones: only some hosts are behind it."""
-    texts = []
-    for bundle in bundles:
-        text = Path(bundle).read_text(encoding="utf-8", errors="replace") if os.path.isfile(bundle) else ""
-        if "BEGIN CERTIFICATE" not in text:
-            raise UsageError(
-                f"The CA bundle {bundle} is missing or holds no PEM certificate.",
-                "Correct `ca_bundle` in kiln.toml, or pip's `cert` setting.",
-            )
-        texts.append(text)
-    system = Path(ssl.get_default_verify_paths().openssl_cafile)
-    for public in (system, Path("/etc/ssl/certs/ca-certificates.crt"), Path("/etc/pki/tls/cert.pem")):
-        if public.is_file():
-            texts.append(public.read_text(encoding="utf-8", errors="replace"))
-            break
-    # The bundles overlap, and BuildKit takes no secret above 500 KB.
-    certificates = dict.fromkeys(_CERTIFICATE.findall("\n".join(texts)))
-    combined = "".join(f"{certificate}\n" for certificate in certificates)
-    path = cache_folder("certificates") / f"{value_sha256(combined)[:16]}.pem"
-    if not path.exists():
-        write_atomically(path, combined)
-    return path
+def _read_kiln_toml(path: Path) -> dict[str, Any]:
+    document = read_toml(path)
+    if document.pop("format", FORMAT) != FORMAT:
+        raise UsageError(f"{path}: format: this vllm-kiln reads format {FORMAT}.", "Upgrade vllm-kiln.")
+    values: dict[str, Any] = {"registries": document.pop("registries", {})}
+    problems: list[tuple[str, str]] = []
+    registries = values["registries"]
+    if not isinstance(registries, dict) or not all(isinstance(to, str) for to in registries.values()):
+        problems.append(
+            ("registries", 'write each rewrite with both sides quoted: "quay.io" = "mirror.example/quay".')
+        )
+    if isinstance(document.get("mirrors"), dict):
+        document.update({f"mirrors.{key}": value for key, value in document.pop("mirrors").items()})
+    for key, value in document.items():
+        if problem := _problem(key, value):
+            problems.append((key, problem))
+        elif key == "ca_bundle":
+            values["ca_bundles"] = (str(user_path(value, path.parent)),)
+        else:
+            values[_KEYS[key][0]] = tuple(value) if isinstance(value, list) else value
+    if problems:
+        raise UsageError("\n".join(first_problems(path, problems, _worded)), "See docs/site-settings.md.")
+    if values.get("python_index"):
+        values["no_index"] = False
+    return values
+
+
+def _worded(problem: tuple[str, str]) -> str:
+    key, text = problem
+    return f"{key}: {text}{'' if key in (*_KEYS, 'registries') else suggestion(key, _KEYS)}"
+
+
+def _problem(key: str, value: Any) -> str:
+    if key not in _KEYS:
+        return "unknown key."
+    is_list = _KEYS[key][1]
+    items = value if isinstance(value, list) else [value]
+    if is_list != isinstance(value, list) or not all(isinstance(item, str) for item in items):
+        return "must be a list of quoted addresses." if is_list else "must be quoted text."
+    if any("\0" in item for item in items):
+        return "holds a null character. Remove it."
+    if key.startswith("mirrors.") and not all(item.startswith(("http://", "https://")) for item in items):
+        return "must start with https:// or http://."
+    return ""

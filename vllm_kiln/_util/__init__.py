@@ -1,0 +1,1 @@
+"""Files, processes, hashing and masking: what every other package may use."""

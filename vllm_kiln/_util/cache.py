@@ -1,0 +1,132 @@
+"""The tool's cache, and the removal of what a killed run left behind.
+
+While a run holds something temporary, it keeps a locked note about it in the cache. The kernel drops the lock however
+the run ends, so a note that can be locked is a dead run's.
+"""
+
+import fcntl
+import json
+import os
+import shutil
+import tempfile
+import time
+import uuid
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from vllm_kiln._util.files import file_sha256, replacing, value_sha256, write_atomically
+from vllm_kiln._util.masking import redact
+from vllm_kiln._util.source_trees import list_tree
+
+
+@dataclass(frozen=True)
+class Log:
+    """The output of a long step, kept on disk without secrets."""
+
+    path: Path
+
+    def write(self, output: str) -> None:
+        with self.path.open("a", encoding="utf-8") as stream:
+            stream.write(redact(output))
+
+    def text(self) -> str:
+        return self.path.read_text(encoding="utf-8") if self.path.exists() else ""
+
+
+@dataclass(frozen=True)
+class Cache:
+    root: Path
+
+    def folder(self, *parts: str) -> Path:
+        folder = self.root.joinpath(*parts)
+        folder.mkdir(parents=True, exist_ok=True)
+        return folder
+
+    def new_log(self, subject: str, kind: str) -> Log:
+        """The subject may come from an image, so it is not trusted as a path."""
+        folder = self.folder("logs", Path(subject).name.lstrip(".") or "image")
+        return Log(folder / f"{time.strftime('%Y%m%d-%H%M%S')}-{kind}-{uuid.uuid4().hex[:4]}.log")
+
+    @contextmanager
+    def swept_if_killed(self, kind: str, name: str) -> Iterator[None]:
+        """The block removes the thing itself, or decides to keep it."""
+        path = self.folder("leftovers") / uuid.uuid4().hex
+        with path.open("w") as note:
+            try:
+                fcntl.flock(note, fcntl.LOCK_EX)
+                print(json.dumps([kind, name]), file=note, flush=True)
+                yield
+            finally:
+                path.unlink(missing_ok=True)
+
+    def sweep(self, kind: str = "path", remove: Callable[[str], object] | None = None) -> None:
+        for path in self.root.glob("leftovers/*"):
+            # A note that is locked, gone or still empty is a living run's.
+            with suppress(OSError, ValueError), path.open() as note:
+                fcntl.flock(note, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                noted_kind, name = json.load(note)
+                if noted_kind == kind and path.exists():
+                    (remove or _remove_path)(name)
+                    path.unlink()
+
+    @contextmanager
+    def scratch(self, *, for_all_users: bool = False) -> Iterator[Path]:
+        """A private folder on the cache's disk. Other users may be unable to reach that, so theirs is elsewhere."""
+        parent = Path(tempfile.gettempdir()) if for_all_users else self.folder("scratch")
+        folder = parent / f"kiln-{uuid.uuid4().hex}"
+        with self.swept_if_killed("path", str(folder)):
+            try:
+                folder.mkdir(0o700)
+                yield folder
+            finally:
+                _remove_path(str(folder))
+
+    @contextmanager
+    def replacing(self, target: Path) -> Iterator[Path]:
+        """For a file so large that a killed run must not leave a part of it behind."""
+        with replacing(target) as partial, self.swept_if_killed("path", str(partial.absolute())):
+            yield partial
+
+    @contextmanager
+    def filling(self, target: Path) -> Iterator[Path]:
+        """Yield an empty folder, which becomes `target` only if the block succeeds."""
+        with self.scratch() as scratch:
+            folder = scratch / "files"
+            folder.mkdir()
+            yield folder
+            try:
+                folder.rename(target)
+            except OSError:
+                if not target.is_dir():  # Otherwise another run has just stored the same.
+                    raise
+
+
+def find_cache(environment: Mapping[str, str]) -> Cache:
+    caches = environment.get("XDG_CACHE_HOME") or Path(environment.get("HOME") or Path.home(), ".cache")
+    return Cache(Path(environment.get("KILN_CACHE_DIR") or Path(caches, "vllm-kiln")).absolute())
+
+
+def seal(path: Path) -> None:
+    """Note what a cached file or folder holds, where no lock gives its hash."""
+    write_atomically(Path(f"{path}.seal"), _digest(path))
+
+
+def is_intact(path: Path) -> bool:
+    with suppress(OSError):
+        return Path(f"{path}.seal").read_bytes() == _digest(path).encode()
+    return False
+
+
+def _digest(path: Path) -> str:
+    files = list_tree(path, fetched=True).files if path.is_dir() else {"": path}
+    return value_sha256({name: [file_sha256(it), os.access(it, os.X_OK)] for name, it in files.items()})
+
+
+def _remove_path(name: str) -> None:
+    path = Path(name)
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path, ignore_errors=True)
+    else:
+        path.unlink(missing_ok=True)

@@ -1,0 +1,88 @@
+"""The base classes of what is read from files, and the kinds of value that several of them hold."""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, TypeVar
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    ValidationError,
+)
+
+from vllm_kiln._util.masking import holds_password
+from vllm_kiln.errors import UsageError, suggestion
+
+_CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0a-\x1f\x7f\x85\u2028\u2029]")
+PASSWORD_REFUSED = (
+    "holds an address with a password. Write the address without it. Put a download's login in ~/.netrc, "
+    "and pass the server's at run time. In a mirror's address in kiln.toml, percent-encode it: / is %2F."
+)
+
+
+AnyOptions = TypeVar("AnyOptions", bound="Options")
+PathText = Annotated[str, BeforeValidator(lambda value: str(value) if isinstance(value, Path) else value)]
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(frozen=True, defer_build=True, protected_namespaces=())
+
+
+def first_problem(error: ValidationError) -> str:
+    problem = error.errors()[0]
+    key = ".".join(map(str, problem["loc"]))
+    return f"{key}: {problem['msg']}" if key else problem["msg"]
+
+
+class Frozen(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+
+class Options(BaseModel):
+    """The keywords of one of `Kiln`'s methods. Each is a flag of its command."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True, protected_namespaces=())
+
+    @classmethod
+    def of(cls: type[AnyOptions], keywords: Mapping[str, Any]) -> AnyOptions:
+        for unknown in sorted(keywords.keys() - cls.model_fields.keys()):
+            remedy = f"The options are: {', '.join(sorted(cls.model_fields))}."
+            raise UsageError(
+                f"There is no option {unknown!r}.{suggestion(unknown, cls.model_fields)}", remedy
+            )
+        try:
+            return cls(**{name: value for name, value in keywords.items() if value is not None})
+        except ValidationError as error:
+            raise UsageError(f"{first_problem(error)}.", "See docs/python-api.md.") from None
+
+
+class Table(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, strict=True, defer_build=True)
+
+
+def matching(pattern: str, expectation: str) -> AfterValidator:
+    def check(value: str) -> str:
+        if not re.fullmatch(pattern, value):
+            raise ValueError(f"{value!r} is not {expectation}.")
+        return value
+
+    return AfterValidator(check)
+
+
+def _one_line(value: str) -> str:
+    if _CONTROL_CHARACTER.search(value):
+        raise ValueError(
+            "holds a line break or control character, which a Dockerfile cannot carry. Remove it."
+        )
+    if holds_password(value):
+        raise ValueError(PASSWORD_REFUSED)
+    return value
+
+
+Line = Annotated[str, AfterValidator(_one_line)]
+
+
+ImagePath = Annotated[Line, matching(r"(/.*)?", "an absolute path in the image")]

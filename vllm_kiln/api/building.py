@@ -1,0 +1,268 @@
+"""From a plan to an image and its evidence: build and smoke. Whatever can be known first is checked first."""
+
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+from vllm_kiln._util.masking import redact, redact_arguments
+from vllm_kiln.api.options import BuildOptions, SmokeTestOptions
+from vllm_kiln.api.publishing import Destination, Publishing
+from vllm_kiln.building.bases import MissingBaseError, probed_base
+from vllm_kiln.building.builder import Built, ImageBuild, check_budget
+from vllm_kiln.building.downloads import standalone_context
+from vllm_kiln.building.hotfix import hotfix_plan, read_release
+from vllm_kiln.building.manifest import Manifest
+from vllm_kiln.downloads.models import fetch_model
+from vllm_kiln.engine.builders import Builder, buildx_builder, choose_builder
+from vllm_kiln.engine.client import Engine, Image, connect
+from vllm_kiln.engine.os_image import ensure_os_image
+from vllm_kiln.engine.transfers import pull_image
+from vllm_kiln.errors import KilnError, PublishError, SmokeError, UnavailableError, UsageError
+from vllm_kiln.evidence.records import Evidence, not_built
+from vllm_kiln.host.machine import this_machine
+from vllm_kiln.locking.device_locks import LockState
+from vllm_kiln.patching.checking import check_before_build
+from vllm_kiln.planning.context import write_context
+from vllm_kiln.planning.layers import device_document
+from vllm_kiln.planning.plan import Plan, current_input_hash, input_hash
+from vllm_kiln.proving.history import History, LastBuild, held_image, with_history
+from vllm_kiln.proving.placement import place
+from vllm_kiln.proving.prove import Proof, prove
+from vllm_kiln.publishing.gate import rehearsal_error
+from vllm_kiln.publishing.published import attach_evidence, fetch_published
+from vllm_kiln.publishing.releases import Release
+from vllm_kiln.registry.references import names_a_registry, parse_image
+
+
+class Building(Publishing):
+    def build(self, device: str | Plan, **options: Any) -> Evidence:
+        """Lock, build, audit and smoke-test a device; with `push`, publish it too."""
+        with self._explaining():
+            chosen = BuildOptions.of(options)
+            *_, last = self._build_each([self._plan(device, chosen)], chosen)
+        if isinstance(last, KilnError):
+            raise last
+        return last.images[0] if isinstance(last, Release) else last
+
+    def build_all(self, *selectors: str, **options: Any) -> Iterator[Evidence | Release | KilnError]:
+        """Yield each device's evidence or error and, with `push`, its release or error. No failure stops the rest."""
+        with self._explaining():
+            chosen = BuildOptions.of(options)
+            yield from self._build_each(self._plans(selectors or ["all"], chosen), chosen)
+
+    def dry_run(self, *selectors: str, **options: Any) -> list[tuple[Plan, LockState]]:
+        """Check all that `build` can know with no engine, and change nothing."""
+        with self._explaining():
+            chosen, found = BuildOptions.of(options), []
+            plans = self._plans(selectors or ["all"], chosen)
+            self._destination(plans, chosen)
+            for plan in plans:
+                locker = plan.locker(self._site)
+                if not (state := locker.state()).is_fresh and chosen.is_locked(plan.device, self._site):
+                    raise locker.stale_error(state)
+                if not chosen.hotfix_of:
+                    check_before_build(locker, current_input_hash(plan, self._site))
+                found.append((plan, state))
+            return found
+
+    def smoke(self, image: str, **options: Any) -> Evidence:
+        """Audit and smoke-test an image. With `attach`, add the evidence to it in its registry."""
+        with self._explaining():
+            chosen = SmokeTestOptions.of(options)
+            if not chosen.attach and (chosen.sign_key or chosen.sign_keyless):
+                raise UsageError("Only attached evidence is signed.", "Add --attach.")
+            redact_arguments(list(chosen.vllm_arguments))
+            login, engine = chosen.login(), connect(self._site)
+            self._progress.timings.clear()
+            if chosen.attach:
+                proof = self._proved_and_attached(engine, image, chosen)
+            else:
+                found = engine.local(image) or held_image(engine, image)
+                found = found or pull_image(engine, image, engine.platform, login)
+                proof = _judged(engine, prove(engine, found, chosen), chosen)
+                chosen.save_report([proof.evidence])
+            if proof.error:
+                raise proof.error
+            return proof.evidence
+
+    def image(self, reference: str) -> Image | None:
+        """That image, if the engine has it."""
+        with self._explaining():
+            return connect(self._site).local(reference)
+
+    def _destination(self, plans: Sequence[Plan], options: BuildOptions) -> Destination | None:
+        if options.push is None:
+            return None
+        destination = Destination(options.push, options, self._site)
+        for plan in plans:
+            destination.check(plan.device)
+        return destination
+
+    def _build_each(
+        self, plans: Sequence[Plan], options: BuildOptions
+    ) -> Iterator[Evidence | Release | KilnError]:
+        redact_arguments(list(options.vllm_arguments))
+        destination, engine = self._destination(plans, options), connect(self._site)
+        if options.wants_buildx:
+            builder: Builder = buildx_builder(engine, options.builder, options.cache_from, options.cache_to)
+        else:
+            builder = choose_builder(engine, options.engine)
+        if destination:
+            destination.repository.check_writable()
+        # Each build counts as failed until it ends, so that a killed one leaves no older image to be published.
+        images = [self._not_built(plan, "it was interrupted, or still runs") for plan in plans]
+        if options.report and options.report.is_file():
+            options.save_report(images)
+        for number, plan in enumerate(plans):
+            try:
+                with self._explaining():
+                    images[number] = self._build_and_prove(plan, builder, options)
+                options.save_report(images)
+                yield images[number]
+                if destination:
+                    with self._explaining():
+                        released = destination.push(engine, images[number])
+                    images[number] = released.images[0]
+                    options.save_report(images)
+                    yield released
+            except KilnError as error:
+                if not images[number].id:
+                    error.evidence = error.evidence or self._not_built(plan, error.problem.splitlines()[0])
+                    images[number] = error.evidence
+                    options.save_report(images)
+                yield error
+
+    def _not_built(self, plan: Plan, reason: str) -> Evidence:
+        evidence = not_built(plan.device.name, reason, rehearsal=plan.device.rehearsal)
+        History(self._site.cache).remember_build(plan.device, LastBuild(evidence=evidence))
+        return evidence
+
+    def _build_and_prove(self, plan: Plan, builder: Builder, options: BuildOptions) -> Evidence:
+        engine, device, site = builder.engine, plan.device, self._site
+        self._progress.timings.clear()
+        try:
+            built, inputs = self._built(plan, builder, options)
+        except MissingBaseError as error:
+            raise self._how_to_supply_the_base(error, plan) from None
+        check_budget(device, built.layers)
+        proof = prove(engine, built.image, None if options.no_smoke else options, reuse=not options.no_cache)
+        # A hotfix is not what these inputs would build, so it must not take their candidate's tag.
+        evidence = proof.evidence.but(inputs="" if options.hotfix_of else inputs, layers=built.layers)
+        proof = _judged(engine, replace(proof, evidence=evidence), options)
+        if proof.evidence.evidence != "none" and not proof.evidence.held:
+            engine.tag(built.image.id, f"{device.repository}:latest")
+        source = os.path.expanduser(options.vllm_source)
+        source = os.path.abspath(source) if os.path.exists(source) else redact(source)
+        last = LastBuild(
+            evidence=proof.evidence, inputs=inputs, base_image=options.base_image, vllm_source=source
+        )
+        History(site.cache).remember_build(device, last)
+        if proof.error:
+            raise proof.error
+        return proof.evidence
+
+    def _built(self, plan: Plan, builder: Builder, options: BuildOptions) -> tuple[Built, str]:
+        """The image, and the hash of its inputs."""
+        engine, site, locked = builder.engine, self._site, options.is_locked(plan.device, self._site)
+        if options.hotfix_of:
+            released = read_release(engine, self._release_image(engine, plan, options))
+            hotfix = hotfix_plan(plan, released, site, locked=locked)
+            self._check_smoke_test(plan, options)
+            # BuildKit would look a name with a digest up in its registry.
+            name = engine.tag(released.image.id, f"vllm-kiln/layer:released-{released.image.id[7:19]}")
+            build = ImageBuild(
+                hotfix, replace(released.image, reference=name), builder, options.no_cache, True
+            )
+            return build.run(), current_input_hash(plan, site)
+        base = plan.base_image and probed_base(
+            engine, plan, options.engine, locked=locked, no_cache=options.no_cache
+        )
+        lock = plan.locker(site).current(base.contents if base else None, locked=locked)
+        inputs = input_hash(plan, lock.inputs, lock, base.identity if base else "")
+        check_before_build(plan.locker(site), inputs, fetches=True)
+        self._check_smoke_test(plan, options)
+        root = base.image if base else ensure_os_image(engine, plan.device.spec.base.os_image, plan.platform)
+        plan = base.baked_into(plan) if base else plan
+        return ImageBuild(plan.with_lock(lock), root, builder, options.no_cache).run(), inputs
+
+    def _check_smoke_test(self, plan: Plan, options: BuildOptions) -> None:
+        """A mistyped model, flag or card should not cost a build."""
+        if not options.no_smoke:
+            manifest = Manifest.model_validate(device_document(plan.device))
+            placement = place(manifest, options, this_machine(self._site.environment))
+            if options.require == "device" and placement.level != "device":
+                self._progress.note(
+                    f"warning: This host cannot give `device` evidence. {placement.limited_by}"
+                )
+            fetch_model(options.model or placement.own_model(manifest), self._site)
+
+    def _release_image(self, engine: Engine, plan: Plan, options: BuildOptions) -> Image:
+        name, platform = options.hotfix_of, str(plan.platform)
+        if not names_a_registry(name) or not self._site.settings.may_pull:
+            return engine.local(name) or pull_image(engine, name, platform)
+        reference = parse_image(name)
+        try:
+            return fetch_published(engine, options.repository(reference, self._site), reference, platform)[1]
+        except PublishError as error:
+            raise UnavailableError(error.problem, error.remedy) from None
+
+    def _how_to_supply_the_base(self, error: MissingBaseError, plan: Plan) -> UnavailableError:
+        device, folder = plan.device, self._site.cache.folder("rendered", plan.device.name)
+        write_context(standalone_context(plan, plan.locker(self._site).state()), folder)
+        command = f"{self._site.command} --device {device.name}"
+        lines = [
+            error.remedy if device.overridden else device.spec.base.obtain or error.remedy,
+            f"Its Dockerfile is rendered: {folder / 'Dockerfile'}",
+            f"Supply the base, as an image or a saved .tar or .tar.gz: {command} --base-image REF",
+            device.spec.rehearsal.stand_in
+            and f"Or try the recipe on a stand-in, with no card: {command} --rehearse",
+        ]
+        return UnavailableError(
+            f"{device.name} needs its base image. {error.problem}", "\n".join(filter(None, lines))
+        )
+
+    def _proved_and_attached(self, engine: Engine, name: str, options: SmokeTestOptions) -> Proof:
+        if not names_a_registry(name) and "@" not in name:
+            raise UsageError(
+                f"--attach needs an image in a registry, and {name} names none.",
+                "Give --image HOST/PATH@DIGEST, as `publish` printed it.",
+            )
+        reference, signer = parse_image(name), options.signer(self._site)
+        repository = options.repository(reference, self._site)
+        repository.check_writable()
+        manifest, image = fetch_published(engine, repository, reference)
+        proof = _judged(engine, prove(engine, image, options), options)
+        options.save_report([proof.evidence])
+        try:
+            if proof.evidence.rehearsal:
+                raise rehearsal_error(name)
+            # This machine's failures are attached first: they are what keeps the candidate from being promoted.
+            verdict = History(self._site.cache).verdict(image.id)
+            with self._progress.step(f"Attach the evidence to {repository.name}@{manifest.digest}", "attach"):
+                digests = [attach_evidence(repository, manifest, failure) for failure in verdict.unanswered]
+                if verdict.damaged:
+                    raise verdict.damaged[0]
+                digests.append(attach_evidence(repository, manifest, proof.evidence.but(held="")))
+                if signer:
+                    signer.sign(repository, dict.fromkeys(digests))
+        except KilnError as error:
+            error.evidence = proof.evidence
+            raise
+        evidence = proof.evidence.at(repository.name, manifest.digest)
+        options.save_report([evidence])
+        return replace(proof, evidence=evidence)
+
+
+def _judged(engine: Engine, proof: Proof, options: BuildOptions | SmokeTestOptions) -> Proof:
+    """With the image's history, and with an error if it falls short of `require`."""
+    evidence, error = with_history(engine, proof.evidence, options.waive), proof.error
+    if not error and options.require and not evidence.reaches(options.require):
+        error = SmokeError(
+            f"{evidence.image} reached `{evidence.evidence}` evidence, but `{options.require}` is required.",
+            evidence.limited_by
+            or "`cpu` needs the smoke test. `device` needs an accelerator's image, tested on a machine with that card.",
+        )
+    if error:
+        error.evidence = evidence
+    return Proof(evidence, error)

@@ -1,0 +1,171 @@
+"""From an image's evidence to a release, and back: publish, promote, verify and export."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from vllm_kiln.api.options import ExportOptions, PromoteOptions, PublishOptions, VerifyOptions
+from vllm_kiln.api.planning import AnyPath, Planning
+from vllm_kiln.devices.catalog import Device
+from vllm_kiln.engine.client import Engine, connect
+from vllm_kiln.errors import PublishError, UsageError
+from vllm_kiln.evidence.records import Evidence, read_report
+from vllm_kiln.proving.history import History
+from vllm_kiln.publishing.archive import export, verify_archive
+from vllm_kiln.publishing.gate import admitted, check_licence, last_built, rehearsal_error
+from vllm_kiln.publishing.published import fetch_published, read_published, verify
+from vllm_kiln.publishing.releases import Release, publish, release
+from vllm_kiln.publishing.signing import Trust
+from vllm_kiln.publishing.tags import Tags
+from vllm_kiln.registry.references import parse_image, parse_repository
+from vllm_kiln.site.site import Site
+
+
+@dataclass
+class Destination:
+    """What `publish` and `build --push` share."""
+
+    name: str
+    options: PublishOptions
+    site: Site
+
+    def __post_init__(self) -> None:
+        self._releasing = self.options.release_options(self.site)
+        self.repository = self.options.repository(parse_repository(self.name), self.site)
+
+    def check(self, device: Device) -> None:
+        """Refuse now what would be refused after a long build."""
+        if device.rehearsal:
+            raise rehearsal_error(device.repository)
+        Tags(device.name, device.spec.vllm.version)
+        check_licence(device.name, device.spec.publish.redistributable or self.options.allow_redistribution)
+
+    def push(self, engine: Engine, claim: Evidence) -> Release:
+        options = self.options
+        proved = admitted(engine, claim, redistributes=options.allow_redistribution, waiver=options.waive)
+        self.repository.check_writable()
+        return publish(engine, proved, self.repository, self._releasing, candidate_only=options.candidate)
+
+
+class Publishing(Planning):
+    def publish(self, build: str | Evidence, repo: str, **options: Any) -> Release:
+        """Push what `build` returned, or a device's last build, with its evidence."""
+        with self._explaining():
+            chosen = PublishOptions.of(options)
+            destination, engine, path = (
+                Destination(repo, chosen, self._site),
+                connect(self._site),
+                chosen.report,
+            )
+            reported = read_report(path).images if path and path.is_file() and path.stat().st_size else []
+            if isinstance(build, str):
+                destination.check(device := self._catalog.one(build))
+                entry = next((entry for entry in reported if entry.device == device.name), None)
+                # A report that an earlier `publish` left there has done its work, and must not hide a newer build.
+                is_spent = entry and entry.repository == destination.repository.name
+                is_spent = is_spent and History(self._site.cache).last_build(device) is not None
+                build = entry if entry and not is_spent else last_built(engine, device)
+            result = destination.push(engine, build)
+            place = next((n for n, it in enumerate(reported) if it.device == build.device), len(reported))
+            chosen.save_report([*reported[:place], *result.images, *reported[place + 1 :]])
+            return result
+
+    def promote(self, *candidates: str, **options: Any) -> Release:
+        """Release candidates, one for each platform, by their attached evidence. Or go back to an earlier release."""
+        with self._explaining():
+            chosen, site, references = (
+                PromoteOptions.of(options),
+                self._site,
+                list(map(parse_image, candidates)),
+            )
+            if len({reference.repository for reference in references}) != 1:
+                raise UsageError(
+                    "The candidates are in different repositories.", "Push every platform to one."
+                )
+            releasing, verifier = chosen.release_options(site), chosen.verifier(site)
+            if releasing.signer and not (releasing.signer.verifier or verifier):
+                raise UsageError(
+                    "--sign-keyless signs only what is signed already, and needs to know by whom.",
+                    "Give --identity and --issuer of the job that published the candidate, or its --key.",
+                )
+            repository, trust = chosen.repository(references[0], site), Trust.of(verifier, releasing.signer)
+            with site.progress.step("Read the evidence", "verify"):
+                images = {it.name: it for each in references for it in verify(repository, each, trust)[1]}
+            with site.progress.step("Sign and tag" if releasing.signer else "Tag", "tag"):
+                result = release(repository, list(images.values()), releasing)
+            chosen.save_report(result.images)
+            return result
+
+    def verify(self, subject: AnyPath, **options: Any) -> Release:
+        """Read back the evidence of a published image or an exported archive, and check it."""
+        with self._explaining():
+            chosen, path = VerifyOptions.of(options), Path(subject)
+            if path.exists() or (path.name.endswith((".tar", ".gz", ".tgz")) and ":" not in path.name):
+                result = self._verified_archive(path, chosen)
+            else:
+                reference, trust = parse_image(str(subject)), Trust.of(chosen.verifier(self._site), None)
+                whole, images = verify(chosen.repository(reference, self._site), reference, trust)
+                place = reference.repository, whole.digest
+                records = tuple(
+                    it.evidence.at(*place, [reference.tag] * bool(reference.tag)) for it in images
+                )
+                signature = (
+                    "valid on the image, evidence and SBOM"
+                    if trust
+                    else "not checked: give --key or --identity"
+                )
+                result = Release("verified", "@".join(place), records, signature=signature)
+            for record in result.images:
+                if chosen.require and not record.reaches(chosen.require):
+                    problem = (
+                        f"{subject} has `{record.evidence}` evidence, but `{chosen.require}` is required."
+                    )
+                    raise PublishError(problem, record.limited_by)
+            chosen.save_report(result.images)
+            return result
+
+    def export(
+        self, device: str | Evidence | None = None, *, out: AnyPath, image: str | None = None, **options: Any
+    ) -> Release:
+        """Write one archive for a site with no network: of a build, or of a published `image`."""
+        with self._explaining():
+            chosen, target = ExportOptions.of(options), Path(out).expanduser()
+            if target.exists() and not target.is_file():
+                raise UsageError(
+                    f"--out {target} is not a regular file.", "Give a name that ends in .tar or .tar.gz."
+                )
+            engine, attached = connect(self._site), []
+            if image and not device:
+                reference = parse_image(image)
+                repository = chosen.repository(reference, self._site)
+                manifest, pulled = fetch_published(engine, repository, reference)
+                published, here = (
+                    read_published(repository, manifest),
+                    {"id": pulled.id, "image": pulled.reference},
+                )
+                claim, attached = (
+                    published.evidence.but(**here),
+                    [it.but(**here) for it in published.trusted.values()],
+                )
+            elif image or device is None:
+                raise UsageError("Give exactly one of --device and --image.")
+            elif isinstance(device, str):
+                found = self._catalog.one(device)
+                check_licence(found.name, found.spec.publish.redistributable or chosen.allow_redistribution)
+                claim = last_built(engine, found)
+            else:
+                claim = device
+            proved = admitted(engine, claim, redistributes=chosen.allow_redistribution, attached=attached)
+            return Release(
+                "exported", str(target), (proved.evidence.but(image=export(engine, proved, target)),)
+            )
+
+    def _verified_archive(self, path: Path, options: VerifyOptions) -> Release:
+        if not path.is_file():
+            raise UsageError(f"{path} is no file.", "Give the archive that `export` wrote, or REPO:TAG.")
+        if options.key is not None or options.identity is not None:
+            raise UsageError(
+                "An archive carries no signature.", "Sign the file itself with `cosign sign-blob`."
+            )
+        evidence = verify_archive(path, self._progress)
+        return Release("verified", str(path), (evidence,), signature="none: an archive has checksums only")

@@ -1,0 +1,1 @@
+"""`Image`: a plan, built on an engine."""

@@ -1,0 +1,253 @@
+"""Somebody else's base image: find it at its pinned digest, and probe what it holds."""
+
+import json
+import os
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from packaging.specifiers import SpecifierSet
+from packaging.version import InvalidVersion, Version
+
+from vllm_kiln._util.files import value_sha256, write_atomically
+from vllm_kiln._util.masking import SECRET_NAME
+from vllm_kiln._util.paths import in_image_script
+from vllm_kiln.building.builder import ImageBuild
+from vllm_kiln.devices.catalog import Device
+from vllm_kiln.engine.builders import choose_builder
+from vllm_kiln.engine.client import Engine, Image, connect
+from vllm_kiln.engine.containers import Launch, run_to_end
+from vllm_kiln.engine.os_image import ensure_os_image
+from vllm_kiln.engine.transfers import pull_image
+from vllm_kiln.errors import BuildError, UnavailableError, UsageError, last_lines
+from vllm_kiln.locking.device_locks import BasePin
+from vllm_kiln.locking.lock_file import BaseContents
+from vllm_kiln.planning.dockerfile import dockerfile_string
+from vllm_kiln.planning.layers import RUN_BASE_PYTHON, base_environment_script
+from vllm_kiln.planning.plan import Plan, input_hash
+from vllm_kiln.site.site import Site
+
+_ARCHIVE_SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.xz", ".tar.bz2")
+_OLDEST_PYTHON = Version("3.10")
+_SHELL_OWN = re.compile("_|HOME|HOSTNAME|LC_CTYPE|LESSCLOSE|LESSOPEN|LS_COLORS|OLDPWD|PS1|PWD|SHLVL")
+_ABSENT = "kiln-absent: "
+
+
+class MissingBaseError(UnavailableError):
+    """The base is neither on the engine nor to be pulled."""
+
+
+@dataclass(frozen=True)
+class ProbedBase:
+    image: Image
+    contents: BaseContents
+    environment: Mapping[str, str]
+    """What its scripts and venv add to the image's own variables."""
+    identity: str = ""
+    """What the input hash knows of it: its pinned digest, or a stand-in's own input hash."""
+
+    def baked_into(self, plan: Plan) -> Plan:
+        """As the image's own variables, they also reach `docker exec` and any other entrypoint."""
+        pairs = " ".join(f"{name}={dockerfile_string(it)}" for name, it in sorted(self.environment.items()))
+        first, *others = plan.layers
+        return replace(plan, layers=(replace(first, before=f"ENV {pairs}\n{first.before}"), *others))
+
+
+def probed_base(
+    engine: Engine, plan: Plan, builder: str = "auto", *, locked: bool = False, no_cache: bool = False
+) -> ProbedBase:
+    if stand_in := plan.stand_in:
+        lock = stand_in.locker(engine.site).current(locked=locked)
+        root = ensure_os_image(engine, stand_in.device.spec.base.os_image, plan.platform)
+        image = (
+            ImageBuild(stand_in.with_lock(lock), root, choose_builder(engine, builder), no_cache).run().image
+        )
+        engine.tag(image.id, plan.base_image)  # The name that a rendered Dockerfile starts from.
+        identity = input_hash(stand_in, lock.inputs, lock, "")
+    else:
+        image, identity = pinned_base(engine, plan, locked=locked)
+    return replace(probe_base(engine, image, plan.device), identity=identity)
+
+
+def base_to_lock_against(plan: Plan, site: Site) -> BaseContents | None:
+    """What the device declares serves for a base that is not at hand, which spares a pull of many gigabytes."""
+    device, base = plan.device, plan.device.spec.base
+    if not plan.base_image:
+        return None
+    if base.python and base.glibc and not (device.stand_in or device.base_given or _is_at_hand(plan, site)):
+        site.progress.note(
+            f"{plan.base_image} is not here for {plan.platform}; locking against what {device.name} declares."
+        )
+        # A package counts as there if base.requires gives its exact version or its lowest.
+        bounds = {
+            name: re.search(r"[=>~]=(\d[\w.+]*?)(\.\*)?(,|$)", it) for name, it in base.requires.items()
+        }
+        packages = {name: bound[1] for name, bound in bounds.items() if bound}
+        packages |= {"vllm": device.spec.vllm.version} if device.spec.vllm.source == "base" else {}
+        return BaseContents(python=base.python, glibc=base.glibc, packages=packages)
+    try:
+        return probed_base(connect(site), plan).contents
+    except UnavailableError as error:
+        without = "" if device.stand_in else "\nTo lock without the base, declare base.python and base.glibc."
+        raise UnavailableError(error.problem, (error.remedy + without).strip()) from None
+
+
+def _is_at_hand(plan: Plan, site: Site) -> bool:
+    with suppress(UnavailableError):
+        image = connect(site).local(plan.base_image)
+        return image is not None and image.platform == str(plan.platform)
+    return False
+
+
+def pinned_base(
+    engine: Engine, plan: Plan, *, locked: bool = False, upgrade: bool = False
+) -> tuple[Image, str]:
+    """Return the image and the digest that is pinned for it. A base that has no pin yet gets one."""
+    device, reference, settings = plan.device, plan.base_image, engine.site.settings
+    locker, repository = plan.locker(engine.site), _repository_of(reference)
+    pin = None if upgrade else locker.base_pin()
+    if device.base_given or "@" in reference:
+        return find_base(engine, plan, reference), pin.digest if pin else ""
+    if pin:
+        tagged = engine.local(reference)
+        wanted = reference if tagged and tagged.id == pin.id else f"{repository}@{pin.digest}"
+        try:
+            return find_base(engine, plan, wanted), pin.digest
+        except MissingBaseError as error:
+            move = f"`lock --device {device.name} --upgrade-package base` pins what {reference} is now."
+            raise MissingBaseError(f"{error.problem}\nThat digest is pinned; {move}", error.remedy) from None
+    pulls = upgrade and device.spec.base.pull and settings.may_pull
+    image = find_base(
+        engine, plan, pull_image(engine, reference, str(plan.platform)).reference if pulls else reference
+    )
+    # Only a digest from that repository, or from its mirror, can be pulled from there again.
+    homes = {_repository_of(settings.pull_reference(reference)), repository}
+    homes |= {home.removeprefix("docker.io/").removeprefix("library/") for home in homes}
+    digests = [entry.partition("@")[2] for entry in image.repo_digests if _repository_of(entry) in homes]
+    if locked or not digests:
+        return image, ""
+    locker.pin_base(BasePin(image=reference, digest=digests[0], id=image.id))
+    return image, digests[0]
+
+
+def _repository_of(reference: str) -> str:
+    folders, slash, last = reference.partition("@")[0].rpartition("/")
+    return folders + slash + last.partition(":")[0]
+
+
+def find_base(engine: Engine, plan: Plan, reference: str) -> Image:
+    platform = str(plan.platform)
+    if reference.endswith(_ARCHIVE_SUFFIXES) or os.path.isfile(reference):
+        image = _load_archive(engine, Path(reference).expanduser())
+    elif found := engine.local(reference):
+        image = found
+        if found.id.removeprefix("sha256:").startswith(reference.removeprefix("sha256:")):
+            # BuildKit takes no id in FROM.
+            image = replace(found, reference=engine.tag(found.id, f"vllm-kiln/loaded:{found.id[7:19]}"))
+    elif not plan.device.spec.base.pull:
+        raise MissingBaseError(f"{reference} is not on this engine, and no registry has it.")
+    else:
+        try:
+            image = pull_image(engine, reference, platform)
+        except UnavailableError as error:
+            raise MissingBaseError(error.problem, error.remedy) from None
+    if image.platform != platform:
+        raise BuildError(
+            f"The base {reference} is for {image.platform}, but the image is to be for {platform}.",
+            f"Supply a base for {platform} with --base-image, or give --platform {image.platform}.",
+        )
+    return image
+
+
+def _load_archive(engine: Engine, path: Path) -> Image:
+    if not path.is_file():
+        problem = f"--base-image {path}: there is no such file."
+        raise UnavailableError(problem, "Give the file that the vendor sent.")
+    # The tag remembers the file, so that its gigabytes are read once.
+    version = value_sha256([str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns])[:12]
+    if image := engine.find(tag := f"vllm-kiln/loaded:{version}"):
+        return image
+    with engine.site.progress.step(f"Load {path.name}", "base"), path.open("rb") as archive:
+        events = list(engine.api.load_image(archive) or ())
+        names = [it["stream"].split()[-1] for it in events if it.get("stream", "").startswith("Loaded image")]
+        loaded = {image.id: image for image in filter(None, map(engine.find, names))}
+        if len(loaded) != 1:
+            reason = next((it["error"] for it in events if "error" in it), f"it holds {len(loaded)} images")
+            raise UsageError(
+                f"{path} cannot be the base: {reason}.",
+                "Give a file that `docker save` wrote for one image, or `docker load` it and give an image's name.",
+            )
+    (image,) = loaded.values()
+    return replace(image, reference=engine.tag(image.id, tag))
+
+
+def probe_base(engine: Engine, image: Image, device: Device) -> ProbedBase:
+    base = device.spec.base
+    # A stand-in has none of the vendor's folders.
+    expected = [] if device.rehearsal else [*base.env_scripts, *filter(None, [base.venv])]
+    script = f'for path in "${{@:3}}"; do [ -e "$path" ] || echo "{_ABSENT}$path"; done\n'
+    script += f'{base_environment_script(base)}set -- "$1" "$2"\n{RUN_BASE_PYTHON}'
+    # Interactive, because vendors set variables in a .bashrc that returns early otherwise.
+    arguments = ["-ic", script, "probe", "-c", in_image_script("probe_base"), *expected]
+    stored = engine.site.cache.folder("probes") / f"{value_sha256([image.id, arguments])}.json"
+    if not stored.exists():
+        with engine.site.progress.step(f"Probe {image.reference}", "base"):
+            write_atomically(stored, _run_probe(engine, image, arguments))
+    facts = json.loads(stored.read_text())
+    own = dict(entry.split("=", 1) for entry in engine.api.inspect_image(image.id)["Config"].get("Env") or ())
+    added = {
+        name: value
+        for name, value in facts.pop("environment").items()
+        if own.get(name) != value and name.isidentifier() and "\n" not in value
+        if not _SHELL_OWN.fullmatch(name) and not SECRET_NAME.search(name)
+    }
+    probed = ProbedBase(image, BaseContents.model_validate(facts), added)
+    if misfits := "".join(f"\n  {line}" for line in _misfits(probed.contents, device)):
+        raise BuildError(
+            f"The base {image.reference} does not fit {device.name}:{misfits}",
+            "Supply the base that the device names, or extend the device and set the keys in brackets.",
+        )
+    return probed
+
+
+def _run_probe(engine: Engine, image: Image, arguments: list[str]) -> str:
+    output = run_to_end(engine, Launch(image.id, "probe", arguments, entrypoint="bash"), 300)
+    lines = output.stdout.splitlines()
+    if absent := [line.removeprefix(_ABSENT) for line in lines if line.startswith(_ABSENT)]:
+        raise BuildError(
+            f"The base {image.reference} has no {', '.join(absent)}.",
+            "Supply the base that the device names, or extend the device and correct base.venv and base.env_scripts.",
+        )
+    if output.exit_code != 0 or not lines:
+        raise BuildError(
+            f"The base {image.reference} has no bash, or no Python 3.10+ on its PATH:\n{last_lines(output.stderr, 3)}",
+            "If its Python is in a venv, name that as base.venv in a device that extends this one.",
+        )
+    facts = json.loads(lines[-1])
+    # A proxy in a vendor's .bashrc belongs to the vendor's network, and may hold a password.
+    facts["environment"] = {n: v for n, v in facts["environment"].items() if not n.lower().endswith("_proxy")}
+    return json.dumps(facts)
+
+
+def _misfits(contents: BaseContents, device: Device) -> Iterator[str]:
+    spec, packages = device.spec, contents.packages
+    if Version(contents.python) < _OLDEST_PYTHON or not contents.glibc:
+        yield f"it has Python {contents.python} on glibc {contents.glibc or 'none'}; 3.10+ on glibc is needed"
+    if spec.vllm.source == "base":
+        accepted = (spec.vllm.version, *spec.vllm.base_versions)
+        if _public(packages.get("vllm", "")) not in map(_public, accepted):
+            has = f"vLLM {packages['vllm']}" if "vllm" in packages else "no vLLM (--vllm-source supplies one)"
+            yield f"it has {has}, but {spec.vllm.version} is needed [vllm.version, vllm.base_versions]"
+    for name, wanted in spec.base.requires.items():
+        version = _public(packages.get(name, ""))
+        if wanted and (version is None or not SpecifierSet(wanted).contains(version, prereleases=True)):
+            has = f"{name} {packages[name]}" if name in packages else f"no {name}"
+            yield f"it has {has}, but {name}{wanted} is needed [base.requires]"
+
+
+def _public(version: str) -> Version | None:
+    with suppress(InvalidVersion):
+        return Version(version.partition("+")[0])
+    return None

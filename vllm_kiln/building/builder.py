@@ -1,0 +1,207 @@
+"""Build a plan. Each layer is tagged by a hash of its inputs, so an unchanged one builds nothing.
+
+A full build, a hotfix and a stand-in differ only in their plans and in the image that they start from.
+"""
+
+import json
+import re
+import shutil
+import tempfile
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from filelock import FileLock
+
+from vllm_kiln import __version__
+from vllm_kiln._util.cache import Log
+from vllm_kiln._util.files import value_sha256, write_atomically
+from vllm_kiln._util.paths import INSTALLED
+from vllm_kiln._util.remedies import thread_remedy
+from vllm_kiln.building.downloads import fetch_downloads, laid_out
+from vllm_kiln.devices.catalog import Device
+from vllm_kiln.downloads.packages import Packages
+from vllm_kiln.engine.builders import Builder, BuildJob, last_step
+from vllm_kiln.engine.client import DISK_REMEDY, Engine, Image
+from vllm_kiln.errors import BuildError, KilnError, UnavailableError, first_few, last_lines
+from vllm_kiln.evidence.records import LayerSize, describe_layers, megabytes, now
+from vllm_kiln.planning.context import Content, under, write_tar
+from vllm_kiln.planning.layers import Layer
+from vllm_kiln.planning.plan import Plan, layer_inputs, print_layers
+from vllm_kiln.site.settings import PROXY_VARIABLES
+from vllm_kiln.site.site import Site
+
+_NO_ROUTE = re.compile(
+    r"Temporary failure (resolving|in name resolution)|Could(n't| not) (resolve|connect)|Network is unreachable"
+    r"|No route to host|Unable to connect to|Connection timed out|Timeout was reached"
+)
+_UNITS = {"MB": 10**6, "GB": 10**9}
+
+
+@dataclass(frozen=True)
+class Built:
+    image: Image
+    layers: list[LayerSize]
+
+
+@dataclass(frozen=True)
+class ImageBuild:
+    plan: Plan
+    """With its lock."""
+    root: Image
+    builder: Builder
+    no_cache: bool = False
+    is_hotfix: bool = False
+
+    @property
+    def _engine(self) -> Engine:
+        return self.builder.engine
+
+    @property
+    def _site(self) -> Site:
+        return self._engine.site
+
+    def run(self) -> Built:
+        plan, image, reused, sizes = self.plan, self.root, [], []
+        runs = [plan.layers] if self.builder.has_own_cache else [(layer,) for layer in plan.layers]
+        has_downloads = False
+        for number, layers in enumerate(runs):
+            name = layers[0].name if len(layers) == 1 else "whole"
+            inputs = {"the layer below": image.id, **layer_inputs(layers)}
+            key = value_sha256(inputs)[:12]
+            tag, labels = f"vllm-kiln/layer:{name}-{key}", {"io.vllm-kiln.layer": name}
+            is_whole_image = layers is runs[-1] and any(layer.describes_image for layer in plan.layers)
+            if is_whole_image:
+                version = re.sub(r"[^\w.]", "-", plan.device.spec.vllm.version)[:100]
+                tag = f"{plan.device.repository}:{version}-{key}"
+            with FileLock(self._site.cache.folder("guards") / key):
+                built = None if self.no_cache or self.builder.exports_cache else self._engine.find(tag)
+                changed, earlier_size = self._since_last_build(name, inputs)
+                if built:
+                    reused.append(name)
+                else:
+                    if not has_downloads:  # For all the layers that follow, so that a missing file shows now.
+                        fetch_downloads(plan.device, plan.layers[number:], Packages(self._site))
+                        has_downloads = True
+                    labels |= self._provenance() if is_whole_image else {}
+                    why = f" (changed: {first_few(changed, 4)})" if changed else ""
+                    with self._site.progress.step(
+                        f"Build the {name} layer with {self.builder.name}{why}", "build"
+                    ):
+                        built = self._build(name, layers, image, tag, labels)
+                size = built.size - image.size
+                write_atomically(self._memo(name), json.dumps({"inputs": inputs, "size": size}))
+            growth = None if earlier_size is None else size - earlier_size
+            sizes.append(LayerSize(name=name, size=size, growth=growth, changed=changed))
+            image = built
+        if reused:
+            self._site.progress.note(f"Unchanged layers of {plan.device.name}: {', '.join(reused)}")
+        return Built(image, sizes)
+
+    def _build(
+        self, name: str, layers: Sequence[Layer], parent: Image, tag: str, labels: Mapping[str, str]
+    ) -> Image:
+        site, mounts = self._site, self.builder.has_mounts
+        secret = _package_manager_settings(site) if any(layer.reads_site for layer in layers) else b""
+        dockerfile = print_layers(layers, self.builder.name_of(parent), mounts=mounts)
+        files: dict[str, Content] = {"Dockerfile": dockerfile.encode()}
+        for layer in layers:
+            files |= under(layer.name, layer.files)
+            files |= under(f"downloads/{layer.downloads_from}", laid_out(layer.downloads, Packages(site)))
+            if layer.reads_site and not mounts:
+                files[f"{layer.name}/site.json"] = secret  # Only a stage that is thrown away sees it.
+        network, proxies = "none", {}
+        if any(layer.needs_network for layer in layers):
+            # Docker passes these to RUN undeclared, and keeps them out of the image and its history.
+            names = (*PROXY_VARIABLES, "no_proxy", "NO_PROXY")
+            proxies = {it: site.environment[it] for it in names if site.environment.get(it)}
+            network = site.settings.build_network
+        with tempfile.TemporaryFile(dir=site.cache.folder("scratch")) as context:
+            write_tar(files, context)
+            platform = str(self.plan.platform)
+            job = BuildJob(context, parent, tag, platform, network, labels, self.no_cache, proxies, secret)
+            return self._run_job(name, layers, job)
+
+    def _run_job(self, name: str, layers: Sequence[Layer], job: BuildJob) -> Image:
+        log = self._site.cache.new_log(self.plan.device.name, name)
+        job.context.seek(0)
+        if self.builder.build(job, log) and (image := self._engine.find(job.tag)):
+            return image
+        if job.network == "default" and _NO_ROUTE.search(log.text()):
+            self._site.progress.note(
+                f"The {name} layer found no route out of Docker's network, so it now tries the host's. "
+                'build_network = "host" in kiln.toml goes there at once.'
+            )
+            return self._run_job(name, layers, replace(job, network="host"))
+        raise layer_failure(name, layers, job, log)
+
+    def _provenance(self) -> dict[str, str]:
+        """Labels that describe this build. They are no input of it, or no image would ever be reused."""
+        device, root = self.plan.device, self.root
+        labels = {
+            "io.vllm-kiln.lock": self.plan.lock.digest if self.plan.lock else "",
+            "io.vllm-kiln.version": __version__,
+            "org.opencontainers.image.created": f"{now():%Y-%m-%dT%H:%M:%SZ}",
+        }
+        if self.is_hotfix:
+            labels["io.vllm-kiln.hotfix-of"] = root.id
+        else:
+            digest = root.repo_digests[0].partition("@")[2] if root.repo_digests else root.id
+            labels["org.opencontainers.image.base.name"] = self._site.settings.original_reference(
+                root.reference
+            )
+            labels["org.opencontainers.image.base.digest"] = digest
+        if shutil.which("git") and not (device.built_in and INSTALLED):
+            describe = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
+            exit_code, commit = self._site.run(describe, device.file.parent)
+            labels |= {} if exit_code else {"org.opencontainers.image.revision": commit.strip()}
+        return labels
+
+    def _memo(self, name: str) -> Path:
+        folder = self._site.cache.folder("layers", self.plan.device.repository)
+        return folder / f"{self.plan.platform.architecture}-{name}.json"
+
+    def _since_last_build(self, name: str, inputs: Mapping[str, str]) -> tuple[list[str], int | None]:
+        """The inputs that differ from those of this device's last build here, and the size that it had."""
+        with suppress(OSError, ValueError):
+            earlier = json.loads(self._memo(name).read_text())
+            differing = inputs.items() ^ earlier["inputs"].items()
+            return sorted({path.rpartition("/")[2] for path, _ in differing}), earlier["size"]
+        return [], None
+
+
+def check_budget(device: Device, layers: Sequence[LayerSize]) -> None:
+    """The budget is for what the build adds, since somebody else's base weighs what it weighs."""
+    budget, added = device.spec.size_budget, sum(layer.size for layer in layers)
+    if budget and not device.rehearsal and added > float(budget[:-2]) * _UNITS[budget[-2:]]:
+        raise BuildError(
+            f"{device.name} adds {megabytes(added)} to its base, and its size_budget is {budget}.",
+            f"Layers: {describe_layers(layers)}\nTrim what grew, or raise size_budget in {device.file}.",
+        )
+
+
+def layer_failure(name: str, layers: Sequence[Layer], job: BuildJob, log: Log) -> KilnError:
+    """Turn a failed build's log into its cause and a remedy."""
+    output, subject = log.text(), f"The {name} layer"
+    instruction, own_words = last_step(output)
+    for block in filter(None, (layer.block for layer in layers)):
+        if (line := block.line_of(instruction)) or len(layers) == 1:
+            subject = f"{block.file}, line {line or block.line}: the block {block.name}"
+    problem, where = f"{subject} failed:\n{last_lines(own_words or output)}", f"Log: {log.path}"
+    if remedy := DISK_REMEDY if "no space left" in output.lower() else thread_remedy(output):
+        return UnavailableError(problem, f"{remedy}\n{where}")
+    if job.network != "none" and _NO_ROUTE.search(output):
+        network = 'If containers have no route out on this host, set build_network = "host" in kiln.toml.'
+        network = 'It already ran with build_network = "host".' if job.network == "host" else network
+        mirrors = "Check `proxy`, mirrors.apt and mirrors.dnf in kiln.toml (docs/site-settings.md)."
+        return UnavailableError(problem, f"{network}\n{mirrors}\n{where}")
+    shell = f"docker run --rm -it --user 0 --entrypoint sh {job.parent.reference}"
+    return BuildError(problem, f"{where}\nA shell at the last good layer: {shell}")
+
+
+def _package_manager_settings(site: Site) -> bytes:
+    """For in_image/install_system.py. The addresses may hold passwords."""
+    authorities = Path(site.ca_file).read_text(encoding="utf-8") if site.ca_file else ""
+    mirrors = {"apt": site.settings.apt_mirror, "dnf": site.settings.dnf_mirror}
+    return json.dumps({**mirrors, "ca": authorities}).encode()

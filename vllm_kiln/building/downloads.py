@@ -1,0 +1,112 @@
+"""Fetch a lock's files and lay them out for the layers: on the host, or inside a plain `docker build`."""
+
+import json
+import os
+import shutil
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from vllm_kiln._util import paths
+from vllm_kiln._util.cache import is_intact, seal
+from vllm_kiln._util.files import replacing, source_files
+from vllm_kiln._util.masking import redact
+from vllm_kiln._util.progress import Progress
+from vllm_kiln.devices.catalog import Device
+from vllm_kiln.downloads.packages import Packages
+from vllm_kiln.downloads.store import LockedFile, Store
+from vllm_kiln.errors import KilnError
+from vllm_kiln.locking.device_locks import LockState, local_files
+from vllm_kiln.locking.lock_file import BaseContents, Lock, LockInputs
+from vllm_kiln.planning.context import Content, changed_meanwhile, under, write_folder
+from vllm_kiln.planning.layers import Download, Layer, download_layout
+from vllm_kiln.planning.plan import Plan
+from vllm_kiln.site.site import open_site
+
+
+def fetch_downloads(device: Device, layers: Sequence[Layer], packages: Packages) -> None:
+    missing = packages.lacking(
+        [it.locked for layer in layers for it in layer.downloads.values() if it.locked]
+    )
+    for path in local_files(device):  # No index has these, so the cache gets them from the device's folder.
+        for file in [file for file in missing if file.file == path.name]:
+            if not (path.is_file() and packages.add(path) == file.sha256):
+                raise changed_meanwhile(path)
+            missing.remove(file)
+    if missing:
+        with packages.site.progress.step(f"Download {len(missing)} packages", "download"):
+            packages.fetch(missing)
+
+
+def laid_out(downloads: Mapping[str, Download], store: Store) -> dict[str, Content]:
+    def content(entry: Download) -> Content:
+        if entry.locked is None:
+            return entry.text.encode()
+        return _program(entry.locked, store) if entry.is_program else store.path(entry.locked.sha256)
+
+    return {name: content(entry) for name, entry in downloads.items()}
+
+
+def _program(package: LockedFile, store: Store) -> Path:
+    """Unpack an installer here, since a bare OS image can open neither wheels nor conda packages."""
+    program = store.site.cache.folder("programs") / f"{package.name}-{package.sha256[:16]}"
+    if not is_intact(program):
+        archive = store.named_path(package.sha256, package.file)
+        with store.site.cache.scratch() as unpacked, replacing(program) as partial:
+            if archive.suffix == ".whl":
+                shutil.unpack_archive(archive, unpacked, "zip")
+            else:
+                from rattler.package_streaming import extract
+
+                extract(archive, unpacked)
+            next(path for path in unpacked.rglob(package.name) if path.is_file()).replace(partial)
+            partial.chmod(0o755)
+        seal(program)
+    return program
+
+
+def standalone_context(plan: Plan, state: LockState, *, mounts: bool = False) -> dict[str, Content]:
+    """All that plain `docker build` needs. Its `downloads` stage runs this module, so the tool goes along."""
+    plan = plan.with_lock(state.lock) if state.lock and state.is_fresh else plan
+    files: dict[str, Content] = {"Dockerfile": plan.printed(mounts=mounts).encode()}
+    for layer in plan.layers:
+        files |= under(layer.name, layer.files)
+    if plan.downloads_packages:
+        lock = state.lock.model_dump(mode="json") if state.lock else None
+        request = {"inputs": state.inputs.model_dump(mode="json"), "lock": lock}
+        tool = {name: it for name, it in source_files(paths.PACKAGE).items() if not name.startswith("data/")}
+        files["downloader/request.json"] = json.dumps(request, indent=1).encode()
+        files["downloader/requirements.txt"] = paths.REQUIREMENTS
+        files |= under("downloader/vllm_kiln", tool)
+        files |= under("downloader/local", {path.name: path for path in local_files(plan.device)})
+    return files
+
+
+def download_all(request_folder: Path, target: Path) -> None:
+    from vllm_kiln.locking.resolving import Resolver
+
+    request = json.loads((request_folder / "request.json").read_text())
+    inputs, base = LockInputs.model_validate(request["inputs"]), None
+    lock = Lock.model_validate(request["lock"]) if request["lock"] else None
+    packages = Packages(open_site(os.environ, Progress()))
+    for file in request_folder.glob("local/*"):
+        packages.add(file)
+    if not inputs.conda:
+        probed = json.loads(Path("/base.json").read_text().splitlines()[-1])
+        base = BaseContents(**{name: probed[name] for name in BaseContents.model_fields})
+    if not LockState(inputs, target, lock, base).is_fresh or lock is None:
+        lock = Resolver(inputs, lock, frozenset(), packages, base).resolve()
+    for folder, downloads in download_layout(lock).items():
+        write_downloads(downloads, target / folder, packages)
+
+
+def write_downloads(downloads: Mapping[str, Download], folder: Path, packages: Packages) -> None:
+    packages.fetch([it.locked for it in downloads.values() if it.locked])
+    write_folder(laid_out(downloads, packages), folder)
+
+
+if __name__ == "__main__":
+    try:
+        download_all(Path(sys.argv[1]), Path(sys.argv[2]))
+    except KilnError as error:
+        sys.exit(redact(str(error)))

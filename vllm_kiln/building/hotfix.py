@@ -1,0 +1,123 @@
+"""Put a device's new patches and packages on top of a released image, and nothing else."""
+
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from pydantic import ValidationError
+
+from vllm_kiln.building.manifest import read_manifest
+from vllm_kiln.devices.catalog import Device
+from vllm_kiln.devices.reading import read_spec
+from vllm_kiln.engine.client import Engine, Image
+from vllm_kiln.engine.containers import read_image_file
+from vllm_kiln.errors import BuildError, UsageError
+from vllm_kiln.locking.device_locks import Locker
+from vllm_kiln.locking.lock_file import BaseContents, Lock
+from vllm_kiln.planning.layers import device_document, package_layout
+from vllm_kiln.planning.plan import Plan, plan_hotfix
+from vllm_kiln.site.site import Site
+
+_FULL_BUILD = "A hotfix only adds or changes patches and Python packages. Build without --from."
+# These shape layers, variables or flags that a hotfix does not touch. `base` is the release's own affair.
+_FIXED = ("template", "vllm", "kernels", "system", "steps", "env", "serve", "hardware")
+_FREE = ("vllm.patches", "vllm.remove_patches")
+
+
+@dataclass(frozen=True)
+class Released:
+    image: Image
+    document: Mapping[str, Any]
+    lock: Lock
+    vendor_base: BaseContents | None
+
+
+def read_release(engine: Engine, image: Image) -> Released:
+    read_manifest(engine, image)
+    names = ("device", "lock", "installed/base")
+    device, lock_text, base = (
+        read_image_file(engine, image.id, f"/opt/kiln/{it}.json") or b"{}" for it in names
+    )
+    try:
+        lock, document = Lock.model_validate_json(lock_text), json.loads(device)
+    except ValidationError:
+        raise UsageError(
+            f"{image.reference} holds no lock that this vllm-kiln can read.",
+            "Start from an image that `build` made, with that version of vllm-kiln or a newer one.",
+        ) from None
+    contents = lock.base.model_copy(update={"packages": json.loads(base).get("packages", {})})
+    return Released(image, document, lock, contents if document["spec"]["base"]["image"] else None)
+
+
+def hotfix_plan(plan: Plan, released: Released, site: Site, *, locked: bool) -> Plan:
+    """With its lock. A device that differs from the release in anything else is refused."""
+    name, document, progress = released.image.reference, device_document(plan.device), site.progress
+    own = plan.device.name, str(plan.platform)
+    theirs = released.document["device"], released.image.platform
+    if own != theirs:
+        raise UsageError(
+            f"{name} is {' for '.join(theirs)}, but this build is {' for '.join(own)}.",
+            "Give the release's own --device and --platform.",
+        )
+    if newer := _variables_added_since(plan.device, released.document):
+        progress.note(
+            f"{name} was built before vllm-kiln set {', '.join(newer)}. Only a full build adds them."
+        )
+        document["spec"]["env"] = {key: it for key, it in document["spec"]["env"].items() if key not in newer}
+    if misfits := list(_misfits(released.document, document)):
+        raise BuildError(f"{plan.device.name} differs from {name} in: {', '.join(misfits)}.", _FULL_BUILD)
+    lock = _lock(plan.locker(site), released, locked=locked)
+    if misfits := list(_lock_misfits(released.lock, lock)):
+        raise BuildError(f"The lock differs from that of {name} in: {', '.join(misfits)}.", _FULL_BUILD)
+    added = tuple(file for file in lock.python if file not in released.lock.python)
+    if added:
+        progress.note(f"The hotfix installs {', '.join(f'{file.name} {file.version}' for file in added)}.")
+    document["rehearsal"] = released.document["rehearsal"]
+    document["spec"]["base"] = released.document["spec"]["base"]
+    if not released.document["spec"].get("publish", {}).get("redistributable", True):
+        document["spec"]["publish"]["redistributable"] = False
+    layers = plan_hotfix(plan, document, adds_packages=bool(added))
+    return layers.with_lock(lock, {"hotfix-packages": package_layout(added, lock)})
+
+
+def _variables_added_since(device: Device, released: Mapping[str, Any]) -> list[str]:
+    """A built-in device may gain variables. That is not the user's change, and must not bar their hotfix."""
+    built_in = (read_spec(file)[0].env for file in reversed(device.chain) if file not in device.users_files)
+    ours = {name: value for variables in built_in for name, value in variables.items()}
+    had = released["spec"].get("env", {})
+    return [name for name, value in device.spec.env.items() if name not in had and ours.get(name) == value]
+
+
+def _misfits(released: Mapping[str, Any], wanted: Mapping[str, Any]) -> Iterator[str]:
+    for table in _FIXED:
+        old, new = released["spec"].get(table), wanted["spec"][table]
+        if isinstance(old, dict) and isinstance(new, dict):
+            # A key that the release's vllm-kiln did not know is no difference; a new variable is.
+            keys = old.keys() | new.keys() if table == "env" else old.keys() & new.keys()
+            differing = (f"{table}.{key}" for key in sorted(keys) if old.get(key) != new.get(key))
+            yield from (key for key in differing if key not in _FREE)
+        elif old is not None and old != new:
+            yield table
+    for patch in released["spec"]["vllm"]["patches"]:
+        if patch not in wanted["spec"]["vllm"]["patches"]:
+            yield f"the patch {patch}, which it lacks"
+
+
+def _lock(locker: Locker, released: Released, *, locked: bool) -> Lock:
+    state = locker.state(released.vendor_base)
+    if state.inputs == released.lock.inputs and not (state.is_fresh and state.lock):
+        return released.lock
+    if state.is_fresh:
+        return state.lock or Lock(inputs=state.inputs, base=released.lock.base)
+    if locked:
+        raise locker.stale_error(state)
+    return locker.refresh(replace(state, lock=released.lock))
+
+
+def _lock_misfits(released: Lock, wanted: Lock) -> Iterator[str]:
+    yield from (
+        part for part in ("conda", "vllm", "steps") if getattr(released, part) != getattr(wanted, part)
+    )
+    kept = {file.name for file in wanted.python}
+    yield from (f"{file.name}, which it lacks" for file in released.python if file.name not in kept)

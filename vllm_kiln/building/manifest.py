@@ -1,0 +1,103 @@
+"""What an image says about itself. Only the keys in use are read, so that other releases' images work too."""
+
+from contextlib import suppress
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field, ValidationError
+
+from vllm_kiln._util.files import write_atomically
+from vllm_kiln._util.tables import Record, first_problem
+from vllm_kiln.engine.client import Engine, Image
+from vllm_kiln.engine.containers import read_image_file
+from vllm_kiln.errors import UsageError
+from vllm_kiln.evidence.records import top_level
+from vllm_kiln.host.hardware import Hardware
+
+DEVICE_FILE = "/opt/kiln/device.json"
+
+
+class _Serve(Record):
+    portable: bool = False
+    args: tuple[str, ...] = ()
+    platform_class: str = ""
+    user: Annotated[str, Field(pattern=r"^\d+(:\d+)?$")] = "0"
+
+
+class _Smoke(Record):
+    model: str
+    card_model: str = ""
+    args: tuple[str, ...] = ()
+    forced_imports: tuple[str, ...] = ()
+    forced_args: tuple[str, ...] = ()
+    operators: tuple[str, ...] = ()
+    logs: tuple[str, ...] = ()
+
+
+class _Rehearsal(Record):
+    stand_in: str = ""
+    recipe: str = ""
+    card: str = ""
+    skip_steps: tuple[str, ...] = ()
+    args: tuple[str, ...] = ()
+
+
+class _Publish(Record):
+    redistributable: bool = True
+    platforms: tuple[str, ...] = ()
+
+
+class _Vllm(Record):
+    version: str = ""
+    source: Any = "sdist"
+
+
+def _known_keys(table: Any) -> Any:
+    if not isinstance(table, dict):
+        return table
+    return {key: value for key, value in table.items() if value and key in Hardware.model_fields}
+
+
+class _Spec(Record):
+    serve: _Serve
+    smoke: _Smoke
+    vllm: _Vllm = _Vllm()
+    hardware: Annotated[Hardware, BeforeValidator(_known_keys)] = Hardware()
+    rehearsal: _Rehearsal = _Rehearsal()
+    publish: _Publish = _Publish()
+
+
+class Manifest(Record):
+    format: Literal[1]
+    device: str
+    rehearsal: bool = False
+    runtime_patches: tuple[str, ...] = ()
+    spec: _Spec
+
+    @property
+    def release_facts(self) -> dict[str, Any]:
+        """What the evidence repeats, so that a candidate can be promoted without reading its layers."""
+        spec = self.spec
+        return {
+            "vllm_version": spec.vllm.version,
+            "top_evidence": top_level(has_accelerator=bool(spec.hardware.name), portable=spec.serve.portable),
+            "release_platforms": list(spec.publish.platforms),
+        }
+
+
+def read_manifest(engine: Engine, image: Image) -> Manifest:
+    cached = engine.site.cache.folder("evidence") / f"{image.id.removeprefix('sha256:')}.device.json"
+    with suppress(OSError, ValidationError):
+        return Manifest.model_validate_json(cached.read_bytes())
+    content = read_image_file(engine, image.id, DEVICE_FILE)
+    if content is None:
+        problem = f"{image.reference} was not built by vllm-kiln: it has no {DEVICE_FILE}."
+        raise UsageError(problem, "Name an image that `build` made.")
+    try:
+        manifest = Manifest.model_validate_json(content)
+    except ValidationError as error:
+        problem = f"{DEVICE_FILE} in {image.reference} cannot be used: {first_problem(error)}."
+        raise UsageError(
+            problem, "Use the version of vllm-kiln that built the image, or rebuild it."
+        ) from None
+    write_atomically(cached, content.decode())
+    return manifest

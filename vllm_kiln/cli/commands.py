@@ -1,0 +1,153 @@
+"""One method for each command: it hands the flags to `Kiln`, and prints what comes back."""
+
+import json
+import os
+import sys
+from collections.abc import Sequence
+from dataclasses import asdict
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from vllm_kiln.api import Evidence, Kiln, Release
+from vllm_kiln.ci.job_summary import evidence_table
+from vllm_kiln.cli import summaries
+from vllm_kiln.cli.terminal import Terminal, printable
+from vllm_kiln.errors import KilnError, UnavailableError, UsageError
+
+_PLAN_FLAGS = ("platform", "rehearse", "base_image", "vllm_source")
+
+
+class Commands:
+    def __init__(self, program: str, images: Sequence[Path]) -> None:
+        self._program, self._images, self._terminal = program, images, Terminal()
+        self._kiln = Kiln(images, progress=self._terminal)
+        self._exit_code = 0
+        self._for_job_summary: dict[tuple[str, str], Evidence] = {}
+
+    def run(self, flags: dict[str, Any]) -> int:
+        if flags.pop("password_stdin", False):
+            flags["password"] = cache(_read_password)
+        getattr(self, "_".join([flags.pop("verb"), flags.pop("action", "")]).rstrip("_"))(**flags)
+        if self._for_job_summary and (path := os.environ.get("GITHUB_STEP_SUMMARY")):
+            with open(path, "a", encoding="utf-8") as summary:
+                summary.write(evidence_table([*self._for_job_summary.values()]))
+        return self._exit_code
+
+    def build(self, device: Sequence[str], dry_run: bool, **flags: Any) -> None:
+        if dry_run:
+            for plan, lock in self._kiln.dry_run(*device, **flags):
+                _show(summaries.dry_run(plan, lock, flags))
+        else:
+            for result in self._kiln.build_all(*device, **flags):
+                self._report(result, flags["model"])
+
+    def smoke(self, **flags: Any) -> None:
+        try:
+            self._report(self._kiln.smoke(**flags), flags["model"])
+        except KilnError as error:
+            self._report(error, flags["model"])
+
+    def list(self, json: bool) -> None:
+        devices = [summaries.device_facts(device) for device in self._kiln.devices()]
+        _show(devices if json else summaries.device_table(devices))
+
+    def render(self, device: Sequence[str], **flags: Any) -> None:
+        for plan in self._kiln.plans(*device, **{name: flags.pop(name) for name in _PLAN_FLAGS}):
+            print(self._kiln.render(plan, **flags), flush=True)
+
+    def lock(self, device: Sequence[str], **flags: Any) -> None:
+        for plan in self._kiln.plans(
+            *device, **{name: flags[name] for name in (*_PLAN_FLAGS, "upgrade_package")}
+        ):
+            try:
+                state = self._kiln.lock(plan, **flags)
+            except KilnError as error:
+                self._report(error)
+                continue
+            needless = "it adds no package to its base, so it needs no lock"
+            _show(
+                f"{plan.device.name}: {needless if state.inputs.adds_nothing else f'{state.path} is up to date'}"
+            )
+
+    def publish(self, device: Sequence[str], **flags: Any) -> None:
+        for each in self._kiln.devices(*device):
+            try:
+                self._report(self._kiln.publish(each.name, **flags))
+            except (UsageError, UnavailableError):
+                raise
+            except KilnError as error:  # One device's failure does not stop the others.
+                self._report(error)
+
+    def promote(self, references: Sequence[str], **flags: Any) -> None:
+        self._report(self._kiln.promote(*references, **flags))
+
+    def verify(self, reference: str, **flags: Any) -> None:
+        self._report(self._kiln.verify(reference, **flags))
+
+    def export(self, **flags: Any) -> None:
+        _show(summaries.release(self._kiln.export(**flags)))
+
+    def matrix(self, device: Sequence[str], since: str | None, format: str) -> None:
+        if format == "gitlab":
+            print(self._kiln.gitlab_pipeline(*device, since=since), end="", flush=True)
+        else:  # One line, as a job's output must be.
+            print(
+                json.dumps({"include": [*map(asdict, self._kiln.matrix(*device, since=since))]}), flush=True
+            )
+
+    def serve(self, form: Any, **flags: Any) -> None:
+        if form:
+            print(self._kiln.serve_config(form=form, **flags), end="", flush=True)
+        else:
+            _show(summaries.running(self._kiln.serve(**flags)))
+
+    def doctor(self, device: str | None) -> None:
+        missing = []
+        for finding in self._kiln.doctor(device):
+            _show(
+                f"{finding.status:<8} {finding.topic:<8} {finding.detail}\n{'':<18}{finding.remedy}".rstrip()
+            )
+            missing += [finding.topic] if finding.status == "missing" else []
+        if missing:
+            raise UnavailableError(f"Something needed is missing: {', '.join(dict.fromkeys(missing))}.")
+
+    def patches_list(self, device: Sequence[str], json: bool) -> None:
+        patches = self._kiln.patches(*device)
+        facts = [{key: it for key, it in asdict(patch).items() if key != "is_guess"} for patch in patches]
+        _show({"format": 1, "patches": facts} if json else summaries.patches(patches))
+
+    def patches_check(self, device: Sequence[str], json: bool, **flags: Any) -> None:
+        report = self._kiln.check_patches(",".join(device), **flags)
+        _show(report.model_dump() if json else summaries.patch_report(report))
+        if report.error:
+            raise report.error
+
+    def patches_export(self, device: Sequence[str], **flags: Any) -> None:
+        export = self._kiln.export_patches(",".join(device), **flags)
+        _show(summaries.exported_patch(export, self._kiln.devices(*device)[0]))
+
+    def _report(self, result: Evidence | Release | KilnError, model: str = "") -> None:
+        if isinstance(result, Release):
+            _show(summaries.release(result))
+            self._for_job_summary |= {(it.device, it.platform): it for it in result.images}
+        elif evidence := result.evidence if isinstance(result, KilnError) else result:
+            self._for_job_summary[evidence.device, evidence.platform] = evidence
+            serving = summaries.serve_command(evidence, model, self._program, self._images)
+            if evidence.id:
+                _show(summaries.tested(evidence, self._terminal.timings, serving))
+        if isinstance(result, KilnError):
+            print(f"error: {result}", file=sys.stderr)
+            self._exit_code = self._exit_code or result.exit_code
+        self._terminal.timings.clear()
+
+
+def _read_password() -> str:
+    if password := sys.stdin.read().removeprefix("\ufeff").rstrip("\r\n"):
+        return password
+    raise UsageError("--password-stdin read nothing.", 'Pipe it in: printf %s "$PASSWORD" | ...')
+
+
+def _show(result: object) -> None:
+    """Text is for a reader, and is masked. Anything else is for a program, and is printed as JSON."""
+    print(printable(result) if isinstance(result, str) else json.dumps(result, indent=2), flush=True)

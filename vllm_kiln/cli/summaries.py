@@ -1,0 +1,193 @@
+"""What `Kiln` returns, as text for a reader."""
+
+import json
+import os
+import shlex
+import textwrap
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from vllm_kiln._util.user_files import user_path
+from vllm_kiln.api import Device, Evidence, Plan, Release
+from vllm_kiln.cli.terminal import duration
+from vllm_kiln.devices.values import patch_id
+from vllm_kiln.evidence.records import Accelerator, describe_checks, describe_layers, describe_waivers
+from vllm_kiln.locking.device_locks import LockState
+from vllm_kiln.patching.checking import Description, PatchReport
+from vllm_kiln.patching.exporting import Export
+from vllm_kiln.publishing.tags import Tags
+from vllm_kiln.serving.starting import Running
+
+_MEANINGS = {
+    "none": "a check failed or did not run",
+    "static": "the audit passed; nothing was served",
+    "cpu": "this image served correct answers over HTTP, computing on the CPU",
+    "device": "this image served correct answers over HTTP on its accelerator",
+}
+
+
+def tested(evidence: Evidence, timings: Mapping[str, float], serving: str) -> str:
+    reused = f" (reused from {evidence.time:%Y-%m-%d %H:%M} UTC)" if evidence.reused else ""
+    rows = {
+        "Image": evidence.image,
+        "Size": f"{evidence.size / 1e9:.2f} GB",
+        "Layers": describe_layers(evidence.layers),
+        "Evidence": f"{evidence.evidence}: {_MEANINGS[evidence.evidence]}",
+        "No higher": evidence.limited_by if evidence.evidence != "none" else "",
+        "Card": _card(evidence.accelerator),
+        "Simulated": "; ".join(evidence.simulated),
+        "Patches": f"{', '.join(evidence.patches_run)} ran" if evidence.patches_run else "",
+        "Checks": describe_checks(evidence.checks) + reused,
+        "Model": f"{evidence.model} in {evidence.dtype}" if evidence.dtype else evidence.model,
+        "Asked": evidence.answer.prompt if evidence.answer else "",
+        "Answer": evidence.answer.text if evidence.answer else "",
+        "Time": ", ".join(f"{phase} {duration(it)}" for phase, it in timings.items()) or "nothing to do",
+        "Waived": describe_waivers(evidence.waivers),
+        "Held": evidence.held and f"It is not tagged `latest`, and cannot be published. {evidence.held}",
+        "Serve it": "" if evidence.evidence == "none" or evidence.held else serving,
+    }
+    return "\n" + _block(evidence.device + " (rehearsal: not the vendor's stack)" * evidence.rehearsal, rows)
+
+
+def serve_command(evidence: Evidence, model: str, program: str, images: Sequence[Path]) -> str:
+    if evidence.accelerator or (
+        evidence.limited_by and not evidence.rehearsal
+    ):  # It may need a card's wiring.
+        words = [word for folder in images for word in ("--images", str(folder))]
+        words += ["--device", evidence.device, "--image", evidence.image]
+        return f"{program} serve {shlex.join([*words, '--model', model or evidence.model or 'MODEL'])}"
+    mounts, name = [], evidence.model or "MODEL"
+    if model and os.path.isdir(os.path.expanduser(model)):
+        mounts, name = ["-v", f"{os.path.abspath(os.path.expanduser(model))}:/model:ro"], "/model"
+    elif name.startswith("modelscope://"):
+        mounts, name = ["-v", "MODEL_FOLDER:/model:ro"], "/model"
+    return shlex.join(["docker", "run", "--rm", "-p", "127.0.0.1:8000:8000", *mounts, evidence.image, name])
+
+
+def release(result: Release) -> str:
+    more = {
+        "Held back": result.held_back,
+        "SBOM": result.signature and "matches",
+        "Signature": result.signature,
+    }
+    if result.status == "exported":
+        file = shlex.quote(Path(result.location).name)
+        more["Archive"] = f"{result.location}, {os.path.getsize(result.location) / 1e9:.2f} GB"
+        more["Use it"] = f"docker load --input {file} && tar -xf {file} run.sh && ./run.sh MODEL_FOLDER"
+    blocks = []
+    for evidence in result.images:
+        rows = {
+            "Image": f"{evidence.repository}@{evidence.digest}" if evidence.digest else evidence.image,
+            "Tags": ", ".join(evidence.tags),
+            "Evidence": f"{evidence.evidence}: {_MEANINGS[evidence.evidence]}",
+            "Accepted": f"by a flag, in place of `{evidence.top_evidence}`" if evidence.accepted else "",
+            "Waived": describe_waivers(evidence.waivers),
+            "Card": _card(evidence.accelerator),
+            "Tested": f"{evidence.time:%Y-%m-%d %H:%M} UTC"
+            + f", with {evidence.model}" * bool(evidence.dtype),
+        }
+        blocks += ["", _block(f"{evidence.device} for {evidence.platform}: {result.status}", rows | more)]
+    return "\n".join(blocks)
+
+
+def dry_run(plan: Plan, lock: LockState, flags: Mapping[str, Any]) -> str:
+    name, spec, hotfix_of = plan.device.name, plan.device.spec, flags["hotfix_of"]
+    state = str(lock.path) if lock.is_fresh else f"{lock.staleness}; it would be refreshed"
+    rows = {
+        "Base": hotfix_of or plan.base_image or spec.base.os_image,
+        "Layers": "hotfix" if hotfix_of else ", ".join(layer.name for layer in plan.layers),
+        "Lock": "none: it adds no package" if lock.inputs.adds_nothing else state,
+        "Checks": "the audit"
+        + f", and smoke with {flags['model'] or spec.smoke.model}" * (not flags["no_smoke"]),
+        "Push": f"{flags['push']}, as {Tags(name, spec.vllm.version).series}-*" if flags["push"] else "",
+    }
+    return _block(f"{name}: would build vLLM {spec.vllm.version} for {plan.platform}", rows)
+
+
+def running(server: Running) -> str:
+    body = json.dumps({"model": server.model, "messages": [{"role": "user", "content": "Hello"}]})
+    key = ' -H "Authorization: Bearer $VLLM_API_KEY"' if server.has_key else ""
+    address = shlex.quote(f"{server.url}/v1/chat/completions")
+    rows = {
+        "Ask it": f"curl {address} -H 'Content-Type: application/json'{key} -d {shlex.quote(body)}",
+        "Its log": f"docker logs --follow {server.container}",
+        "Stop it": f"docker stop {server.container} && docker rm {server.container}",
+    }
+    return _block(f"{server.model} is ready at {server.url}/v1", rows)
+
+
+def device_facts(device: Device) -> dict[str, Any]:
+    spec = device.spec
+    needs = "access to its base image" if spec.base.pull else "the vendor's base image file"
+    return {
+        "name": device.name,
+        "description": spec.description,
+        "built_in": device.built_in,
+        "extends": [file.parent.name for file in device.chain[1:]],
+        "vllm": spec.vllm.version,
+        "base": spec.base.image or spec.base.os_image,
+        "hardware": spec.hardware.name,
+        "rehearsable": bool(spec.rehearsal.stand_in),
+        "conda": spec.base.conda,
+        "patches": [patch_id(entry) for entry in spec.vllm.patches],
+        "needs": needs if spec.base.image else "",
+    }
+
+
+def device_table(devices: Sequence[Mapping[str, Any]]) -> str:
+    rows = [("DEVICE", "VLLM", "NEEDS FROM YOU", "DESCRIPTION")]
+    rows += [(it["name"], it["vllm"], it["needs"] or "nothing", it["description"]) for it in devices]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def patches(described: Sequence[Description]) -> str:
+    blocks = []
+    for patch in described:
+        facts = {
+            "target": "\n".join(patch.targets),
+            "range": ", ".join(f"{name} {text}" for name, text in patch.versions.items()) or "any version",
+            "reason": textwrap.fill(patch.reason, 90),
+            "remove when": textwrap.fill(patch.remove_when, 90),
+            "upstream": patch.upstream,
+            "devices": ", ".join(patch.devices),
+        }
+        lines = [f"  {label:<13}" + (it or "-").replace("\n", "\n" + " " * 15) for label, it in facts.items()]
+        blocks.append("\n".join([f"{patch.id} ({patch.kind} patch)", *lines]))
+    return "\n\n".join(blocks) or "There are no patches."
+
+
+def patch_report(report: PatchReport) -> str:
+    versions = ", ".join(f"{name} {version}" for name, version in report.versions.items())
+    lines = [f"{report.device} on {versions or 'an image with none of the packages'}:"]
+    for found in report.patches:
+        remarks = ["out of range"] * (not found.in_range) + ["fails the build"] * found.fails_build
+        status = found.status if found.read else "not read"
+        lines.append(f"  {status:<9} {found.id}" + (f"  ({'; '.join(remarks)})" if remarks else ""))
+        lines += [" " * 14 + line for line in found.detail.splitlines()]
+    return "\n".join(lines if report.patches else [*lines, "  It has no patches."])
+
+
+def exported_patch(export: Export, device: Device) -> str:
+    if not export.changed:
+        kept = f" {export.file} keeps only its header: take it out of any device." if export.content else ""
+        return f"The tree's vllm/ is that of vLLM {export.version}, so there is no diff.{kept}"
+    entry = Path(os.path.relpath(user_path(export.file), device.file.parent)).as_posix()
+    lines = [
+        f"{export.file} is up to date" if export.is_current else f"Wrote {export.file}",
+        *(f"  {path}" for path in export.changed),
+        f"To build the same files from the {export.version} release instead of the tree, put under [vllm]:",
+        f"patches = [{json.dumps(entry, ensure_ascii=False)}]",
+    ]
+    return "\n".join(lines)
+
+
+def _block(title: str, rows: Mapping[str, str]) -> str:
+    return "\n".join([title, *(f"  {name:<9} {' '.join(it.split())}" for name, it in rows.items() if it)])
+
+
+def _card(card: Accelerator | None) -> str:
+    if card and card.cards:
+        return f"{card.name}, card {','.join(map(str, card.cards))}, driver {card.driver}"
+    return card.name if card else ""

@@ -1,0 +1,98 @@
+"""A device as one run changes it: on another base, from another vLLM, or as a rehearsal on the CPU."""
+
+import os
+import re
+from dataclasses import replace
+from typing import Any
+
+from pydantic import ValidationError
+
+from vllm_kiln._util import paths
+from vllm_kiln._util.masking import holds_password
+from vllm_kiln._util.tables import PASSWORD_REFUSED
+from vllm_kiln.devices.catalog import Catalog, Device
+from vllm_kiln.devices.reading import merge, read_spec
+from vllm_kiln.devices.schema import System, VllmTree
+from vllm_kiln.devices.values import matches_any, package_name
+from vllm_kiln.errors import UsageError
+from vllm_kiln.host.hardware import Hardware
+from vllm_kiln.registry.references import refuse_password_in
+
+_SOURCES = "Give a folder, archive, wheel, URL or git+URL@REF."
+_CPU_PLATFORM = "vllm.platforms.cpu.CpuPlatform"
+
+
+def with_keys(device: Device, table: str, **keys: Any) -> Device:
+    changed = getattr(device.spec, table).model_copy(update=keys)
+    return replace(device, spec=device.spec.model_copy(update={table: changed}))
+
+
+def with_vllm_source(device: Device, source: str) -> Device:
+    """Take a path, an address, or `git+ADDRESS[@REF]` as pip writes it."""
+    if "://" in source and holds_password(source):
+        raise UsageError(f"--vllm-source: {PASSWORD_REFUSED}")
+    if source.startswith("git+") or ("://" in source and source.endswith(".git")):
+        address = source.removeprefix("git+")
+        with_ref = re.fullmatch(r"(\w+://[^/]*/[^@]*)@(.+)", address)
+        keys = {"git": with_ref[1], "ref": with_ref[2]} if with_ref else {"git": address}
+    else:
+        keys = {"url": source} if "://" in source else {"path": os.path.abspath(os.path.expanduser(source))}
+    if "path" in keys and not os.path.exists(keys["path"]):
+        raise UsageError(f"--vllm-source: {keys['path']} does not exist.", _SOURCES)
+    try:
+        tree = VllmTree.model_validate(keys)
+    except ValidationError as error:
+        problem = error.errors()[0]["ctx"]["error"]
+        raise UsageError(f"--vllm-source: {problem}", _SOURCES) from None
+    # The budget was set for the device's own vLLM.
+    device = replace(device, spec=device.spec.model_copy(update={"size_budget": ""}))
+    return replace(with_keys(device, "vllm", source=tree), overridden=True)
+
+
+def with_base_image(device: Device, reference: str) -> Device:
+    refuse_password_in(reference)
+    device = with_keys(device, "base", image=reference, arm64_image="", pull=True)
+    return replace(device, overridden=True, base_given=True)
+
+
+def as_rehearsal(device: Device, catalog: Catalog) -> Device:
+    rehearsal = device.spec.rehearsal
+    if not (rehearsal.stand_in and device.spec.base.image):
+        raise UsageError(
+            f"{device.name} has no rehearsal.",
+            "Build it without --rehearse. A device on a vendor's base names its stand-in under [rehearsal].",
+        )
+    if rehearsal.recipe:
+        (recipe,) = catalog.select([rehearsal.recipe])
+        device = _over(recipe, device)
+    (stand_in,) = Catalog([paths.STAND_INS, *catalog.user_folders]).select([rehearsal.stand_in])
+    spec = device.spec
+    steps = [
+        s
+        for s in spec.steps
+        if not (s.package and matches_any(package_name(s.package), rehearsal.skip_steps))
+    ]
+    simulated = {"KILN_SIMULATED_CARD": rehearsal.card} if rehearsal.card else {}
+    changes = {"steps": steps, "env": spec.env | simulated, "hardware": Hardware(), "system": System()}
+    device = replace(device, spec=spec.model_copy(update={**changes, "rehearsal": rehearsal}))
+    public_only = {name: range_ for name, range_ in spec.base.requires.items() if name == "torch"}
+    device = with_keys(
+        device, "base", image=f"vllm-kiln/stand-in:{stand_in.name}", arm64_image="", requires=public_only
+    )
+    device = with_keys(
+        device, "serve", portable=True, platform_class=_CPU_PLATFORM, args=spec.serve.args + rehearsal.args
+    )
+    # What the stand-in had to leave out is missing from the rehearsal too.
+    left_out = [*spec.python.exclude, *stand_in.spec.python.exclude, *rehearsal.skip_steps]
+    device = with_keys(device, "python", exclude=list(dict.fromkeys(left_out)))
+    return replace(device, rehearsal=True, stand_in=stand_in)
+
+
+def _over(recipe: Device, device: Device) -> Device:
+    """A user's own files go on top of the other recipe, so that their patches and packages are rehearsed."""
+    spec = recipe.spec
+    for file in reversed(device.chain):
+        if file not in recipe.chain:
+            spec = merge(spec, read_spec(file)[0], [])
+    chain = tuple(file for file in device.chain if file not in recipe.chain) + recipe.chain
+    return replace(device, spec=spec, chain=chain)

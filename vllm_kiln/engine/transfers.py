@@ -1,0 +1,102 @@
+"""Pull and push images through the engine, and notice when that did not work."""
+
+import re
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+from docker.errors import APIError, DockerException
+
+from vllm_kiln._util.progress import Progress
+from vllm_kiln.engine.client import Engine, Image
+from vllm_kiln.errors import PublishError, UnavailableError
+from vllm_kiln.registry.access import Login
+from vllm_kiln.registry.references import DIGEST
+from vllm_kiln.registry.transport import RERUN, login_remedy
+
+_PAUSES = (1, 3)
+_NOT_ALLOWED = re.compile(r"unauthorized|denied|authentication required|no basic auth|forbidden", re.I)
+_NOT_TRUSTED = re.compile(r"x509:|HTTP response to HTTPS client")
+
+
+def pull_image(engine: Engine, reference: str, platform: str, login: Login | None = None) -> Image:
+    settings, progress = engine.site.settings, engine.site.progress
+    source = settings.pull_reference(reference)
+    if not settings.may_pull:
+        problem = f"{source} is not on this engine, and KILN_PULL=never."
+        raise UnavailableError(problem, "Load or pull it yourself.")
+    own_login = login.for_engine if login and source == reference else None  # A mirror has another.
+    with progress.step(f"Pull {source}", "base"):
+        try:
+            events = engine.api.pull(
+                source, platform=platform, stream=True, decode=True, auth_config=own_login or None
+            )
+            _follow(events, progress)
+            if image := engine.find(source):
+                return image
+            raise DockerException("the engine reported no image")
+        except DockerException as error:
+            raise UnavailableError(
+                f"{source} cannot be pulled: {_reason(error)}",
+                "Check the name and `docker login`, or name a mirror under [registries] in kiln.toml.",
+            ) from None
+
+
+@contextmanager
+def named(engine: Engine, image: Image, name: str) -> Iterator[str]:
+    """Give the image, by its id, a name for as long as that is needed."""
+    earlier = engine.find(name)
+    # Removing an image's only name would remove the image.
+    stays = (earlier and earlier.id == image.id) or not engine.api.inspect_image(image.id).get("RepoTags")
+    with nullcontext() if stays else engine.temporary("tag", name):
+        yield engine.tag(image.id, name)
+
+
+def push_image(engine: Engine, image: Image, repository: str, tag: str, login: Login) -> str:
+    """Return the digest that the engine says it pushed."""
+    registry, pauses, progress = repository.partition("/")[0], iter(_PAUSES), engine.site.progress
+    with named(engine, image, f"{repository}:{tag}") as name:
+        while True:
+            try:
+                events = engine.api.push(
+                    repository, tag, stream=True, decode=True, auth_config=login.for_engine
+                )
+                if digest := _follow(events, progress, image.size):
+                    return digest
+                reason = "the engine ended without a digest"
+            except DockerException as error:
+                reason = _reason(error)
+            problem = f"The push of {name} failed: {reason}"
+            if _NOT_ALLOWED.search(reason):
+                raise PublishError(problem, login_remedy(registry))
+            if _NOT_TRUSTED.search(reason):
+                raise PublishError(
+                    problem,
+                    f"The engine must trust the registry too: put its CA in /etc/docker/certs.d/{registry}/ca.crt, "
+                    "or list it under insecure-registries in /etc/docker/daemon.json.",
+                )
+            if (pause := next(pauses, None)) is None:
+                raise PublishError(problem, RERUN)
+            progress.note(f"{problem}\nTrying again in {pause} s.")
+            time.sleep(pause)
+
+
+def _follow(events: Iterable[dict[str, Any]], progress: Progress, size: int = 0) -> str:
+    """Return the digest that a push names. A transfer that fails midway raises nothing: the fault is an event."""
+    digest, layers = "", dict[str, tuple[int, int]]()
+    for event in events:
+        if "error" in event:
+            raise DockerException(event["error"])
+        status, detail = event.get("status", ""), event.get("progressDetail") or {}
+        if found := re.search(f"digest: ({DIGEST.pattern})", status):
+            digest = found[1]
+        if status in ("Downloading", "Pushing") and detail.get("current"):
+            layers[event.get("id", "")] = detail["current"], max(detail.get("total", 0), detail["current"])
+            done, total = map(sum, zip(*layers.values(), strict=True))
+            progress.moved(done, done / max(size, total))
+    return digest
+
+
+def _reason(error: DockerException) -> str:
+    return str(error.explanation if isinstance(error, APIError) else error)

@@ -1,0 +1,236 @@
+"""What was proved about an image, and the report that holds it."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from datetime import datetime, timezone
+from pathlib import Path
+from typing import Annotated, Any, Literal, get_args
+
+from pydantic import (
+    AfterValidator,
+    AwareDatetime,
+    Field,
+    SerializerFunctionWrapHandler,
+    ValidationError,
+    model_serializer,
+)
+
+from vllm_kiln import __version__
+from vllm_kiln._util.files import write_atomically
+from vllm_kiln._util.masking import redact
+from vllm_kiln._util.tables import Record, first_problem
+from vllm_kiln.errors import UsageError
+
+Level = Literal["none", "static", "cpu", "device"]
+LEVELS: tuple[Level, ...] = get_args(Level)
+_NOTICEABLE = 50_000
+
+
+class Check(Record):
+    name: str
+    status: Literal["passed", "failed", "skipped"]
+    detail: Annotated[str, AfterValidator(redact)] = ""
+    inconclusive: bool = False
+    """It failed for a reason that says nothing of the image, such as the test's own deadline."""
+
+    @model_serializer(mode="wrap")
+    def _marked_only_if_inconclusive(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        return {key: value for key, value in serialize(self).items() if value is not False}
+
+
+def passed(name: str, detail: str) -> Check:
+    return Check(name=name, status="passed", detail=detail)
+
+
+def failed(name: str, detail: str, *, inconclusive: bool = False) -> Check:
+    return Check(name=name, status="failed", detail=detail, inconclusive=inconclusive)
+
+
+def skipped(name: str, reason: str) -> Check:
+    return Check(name=name, status="skipped", detail=reason)
+
+
+def describe_checks(checks: Sequence[Check]) -> str:
+    return ", ".join(f"{count} {status}" for status, count in Counter(it.status for it in checks).items())
+
+
+def failures(checks: Sequence[Check]) -> list[Check]:
+    return [check for check in checks if check.status == "failed"]
+
+
+class Answer(Record):
+    prompt: str
+    text: str
+
+
+class Host(Record):
+    cpu: str
+    architecture: str
+    cores: int
+    cpu_features: list[str]
+
+
+class Accelerator(Record):
+    name: str
+    pci_ids: list[str]
+    cards: list[int]
+    driver: str
+
+
+class LayerSize(Record):
+    name: str
+    size: int
+    growth: int | None = None
+    """Since this device's last build on this machine, if there was one."""
+    changed: list[str] = []
+
+
+def describe_layers(layers: Sequence[LayerSize]) -> str:
+    return ", ".join(
+        f"{layer.name} {megabytes(layer.size)}"
+        + (f" ({megabytes(layer.growth, '+')})" if layer.growth and abs(layer.growth) >= _NOTICEABLE else "")
+        for layer in layers
+    )
+
+
+def megabytes(size: int, sign: str = "") -> str:
+    return f"{size / 1e6:{sign}.{1 if abs(size) < 1e7 else 0}f} MB"
+
+
+class Waiver(Record):
+    """Somebody's decision to release an image although one test of it failed."""
+
+    reason: Annotated[str, AfterValidator(redact)]
+    time: AwareDatetime
+    tested: AwareDatetime
+    model: str
+    model_revision: str
+    serve_flags: list[str]
+    checks: list[Check]
+
+
+def describe_waivers(waivers: Sequence[Waiver]) -> str:
+    return "; ".join(
+        f"{', '.join(check.name for check in it.checks)} with {it.model}: {it.reason}" for it in waivers
+    )
+
+
+def now() -> datetime:
+    return datetime.now(timezone.utc).replace(microsecond=0)
+
+
+class Evidence(Record):
+    """What was shown about one image. It is an entry of a report."""
+
+    format: Literal[1] = 1
+    device: str
+    image: str = ""
+    id: str = ""
+    rehearsal: bool = False
+    evidence: Level = "none"
+    limited_by: str = ""
+    """Why the level is no higher, where the device has a higher one."""
+    accelerator: Accelerator | None = None
+    simulated: list[str] = []
+    patches_run: list[str] = []
+    checks: list[Check] = []
+    size: int = 0
+    layers: list[LayerSize] = []
+    platform: str = ""
+    answer: Answer | None = None
+    model: str = ""
+    model_revision: str = ""
+    serve_flags: list[str] = []
+    platform_class: str = ""
+    dtype: str = ""
+    tensor_parallel_size: int | None = None
+    host: Host | None = None
+    tool_version: str = __version__
+    base_digest: str = ""
+    lock: str = ""
+    commit: str = ""
+    time: AwareDatetime = Field(default_factory=now)
+    timings: dict[str, float] = {}
+    reused: bool = False
+    vllm_version: str = ""
+    inputs: str = ""
+    """The hash of all that the build was given."""
+    hotfix_of: str = ""
+    top_evidence: Level = "device"
+    release_platforms: list[str] = []
+    accepted: bool = False
+    """Somebody released it below its top level, with --accept-evidence."""
+    waivers: list[Waiver] = []
+    held: str = ""
+    """In a report of a run that passed: the earlier failure that still keeps the image from being published."""
+    repository: str = ""
+    digest: str = ""
+    tags: list[str] = []
+
+    def reaches(self, level: Level) -> bool:
+        return LEVELS.index(self.evidence) >= LEVELS.index(level)
+
+    def but(self, **changes: Any) -> Evidence:
+        return self.model_copy(update=changes)
+
+    def at(self, repository: str, digest: str, tags: Sequence[str] = ()) -> Evidence:
+        return self.but(repository=repository, digest=digest, tags=list(tags))
+
+    def unpublished(self) -> Evidence:
+        return self.at("", "")
+
+    def unaccepted(self) -> Evidence:
+        """An acceptance is given for one repository, and does not follow the image to another."""
+        return self.but(accepted=False)
+
+    @model_serializer(mode="wrap")
+    def _place_only_if_published(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        absent = () if self.digest else ("repository", "digest", "tags")
+        return {key: value for key, value in serialize(self).items() if key not in absent}
+
+
+class Report(Record):
+    # pydantic's own `schema` attribute is in the way of a field of that name.
+    schema_version: Literal[1] = Field(default=1, alias="schema")
+    images: list[Evidence]
+
+
+def level_of(audit: Sequence[Check], smoke: Sequence[Check], served_at: Level = "cpu") -> Level:
+    if failures([*audit, *smoke]) or not any(check.status == "passed" for check in audit):
+        return "none"
+    correct = any(check.name == "correctness" and check.status == "passed" for check in smoke)
+    return served_at if correct else "static"
+
+
+def top_level(*, has_accelerator: bool, portable: bool) -> Level:
+    return "device" if has_accelerator and not portable else "cpu"
+
+
+def not_built(device: str, detail: str, *, rehearsal: bool = False) -> Evidence:
+    return Evidence(device=device, rehearsal=rehearsal, checks=[failed("build", detail)])
+
+
+def write_report(path: Path, report: Report) -> None:
+    text = report.model_dump_json(by_alias=True, indent=2) + "\n"
+    try:
+        if path.exists() and not path.is_file():
+            path.write_text(text, encoding="utf-8")  # A pipe or /dev/stdout must not be replaced.
+        else:
+            write_atomically(path.resolve(), text)
+    except OSError as error:
+        problem = f"The report {path} cannot be written: {error.strerror}."
+        raise UsageError(problem, "Give --report a file in a folder that you can write to.") from None
+
+
+def read_report(path: Path) -> Report:
+    try:
+        return Report.model_validate_json(path.read_bytes().removeprefix(b"\xef\xbb\xbf"))
+    except OSError as error:
+        raise UsageError(f"The report {path} cannot be read: {error.strerror}.") from None
+    except ValidationError as error:
+        raise UsageError(
+            f"{path} is not a report of schema 1: {first_problem(error)}.",
+            "Write it again with --report, or use the version of vllm-kiln that wrote it.",
+        ) from None

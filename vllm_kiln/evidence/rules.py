@@ -1,0 +1,155 @@
+"""Which of an image's records count. Every verb that tags, releases or verifies an image asks here.
+
+These are pure functions, and the order in which the records are given does not matter.
+"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from datetime import datetime
+
+from vllm_kiln.errors import PublishError
+from vllm_kiln.evidence.records import LEVELS, Check, Evidence, Level, Waiver, failures, level_of
+
+_PASS_AGAIN = "Fix it and build again, or pass the test with `smoke --image`. No flag overrides this."
+
+
+@dataclass(frozen=True)
+class Verdict:
+    best: Evidence | None
+    """The best pass, which also states every waiver and acceptance that counts."""
+    unanswered: tuple[Evidence, ...]
+    """The failures that no later pass and no waiver has answered, oldest first."""
+    damaged: tuple[PublishError, ...]
+    """Records that cannot be believed. Any of them may have been a failure."""
+
+    @property
+    def is_held(self) -> bool:
+        return bool(self.unanswered or self.damaged)
+
+    def hold(self, name: str) -> PublishError | None:
+        """Why the image called `name` may go nowhere."""
+        if self.damaged:
+            return PublishError(f"{name} is held. {self.damaged[0].problem}", self.damaged[0].remedy)
+        return _failure_error(self.unanswered[0], name) if self.unanswered else None
+
+    def evidence(self, name: str) -> Evidence:
+        """What may be said of the image. A held image raises."""
+        if error := self.hold(name):
+            raise error
+        if self.best is None:
+            raise PublishError(f"{name} has no evidence.", "Test it with `build` or `smoke`.")
+        return self.best
+
+
+def judge(
+    trusted: Iterable[Evidence],
+    untrusted: Iterable[Evidence] = (),
+    unreadable: Iterable[PublishError] = (),
+) -> Verdict:
+    """A failure counts whoever recorded it. Only a trusted pass can speak for the image, or waive, or accept."""
+    trusted = list(trusted)
+    claimed = [record for record in trusted if not is_failure(record)]
+    passes = [record for record in claimed if not _flaw(record)]
+    waivers = sorted({waiver.model_dump_json(): waiver for it in passes for waiver in it.waivers}.items())
+    failed = {record.model_dump_json(): record for record in (*trusted, *untrusted) if is_failure(record)}
+    unanswered = [
+        failure
+        for _, failure in sorted(failed.items(), key=lambda entry: (entry[1].time, entry[0]))
+        if not any(_answers(record, failure) for record in passes)
+        and not any(_covers(waiver, failure) for _, waiver in waivers)
+    ]
+    best = max(passes, key=_rank, default=None)
+    if best:
+        accepted = any(record.accepted for record in passes) and not best.reaches(best.top_evidence)
+        best = best.but(accepted=accepted, waivers=[waiver for _, waiver in waivers])
+    flaws = sorted(filter(None, map(_flaw, claimed)))
+    return Verdict(best, tuple(unanswered), (*unreadable, *(PublishError(it, _PASS_AGAIN) for it in flaws)))
+
+
+def is_failure(record: Evidence) -> bool:
+    return record.evidence == "none" or bool(failures(record.checks))
+
+
+def may_be_released(evidence: Evidence) -> bool:
+    return evidence.accepted or evidence.reaches(evidence.top_evidence)
+
+
+def waive(verdict: Verdict, reason: str, now: datetime) -> Evidence | None:
+    """The record that waives each fault found so far, and no later one. None if there is nothing to waive."""
+    waivers = [
+        Waiver(
+            reason=reason,
+            time=now,
+            tested=failure.time,
+            model=failure.model,
+            model_revision=failure.model_revision,
+            serve_flags=failure.serve_flags,
+            checks=faults(failure),
+        )
+        for failure in verdict.unanswered
+        if faults(failure)
+    ]
+    if not (waivers and verdict.best):
+        return None
+    return verdict.best.but(waivers=[*verdict.best.waivers, *waivers])
+
+
+def faults(record: Evidence) -> list[Check]:
+    """What a running server did wrong. One that never started may only have been given a bad flag or model."""
+    started = any(check.name == "health" and check.status == "passed" for check in record.checks)
+    return [check for check in failures(record.checks) if started and not check.inconclusive]
+
+
+def _rank(record: Evidence) -> tuple[int, datetime, str]:
+    return LEVELS.index(record.evidence), record.time, record.model_dump_json(exclude={"accepted", "waivers"})
+
+
+def _flaw(claimed_pass: Evidence) -> str:
+    checks, level = claimed_pass.checks, claimed_pass.evidence
+    if level != level_of(checks, checks, "device" if claimed_pass.accelerator else "cpu"):
+        return f"Its checks do not bear out any `{level}` evidence."
+    return claimed_pass.held
+
+
+def _answers(record: Evidence, failure: Evidence) -> bool:
+    if record.time <= failure.time or not record.reaches(_attempted(failure)):
+        return False
+    passed = {check.name for check in record.checks if check.status == "passed"}
+    found = _names(faults(failure))
+    return not found or (_test(record) == _test(failure) and passed.issuperset(found))
+
+
+def _attempted(failure: Evidence) -> Level:
+    served = any(check.name == "health" and check.status != "skipped" for check in failure.checks)
+    return "device" if failure.accelerator else "cpu" if served else "static"
+
+
+def _test(record: Evidence) -> object:
+    """The model, the flags and the kind of chip, since each of them chooses which kernels run."""
+    card, host = record.accelerator, record.host
+    chip = (card.name, card.pci_ids) if card else host and host.cpu_features
+    return record.model_revision or record.model, record.serve_flags, chip
+
+
+def _covers(waiver: Waiver, failure: Evidence) -> bool:
+    waived = (waiver.tested, waiver.model_revision, waiver.serve_flags, _names(waiver.checks))
+    found = _names(faults(failure))
+    return bool(found) and waived == (failure.time, failure.model_revision, failure.serve_flags, found)
+
+
+def _names(checks: Sequence[Check]) -> list[str]:
+    return [check.name for check in checks]
+
+
+def _failure_error(failure: Evidence, name: str) -> PublishError:
+    listed = "".join(f"\n  {check.name}: {check.detail}" for check in failures(failure.checks))
+    problem = f"{name} failed these checks on {failure.time:%Y-%m-%d %H:%M} UTC:{listed}"
+    if not faults(failure):
+        return PublishError(problem, _PASS_AGAIN)
+    chip = failure.accelerator.name if failure.accelerator else failure.host.cpu if failure.host else "a CPU"
+    return PublishError(
+        problem,
+        f"That test served {failure.model} on {chip}, with: {' '.join(failure.serve_flags)}\n"
+        "Fix the image and build again, or pass that same test with `smoke --image`. If the image passes "
+        "another test and this failure does not matter to your users, record why with --waive REASON.",
+    )

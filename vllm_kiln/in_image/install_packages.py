@@ -1,0 +1,183 @@
+"""Install a layer's downloaded files into this Python, and note them for the audit.
+
+The files were checked against the lock when they were fetched.
+
+Usage: install_packages.py dependencies PROTECTED_PATTERN...
+       install_packages.py vllm VERSION [NAME=VALUE]...
+       install_packages.py step|script [NAME=VALUE]...
+       install_packages.py hotfix
+"""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from importlib import invalidate_caches, metadata
+from pathlib import Path
+from typing import Any
+
+from compile_bytecode import available_memory, compile_files, jobs_here, matches
+from probe_base import installed_packages, normalised
+from record_protected import record_protected
+
+from vllm_kiln_plugin.audit.contents import recorded_files
+
+INPUTS, DOWNLOADS, HOME = Path("/inputs"), Path("/kiln-downloads"), Path("/opt/kiln")
+# A compiler at work on vLLM's kernels takes about this much.
+BYTES_PER_COMPILER = 3_000_000_000
+_UNPACKED_PER_PACKED_BYTE = 8
+
+
+def dependencies(*protected: str) -> None:
+    from strip_symbols import strip_files  # Only this layer is given it.
+
+    if not (HOME / "protected.json").exists():  # A vendor's base was recorded as it was adopted.
+        record_protected(protected, HOME / "protected.json")
+    with _scratch_folder() as scratch:
+        install(DOWNLOADS.glob("packages/*"), scratch)
+    packages, trim = _read(DOWNLOADS / "installed.json")["packages"], _read(INPUTS / "trim.json")
+    dropped = {path for path in _files(packages) if matches(path, trim["drop"])}
+    for path in dropped:
+        os.remove(path)
+        with suppress(OSError):  # Python would import an empty folder as a package.
+            os.removedirs(os.path.dirname(path))
+    if trim["strip_symbols"]:
+        strip_files(_files(packages.keys() - with_requirements(trim["unstripped"], packages)) - dropped)
+    _record("dependencies", packages, _compile(packages, trim["skip_bytecode"]))
+
+
+def hotfix() -> None:
+    added = _read(DOWNLOADS / "installed.json")["packages"]
+    with _scratch_folder() as scratch:
+        install(DOWNLOADS.glob("packages/*"), scratch, "--reinstall")
+    _record("dependencies", added, _compile(added))
+
+
+def vllm(version: str, *assignments: str) -> None:
+    # vLLM asks git for its version, and a release or a tagless clone has no answer.
+    _install_source(
+        [*assignments, f"VLLM_VERSION_OVERRIDE={version}", f"SETUPTOOLS_SCM_PRETEND_VERSION={version}"]
+    )
+    uncompiled = _compile(["vllm"], _read(INPUTS / "trim.json")["skip_bytecode"])
+    _record("vllm", {"vllm": metadata.version("vllm")}, uncompiled)
+
+
+def step(*assignments: str) -> None:
+    with _noting_changes() as changes:
+        _install_source(assignments)
+    _compile(name for name, version in changes.items() if version)
+
+
+def script(*assignments: str) -> None:
+    (file,) = INPUTS.glob("script/*")
+    with _noting_changes(), tempfile.TemporaryDirectory() as folder:
+        if exit_code := subprocess.call(["env", *assignments, "bash", str(file)], cwd=folder):
+            sys.exit(f"{file.name} ended with exit code {exit_code}.")
+
+
+def install(files: Iterable[Path], scratch: str, *options: str, **variables: str) -> None:
+    environment = {
+        "MAX_JOBS": str(jobs_here(BYTES_PER_COMPILER)),
+        **os.environ,
+        **dict.fromkeys(("UV_CACHE_DIR", "TMPDIR", "HOME"), scratch),
+        **dict.fromkeys(("UV_NO_INSTALLER_METADATA", "PYTHONDONTWRITEBYTECODE"), "1"),
+        "UV_LINK_MODE": "copy" if scratch.startswith("/scratch") else "hardlink",
+        **variables,
+    }
+    command = [f"{DOWNLOADS}/uv", "pip", "install", f"--python={sys.executable}", "--break-system-packages"]
+    command += ["--no-config", "--offline", "--no-index", "--no-deps", "--no-build-isolation", *options]
+    # Wheels go first, so that a source release finds its build tools among them.
+    files = sorted(files)
+    for group in ([f for f in files if f.suffix == ".whl"], [f for f in files if f.suffix != ".whl"]):
+        if group and (exit_code := subprocess.call([*command, *map(str, group)], env=environment)):
+            sys.exit(exit_code)
+    Path(sys.prefix, ".lock").unlink(missing_ok=True)
+    invalidate_caches()
+
+
+def with_requirements(names: Iterable[str], among: Iterable[str]) -> set[str]:
+    """Those packages and all that they may need, whatever the extra or marker."""
+    found, pending, known = set[str](), set(names), set(among)
+    while pending := pending & known - found:
+        found |= pending
+        lines = (line for name in pending for line in metadata.requires(name) or ())
+        pending = {normalised(re.split(r"[^\w.-]", line)[0]) for line in lines}
+    return found
+
+
+def _install_source(assignments: Sequence[str]) -> None:
+    variables = dict(entry.split("=", 1) for entry in assignments)
+    with _scratch_folder() as scratch:
+        tools = f"{scratch}/build-packages"
+        install(DOWNLOADS.glob("build-packages/*"), scratch, f"--target={tools}")
+        (source,) = (*DOWNLOADS.glob("packages/*"), *INPUTS.glob("source/*"))
+        if source.is_dir():  # A build writes into its tree.
+            source = Path(shutil.copytree(source, f"{scratch}/tree"))
+        path = os.pathsep.join(filter(None, (tools, {**os.environ, **variables}.get("PYTHONPATH"))))
+        install([source], scratch, "--reinstall", **{**variables, "PYTHONPATH": path})
+
+
+@contextmanager
+def _noting_changes() -> Iterator[dict[str, str | None]]:
+    """Yields each package that the block changes, with its new version, once the block is over."""
+    before, times, changes = installed_packages(), _install_times(), dict[str, str | None]()
+    yield changes
+    invalidate_caches()
+    after = installed_packages()
+    changes |= {name: after.get(name) for name, _ in sorted(before.items() ^ after.items())}
+    changes |= {name: after[name] for name, _ in sorted(_install_times() - times) if name in after}
+    protected = _read(HOME / "protected.json")["packages"]
+    # A vLLM that the device itself replaced is no longer the recorded one.
+    for name in changes.keys() & protected.keys():
+        if before.get(name) == protected[name]["version"]:
+            sys.exit(
+                f"The step changes {name} {before[name]} to {after.get(name, 'nothing')}, but python.protected "
+                "keeps the base's. Drop the step, or use a base without that package."
+            )
+    _record("steps", changes, [])
+
+
+def _install_times() -> set[tuple[str, int]]:
+    """They tell a package that was installed again at the same version."""
+    records = (file for folder in sys.path for file in Path(folder).glob("*.dist-info/RECORD"))
+    return {(normalised(file.parent.name.partition("-")[0]), file.stat().st_mtime_ns) for file in records}
+
+
+def _scratch_folder() -> "tempfile.TemporaryDirectory[str]":
+    """/scratch is in memory where the builder has mounts, so it is used only when the files surely fit."""
+    packed = sum(path.stat().st_size for path in DOWNLOADS.rglob("*"))
+    fits = os.path.isdir("/scratch") and packed * _UNPACKED_PER_PACKED_BYTE < available_memory() / 2
+    return tempfile.TemporaryDirectory(dir="/scratch" if fits else None)
+
+
+def _files(packages: Iterable[str]) -> set[str]:
+    files = (file for name in packages for file in recorded_files(metadata.distribution(name)))
+    return {file.path for file in files if not file.name.startswith("../")}
+
+
+def _compile(packages: Iterable[str], skipped: Sequence[str] = ()) -> list[str]:
+    return compile_files(_files(packages), skipped)
+
+
+def _read(path: Path) -> Any:
+    return json.loads(path.read_text())
+
+
+def _record(layer: str, packages: Mapping[str, str | None], uncompiled: Sequence[str]) -> None:
+    """Add to what earlier layers of that kind have noted."""
+    path = HOME / "installed" / f"{layer}.json"
+    earlier = _read(path) if path.exists() else {"packages": {}}
+    record = {
+        "packages": {**earlier["packages"], **packages},
+        "uncompiled": earlier.get("uncompiled") or uncompiled,
+    }
+    path.write_text(json.dumps({"format": 1, **record}))
+
+
+if __name__ == "__main__":
+    globals()[sys.argv[1]](*sys.argv[2:])

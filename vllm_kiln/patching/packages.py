@@ -1,0 +1,132 @@
+"""Which packages a device's image will hold, and in which release, told without a build."""
+
+import os
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+from packaging.version import Version
+
+from vllm_kiln.devices.values import matches_any, package_name
+from vllm_kiln.downloads.packages import Packages
+from vllm_kiln.downloads.store import LockedFile
+from vllm_kiln.errors import KilnError
+from vllm_kiln.locking.device_locks import Locker, local_files
+from vllm_kiln.locking.lock_file import Lock
+from vllm_kiln.patching.unpacking import folder_names
+
+_CONDA_NAMES = {"torch": "pytorch"}
+
+
+@dataclass(frozen=True)
+class Pin:
+    version: str
+    file: LockedFile | None = None
+
+
+@dataclass
+class DevicePackages:
+    """Packages go by their import names."""
+
+    locker: Locker
+
+    def __post_init__(self) -> None:
+        self.device, self.state, self._store = (
+            self.locker.device,
+            self.locker.state(),
+            Packages(self.locker.site),
+        )
+        for path in local_files(self.device):
+            self._store.add(path)
+
+    def pin(self, package: str) -> Pin | None:
+        """The device file outranks the lock, which may be stale."""
+        name, lock = canonicalize_name(package), self.state.lock
+        if name == "vllm":
+            version = Version(self.device.spec.vllm.version).public
+            if (tree := self.device.spec.vllm.tree) and os.path.isfile(tree.path):
+                archive = Path(tree.path)
+                kind = "vllm.whl" if archive.suffix == ".whl" else "vllm.tar.gz"
+                return Pin(
+                    version,
+                    LockedFile(name=name, version=version, file=kind, sha256=self._store.add(archive)),
+                )
+            # vLLM's wheels are ten times the size of its source, so one is read only if it is at hand.
+            file = lock.vllm if lock and lock.vllm and lock.vllm.version == version else None
+            return Pin(
+                version, file if file and (not file.file.endswith(".whl") or self._has(file)) else None
+            )
+        for wheel in self.state.inputs.local_wheels:
+            if wheel.name == name:
+                return Pin(wheel.version, wheel)
+        requirements = map(Requirement, self.state.inputs.packages)
+        asked = next((r.specifier for r in requirements if canonicalize_name(r.name) == name), None)
+        locked = _locked(name, lock) if lock else None
+        if locked and (asked is None or asked.contains(locked.version, prereleases=True)):
+            return locked
+        exact = [s.version for s in asked or () if s.operator == "==" and not s.version.endswith("*")]
+        return Pin(exact[0]) if exact else None
+
+    def is_known(self, package: str) -> bool:
+        """Looks only where the package is likely to be: `yaml` in PyYAML, and anything in the device's own."""
+        name, lock, spec = canonicalize_name(package), self.state.lock, self.device.spec
+        asked = {
+            *map(package_name, spec.python.packages),
+            *(step.package for step in self.state.inputs.steps),
+        }
+        files = [*lock.python, *lock.steps] if lock else []
+        if name in {*asked, *spec.base.requires, *(lock.base.packages if lock else ())}:
+            return True
+        if name in {file.name for file in files} or package in sys.stdlib_module_names:
+            return True
+        wheels = [*self.state.inputs.local_wheels, *(s.wheel for s in self.state.inputs.steps if s.wheel)]
+        return self._is_in(package, [*wheels, *(f for f in files if name in f.name or f.name in asked)])
+
+    def is_absent(self, package: str) -> bool:
+        """True only where that is certain. Somebody else's base, a script or a template can bring anything."""
+        spec = self.device.spec
+        if spec.base.image or spec.template or not all(step.package for step in spec.steps):
+            return False
+        if self.is_known(package):
+            return False
+        if matches_any(canonicalize_name(package), [*spec.python.exclude, *spec.python.forbidden]):
+            return True
+        lock = self._fresh_lock
+        return lock is not None and not self._is_in(package, [*lock.python, *lock.steps, *lock.conda])
+
+    @cached_property
+    def _fresh_lock(self) -> Lock | None:
+        """What a build would make of a stale lock. It is not written."""
+        with suppress(KilnError):
+            return (
+                self.state.lock
+                if self.state.is_fresh or not self.state.lock
+                else self.locker.resolve(self.state)
+            )
+        return None
+
+    def _has(self, file: LockedFile) -> bool:
+        return self._store.path(file.sha256).exists()
+
+    def _is_in(self, package: str, files: Sequence[LockedFile]) -> bool:
+        if not all(map(self._has, files)):
+            title = f"Look for {package} in the packages of {self.device.name}"
+            with self.locker.site.progress.step(title, "download"):
+                self._store.fetch(files)  # A build needs these very files.
+        return any(package in folder_names(file, self._store) for file in files)
+
+
+def _locked(name: str, lock: Lock) -> Pin | None:
+    for file in (*lock.python, *lock.steps):
+        if canonicalize_name(file.name) == name:
+            return Pin(file.version, file)
+    if name not in lock.base.packages:
+        return None
+    # conda's torch holds the same Python files as the wheel, without a gigabyte of kernels.
+    conda = (file for file in lock.conda if canonicalize_name(file.name) == _CONDA_NAMES.get(name, name))
+    return Pin(lock.base.packages[name], next(conda, None))

@@ -1,0 +1,237 @@
+"""A user's template: check it, render its blocks, and say which of their instructions do nothing."""
+
+import re
+import traceback
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import jinja2
+from jinja2 import nodes
+
+from vllm_kiln._util.user_files import read_text
+from vllm_kiln.errors import UsageError, suggestion
+from vllm_kiln.planning.dockerfile import environment
+
+_PARENT, _DOCUMENTED_PARENT = "blocks.j2", "Dockerfile.j2"
+_KEYWORDS = re.compile(
+    "ADD|ARG|CMD|COPY|ENTRYPOINT|ENV|EXPOSE|FROM|HEALTHCHECK|LABEL|MAINTAINER|ONBUILD|RUN|SHELL|STOPSIGNAL|USER"
+    "|VOLUME|WORKDIR"
+)
+_CONTINUATION = re.compile(r"\\[ \t]*$")
+_WORD = re.compile(r"""(?:"(?:\\.|[^"\\])*"|'[^']*'|\\.|\S)+""")
+_HERE_DOCUMENT = re.compile(r"\d*<<(-?)([^<]+)")
+_DEFINITIONS = (nodes.Block, nodes.Macro, nodes.Import, nodes.FromImport, nodes.Assign, nodes.AssignBlock)
+_LABELS_OF_A_BUILD = (
+    "io.vllm-kiln.",
+    *(f"org.opencontainers.image.{name}" for name in ("created", "revision", "base.")),
+)
+_INSTEAD = {
+    "ENTRYPOINT": "To start something else, use `docker run --entrypoint`.",
+    "CMD": "Put default flags in serve.args.",
+    "USER": "Set serve.user, and end the block as root, which the later steps need.",
+}
+
+
+class InstructionError(ValueError):
+    """The text is no list of whole instructions."""
+
+
+@dataclass(frozen=True)
+class Instruction:
+    keyword: str
+    words: list[str]
+
+    @property
+    def names(self) -> list[str]:
+        """The variables or labels that ENV or LABEL sets, in the `NAME=VALUE` or the `NAME VALUE` form."""
+        pairs = self.words if self.words and "=" in self.words[0] else self.words[:1]
+        return [pair.partition("=")[0].strip("\"'") for pair in pairs]
+
+
+def read_instructions(text: str) -> tuple[list[Instruction], str]:
+    """Return the instructions, and the text in a form that anything can follow."""
+    if "\0" in text:
+        raise InstructionError("it holds a NUL character")
+    lines = text.removesuffix("\n").split("\n")
+    remaining = iter(enumerate(lines))
+    significant = ((n, line) for n, line in remaining if line.strip() and not line.lstrip().startswith("#"))
+    instructions = []
+    for number, line in significant:
+        whole = _CONTINUATION.sub("", line)
+        while _CONTINUATION.search(line):
+            if following := next(significant, None):
+                number, line = following
+                whole += _CONTINUATION.sub("", line)
+            else:  # As at the end of a Dockerfile, the instruction ends here.
+                lines[number], line = line.rstrip("\\ \t"), ""
+        keyword, *words = _WORD.findall(whole) or ["\\"]
+        if not _KEYWORDS.fullmatch(keyword.upper()):
+            raise InstructionError(f"{whole.strip()[:80]!r} is not a Dockerfile instruction")
+        instructions.append(Instruction(keyword.upper(), words))
+        for strips_tabs, end in _here_documents(instructions[-1], lines[number + 1 :]):
+            if not any((body.lstrip("\t") if strips_tabs else body) == end for _, body in remaining):
+                raise InstructionError(f"no line {end!r} ends the here-document of {whole.strip()[:80]!r}")
+    return instructions, "\n".join([*lines, ""]) if text else ""
+
+
+def _here_documents(instruction: Instruction, later_lines: list[str]) -> list[tuple[bool, str]]:
+    found = []
+    words = instruction.words if instruction.keyword in ("RUN", "COPY", "ADD", "ONBUILD") else []
+    for word, following in zip(words, [*words[1:], ""], strict=False):
+        # `<< EOF` is one only to newer builders, and `$(( 1 << 2 ))` looks the same.
+        if word in ("<<", "<<-") and following.strip("\"'") in map(str.strip, later_lines):
+            word += following
+        if (start := _HERE_DOCUMENT.fullmatch(word)) and word != "<<-":
+            found.append((bool(start[1]), start[2].strip("\"'\\")))
+    return found
+
+
+@dataclass(frozen=True)
+class Block:
+    name: str
+    text: str
+    file: Path
+    line: int
+    source: Sequence[str]
+    """The template's lines, from the block's first on."""
+
+    def line_of(self, instruction: str) -> int:
+        """Where the template has this instruction of the block, told by the text before any value. Otherwise 0."""
+        starts = (re.split(r"\{\{|[\\$]", re.sub(r"\{%.*?%\}", "", line))[0] for line in self.source)
+        fitting = [
+            (len(start), -number)
+            for number, start in enumerate((" ".join(start.split()) for start in starts), self.line)
+            if start and " ".join(instruction.split()).startswith(start)
+        ]
+        return -max(fitting)[1] if fitting else 0
+
+
+class UserTemplate:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._known = list(environment().get_template(_PARENT).blocks)
+        self._instructions: dict[str, list[Instruction]] = {}
+        self._block_lines: dict[str, int] = {}
+        self._source = read_text(path)
+        try:
+            self._template = self._compiled(environment().parse(self._source, filename=str(path)))
+        except (jinja2.TemplateError, RecursionError, SyntaxError) as error:
+            raise self._explained(error) from None
+
+    def render(self, values: Mapping[str, object]) -> list[Block]:
+        """The blocks that hold any instruction."""
+        blocks = []
+
+        def keep_block(name: str, caller: jinja2.runtime.Macro) -> str:
+            line = self._block_lines.get(name, 0)
+            try:
+                self._instructions[name], text = read_instructions(caller())
+            except InstructionError as error:
+                raise self._error(line, f"in the block {name}, {error}.") from None
+            if self._instructions[name]:
+                end = min((it for it in self._block_lines.values() if it > line), default=None)
+                blocks.append(Block(name, text, self._path, line, self._source.split("\n")[line - 1 : end]))
+            return ""
+
+        try:
+            self._template.render({**values, "keep_block": keep_block})
+        except UsageError:
+            raise
+        except Exception as error:  # A template is a program, and can fail as any Python can.
+            raise self._explained(error) from None
+        return blocks
+
+    def notices(self, settings: str) -> list[str]:
+        """`settings` are the instructions that end the image."""
+        ours, _ = read_instructions(settings)
+        found = (
+            f"Warning: {self._path}: in the block {block}, {finding}"
+            for block, instructions in self._instructions.items()
+            for finding in _without_effect(instructions, ours)
+        )
+        return list(dict.fromkeys(found))
+
+    def _compiled(self, tree: nodes.Template) -> jinja2.Template:
+        blocks = f"The blocks are {', '.join(self._known)}."
+        for block in tree.find_all(nodes.Block):
+            self._block_lines[block.name] = block.lineno
+            if any(it.template == _constant(_DOCUMENTED_PARENT) for it in block.find_all(nodes.Include)):
+                raise self._error(block.lineno, f"the block {block.name} includes the whole Dockerfile.")
+            if block.name not in self._known:
+                problem = f"there is no block {block.name!r}.{suggestion(block.name, self._known)}"
+                raise self._error(block.lineno, problem, blocks)
+        for line, text in _outside_blocks(tree.body):
+            raise self._error(
+                line,
+                f"{text} is outside any block, where it would do nothing.",
+                f"Put it between {{% block NAME %}} and {{% endblock %}}. {blocks}",
+            )
+        body = [node for node in tree.body if not isinstance(node, nodes.Extends | nodes.Output)]
+        tree.body = [nodes.Extends(nodes.Const(_PARENT), lineno=1), *body]
+        tree.set_environment(environment())
+        code = environment().compile(tree, filename=str(self._path))
+        return jinja2.Template.from_code(environment(), code, environment().make_globals(None))
+
+    def _explained(self, error: Exception) -> UsageError:
+        frames = traceback.extract_tb(error.__traceback__)
+        lines = [frame.lineno for frame in frames if frame.filename == str(self._path)]
+        if isinstance(error, jinja2.TemplateSyntaxError):
+            return self._error(error.lineno, str(error.message))
+        if isinstance(error, RecursionError):
+            problem = "a block or macro calls itself without end, or is nested too deeply."
+        elif isinstance(error, jinja2.TemplateNotFound):
+            problem = f"{error.name} cannot be loaded. A template is one file, and can include no other."
+        else:
+            problem = str(error) or type(error).__name__
+        return self._error(lines[-1] if lines else None, problem)
+
+    def _error(self, line: int | None, problem: str, remedy: str = "") -> UsageError:
+        where = f"{self._path}, line {line}" if line else self._path
+        return UsageError(f"{where}: {problem}", remedy or "See Templates in docs/device-file.md.")
+
+
+def _constant(text: str) -> nodes.Const:
+    return nodes.Const(text, environment=environment())
+
+
+def _outside_blocks(body: Sequence[nodes.Node]) -> Iterator[tuple[int, str]]:
+    """What Jinja would drop without a word. It fills a block whatever `if` or `for` is around it."""
+    for node in body:
+        if isinstance(node, nodes.TemplateData):
+            for number, line in enumerate(map(str.strip, node.data.split("\n")), node.lineno):
+                if line and not line.startswith("#"):
+                    yield number, repr(line[:80])
+        elif isinstance(node, nodes.Output):
+            yield from _outside_blocks(node.nodes)
+        elif isinstance(node, nodes.If) and not node.find(nodes.Block):
+            yield from _outside_blocks([*node.body, *node.elif_, *node.else_])
+        elif isinstance(node, nodes.Extends):
+            if node.template != _constant(_DOCUMENTED_PARENT):
+                yield node.lineno, f"extending anything but {_DOCUMENTED_PARENT}"
+        elif not isinstance(node, _DEFINITIONS):
+            tag = "{{ ... }}" if isinstance(node, nodes.Expr) else f"{{% {type(node).__name__.lower()} %}}"
+            yield node.lineno, tag
+
+
+def _without_effect(theirs: Sequence[Instruction], ours: Sequence[Instruction]) -> Iterator[str]:
+    for instruction in theirs:
+        keyword = instruction.keyword
+        if keyword in ("ENV", "LABEL"):
+            taken = {name for own in ours if own.keyword == keyword for name in own.names}
+            for name in instruction.names:
+                if name in taken or (keyword == "LABEL" and name.startswith(_LABELS_OF_A_BUILD)):
+                    yield _overridden(f"{keyword} {name}", "Set it under [env]." * (keyword == "ENV"))
+        elif keyword in ("ENTRYPOINT", "CMD", "HEALTHCHECK"):
+            yield _overridden(keyword, _INSTEAD.get(keyword, ""))
+        elif keyword == "FROM":
+            yield "FROM starts another stage, so the image may lose what comes before or after it."
+    # To be another user for a few commands, and root again afterwards, is sound.
+    switches = [it for it in theirs if it.keyword in ("USER", "RUN")]
+    users = [" ".join(it.words).partition(":")[0] for it in switches if it.keyword == "USER"]
+    if users and (users[-1] not in ("root", "0") or (len(users) == 1 and switches[-1].keyword == "USER")):
+        yield _overridden("USER", _INSTEAD["USER"])
+
+
+def _overridden(what: str, instead: str) -> str:
+    return f"{what} has no effect on the finished image, because vllm-kiln sets it later. {instead}".rstrip()

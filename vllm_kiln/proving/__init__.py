@@ -1,0 +1,1 @@
+"""The audit and the smoke test, which turn an image into its evidence."""

@@ -1,0 +1,137 @@
+"""Choose the highest level at which this host can test an image, and say why it is no higher."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from pydantic import NonNegativeInt, PositiveFloat
+
+from vllm_kiln._util.masking import redact_arguments
+from vllm_kiln._util.plugin import worker_count
+from vllm_kiln._util.remedies import blames_the_run
+from vllm_kiln._util.tables import Options, PathText
+from vllm_kiln.building.manifest import Manifest
+from vllm_kiln.devices.catalog import Catalog
+from vllm_kiln.evidence.records import Accelerator, Level
+from vllm_kiln.host.fit import blockers, examine, refusal
+from vllm_kiln.host.hardware import Hardware
+from vllm_kiln.host.machine import Machine
+from vllm_kiln.host.wiring import Wiring, choose_cards, parallel_arguments, wire
+from vllm_kiln.proving.server import ServerLostError
+from vllm_kiln.proving.verdicts import CPU_PLATFORM
+
+# The image may be of any release, and its log is all that it leaves when it cannot start.
+_NO_ADAPTER = re.compile(r"The portable kernels have no adapter for vLLM \S+(?=\.\s)")
+_OUR_LAYER_FAILED = re.compile(r"vllm-kiln: .*(does not run unpatched|Rebuild the image)")
+_EXCEPTION = re.compile(r"\b\w+(?:Error|Exception): .*|vllm-kiln: portable mode .*")
+
+
+class SmokeOptions(Options):
+    model: PathText = ""
+    """Empty: the one that the image's device names."""
+    timeout: PositiveFloat = 600
+    keep: bool = False
+    vllm_arguments: tuple[str, ...] = ()
+    cards: tuple[NonNegativeInt, ...] = ()
+
+    def flags(self) -> list[str]:
+        """Those that repeat the test, and keep its container."""
+        words = ["--keep", *(["--model", self.model] if self.model else [])]
+        words += ["--cards", ",".join(map(str, self.cards))] if self.cards else []
+        words += ["--timeout", f"{self.timeout:g}"] if self.timeout != SmokeOptions().timeout else []
+        return words + (["--", *redact_arguments(list(self.vllm_arguments))] if self.vllm_arguments else [])
+
+
+@dataclass(frozen=True)
+class Placement:
+    level: Level = "cpu"
+    limited_by: str = ""
+    platform_class: str = ""
+    hardware: Hardware = field(default_factory=Hardware)
+    wiring: Wiring = field(default_factory=Wiring)
+    arguments: tuple[str, ...] = ()
+    accelerator: Accelerator | None = None
+    falls_back: bool = False
+    """An accelerator's image, switched to portable mode."""
+    environment: Mapping[str, str] = field(default_factory=dict)
+
+    def own_model(self, manifest: Manifest) -> str:
+        return (manifest.spec.smoke.card_model if self.accelerator else "") or manifest.spec.smoke.model
+
+
+def place(manifest: Manifest, options: SmokeOptions, machine: Machine) -> Placement:
+    serve, hardware = manifest.spec.serve, manifest.spec.hardware
+    arguments = [*serve.args, *manifest.spec.smoke.args, *options.vllm_arguments]
+    wants_card = bool(hardware.name) and not serve.portable and not manifest.rehearsal
+    if not wants_card:
+        hardware = Hardware(cpu_flags=hardware.cpu_flags) if hardware.name else hardware
+    cards = choose_cards(hardware, options.cards, arguments, machine)
+    findings = examine(hardware, cards, machine, serve.user, lambda: Catalog().fitting(machine))
+    obstacles = blockers(findings)
+    if obstacles and cards and options.cards:
+        raise refusal(manifest.device, findings)
+    reason, workers = " ".join(map(str, obstacles)), worker_count(arguments)
+    if wants_card and hardware.cpu_vendor:
+        return _on_processor(manifest, machine, reason, wire(hardware, (), machine, serve.user, workers))
+    if obstacles and (not wants_card or obstacles[0].topic == "cpu"):
+        return Placement("static", reason)
+    if obstacles:
+        wiring = wire(Hardware(), (), machine, serve.user, workers)
+        return Placement(
+            "cpu", reason, CPU_PLATFORM, wiring=wiring, falls_back=True, environment={"KILN_PORTABLE": "1"}
+        )
+    wiring = wire(hardware, cards, machine, serve.user, workers)
+    if not wants_card:
+        reason = "A rehearsal proves the recipe on a stand-in base, and uses no card." * manifest.rehearsal
+        return Placement("cpu", reason, serve.platform_class, wiring=wiring)
+    accelerator = Accelerator(
+        name=hardware.name,
+        pci_ids=sorted(set(machine.chips(hardware))),
+        cards=list(cards),
+        driver=machine.driver_version(hardware) or "unknown",
+    )
+    spread = tuple(parallel_arguments(cards, arguments))
+    return Placement("device", "", serve.platform_class, hardware, wiring, spread, accelerator)
+
+
+def _on_processor(manifest: Manifest, machine: Machine, obstacle: str, wiring: Wiring) -> Placement:
+    """On its own processor vLLM must choose the platform by itself. On any other, the platform is forced."""
+    spec, platform = manifest.spec, manifest.spec.serve.platform_class
+    if obstacle:
+        forced = {"KILN_PLATFORM": ",".join([*spec.smoke.forced_imports, platform])}
+        return Placement(
+            "cpu", obstacle, platform, wiring=wiring, arguments=spec.smoke.forced_args, environment=forced
+        )
+    processor = Accelerator(name=machine.cpu_name(), pci_ids=[], cards=[], driver="none")
+    return Placement(
+        "device", "", platform, spec.hardware, wiring, (), processor, environment={"KILN_PLATFORM": ""}
+    )
+
+
+def why_not_portable(manifest: Manifest, death: ServerLostError, log: str) -> str:
+    """Why a fallback to portable mode could not start, if that is no fault of the image or of the run."""
+    if _OUR_LAYER_FAILED.search(log):
+        return ""
+    if found := _NO_ADAPTER.search(log):
+        return f"{found[0]}."
+    # An adapter is written for vLLM's own release, so there a death is a fault.
+    if manifest.spec.vllm.source in ("wheel", "sdist") or death.remedy or blames_the_run(log):
+        return ""
+    causes = [line for line in _EXCEPTION.findall(log) if "See root cause above" not in line]
+    cause = [str(death), *causes][-1].strip()[:300]
+    return f"The vendor's vLLM does not start in portable mode ({cause})."
+
+
+def simulated(manifest: Manifest) -> list[str]:
+    """Where a rehearsal differs from the real image."""
+    plan = manifest.spec.rehearsal
+    differences = [
+        f"the base is the stand-in {plan.stand_in}",
+        plan.recipe and f"the recipe is that of {plan.recipe}",
+        plan.card and f"the card's name is given as {plan.card}",
+        plan.skip_steps and f"install steps are skipped: {', '.join(plan.skip_steps)}",
+        plan.args and f"vLLM is also given {' '.join(plan.args)}",
+        "system packages and hardware wiring are left out",
+        "the portable kernels compute",
+    ]
+    return [str(difference) for difference in differences if difference and manifest.rehearsal]

@@ -1,0 +1,217 @@
+"""Audit an image, smoke-test it, and keep the evidence."""
+
+import json
+import os
+import platform
+import shlex
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import ValidationError
+
+from vllm_kiln import __version__
+from vllm_kiln._util import paths
+from vllm_kiln._util.cache import Log
+from vllm_kiln._util.files import file_sha256, value_sha256, write_atomically
+from vllm_kiln._util.masking import redact_arguments
+from vllm_kiln._util.remedies import remedies_for
+from vllm_kiln._util.tables import Record
+from vllm_kiln.building.manifest import DEVICE_FILE, Manifest, read_manifest
+from vllm_kiln.downloads.models import fetch_model
+from vllm_kiln.engine.client import Engine, Image
+from vllm_kiln.engine.containers import Launch, read_image_file, run_to_end
+from vllm_kiln.errors import BuildError, KilnError, SmokeError, last_lines
+from vllm_kiln.evidence.records import Check, Evidence, Host, failed, failures, level_of, passed, skipped
+from vllm_kiln.host.machine import this_machine
+from vllm_kiln.proving.history import History
+from vllm_kiln.proving.placement import SmokeOptions, place, simulated, why_not_portable
+from vllm_kiln.proving.smoke import CHECKS, OFFLINE, SmokePlan, run_smoke
+from vllm_kiln.proving.verdicts import applied_patches
+from vllm_kiln.site.site import Site
+
+_AUDIT = ("-m", "vllm_kiln_plugin.audit")
+_AUDIT_SECONDS = 900
+_ENTRYPOINT = ["python", "-m", "vllm_kiln_plugin.entrypoint"]
+
+
+class _AuditOutput(Record):
+    format: Literal[1]
+    checks: list[Check]
+
+
+@dataclass(frozen=True)
+class Proof:
+    evidence: Evidence
+    error: KilnError | None = None
+    """It explains the failed checks. It names local paths, so it is never stored."""
+
+
+def prove(engine: Engine, image: Image, options: SmokeOptions | None, *, reuse: bool = False) -> Proof:
+    """Audit the image and, given `options`, smoke-test it. With `reuse`, an earlier pass of that test will do."""
+    site, manifest = engine.site, read_manifest(engine, image)
+    plan = _smoke_plan(image, manifest, options, site) if options else None
+    evidence = _unproved(image, manifest, plan, site)
+    stored, verdict = _stored_path(evidence, options, site), History(site.cache).verdict(image.id)
+    if verdict.best and not verdict.is_held and (options is None or (reuse and not options.keep)):
+        with suppress(OSError, ValidationError):
+            return Proof(
+                Evidence.model_validate_json(stored.read_bytes()).but(image=image.reference, reused=True)
+            )
+
+    proof = _audited(engine, evidence)
+    if proof.error:
+        proof = Proof(_unsmoked(proof.evidence, "the audit failed"), proof.error)
+    elif plan and plan.placement.level != "static":
+        proof = _smoked(engine, proof.evidence, manifest, plan)
+    else:
+        proof = Proof(
+            _unsmoked(proof.evidence, plan.placement.limited_by if plan else "--no-smoke was given")
+        )
+
+    evidence = proof.evidence.but(
+        timings={phase: round(it, 1) for phase, it in site.progress.timings.items()}
+    )
+    History(site.cache).remember(evidence)
+    if evidence.evidence == "none":
+        stored.unlink(missing_ok=True)  # An earlier pass no longer counts.
+    else:
+        write_atomically(stored, evidence.model_dump_json())
+    return Proof(evidence, proof.error)
+
+
+def _smoke_plan(image: Image, manifest: Manifest, options: SmokeOptions, site: Site) -> SmokePlan:
+    placement = place(manifest, options, this_machine(site.environment))
+    if options.cards and not placement.accelerator:
+        site.progress.note(f"--cards is not used: {image.reference} computes on the CPU.")
+    model = fetch_model(options.model or placement.own_model(manifest), site)
+    return SmokePlan(image.id, manifest, model, options, placement)
+
+
+def _unproved(image: Image, manifest: Manifest, plan: SmokePlan | None, site: Site) -> Evidence:
+    machine = this_machine(site.environment)
+    cpu, features = machine.cpu_name(), machine.cpu_features()
+    evidence = Evidence(
+        device=manifest.device,
+        image=image.reference,
+        id=image.id,
+        rehearsal=manifest.rehearsal,
+        simulated=simulated(manifest),
+        size=image.size,
+        platform=image.platform,
+        host=Host(cpu=cpu, architecture=platform.machine(), cores=os.cpu_count() or 1, cpu_features=features),
+        base_digest=image.labels.get("org.opencontainers.image.base.digest", ""),
+        lock=image.labels.get("io.vllm-kiln.lock", ""),
+        commit=image.labels.get("org.opencontainers.image.revision", ""),
+        hotfix_of=image.labels.get("io.vllm-kiln.hotfix-of", ""),
+        **manifest.release_facts,
+    )
+    if plan is None:
+        return evidence
+    return evidence.but(
+        model=plan.model.name,
+        model_revision=plan.model.revision,
+        serve_flags=redact_arguments(plan.all_arguments),
+        limited_by=plan.placement.limited_by,
+        accelerator=plan.placement.accelerator,
+    )
+
+
+def _unsmoked(evidence: Evidence, reason: str) -> Evidence:
+    checks = [*evidence.checks, *(skipped(name, reason) for name in CHECKS)]
+    return evidence.but(checks=checks, limited_by=reason, accelerator=None)
+
+
+def _stored_path(evidence: Evidence, options: SmokeOptions | None, site: Site) -> Path:
+    test = {"id", "model", "model_revision", "serve_flags", "host", "accelerator", "limited_by"}
+    # In a checkout the checks change while the version stays.
+    sources = sorted([*Path(__file__).parent.glob("*.py"), *paths.IN_IMAGE_SCRIPTS.glob("*.py")])
+    tool = [__version__, *map(file_sha256, sources)]
+    key = value_sha256([evidence.model_dump(include=test), options and float(options.timeout), tool])
+    return site.cache.folder("evidence") / f"{key}.json"
+
+
+def _audited(engine: Engine, evidence: Evidence) -> Proof:
+    log, checks = engine.site.cache.new_log(evidence.device, "audit"), []
+    with engine.site.progress.step("Audit the image", "audit") as step:
+        output = run_to_end(engine, Launch(evidence.id, "audit", _AUDIT, "python", OFFLINE), _AUDIT_SECONDS)
+        log.write(output.stdout + output.stderr)
+        with suppress(ValidationError):
+            checks = _AuditOutput.model_validate(output.printed_json()).checks
+        crashed = not failures(checks) and (output.exit_code != 0 or level_of(checks, []) == "none")
+        if crashed:
+            checks.insert(0, failed("audit", f"the audit gave no verdict: {output.last_words()}"))
+        spec = json.loads(read_image_file(engine, evidence.id, DEVICE_FILE) or b"")["spec"]
+        checks.append(check_settings(spec, engine.api.inspect_image(evidence.id)["Config"] or {}))
+        step.failed = bool(failures(checks))
+    evidence = evidence.but(checks=checks, evidence=level_of(checks, []))
+    if not step.failed:
+        return Proof(evidence)
+    command = shlex.join(["docker", "run", "--rm", "--entrypoint", "python", evidence.image, *_AUDIT])
+    # An audit that ran says everything in its checks.
+    return Proof(evidence, BuildError(*_explanation(evidence, "audit", log, command, shows_log=crashed)))
+
+
+def _smoked(engine: Engine, evidence: Evidence, manifest: Manifest, plan: SmokePlan) -> Proof:
+    site, log = engine.site, engine.site.cache.new_log(evidence.device, "smoke")
+    with site.progress.step(f"Smoke-test with {plan.model.name}", "smoke") as step:
+        findings = run_smoke(engine, plan, log)
+        step.failed = bool(failures(findings.checks))
+    death = findings.death_at_start
+    if plan.placement.falls_back and death and (excuse := why_not_portable(manifest, death, log.text())):
+        site.progress.note(f"Stopping at `static` evidence. {excuse} Log: {log.path}")
+        return Proof(_unsmoked(evidence, f"{excuse} {plan.placement.limited_by}"))
+    evidence = evidence.but(
+        checks=[*evidence.checks, *findings.checks],
+        evidence=level_of(evidence.checks, findings.checks, plan.placement.level),
+        patches_run=applied_patches(findings.processes),
+        answer=findings.answer,
+        platform_class=next((p.platform or "" for p in findings.processes if "worker" in p.roles), ""),
+        dtype=findings.config.dtype or "",
+        tensor_parallel_size=findings.config.tensor_parallel_size,
+    )
+    if not step.failed:
+        return Proof(evidence)
+    command = f"{site.command} {shlex.join(['smoke', '--image', evidence.image, *plan.options.flags()])}"
+    return Proof(
+        evidence, SmokeError(*_explanation(evidence, "smoke test", log, command, *findings.remedies))
+    )
+
+
+def _explanation(
+    evidence: Evidence, stage: str, log: Log, command: str, *remedies: str, shows_log: bool = True
+) -> tuple[str, str]:
+    listed = "\n".join(f"  {check.name}: {check.detail}" for check in failures(evidence.checks))
+    problem = f"{evidence.image} failed the {stage}:\n{listed}"
+    if shows_log and log.text().strip():
+        problem += f"\nThe log ends:\n{last_lines(log.text())}"
+    advice = [*remedies, *remedies_for(f"{listed}\n{log.text()}"), f"Log: {log.path}"]
+    if (collected := log.path.with_suffix("")).is_dir():
+        advice.append(f"The container's own logs: {collected}")
+    return problem, "\n".join(dict.fromkeys(filter(None, [*advice, f"Reproduce: {command}"])))
+
+
+def check_settings(spec: Mapping[str, Any], config: Mapping[str, Any]) -> Check:
+    """Compare the device that an image records with the `Config` of `docker inspect`."""
+    serve = spec.get("serve", {})
+    portable = {"KILN_PORTABLE": "1"} if serve.get("portable") else {}
+    wanted = {"HOME": "/home/kiln", **portable, **spec.get("env", {})}
+    found = dict(entry.partition("=")[::2] for entry in config.get("Env") or ())
+    # The value that was found is not shown: nothing has checked that it is no secret.
+    problems = [
+        f"{name} should be {value!r}, but {'has another value' if name in found else 'is not set'}"
+        for name, value in wanted.items()
+        if found.get(name) != value
+    ]
+    user = config.get("User") or "root"
+    if user != serve.get("user"):
+        problems.append(f"the user is {user}, but serve.user is {serve.get('user')}")
+    entrypoint = list(config.get("Entrypoint") or ())
+    if entrypoint[-len(_ENTRYPOINT) :] != _ENTRYPOINT:  # An init, such as tini, may come first.
+        program = entrypoint[0] if entrypoint else "nothing"
+        problems.append(f"the entrypoint runs {program}, and does not end in `{' '.join(_ENTRYPOINT)}`")
+    if problems:
+        return failed("settings", "; ".join(problems))
+    return passed("settings", f"the user {user}, the entrypoint and {', '.join(wanted)} are as declared")

@@ -1,0 +1,96 @@
+"""Talk to a server from inside its container, which may have no network."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+from pydantic import ValidationError
+
+from vllm_kiln._util.paths import in_image_script
+from vllm_kiln._util.remedies import BY_EXIT_CODE
+from vllm_kiln._util.tables import first_problem
+from vllm_kiln.engine.containers import Container, Deadline, Output
+from vllm_kiln.proving.questions import BadReplyError, CheckError, Question, Reply, describe, parse_reply
+from vllm_kiln.proving.verdicts import ProcessReport
+
+# The script gives up this much sooner than the deadline, to have time to say what it last saw.
+_REPORTING_SECONDS = 1.5
+
+
+RAISE_TIMEOUT = "If the log shows a server that was only slow, raise --timeout."
+
+
+class ServerLostError(CheckError):
+    """The server died or the time is up, so nothing more can be asked."""
+
+    def __init__(
+        self, detail: str, remedy: str = "", *, inconclusive: bool = False, died: bool = False
+    ) -> None:
+        super().__init__(detail, inconclusive=inconclusive)
+        self.remedy, self.died = remedy, died
+
+
+class Server:
+    def __init__(self, container: Container, deadline: Deadline, api_key: str) -> None:
+        self._container = container
+        self._deadline = deadline
+        self._api_key = api_key
+        self.model_name = ""
+
+    def start(self) -> None:
+        """Return once it is healthy."""
+        if reason := self._container.start():
+            raise ServerLostError(f"the entrypoint cannot be run: {reason}")
+        result = self._call("wait")
+        if "models" not in result:
+            raise self._lost(f"/health last gave {describe(result['health'])}")
+        try:
+            self.model_name = json.loads(result["models"]["body"])["data"][0]["id"]
+        except (ValueError, LookupError, TypeError):
+            raise ServerLostError(f"/v1/models names no model: {describe(result['models'])}") from None
+
+    def ask(self, questions: Sequence[Question]) -> list[Reply]:
+        responses = self._call("send", requests=[question.request(self.model_name) for question in questions])
+        for response in responses:
+            if not response["status"]:
+                raise self._lost(describe(response))
+        return [parse_reply(*pair) for pair in zip(questions, responses, strict=True)]
+
+    def processes(self) -> list[ProcessReport]:
+        try:
+            return [ProcessReport.model_validate(report) for report in self._call("processes")]
+        except ValidationError as error:
+            raise BadReplyError(f"a process's report is malformed: {first_problem(error)}") from None
+
+    def run_healthcheck(self) -> Output | None:
+        command = self._container.health_command()
+        return self._container.execute(command, self._deadline) if command else None
+
+    def _call(self, action: str, **job: Any) -> Any:
+        seconds = self._deadline.remaining - _REPORTING_SECONDS
+        job.update(action=action, api_key=self._api_key, seconds=seconds)
+        output = self._container.execute(
+            ["python", "-I", "-S", "-c", in_image_script("http_requests")],
+            self._deadline,
+            {"KILN_JOB": json.dumps(job)},
+        )
+        result = output.printed_json()
+        if result is None:
+            raise self._lost("" if output == Output(None) else f"the probe ended with {output.last_words()}")
+        return result
+
+    def _lost(self, seen: str) -> ServerLostError:
+        timed_out = self._deadline.remaining <= _REPORTING_SECONDS
+        # A dying container ends its probes a moment before the engine records its exit.
+        code = self._container.wait(Deadline(0 if timed_out else 3))
+        if code is not None:
+            starved = self._container.ran_out_of_memory()
+            cause = ", killed for lack of memory" if starved else ""
+            detail, remedy = (
+                f"the server exited with code {code}{cause}",
+                BY_EXIT_CODE.get(137 if starved else code, ""),
+            )
+            return ServerLostError(detail, remedy, inconclusive=starved, died=True)
+        late = f"the deadline of {self._deadline.seconds:g} s passed" if timed_out else ""
+        detail = "; ".join(filter(None, (late, seen)))
+        return ServerLostError(detail, RAISE_TIMEOUT if timed_out else "", inconclusive=timed_out)

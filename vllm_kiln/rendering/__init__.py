@@ -1,1 +1,0 @@
-"""From a device to its Dockerfile and build context."""

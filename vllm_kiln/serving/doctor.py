@@ -1,0 +1,124 @@
+"""Check everything that building and serving need from this host."""
+
+import os
+import re
+import shutil
+from collections.abc import Callable, Iterator
+from functools import partial
+
+from vllm_kiln._util.platforms import parse_platform
+from vllm_kiln._util.remedies import CLONE3_REMEDY
+from vllm_kiln.devices.catalog import Catalog, Device
+from vllm_kiln.downloads.packages import Packages, in_parallel
+from vllm_kiln.engine.builders import choose_builder
+from vllm_kiln.engine.client import DISK_REMEDY, ENGINE_ERRORS, Engine, connect, explain_engine_error
+from vllm_kiln.errors import KilnError, UnavailableError
+from vllm_kiln.host.fit import Finding, examine
+from vllm_kiln.host.hardware import Hardware
+from vllm_kiln.host.machine import this_machine
+from vllm_kiln.site.site import Site
+
+_FIRST_WITH_CLONE3 = [20, 10, 10]
+# The smallest image is 2 GB, and a build holds its downloads and a stage beside it.
+_LEAST_GIGABYTES, _AMPLE_GIGABYTES = 5, 30
+
+
+def diagnose(device: Device | None, catalog: Catalog, site: Site) -> Iterator[Finding]:
+    machine = this_machine(site.environment)
+    fitting = catalog.fitting(machine)
+    try:
+        yield from _engine(connect(site), device)
+    except (KilnError, *ENGINE_ERRORS) as error:
+        explained = error if isinstance(error, KilnError) else explain_engine_error(error)
+        yield Finding("engine", "missing", explained.problem, explained.remedy)
+    yield _disk("the tool's cache", str(site.cache.folder()))
+    yield from _mirrors(site, needed=device is None or _downloads_packages(device))
+    if fitting:
+        yield Finding("device", "ok", f"This host's PCI ids fit --device {' or '.join(fitting)}.")
+    else:
+        yield Finding("device", "ok", "No device names a PCI id of this host; --device cpu needs no card.")
+    if chosen := device or (catalog.load(fitting[0]) if fitting else None):
+        hardware, user = chosen.spec.hardware, chosen.spec.serve.user
+        yield from examine(hardware, machine.cards(hardware) or [0], machine, user, lambda: fitting)
+    else:
+        yield from examine(Hardware(), (), machine, "0", lambda: fitting)
+
+
+def _engine(engine: Engine, device: Device | None) -> Iterator[Finding]:
+    version = engine.api.version()
+    detail = f"Version {version['Version']}, {version['Os']}/{version['Arch']}."
+    is_docker = not any("podman" in part["Name"].lower() for part in version.get("Components") or ())
+    if is_docker and list(map(int, re.findall(r"\d+", version["Version"]))) < _FIRST_WITH_CLONE3:
+        yield Finding("engine", "warning", f"{detail} Newer images may not start threads.", CLONE3_REMEDY)
+    else:
+        yield Finding("engine", "ok", detail)
+    yield Finding("builder", "ok", f"Builds use {choose_builder(engine, 'auto').name}.")
+    if os.path.isdir(storage := engine.api.info().get("DockerRootDir", "")):
+        yield _disk("the engine's storage", storage)
+    else:
+        remedy = "If the engine is on another machine, run `doctor` there."
+        yield Finding(
+            "disk", "warning", f"The engine's storage, {storage}, cannot be seen from here.", remedy
+        )
+    if device and device.spec.base.image:
+        yield _base(engine, device)
+
+
+def _base(engine: Engine, device: Device) -> Finding:
+    base = device.spec.base
+    reference = device.base_image(parse_platform(engine.platform))
+    if engine.local(reference):
+        return Finding("base", "ok", f"{reference} is on the engine.")
+    can_do_without = (base.pull and engine.site.settings.may_pull) or engine.find(
+        f"{device.repository}:latest"
+    )
+    remedy = f"{base.obtain} Or give `build` another with --base-image.".strip()
+    return Finding(
+        "base", "warning" if can_do_without else "missing", f"{reference} is not on the engine.", remedy
+    )
+
+
+def _disk(purpose: str, folder: str) -> Finding:
+    free = shutil.disk_usage(folder).free / 1e9
+    detail = f"{free:.0f} GB are free for {purpose}, {folder}."
+    if free >= _AMPLE_GIGABYTES:
+        return Finding("disk", "ok", detail)
+    detail += f" A build needs {_LEAST_GIGABYTES} GB, and an accelerator's may need {_AMPLE_GIGABYTES}."
+    return Finding("disk", "missing" if free < _LEAST_GIGABYTES else "warning", detail, DISK_REMEDY)
+
+
+def _downloads_packages(device: Device) -> bool:
+    spec = device.spec
+    return bool(not spec.base.image or spec.vllm.source != "base" or spec.python.packages or spec.steps)
+
+
+def _mirrors(site: Site, *, needed: bool) -> Iterator[Finding]:
+    sources = Packages(site)
+    probes: dict[str, Callable[[], object]] = {
+        "The Python index": lambda: list(sources.offers("vllm")),
+        "The conda channel": partial(_reach, sources, f"{sources.conda_channel}/noarch/repodata.json"),
+    }
+    optional = {
+        "apt": site.settings.apt_mirror,
+        "dnf": site.settings.dnf_mirror,
+        "Hugging Face": site.settings.huggingface,
+    }
+    for name, address in optional.items():
+        if address:  # A mirror need not list its top folder.
+            probes[f"The {name} mirror"] = partial(_reach, sources, address, tolerated=(403, 404, 405))
+
+    def probe(name: str) -> Finding:
+        try:
+            probes[name]()
+        except UnavailableError as error:
+            return Finding(
+                "mirrors", "missing" if needed else "warning", f"{name}: {error.problem}", error.remedy
+            )
+        return Finding("mirrors", "ok", f"{name} answers.")
+
+    yield from in_parallel(probe, list(probes))
+
+
+def _reach(sources: Packages, address: str, tolerated: tuple[int, ...] = ()) -> None:
+    with sources.get(address, tolerated, timeout=(15, 15)):
+        pass

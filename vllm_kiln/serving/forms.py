@@ -1,0 +1,182 @@
+"""A service as a `docker run` line, a Compose file, or a Kubernetes Deployment and Service."""
+
+import csv
+import io
+import shlex
+from typing import Any
+
+from vllm_kiln._util.yaml_text import dump, literal, present
+from vllm_kiln.errors import UsageError
+from vllm_kiln.serving.service import API_KEY, Service
+
+_PROBE_SECONDS = 10
+_START_SECONDS = 1800
+
+
+def run_command(service: Service) -> str:
+    wiring = service.wiring
+    variables = [f"{name}={value}" for name, value in {**service.environment, **wiring.environment}.items()]
+    repeated = {
+        "-p": [f"{service.published}:{service.container_port}"],
+        "--device": wiring.nodes,
+        "--gpus": [_fields(f"device={','.join(wiring.gpus)}")] if wiring.gpus else [],
+        "--group-add": wiring.groups,
+        "--shm-size": [wiring.shared_memory] if wiring.shared_memory else [],
+        "--ulimit": ["memlock=-1:-1"] if wiring.locks_memory else [],
+        "--mount": [
+            _fields("type=bind", f"source={source}", f"target={target}", "readonly")
+            for target, source in _binds(service).items()
+        ],
+        "-v": [f"{volume}:{target}" for target, volume in service.volumes.items()],
+        "-e": [*variables, *service.passed_names],
+    }
+    words = [
+        "docker",
+        "run",
+        "--rm",
+        *["--privileged"] * wiring.privileged,
+        *["--ipc=host"] * wiring.host_ipc,
+    ]
+    words += [word for flag, values in repeated.items() for value in values for word in (flag, value)]
+    return shlex.join([*words, service.request.image, *service.arguments]) + "\n"
+
+
+def compose_file(service: Service) -> str:
+    wiring = service.wiring
+    variables = {
+        name: literal(value) for name, value in {**service.environment, **wiring.environment}.items()
+    }
+    # Without the key, the server would start and be open to all.
+    required = {API_KEY: f"${{{API_KEY}:?export the API key}}"} if service.needs_key else {}
+    binds = [
+        {"type": "bind", "source": literal(source), "target": literal(target), "read_only": True}
+        for target, source in _binds(service).items()
+    ]
+    gpus = [{"driver": "nvidia", "device_ids": list(wiring.gpus), "capabilities": ["gpu"]}]
+    container = {
+        "image": service.request.image,
+        "command": list(map(literal, service.arguments)),
+        "restart": "unless-stopped",
+        "ports": [f"{service.published}:{service.container_port}"],
+        "environment": {**variables, **dict.fromkeys(service.passed_names), **required},
+        "volumes": [*binds, *(f"{volume}:{target}" for target, volume in service.volumes.items())],
+        "devices": [literal(f"{node}:{node}") for node in wiring.nodes],
+        "deploy": wiring.gpus and {"resources": {"reservations": {"devices": gpus}}},
+        "group_add": list(map(literal, wiring.groups)),
+        "shm_size": wiring.shared_memory,
+        "ipc": wiring.host_ipc and "host",
+        "privileged": wiring.privileged,
+        "ulimits": wiring.locks_memory and {"memlock": {"soft": -1, "hard": -1}},
+    }
+    volumes = {volume: {"name": volume} for volume in service.volumes.values()}
+    return dump({"services": {service.name: present(container)}, "volumes": volumes})
+
+
+def _binds(service: Service) -> dict[str, object]:
+    return {**{path: path for path in service.wiring.mounts}, **service.mounts}
+
+
+def _fields(*fields: str) -> str:
+    """Docker reads the values of --mount and --gpus as a line of CSV."""
+    line = io.StringIO()
+    csv.writer(line).writerow(fields)
+    return line.getvalue().removesuffix("\r\n")
+
+
+def kubernetes_manifests(service: Service) -> str:
+    labels = {"app.kubernetes.io/name": service.name}
+    metadata = {"name": service.name, "labels": labels}
+    deployment = {
+        "replicas": 1,
+        # A rolling update would wait for cards that the old pod still holds.
+        "strategy": {"type": "Recreate"},
+        "selector": {"matchLabels": labels},
+        "template": {"metadata": {"labels": labels}, "spec": _pod(service)},
+    }
+    ports = [{"name": "api", "port": service.request.port, "targetPort": "api"}]
+    families = _wants_ipv6(service) and "PreferDualStack"
+    return dump(
+        {"apiVersion": "apps/v1", "kind": "Deployment", "metadata": metadata, "spec": deployment},
+        {
+            "apiVersion": "v1",
+            "kind": "Service",
+            "metadata": metadata,
+            "spec": present({"selector": labels, "ports": ports, "ipFamilyPolicy": families}),
+        },
+    )
+
+
+def _wants_ipv6(service: Service) -> bool:
+    return ":" in service.request.host
+
+
+def _pod(service: Service) -> dict[str, Any]:
+    wiring, volumes = service.wiring, _volumes(service)
+    probe = {
+        "httpGet": {"path": "/health", "port": "api", "scheme": service.scheme.upper()},
+        "periodSeconds": _PROBE_SECONDS,
+        "timeoutSeconds": 5,
+    }
+    # No engine forwards a port to a pod, so the server itself must listen on IPv6.
+    listening = ["--host", "::"] if _wants_ipv6(service) else []
+    container = {
+        "name": "vllm",
+        "image": service.request.image,
+        "imagePullPolicy": "IfNotPresent",
+        "args": list(map(literal, [*service.arguments, *listening])),
+        "env": _variables(service),
+        "ports": [{"name": "api", "containerPort": service.container_port}],
+        "resources": _resources(service),
+        "securityContext": {"privileged": True} if wiring.privileged else {"allowPrivilegeEscalation": False},
+        "startupProbe": {**probe, "failureThreshold": _START_SECONDS // _PROBE_SECONDS},
+        "readinessProbe": probe,
+        "livenessProbe": {**probe, "failureThreshold": 6},
+        "volumeMounts": [
+            present({"name": f"volume-{index}", "mountPath": target, "readOnly": "hostPath" in source})
+            for index, (target, source) in enumerate(volumes.items())
+        ],
+    }
+    groups = [int(group) for group in wiring.groups if group.isdecimal()]
+    return {
+        # The variables that name a namespace's Services can collide with vLLM's own, such as VLLM_PORT.
+        "enableServiceLinks": False,
+        "automountServiceAccountToken": False,
+        **present({"hostIPC": wiring.host_ipc, "securityContext": present({"supplementalGroups": groups})}),
+        "containers": [present(container)],
+        "volumes": [{"name": f"volume-{index}", **source} for index, source in enumerate(volumes.values())],
+    }
+
+
+def _variables(service: Service) -> list[dict[str, Any]]:
+    variables: list[dict[str, Any]] = [
+        {"name": name, "value": literal(value)} for name, value in service.environment.items()
+    ]
+    for name in service.passed_names:
+        optional = not (name == API_KEY and service.needs_key)
+        reference = {"name": service.name, "key": name, "optional": optional}
+        variables.append({"name": name, "valueFrom": {"secretKeyRef": reference}})
+    return variables
+
+
+def _resources(service: Service) -> dict[str, Any]:
+    device, cards = service.request.device, service.wiring.cards
+    resource = device.spec.hardware.kubernetes_resource
+    if cards and not resource:
+        raise UsageError(
+            f"{device.name} names no Kubernetes resource, so its pod would get no card.",
+            f"Set hardware.kubernetes_resource in {device.file} to the name that the device plugin offers.",
+        )
+    return {"limits": {resource: len(cards)}} if cards else {}
+
+
+def _volumes(service: Service) -> dict[str, dict[str, Any]]:
+    # What is optional may be on this machine and not on the node.
+    paths = [path for path in service.request.device.spec.hardware.mounts if not path.startswith("?")]
+    volumes: dict[str, dict[str, Any]] = {path: {"hostPath": {"path": path}} for path in paths}
+    for target, source in service.mounts.items():
+        kind = "File" if source.is_file() else "Directory"
+        volumes[target] = {"hostPath": {"path": str(source), "type": kind}}
+    volumes |= {target: {"emptyDir": {}} for target in service.volumes}
+    if size := service.wiring.shared_memory:
+        volumes["/dev/shm"] = {"emptyDir": {"medium": "Memory", "sizeLimit": f"{size.upper()}i"}}
+    return volumes

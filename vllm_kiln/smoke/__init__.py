@@ -1,1 +1,0 @@
-"""The smoke test: serve from an image, and judge its answers."""
