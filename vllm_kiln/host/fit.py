@@ -45,18 +45,18 @@ def examine(
     others_here: Callable[[], list[str]],
 ) -> list[Finding]:
     """`others_here` names the devices that fit this host, for a remedy."""
-    findings = list(_cpu(hardware, machine))
+    findings = list(_check_cpu(hardware, machine))
     if hardware.has_cards:
-        chip = _chip(hardware, machine, others_here)
+        chip = _check_chip(hardware, machine, others_here)
         findings.append(chip)
         if chip.status == "missing":  # Nodes and a driver for a card that is not there would only be noise.
             return findings
-        findings += [_cards(hardware, cards, machine), *_driver(hardware, machine)]
+        findings += [_check_cards(hardware, cards, machine), *_check_driver(hardware, machine)]
     present = [card for card in cards if card in machine.cards(hardware)]
-    return [*findings, *_paths(hardware, present, machine, user)]
+    return [*findings, *_check_paths(hardware, present, machine, user)]
 
 
-def _cpu(hardware: Hardware, machine: Machine) -> Iterator[Finding]:
+def _check_cpu(hardware: Hardware, machine: Machine) -> Iterator[Finding]:
     flags = machine.cpu_flags()
     has = f"{machine.cpu_name()} has {', '.join(machine.cpu_features()) or 'no vector extensions'}"
     lacking = [flag for flag in hardware.cpu_flags if flag not in flags]
@@ -69,7 +69,7 @@ def _cpu(hardware: Hardware, machine: Machine) -> Iterator[Finding]:
         yield Finding("cpu", "ok", f"{has}.")
 
 
-def _chip(hardware: Hardware, machine: Machine, others_here: Callable[[], list[str]]) -> Finding:
+def _check_chip(hardware: Hardware, machine: Machine, others_here: Callable[[], list[str]]) -> Finding:
     if chips := machine.chips(hardware):
         return Finding("chip", "ok", f"{len(chips)} x {hardware.name} (PCI {_listed(chips)}).")
     vendors = {pattern[:4] for pattern in hardware.pci_ids}
@@ -87,7 +87,7 @@ def _chip(hardware: Hardware, machine: Machine, others_here: Callable[[], list[s
     return Finding("chip", "missing", f"The image is for {wanted}; this host has {has}.", remedy)
 
 
-def _cards(hardware: Hardware, cards: Sequence[int], machine: Machine) -> Finding:
+def _check_cards(hardware: Hardware, cards: Sequence[int], machine: Machine) -> Finding:
     present = machine.cards(hardware)
     numbers = ",".join(map(str, present))
     absent = [card for card in cards if card not in present]
@@ -102,9 +102,9 @@ def _cards(hardware: Hardware, cards: Sequence[int], machine: Machine) -> Findin
     return Finding("cards", "missing", f"{detail}; this host has {numbers}.", remedy)
 
 
-def _driver(hardware: Hardware, machine: Machine) -> Iterator[Finding]:
+def _check_driver(hardware: Hardware, machine: Machine) -> Iterator[Finding]:
     version, oldest = machine.driver_version(hardware), hardware.oldest_driver
-    if version and _numbers(version) < _numbers(oldest):
+    if version and _version_numbers(version) < _version_numbers(oldest):
         detail = f"The host's driver is {version}; the image needs {oldest} or newer."
         yield Finding("driver", "missing", detail, "Upgrade the driver, or build an image for the older one.")
     elif version:
@@ -112,15 +112,14 @@ def _driver(hardware: Hardware, machine: Machine) -> Iterator[Finding]:
     elif hardware.driver_version_file:
         detail = f"{hardware.driver_version_file} gives no driver version."
         # Where the engine makes the nodes, nothing else shows that the driver is absent.
-        absent = hardware.gpus and not any(
-            machine.has(node.replace("{n}", "0")) for node in hardware.card_nodes
-        )
+        first_card = [node.replace("{n}", "0") for node in hardware.card_nodes]
+        absent = hardware.gpus and not any(map(machine.has, first_card))
         yield Finding("driver", "missing" if absent else "warning", detail, _LOAD_DRIVER)
     if hardware.gpus and not any(map(machine.has, _GPU_HOOKS)):
         yield Finding("driver", "warning", "The container toolkit was not found.", GPU_HOOK_REMEDY)
 
 
-def _paths(hardware: Hardware, cards: Sequence[int], machine: Machine, user: str) -> Iterator[Finding]:
+def _check_paths(hardware: Hardware, cards: Sequence[int], machine: Machine, user: str) -> Iterator[Finding]:
     nodes = wiring.resolved(wiring.node_entries(hardware, cards), machine)
     mounts = wiring.resolved(hardware.mounts, machine)
     for key, flag, paths in (("nodes", "--device", nodes), ("mounts", "--mount", mounts)):
@@ -145,5 +144,5 @@ def _listed(words: Sequence[str]) -> str:
     return ", ".join(dict.fromkeys(words))
 
 
-def _numbers(version: str) -> list[int]:
+def _version_numbers(version: str) -> list[int]:
     return [int(number) for number in re.findall(r"\d+", version)]

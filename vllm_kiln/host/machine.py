@@ -13,7 +13,8 @@ from vllm_kiln.host.hardware import Hardware
 # The features by which PyTorch and vLLM choose kernels.
 _FEATURES = ("avx", "amx", "fma", "f16c", "bf16", "sve", "asimd", "i8mm")
 # Accelerator vendors also make storage, network, audio, bridge and USB functions.
-_OTHER_CLASSES = ("0x01", "0x02", "0x0403", "0x06", "0x0c")
+_NON_ACCELERATOR_CLASSES = ("0x01", "0x02", "0x0403", "0x06", "0x0c")
+_PCI_ID_FILES = ("vendor", "device", "subsystem_device")
 
 
 @dataclass(frozen=True)
@@ -29,11 +30,9 @@ class Machine:
     def pci_ids(self) -> list[str]:
         """VENDOR:DEVICE:SUBDEVICE of each function that might be an accelerator."""
         return [
-            ":".join(
-                _read(slot / part).removeprefix("0x") for part in ("vendor", "device", "subsystem_device")
-            )
+            ":".join(_read(slot / part).removeprefix("0x") for part in _PCI_ID_FILES)
             for slot in sorted(self.path("/sys/bus/pci/devices").glob("*"))
-            if not _read(slot / "class").startswith(_OTHER_CLASSES)
+            if not _read(slot / "class").startswith(_NON_ACCELERATOR_CLASSES)
         ]
 
     def chips(self, hardware: Hardware) -> list[str]:

@@ -91,14 +91,16 @@ def sees_all_cards(hardware: Hardware) -> bool:
 def fixed_flags(hardware: Hardware) -> list[str]:
     """The flags of `docker run` that are the same on any host."""
     memory = "--ipc=host" if hardware.host_ipc else f"--shm-size={hardware.shared_memory or _SHARED_MEMORY}"
-    return [
-        memory,
-        *["--privileged"] * hardware.privileged,
-        *["--ulimit=memlock=-1:-1"] * hardware.locks_memory,
-    ]
+    switches = ["--privileged"] * hardware.privileged + ["--ulimit=memlock=-1:-1"] * hardware.locks_memory
+    return [memory, *switches]
 
 
-def node_entries(hardware: Hardware, cards: Sequence[int]) -> list[str]:
+def container_port(arguments: Sequence[str]) -> int:
+    port = flag_value(arguments, "--port") or ""
+    return int(port) if port.isdecimal() else 8000
+
+
+def node_entries(hardware: Hardware, cards: Sequence[int | str]) -> list[str]:
     per_card = [] if hardware.gpus else hardware.card_nodes  # The engine's GPU hook brings its own.
     return [*(node.replace("{n}", str(card)) for card in cards for node in per_card), *hardware.nodes]
 
@@ -112,7 +114,7 @@ def resolved(entries: Sequence[str], machine: Machine) -> tuple[str, ...]:
 def restricted_nodes(
     nodes: Sequence[str], machine: Machine, user: str
 ) -> Iterator[tuple[str, os.stat_result]]:
-    """The nodes that `user` cannot open as it is. A folder stands for the nodes in it."""
+    """The nodes that `user` cannot open as it is. For a folder, each node in it is checked."""
     uid = int(user.partition(":")[0])
     for node in nodes if uid else ():
         path = machine.path(node)
