@@ -103,11 +103,11 @@ def read_published(repository: Repository, manifest: OciManifest, trust: Trust |
     """Without `trust`, every attached document is believed."""
     name, config = f"{repository.name}@{manifest.digest}", repository.image_config(manifest)
     records, sboms = {}, {}
-    for each in attached(repository, manifest, (EVIDENCE, SBOM)):
-        if each.kind == EVIDENCE:
-            records[each.digest] = parse_evidence(each.content, f"{each.digest} of {name}")
-        elif image_id := sbom_image_id(each.content):
-            sboms[each.digest] = image_id
+    for kind, digest, content in attached(repository, manifest, EVIDENCE, SBOM):
+        if kind == EVIDENCE:
+            records[digest] = parse_evidence(content, f"{digest} of {name}")
+        elif image_id := sbom_image_id(content):
+            sboms[digest] = image_id
     if not records:
         raise PublishError(
             f"{name} has no evidence attached.", "Publish it with `publish` or `build --push`."

@@ -42,12 +42,8 @@ def docker_login(registry: str, site: Site) -> Login:
     """Only this registry's credential helper is asked, so another's may be broken."""
     folder = Path(site.environment.get("DOCKER_CONFIG") or home(site.environment) / ".docker")
     try:
-        found = (
-            auth.load_config(str(folder / "config.json"), credstore_env=site.environment).resolve_authconfig(
-                registry
-            )
-            or {}
-        )
+        config = auth.load_config(str(folder / "config.json"), credstore_env=site.environment)
+        found = config.resolve_authconfig(registry) or {}
     except (DockerException, StoreError, KeyError, ValueError) as error:
         raise PublishError(
             f"Docker's login for {registry} cannot be read: {error}",
@@ -58,10 +54,8 @@ def docker_login(registry: str, site: Site) -> Login:
 
 
 def _docker_folders(site: Site) -> list[Path]:
-    return [
-        Path("/etc/docker"),
-        config_home(site.environment) / "docker",
-    ]  # The second is a rootless engine's.
+    rootless = config_home(site.environment) / "docker"
+    return [Path("/etc/docker"), rootless]
 
 
 def is_loopback(registry: str) -> bool:
@@ -81,8 +75,7 @@ def may_be_insecure(registry: str, site: Site) -> bool:
 
 def ca_bundle(registry: str, site: Site) -> str:
     """Empty where the public authorities are all there is."""
-    files = (
-        file for folder in _docker_folders(site) for file in (folder / "certs.d" / registry).glob("*.crt")
-    )
-    bundles = (*site.settings.ca_bundles, *(str(file) for file in sorted(files) if os.access(file, os.R_OK)))
+    folders = [folder / "certs.d" / registry for folder in _docker_folders(site)]
+    files = sorted(file for folder in folders for file in folder.glob("*.crt"))
+    bundles = (*site.settings.ca_bundles, *(str(file) for file in files if os.access(file, os.R_OK)))
     return combined_bundle(bundles, site.cache) if bundles else ""

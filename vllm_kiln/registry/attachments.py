@@ -6,17 +6,17 @@ each artifact also gets a tag of its own, and the index only serves other progra
 
 import random
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
 
 from vllm_kiln.errors import PublishError
 from vllm_kiln.registry import limits
-from vllm_kiln.registry.documents import Descriptor
 from vllm_kiln.registry.repository import (
     OCI_INDEX,
     OCI_MANIFEST,
+    Descriptor,
     OciManifest,
     OvertakenError,
     Repository,
@@ -32,13 +32,6 @@ _REPEATED_IN_LISTS = {"artifact_type", "annotations"}
 class Kind:
     media_type: str
     file_name: str
-
-
-@dataclass(frozen=True)
-class Attachment:
-    kind: Kind
-    digest: str
-    content: bytes
 
 
 def attach(
@@ -65,7 +58,8 @@ def attach(
     return artifact.digest
 
 
-def attached(repository: Repository, subject: OciManifest, kinds: Sequence[Kind]) -> Iterator[Attachment]:
+def attached(repository: Repository, subject: OciManifest, *kinds: Kind) -> Iterator[tuple[Kind, str, bytes]]:
+    """The kind, the artifact's digest and the content of each document."""
     # All three places: a registry that gained the API may not have taken over the older tags.
     referrers = repository.referrers(subject.digest)
     tagged = _under_own_tags(repository, subject, may_be_hidden=referrers is not None)
@@ -82,7 +76,7 @@ def attached(repository: Repository, subject: OciManifest, kinds: Sequence[Kind]
                 f"{digest} is listed with {repository.name}@{subject.digest}, but is no document about it.",
                 "Somebody changed the repository by hand. Do not use this image.",
             )
-        yield Attachment(kind, digest, repository.blob(contents.layers[0]))
+        yield kind, digest, repository.blob(contents.layers[0])
 
 
 def _check_count(count: int, subject: OciManifest) -> None:

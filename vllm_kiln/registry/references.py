@@ -60,9 +60,8 @@ def parse_reference(text: str) -> Reference:
         )
     if at and not DIGEST.fullmatch(digest):
         raise UsageError(f"{text!r} does not end in a digest.", "Give all of it: sha256: and 64 hex digits.")
-    return Reference(
-        registry, f"library/{path}" if registry == HUB and "/" not in path else path, tag, digest
-    )
+    path = f"library/{path}" if registry == HUB and "/" not in path else path
+    return Reference(registry, path, tag, digest)
 
 
 def parse_repository(text: str) -> Reference:

@@ -7,12 +7,15 @@ import json
 from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Annotated, Any, TypeVar
 
+from pydantic import ConfigDict, Field, ValidationError, model_validator
+from pydantic.alias_generators import to_camel
+
+from vllm_kiln._util.tables import Record, first_problem
 from vllm_kiln.errors import PublishError
 from vllm_kiln.registry import limits
 from vllm_kiln.registry.access import Login, docker_login
-from vllm_kiln.registry.documents import AnyDocument, Contents, Descriptor, ImageConfig, TagList, parse
 from vllm_kiln.registry.references import DIGEST, Reference
 from vllm_kiln.registry.transport import Transport, located
 from vllm_kiln.site.site import Site
@@ -22,6 +25,73 @@ OCI_INDEX = "application/vnd.oci.image.index.v1+json"
 DOCKER_MANIFEST = "application/vnd.docker.distribution.manifest.v2+json"
 DOCKER_INDEX = "application/vnd.docker.distribution.manifest.list.v2+json"
 _ACCEPT = {"Accept": ", ".join((OCI_MANIFEST, OCI_INDEX, DOCKER_MANIFEST, DOCKER_INDEX))}
+
+
+class Document(Record):
+    """JSON that a registry sends, checked as it is read. Only the keys in use are named."""
+
+    model_config = ConfigDict(alias_generator=to_camel)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _null_is_absent(cls, value: Any) -> Any:
+        """Registries are written in Go, whose empty list is null."""
+        return {key: it for key, it in value.items() if it is not None} if isinstance(value, dict) else value
+
+
+class Platform(Document):
+    model_config = ConfigDict(extra="allow")
+
+    os: str = ""
+    architecture: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.os}/{self.architecture}"
+
+
+class Descriptor(Document):
+    model_config = ConfigDict(extra="allow")  # Others' entries in a list that we rewrite must lose nothing.
+
+    digest: Annotated[str, Field(pattern=r"^[a-z0-9]+:[0-9a-f]{32,128}$")]
+    size: Annotated[int, Field(ge=0)]
+    artifact_type: str = ""
+    platform: Platform = Platform()
+
+
+class Contents(Document):
+    """Of a manifest or an index."""
+
+    config: Descriptor | None = None
+    layers: list[Descriptor] = []
+    manifests: list[Descriptor] = []
+    subject: Descriptor | None = None
+    artifact_type: str = ""
+    annotations: dict[str, str] = {}
+
+
+class TagList(Document):
+    tags: list[str] = []
+
+
+class _RunSettings(Document):
+    labels: dict[str, str] = Field(default_factory=dict, alias="Labels")
+
+
+class ImageConfig(Platform):
+    config: _RunSettings = _RunSettings()
+
+
+AnyDocument = TypeVar("AnyDocument", bound=Document)
+
+
+def _parse(kind: type[AnyDocument], content: bytes, what: str) -> AnyDocument:
+    try:
+        return kind.model_validate_json(content)
+    except ValidationError as error:
+        raise PublishError(
+            f"{what} is malformed: {first_problem(error)}.",
+            "Check that the address is a registry's. If it is, tell whoever runs it.",
+        ) from None
 
 
 def digest_of(content: bytes) -> str:
@@ -55,7 +125,7 @@ class OciManifest:
 
     @cached_property
     def contents(self) -> Contents:
-        return parse(Contents, self.content, f"The manifest {self.digest}")
+        return _parse(Contents, self.content, f"The manifest {self.digest}")
 
     @property
     def config_digest(self) -> str:
@@ -70,13 +140,10 @@ class Repository:
     def __init__(self, reference: Reference, site: Site, login: Login | None = None) -> None:
         """Without a login, Docker's own is used."""
         self.name, self.site = reference.repository, site
-        self.transport = Transport(reference.registry, login or docker_login(reference.registry, site), site)
-        self._root = f"/v2/{reference.path}"
+        self.transport = Transport(reference, login or docker_login(reference.registry, site), site)
 
     def find(self, tag_or_digest: str) -> OciManifest | None:
-        response = self.transport.request(
-            "GET", f"{self._root}/manifests/{tag_or_digest}", [404], headers=_ACCEPT
-        )
+        response = self.transport.request("GET", f"manifests/{tag_or_digest}", [404], headers=_ACCEPT)
         if response.status == 404:
             return None
         if DIGEST.fullmatch(tag_or_digest):
@@ -91,9 +158,7 @@ class Repository:
     def put(self, manifest: OciManifest, tag: str = "") -> bool:
         """Store it and read it back. Return whether the registry took note of its subject."""
         name, headers = tag or manifest.digest, {"Content-Type": manifest.media_type}
-        response = self.transport.request(
-            "PUT", f"{self._root}/manifests/{name}", data=manifest.content, headers=headers
-        )
+        response = self.transport.request("PUT", f"manifests/{name}", data=manifest.content, headers=headers)
         if (found := self.manifest(name).digest) != manifest.digest:
             raise OvertakenError(
                 f"{self.name}:{name} was set to {manifest.digest}, but now is {found}.",
@@ -102,22 +167,20 @@ class Repository:
         return "OCI-Subject" in response.headers
 
     def has_blob(self, digest: str) -> bool:
-        return self.transport.request("HEAD", f"{self._root}/blobs/{digest}", [404]).status != 404
+        return self.transport.request("HEAD", f"blobs/{digest}", [404]).status != 404
 
     def blob(self, descriptor: Descriptor) -> bytes:
-        digest, size = descriptor.digest, descriptor.size
-        if size > limits.BLOB_BYTES:
-            raise limits.exceeded(
-                f"{self.name}@{digest} is a document of more than {limits.BLOB_BYTES} bytes"
-            )
-        answer = self.transport.request("GET", f"{self._root}/blobs/{digest}", most_bytes=size)
+        digest, size, most = descriptor.digest, descriptor.size, limits.BLOB_BYTES
+        if size > most:
+            raise limits.exceeded(f"{self.name}@{digest} is a document of more than {most} bytes")
+        answer = self.transport.request("GET", f"blobs/{digest}", most_bytes=size)
         return self._confirm(digest, answer.content)
 
     def image_config(self, manifest: OciManifest) -> ImageConfig:
         name = f"{self.name}@{manifest.digest}"
         if manifest.contents.config is None:
             raise PublishError(f"{name} is no image.", "Give the tag or digest that `publish` printed.")
-        return parse(ImageConfig, self.blob(manifest.contents.config), f"The configuration of {name}")
+        return _parse(ImageConfig, self.blob(manifest.contents.config), f"The configuration of {name}")
 
     def images_of(self, manifest: OciManifest) -> list[OciManifest]:
         if not manifest.is_index:
@@ -148,7 +211,7 @@ class Repository:
 
     def _pages(self, path: str, kind: type[AnyDocument], absent: Collection[int]) -> list[AnyDocument]:
         pages: dict[str, AnyDocument] = {}
-        what, address, size = f"{self.name}'s {path}", f"{self.transport.origin}{self._root}/{path}", 0
+        what, address, size = f"{self.name}'s {path}", self.transport.address_of(path), 0
         while address:
             if address in pages:
                 raise limits.exceeded(f"The pages of {what} go round in a circle")
@@ -157,12 +220,12 @@ class Repository:
             answer = self.transport.request("GET", address, () if pages else absent)
             if not answer.ok:
                 break
-            pages[address], size = parse(kind, answer.content, what), size + len(answer.content)
+            pages[address], size = _parse(kind, answer.content, what), size + len(answer.content)
             address = answer.next_page and located(answer, answer.next_page)
         return list(pages.values())
 
     def _new_upload(self) -> str:
-        response = self.transport.request("POST", f"{self._root}/blobs/uploads/")
+        response = self.transport.request("POST", "blobs/uploads/")
         if "Location" not in response.headers:
             raise PublishError(f"{self.name} began no upload.", "Check that the address is a registry's.")
         return located(response, response.headers["Location"])

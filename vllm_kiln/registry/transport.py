@@ -1,4 +1,4 @@
-"""HTTP requests to one registry: its scheme, its way to log in, retries, and its own words on failure."""
+"""HTTP requests to one repository: the scheme, the login, retries, and the registry's own words on failure."""
 
 import json
 import re
@@ -21,13 +21,14 @@ from vllm_kiln._util.masking import origin_of, remember_secret
 from vllm_kiln.errors import PublishError
 from vllm_kiln.registry import limits
 from vllm_kiln.registry.access import Login, ca_bundle, is_loopback, may_be_insecure
-from vllm_kiln.registry.references import HUB
+from vllm_kiln.registry.limits import MANIFEST_BYTES
+from vllm_kiln.registry.references import HUB, Reference
 from vllm_kiln.site.site import Site
 
 RERUN = "Run the same command again once it answers: finished steps are not repeated."
-_SECONDS = (15, 120)
+_CONNECT_AND_READ_SECONDS = (15, 120)
 _PAUSES = (0.1, 0.8, 1.6, 3.2)
-_PASSING_FAULTS = (408, 429, 500, 502, 503, 504)
+_TEMPORARY_FAULTS = (408, 429, 500, 502, 503, 504)
 
 
 def login_remedy(registry: str) -> str:
@@ -54,10 +55,11 @@ class _Session(requests.Session):
 
 
 class Transport:
-    def __init__(self, registry: str, login: Login, site: Site) -> None:
-        self.registry, self.login, self.site = registry, login, site
-        self.may_be_insecure = may_be_insecure(registry, site)
-        self.ca_bundle = ca_bundle(registry, site)
+    def __init__(self, reference: Reference, login: Login, site: Site) -> None:
+        self.registry, self.login, self.site = reference.registry, login, site
+        self.may_be_insecure = may_be_insecure(self.registry, site)
+        self.ca_bundle = ca_bundle(self.registry, site)
+        self._root = f"/v2/{reference.path}/"
         self._authorization = ""
         self._waited = 0.0
         self._session = _Session()
@@ -69,26 +71,20 @@ class Transport:
         host = f"registry-1.{HUB}" if self.registry == HUB else self.registry
         if self.may_be_insecure:
             try:
-                self._ask("GET", f"https://{host}/v2/", limits.MANIFEST_BYTES)
+                self._ask("GET", f"https://{host}/v2/")
             except requests.RequestException:
                 return f"http://{host}"
         return f"https://{host}"
 
-    def request(
-        self,
-        method: str,
-        path: str,
-        allowed: Collection[int] = (),
-        *,
-        most_bytes: int = limits.MANIFEST_BYTES,
-        headers: Mapping[str, str] | None = None,
-        **options: Any,
-    ) -> Answer:
-        """Raise unless the answer is a success, or its status is `allowed`."""
-        address = urljoin(self.origin, path)
+    def address_of(self, path: str) -> str:
+        """Of a path in the repository. A whole address, such as a link that the registry gave, stays as it is."""
+        return urljoin(self.origin + self._root, path)
+
+    def request(self, method: str, path: str, allowed: Collection[int] = (), **options: Any) -> Answer:
+        """Raise unless the answer is a success, or its status is `allowed`. `options` are those of `_ask`."""
+        address = self.address_of(path)
         for may_log_in in (True, False):
-            login = (self.origin, self._authorization)
-            answer = self._follow(method, address, login, most_bytes, headers or {}, **options)
+            answer = self._follow(method, address, (self.origin, self._authorization), **options)
             if answer.status != 401 or not may_log_in or not _same_origin(answer.address, self.origin):
                 break
             self._authorization = self._log_in(answer.headers.get("WWW-Authenticate", ""))
@@ -96,46 +92,39 @@ class Transport:
             raise self._refusal(f"{method} {urlsplit(address).path}", answer)
         return answer
 
-    def _follow(
-        self,
-        method: str,
-        address: str,
-        login: tuple[str, str],
-        most_bytes: int,
-        headers: Mapping[str, str],
-        **options: Any,
-    ) -> Answer:
+    def _follow(self, method: str, address: str, login: tuple[str, str], **options: Any) -> Answer:
         """`login` is an origin and its Authorization. Uploads and redirects may lead to others' servers."""
         origin, authorization = login
+        headers = options.pop("headers", {})
         for _ in range(limits.REDIRECTS):
             own = {"Authorization": authorization} if authorization and _same_origin(address, origin) else {}
-            answer = self._send(method, address, most_bytes, headers={**headers, **own}, **options)
+            answer = self._send(method, address, headers={**headers, **own}, **options)
             if answer.status not in (301, 302, 303, 307, 308) or "Location" not in answer.headers:
                 return answer
             address = located(answer, answer.headers["Location"])
             options.pop("params", None)
         raise limits.exceeded(f"{self.registry} redirected a request {limits.REDIRECTS} times")
 
-    def _send(self, method: str, address: str, most_bytes: int, **options: Any) -> Answer:
+    def _send(self, method: str, address: str, **options: Any) -> Answer:
         host, pauses = urlsplit(address).netloc, iter(_PAUSES)
         while True:
             pause = next(pauses, None)
             try:
-                answer = self._ask(method, address, most_bytes, **options)
+                answer = self._ask(method, address, **options)
             except requests.exceptions.SSLError as error:
                 raise PublishError(
-                    f"There is no trusted connection to {host}: {_cause(error)}",
+                    f"There is no trusted connection to {host}: {_root_cause(error)}",
                     "Name its CA as ca_bundle in kiln.toml. If it speaks plain HTTP, list it in insecure_registries.",
                 ) from None
             except requests.RequestException as error:
                 if pause is None:
-                    problem = f"{host} does not answer: {_cause(error)}"
+                    problem = f"{host} does not answer: {_root_cause(error)}"
                     raise PublishError(problem, f"Check the address and the network. {RERUN}") from None
                 self._wait(pause, f"{host} does not answer")
                 continue
-            if pause is None or answer.status not in _PASSING_FAULTS:
+            if pause is None or answer.status not in _TEMPORARY_FAULTS:
                 return answer
-            self._wait(max(pause, _asked_pause(answer)), f"{host} answered {answer.status} {answer.reason}")
+            self._wait(max(pause, _retry_after(answer)), f"{host} answered {answer.status} {answer.reason}")
 
     def _wait(self, seconds: float, why: str) -> None:
         self._waited += seconds
@@ -149,17 +138,17 @@ class Transport:
             self.site.progress.note(f"{why}. Waiting {seconds:.0f} s, then trying again.")
         time.sleep(seconds)
 
-    def _ask(self, method: str, address: str, most_bytes: int, **options: Any) -> Answer:
+    def _ask(self, method: str, address: str, most_bytes: int = MANIFEST_BYTES, **options: Any) -> Answer:
         verify = False if self.may_be_insecure else self.ca_bundle or True
         options["proxies"] = {} if is_loopback(self.registry) else self.site.proxies_for(address)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", InsecureRequestWarning)
             response = self._session.request(
-                method, address, verify=verify, timeout=_SECONDS, stream=True, **options
+                method, address, verify=verify, timeout=_CONNECT_AND_READ_SECONDS, stream=True, **options
             )
         with response:
             # An error's words are not bound by the size of what was asked for.
-            content = _body(response, most_bytes if response.status_code < 300 else limits.MANIFEST_BYTES)
+            content = _body(response, most_bytes if response.status_code < 300 else MANIFEST_BYTES)
         following = response.links.get("next", {}).get("url", "")
         return Answer(address, response.status_code, response.reason, response.headers, content, following)
 
@@ -170,14 +159,13 @@ class Transport:
         realm = fields.get("realm", "")
         if not realm.startswith(("https://", "http://") if self.may_be_insecure else "https://"):
             raise PublishError(f"{self.registry} asks for a login at {realm!r}, which is no HTTPS address.")
-        wish = {"service": fields.get("service"), "scope": fields.get("scope", "").split()}
+        wanted = {"service": fields.get("service"), "scope": fields.get("scope", "").split()}
         if token := self.login.identity_token:
             grant = {"grant_type": "refresh_token", "refresh_token": token, "client_id": "vllm-kiln"}
             # The body is the login, so it follows no redirect.
-            answer = self._send("POST", realm, limits.MANIFEST_BYTES, data=wish | grant)
+            answer = self._send("POST", realm, data=wanted | grant)
         else:
-            login = (realm, self.login.basic)
-            answer = self._follow("GET", realm, login, limits.MANIFEST_BYTES, {}, params=wish)
+            answer = self._follow("GET", realm, (realm, self.login.basic), params=wanted)
         with suppress(ValueError, AttributeError, RecursionError):
             granted = json.loads(answer.content)
             if answer.ok and (token := str(granted.get("token") or granted.get("access_token") or "")):
@@ -193,8 +181,8 @@ class Transport:
         problem = f"{self.registry} answered {what} with {answer.status} {answer.reason}. {words}".strip()
         if answer.status in (401, 403):
             return PublishError(problem, login_remedy(self.registry))
-        is_passing = answer.status in _PASSING_FAULTS
-        return PublishError(problem, RERUN if is_passing else "Check the name, and the registry's rules.")
+        is_temporary = answer.status in _TEMPORARY_FAULTS
+        return PublishError(problem, RERUN if is_temporary else "Check the name, and the registry's rules.")
 
 
 def located(answer: Answer, link: str) -> str:
@@ -223,7 +211,7 @@ def _body(response: requests.Response, most_bytes: int) -> bytes:
     return bytes(content)
 
 
-def _asked_pause(answer: Answer) -> float:
+def _retry_after(answer: Answer) -> float:
     with suppress(InvalidHeader, ValueError, OverflowError):
         return Retry().parse_retry_after(answer.headers.get("Retry-After", "0"))
     return 0
@@ -233,7 +221,7 @@ def _same_origin(one: str, other: str) -> bool:
     return origin_of(one) == origin_of(other)
 
 
-def _cause(error: BaseException) -> str:
+def _root_cause(error: BaseException) -> str:
     while deeper := error.__cause__ or error.__context__:
         error = deeper
     return str(error) or type(error).__name__
