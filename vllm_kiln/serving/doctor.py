@@ -27,12 +27,12 @@ def diagnose(device: Device | None, catalog: Catalog, site: Site) -> Iterator[Fi
     machine = this_machine(site.environment)
     fitting = catalog.fitting(machine)
     try:
-        yield from _engine(connect(site), device)
+        yield from _check_engine(connect(site), device)
     except (KilnError, *ENGINE_ERRORS) as error:
         explained = error if isinstance(error, KilnError) else explain_engine_error(error)
         yield Finding("engine", "missing", explained.problem, explained.remedy)
-    yield _disk("the tool's cache", str(site.cache.folder()))
-    yield from _mirrors(site, needed=device is None or _downloads_packages(device))
+    yield _check_disk("the tool's cache", str(site.cache.folder()))
+    yield from _check_mirrors(site, needed=device is None or _downloads_packages(device))
     if fitting:
         yield Finding("device", "ok", f"This host's PCI ids fit --device {' or '.join(fitting)}.")
     else:
@@ -44,7 +44,7 @@ def diagnose(device: Device | None, catalog: Catalog, site: Site) -> Iterator[Fi
         yield from examine(Hardware(), (), machine, "0", lambda: fitting)
 
 
-def _engine(engine: Engine, device: Device | None) -> Iterator[Finding]:
+def _check_engine(engine: Engine, device: Device | None) -> Iterator[Finding]:
     version = engine.api.version()
     detail = f"Version {version['Version']}, {version['Os']}/{version['Arch']}."
     is_docker = not any("podman" in part["Name"].lower() for part in version.get("Components") or ())
@@ -54,31 +54,27 @@ def _engine(engine: Engine, device: Device | None) -> Iterator[Finding]:
         yield Finding("engine", "ok", detail)
     yield Finding("builder", "ok", f"Builds use {choose_builder(engine, 'auto').name}.")
     if os.path.isdir(storage := engine.api.info().get("DockerRootDir", "")):
-        yield _disk("the engine's storage", storage)
+        yield _check_disk("the engine's storage", storage)
     else:
-        remedy = "If the engine is on another machine, run `doctor` there."
-        yield Finding(
-            "disk", "warning", f"The engine's storage, {storage}, cannot be seen from here.", remedy
-        )
+        detail = f"The engine's storage, {storage}, cannot be seen from here."
+        yield Finding("disk", "warning", detail, "If the engine is on another machine, run `doctor` there.")
     if device and device.spec.base.image:
-        yield _base(engine, device)
+        yield _check_base(engine, device)
 
 
-def _base(engine: Engine, device: Device) -> Finding:
+def _check_base(engine: Engine, device: Device) -> Finding:
     base = device.spec.base
     reference = device.base_image(parse_platform(engine.platform))
     if engine.local(reference):
         return Finding("base", "ok", f"{reference} is on the engine.")
-    can_do_without = (base.pull and engine.site.settings.may_pull) or engine.find(
-        f"{device.repository}:latest"
-    )
+    may_pull = base.pull and engine.site.settings.may_pull
+    can_do_without = may_pull or engine.find(f"{device.repository}:latest")
+    detail = f"{reference} is not on the engine."
     remedy = f"{base.obtain} Or give `build` another with --base-image.".strip()
-    return Finding(
-        "base", "warning" if can_do_without else "missing", f"{reference} is not on the engine.", remedy
-    )
+    return Finding("base", "warning" if can_do_without else "missing", detail, remedy)
 
 
-def _disk(purpose: str, folder: str) -> Finding:
+def _check_disk(purpose: str, folder: str) -> Finding:
     free = shutil.disk_usage(folder).free / 1e9
     detail = f"{free:.0f} GB are free for {purpose}, {folder}."
     if free >= _AMPLE_GIGABYTES:
@@ -92,33 +88,28 @@ def _downloads_packages(device: Device) -> bool:
     return bool(not spec.base.image or spec.vllm.source != "base" or spec.python.packages or spec.steps)
 
 
-def _mirrors(site: Site, *, needed: bool) -> Iterator[Finding]:
-    sources = Packages(site)
+def _check_mirrors(site: Site, *, needed: bool) -> Iterator[Finding]:
+    sources, settings = Packages(site), site.settings
+
+    def reach(address: str, tolerated: tuple[int, ...] = ()) -> None:
+        with sources.get(address, tolerated, timeout=(15, 15)):
+            pass
+
     probes: dict[str, Callable[[], object]] = {
         "The Python index": lambda: list(sources.offers("vllm")),
-        "The conda channel": partial(_reach, sources, f"{sources.conda_channel}/noarch/repodata.json"),
+        "The conda channel": partial(reach, f"{sources.conda_channel}/noarch/repodata.json"),
     }
-    optional = {
-        "apt": site.settings.apt_mirror,
-        "dnf": site.settings.dnf_mirror,
-        "Hugging Face": site.settings.huggingface,
-    }
+    optional = {"apt": settings.apt_mirror, "dnf": settings.dnf_mirror, "Hugging Face": settings.huggingface}
     for name, address in optional.items():
         if address:  # A mirror need not list its top folder.
-            probes[f"The {name} mirror"] = partial(_reach, sources, address, tolerated=(403, 404, 405))
+            probes[f"The {name} mirror"] = partial(reach, address, tolerated=(403, 404, 405))
 
     def probe(name: str) -> Finding:
         try:
             probes[name]()
         except UnavailableError as error:
-            return Finding(
-                "mirrors", "missing" if needed else "warning", f"{name}: {error.problem}", error.remedy
-            )
+            detail = f"{name}: {error.problem}"
+            return Finding("mirrors", "missing" if needed else "warning", detail, error.remedy)
         return Finding("mirrors", "ok", f"{name} answers.")
 
     yield from in_parallel(probe, list(probes))
-
-
-def _reach(sources: Packages, address: str, tolerated: tuple[int, ...] = ()) -> None:
-    with sources.get(address, tolerated, timeout=(15, 15)):
-        pass

@@ -19,24 +19,19 @@ def run_command(service: Service) -> str:
     repeated = {
         "-p": [f"{service.published}:{service.container_port}"],
         "--device": wiring.nodes,
-        "--gpus": [_fields(f"device={','.join(wiring.gpus)}")] if wiring.gpus else [],
+        "--gpus": [_csv_line(f"device={','.join(wiring.gpus)}")] if wiring.gpus else [],
         "--group-add": wiring.groups,
         "--shm-size": [wiring.shared_memory] if wiring.shared_memory else [],
         "--ulimit": ["memlock=-1:-1"] if wiring.locks_memory else [],
         "--mount": [
-            _fields("type=bind", f"source={source}", f"target={target}", "readonly")
+            _csv_line("type=bind", f"source={source}", f"target={target}", "readonly")
             for target, source in _binds(service).items()
         ],
         "-v": [f"{volume}:{target}" for target, volume in service.volumes.items()],
         "-e": [*variables, *service.passed_names],
     }
-    words = [
-        "docker",
-        "run",
-        "--rm",
-        *["--privileged"] * wiring.privileged,
-        *["--ipc=host"] * wiring.host_ipc,
-    ]
+    words = ["docker", "run", "--rm"]
+    words += ["--privileged"] * wiring.privileged + ["--ipc=host"] * wiring.host_ipc
     words += [word for flag, values in repeated.items() for value in values for word in (flag, value)]
     return shlex.join([*words, service.request.image, *service.arguments]) + "\n"
 
@@ -76,7 +71,7 @@ def _binds(service: Service) -> dict[str, object]:
     return {**{path: path for path in service.wiring.mounts}, **service.mounts}
 
 
-def _fields(*fields: str) -> str:
+def _csv_line(*fields: str) -> str:
     """Docker reads the values of --mount and --gpus as a line of CSV."""
     line = io.StringIO()
     csv.writer(line).writerow(fields)
@@ -95,14 +90,10 @@ def kubernetes_manifests(service: Service) -> str:
     }
     ports = [{"name": "api", "port": service.request.port, "targetPort": "api"}]
     families = _wants_ipv6(service) and "PreferDualStack"
+    exposure = present({"selector": labels, "ports": ports, "ipFamilyPolicy": families})
     return dump(
         {"apiVersion": "apps/v1", "kind": "Deployment", "metadata": metadata, "spec": deployment},
-        {
-            "apiVersion": "v1",
-            "kind": "Service",
-            "metadata": metadata,
-            "spec": present({"selector": labels, "ports": ports, "ipFamilyPolicy": families}),
-        },
+        {"apiVersion": "v1", "kind": "Service", "metadata": metadata, "spec": exposure},
     )
 
 
@@ -111,7 +102,7 @@ def _wants_ipv6(service: Service) -> bool:
 
 
 def _pod(service: Service) -> dict[str, Any]:
-    wiring, volumes = service.wiring, _volumes(service)
+    wiring, volumes = service.wiring, _pod_volumes(service)
     probe = {
         "httpGet": {"path": "/health", "port": "api", "scheme": service.scheme.upper()},
         "periodSeconds": _PROBE_SECONDS,
@@ -124,9 +115,9 @@ def _pod(service: Service) -> dict[str, Any]:
         "image": service.request.image,
         "imagePullPolicy": "IfNotPresent",
         "args": list(map(literal, [*service.arguments, *listening])),
-        "env": _variables(service),
+        "env": _pod_variables(service),
         "ports": [{"name": "api", "containerPort": service.container_port}],
-        "resources": _resources(service),
+        "resources": _pod_resources(service),
         "securityContext": {"privileged": True} if wiring.privileged else {"allowPrivilegeEscalation": False},
         "startupProbe": {**probe, "failureThreshold": _START_SECONDS // _PROBE_SECONDS},
         "readinessProbe": probe,
@@ -147,7 +138,7 @@ def _pod(service: Service) -> dict[str, Any]:
     }
 
 
-def _variables(service: Service) -> list[dict[str, Any]]:
+def _pod_variables(service: Service) -> list[dict[str, Any]]:
     variables: list[dict[str, Any]] = [
         {"name": name, "value": literal(value)} for name, value in service.environment.items()
     ]
@@ -158,7 +149,7 @@ def _variables(service: Service) -> list[dict[str, Any]]:
     return variables
 
 
-def _resources(service: Service) -> dict[str, Any]:
+def _pod_resources(service: Service) -> dict[str, Any]:
     device, cards = service.request.device, service.wiring.cards
     resource = device.spec.hardware.kubernetes_resource
     if cards and not resource:
@@ -169,7 +160,7 @@ def _resources(service: Service) -> dict[str, Any]:
     return {"limits": {resource: len(cards)}} if cards else {}
 
 
-def _volumes(service: Service) -> dict[str, dict[str, Any]]:
+def _pod_volumes(service: Service) -> dict[str, dict[str, Any]]:
     # What is optional may be on this machine and not on the node.
     paths = [path for path in service.request.device.spec.hardware.mounts if not path.startswith("?")]
     volumes: dict[str, dict[str, Any]] = {path: {"hostPath": {"path": path}} for path in paths}

@@ -63,7 +63,7 @@ def _mounts(folder: Path, user: str) -> dict[str, Path]:
     files = [entry for entry in entries if entry.is_file()]
     for file in files:
         require_readable(file, user)
-    is_open = all(_may(uid, e, stat.S_IROTH | stat.S_IXOTH) for e in [folder, *entries] if e.is_dir())
+    is_open = all(_allows(e, uid, stat.S_IROTH | stat.S_IXOTH) for e in [folder, *entries] if e.is_dir())
     if is_open and not any(file.is_symlink() for file in files):
         return {MODEL: folder}
     return {f"{MODEL}/{file.relative_to(folder)}": file.resolve() for file in files}
@@ -71,13 +71,13 @@ def _mounts(folder: Path, user: str) -> dict[str, Path]:
 
 def require_readable(file: Path, user: str) -> None:
     uid = int(user.partition(":")[0])
-    if not _may(uid, file, stat.S_IROTH):
+    if not _allows(file, uid, stat.S_IROTH):
         raise UnavailableError(
             f"The image runs as user {uid}, who may not read {file.resolve()}.",
             "Make the files readable (`chmod a+r`); their folder can stay private.",
         )
 
 
-def _may(uid: int, path: Path, bits: int) -> bool:
+def _allows(path: Path, uid: int, bits: int) -> bool:
     status = path.stat()
     return uid in (0, status.st_uid) or status.st_mode & bits == bits

@@ -12,17 +12,16 @@ from vllm_kiln._util.plugin import as_usage_errors, flag_value, serve_flags, wor
 from vllm_kiln.devices.catalog import Device
 from vllm_kiln.errors import UsageError
 from vllm_kiln.host.machine import Machine
-from vllm_kiln.host.wiring import Wiring, choose_cards, parallel_arguments, wire
+from vllm_kiln.host.wiring import Wiring, choose_cards, container_port, parallel_arguments, wire
 from vllm_kiln.serving.model_source import ModelSource, require_readable
 from vllm_kiln.site.settings import PROXY_VARIABLES
 
 API_KEY = "VLLM_API_KEY"
-_SECRET_VARIABLES = tuple(serve_flags.SECRET_VARIABLES.values())
 _CACHE = "/home/kiln/.cache"
 _CONFIG = "/etc/vllm-config.yaml"
-_SWITCHES = ("VLLM_NO_USAGE_STATS", "DO_NOT_TRACK", "HF_HUB_OFFLINE")
+_COPIED_SWITCHES = ("VLLM_NO_USAGE_STATS", "DO_NOT_TRACK", "HF_HUB_OFFLINE")
 # These may hold passwords too.
-_HUB_ROUTES = ("HF_ENDPOINT", *PROXY_VARIABLES, "no_proxy", "NO_PROXY")
+_HUB_NETWORK_VARIABLES = ("HF_ENDPOINT", *PROXY_VARIABLES, "no_proxy", "NO_PROXY")
 _IMAGE_REFERENCE = re.compile(r"\w[\w./:@-]*", re.ASCII)
 
 
@@ -66,10 +65,8 @@ class Service:
 
     def cautions(self, form: str | None) -> Iterator[str]:
         """For whoever starts it or, given its printed `form`, runs that."""
-        model, host_path = (
-            self.request.model,
-            "is a hostPath: every node that may run the pod needs it at that path.",
-        )
+        model = self.request.model
+        host_path = "is a hostPath: every node that may run the pod needs it at that path."
         if model.caution:
             yield model.caution
         if form and self.secrets:
@@ -102,7 +99,7 @@ def plan_service(request: Request, machine: Machine, environment: Mapping[str, s
     spec, model = request.device.spec, request.model
     given, secrets = _without_secrets(request.vllm_arguments)
     given, configured, config_mount = _with_config(given, spec.serve.user)
-    _refuse_misfits(request, configured)
+    _refuse_conflicts(request, configured)
     effective = [*spec.serve.args, *configured, *given]
     cards = choose_cards(spec.hardware, request.cards, effective, machine)
     defaults = {
@@ -113,32 +110,32 @@ def plan_service(request: Request, machine: Machine, environment: Mapping[str, s
     added = [
         f"{flag}={value}" for flag, value in defaults.items() if value and not flag_value(effective, flag)
     ]
-    variables = {name: environment[name] for name in _SWITCHES if environment.get(name)}
+    variables = {name: environment[name] for name in _COPIED_SWITCHES if environment.get(name)}
     if model.hub == "modelscope":
         variables |= {"VLLM_USE_MODELSCOPE": "true", "MODELSCOPE_CACHE": f"{_CACHE}/huggingface/modelscope"}
+    network = [name for name in _HUB_NETWORK_VARIABLES if model.hub and environment.get(name)]
     name = request.device.repository.removeprefix("vllm-")
     name = re.sub(r"[^a-z0-9]+", "-", name)[:50].rstrip("-")
     # A cache that root has filled is closed to other users, so each has its own.
     uid = spec.serve.user.partition(":")[0]
     volumes = {f"{_CACHE}/huggingface": f"kiln-models-{uid}"} if model.hub else {}
-    port = flag_value(effective, "--port") or ""
     return Service(
         request=request,
         name=name,
         arguments=(model.argument, *added, *parallel_arguments(cards, effective), *given),
         wiring=wire(spec.hardware, cards, machine, spec.serve.user, worker_count(effective)),
         environment=variables,
-        passed_names=(*_SECRET_VARIABLES, *(n for n in _HUB_ROUTES if model.hub and environment.get(n))),
+        passed_names=(*serve_flags.SECRET_VARIABLES.values(), *network),
         secrets=secrets,
         needs_key=bool(secrets.get(API_KEY) or environment.get(API_KEY)),
         volumes=volumes | {f"{_CACHE}/vllm": f"{name}-cache-{uid}"},
-        container_port=int(port) if port.isdecimal() else 8000,
+        container_port=container_port(effective),
         effective=tuple(effective),
         config_mount=config_mount,
     )
 
 
-def _refuse_misfits(request: Request, configured: Sequence[str]) -> None:
+def _refuse_conflicts(request: Request, configured: Sequence[str]) -> None:
     if not _IMAGE_REFERENCE.fullmatch(request.image):
         raise UsageError(f"{request.image!r} is not an image reference.", "Give --image NAME[:TAG].")
     if request.cards and not request.device.spec.hardware.has_cards:
