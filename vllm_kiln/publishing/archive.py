@@ -7,13 +7,12 @@ import json
 import posixpath
 import tarfile
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import closing, nullcontext
+from collections.abc import Iterator, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
-from vllm_kiln._util.plugin import flag_value
 from vllm_kiln._util.progress import Progress
 from vllm_kiln.building.manifest import Manifest
 from vllm_kiln.engine.client import Engine
@@ -21,7 +20,7 @@ from vllm_kiln.engine.transfers import named
 from vllm_kiln.errors import PublishError
 from vllm_kiln.evidence.records import Evidence
 from vllm_kiln.evidence.rules import judge
-from vllm_kiln.host.wiring import fixed_flags, sees_all_cards
+from vllm_kiln.host.wiring import container_port, fixed_flags, node_entries, sees_all_cards
 from vllm_kiln.planning.dockerfile import render_template
 from vllm_kiln.publishing.gate import Proved, rehearsal_error
 from vllm_kiln.publishing.published import EVIDENCE, SBOM, evidence_document, parse_evidence, sbom_image_id
@@ -36,8 +35,6 @@ _DAMAGED = "Copy the archive again, or export it again."
 
 def export(engine: Engine, proved: Proved, target: Path) -> str:
     """Return the name that the image has once it is loaded."""
-    from vllm_kiln.publishing.sbom import make_sbom  # Its library is slow to import.
-
     evidence, image, site = proved.evidence, proved.image, engine.site
     version = Tags(evidence.device, evidence.vllm_version).series.removeprefix(f"{evidence.device}-")
     is_gzip = target.name.endswith((".gz", ".tgz"))
@@ -52,22 +49,13 @@ def export(engine: Engine, proved: Proved, target: Path) -> str:
         ours = {
             ABOUT: json.dumps({"format": FORMAT, "image": name}).encode() + b"\n",
             EVIDENCE.file_name: evidence_document(evidence),
-            SBOM.file_name: make_sbom(engine, image, proved.manifest),
+            SBOM.file_name: proved.sbom(engine),
             "run.sh": run_script(name, proved.manifest).encode(),
         }
         sums = {member: _add(archive, member, content) for member, content in ours.items()}
-        chunks = _counted(engine.api.get_image(name, BLOCK), image.size, site.progress)
-        sums |= _copy_image(chunks, archive)
+        sums |= _copy_image(_Download(engine.api.get_image(name, BLOCK), image.size, site.progress), archive)
         _add(archive, CHECKSUMS, "".join(f"{digest}  {member}\n" for member, digest in sums.items()).encode())
     return name
-
-
-def _counted(chunks: Iterable[bytes], size: int, progress: Progress) -> Iterator[bytes]:
-    done = 0
-    for chunk in chunks:
-        done += len(chunk)
-        progress.moved(done, done / max(size, done))
-        yield chunk
 
 
 def _add(archive: tarfile.TarFile, name: str, content: bytes) -> str:
@@ -78,44 +66,54 @@ def _add(archive: tarfile.TarFile, name: str, content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()
 
 
-class _Chunks(io.RawIOBase):
-    def __init__(self, chunks: Iterable[bytes]) -> None:
-        self._chunks, self._rest = iter(chunks), memoryview(b"")
+@dataclass
+class _Download:
+    """The engine's chunks as a stream that reports its progress. tarfile's stream mode takes reads of any size."""
 
-    def readable(self) -> bool:
-        return True
+    chunks: Iterator[bytes]
+    size: int
+    progress: Progress
+    done: int = 0
 
-    def readinto(self, buffer: Any) -> int:
-        self._rest = self._rest or memoryview(next(self._chunks, b""))
-        count = min(len(buffer), len(self._rest))
-        buffer[:count], self._rest = self._rest[:count], self._rest[count:]
-        return count
-
-
-def hashed_blocks(stream: IO[bytes] | None, digest: Any) -> Iterator[bytes]:
-    while stream and (block := stream.read(BLOCK)):
-        digest.update(block)
-        yield block
+    def read(self, _size: int) -> bytes:
+        chunk = next(self.chunks, b"")
+        self.done += len(chunk)
+        self.progress.moved(self.done, self.done / max(self.size, self.done, 1))
+        return chunk
 
 
-def _copy_image(chunks: Iterable[bytes], archive: tarfile.TarFile) -> dict[str, str]:
+class _Hashing(io.BufferedIOBase):
+    """A stream that hashes all that is read from it."""
+
+    def __init__(self, stream: Any) -> None:
+        self._stream, self._digest = stream, hashlib.sha256()
+
+    def read(self, size: int | None = -1) -> bytes:
+        block: bytes = self._stream.read(size)
+        self._digest.update(block)
+        return block
+
+    def finish(self) -> str:
+        """Read the rest, and return the hash of the whole."""
+        while self.read(BLOCK):
+            pass
+        return self._digest.hexdigest()
+
+
+def _copy_image(download: Any, archive: tarfile.TarFile) -> dict[str, str]:
     sums = {}
-    with tarfile.open(fileobj=io.BufferedReader(_Chunks(chunks)), mode="r|", bufsize=BLOCK) as saved:
+    with tarfile.open(fileobj=download, mode="r|", bufsize=BLOCK) as saved:
         for member in saved:
-            if not member.isfile():
-                archive.addfile(member)
-                continue
-            digest = hashlib.sha256()
-            archive.addfile(
-                member, io.BufferedReader(_Chunks(hashed_blocks(saved.extractfile(member), digest)))
-            )
-            sums[member.name] = digest.hexdigest()
+            stream = _Hashing(saved.extractfile(member)) if member.isfile() else None
+            archive.addfile(member, stream)
+            if stream:
+                sums[member.name] = stream.finish()
     return sums
 
 
 def run_script(image: str, manifest: Manifest) -> str:
     hardware, serve = manifest.spec.hardware, manifest.spec.serve
-    nodes = [] if hardware.privileged else [*([] if hardware.gpus else hardware.card_nodes), *hardware.nodes]
+    nodes = [] if hardware.privileged else node_entries(hardware, ["{n}"])
     paths = [
         {
             "pieces": entry.removeprefix("?").split("{n}"),
@@ -126,17 +124,16 @@ def run_script(image: str, manifest: Manifest) -> str:
         for entries, is_mount in ((nodes, False), (hardware.mounts, True))
         for entry in entries
     ]
-    port = flag_value(serve.args, "--port") or ""
-    values = {
-        "image": image,
-        "hardware": hardware,
-        "paths": paths,
-        "sees_all_cards": sees_all_cards(hardware),
-        "fixed_flags": fixed_flags(hardware),
-        "models_volume": f"kiln-models-{serve.user.partition(':')[0]}",
-        "port": int(port) if port.isdecimal() else 8000,
-    }
-    return render_template("run.sh.j2", **values)
+    return render_template(
+        "run.sh.j2",
+        image=image,
+        hardware=hardware,
+        paths=paths,
+        sees_all_cards=sees_all_cards(hardware),
+        fixed_flags=fixed_flags(hardware),
+        models_volume=f"kiln-models-{serve.user.partition(':')[0]}",
+        port=container_port(serve.args),
+    )
 
 
 @dataclass
@@ -147,18 +144,21 @@ class _Contents:
     documents: dict[str, bytes] = field(default_factory=dict)
     links: dict[str, str] = field(default_factory=dict)
 
-    def take(self, name: str, stream: IO[bytes] | None, size: int) -> None:
-        digest, unpacked, inflater = hashlib.sha256(), hashlib.sha256(), zlib.decompressobj(wbits=31)
-        kept, is_gzip = [], None
-        for block in hashed_blocks(stream, digest):
-            is_gzip = block.startswith(_GZIP_START) if is_gzip is None else is_gzip
-            kept += [block] if size <= _LONGEST_DOCUMENT and not name.endswith(".tar") else []
-            while is_gzip and block:
-                unpacked.update(inflater.decompress(block, BLOCK))
-                block = inflater.unconsumed_tail
-        unpacked.update(inflater.flush())
-        self.sums[name], self.documents[name] = digest.hexdigest(), b"".join(kept)
-        self.unpacked_sums[name] = (unpacked if is_gzip else digest).hexdigest()
+    def add_file(self, name: str, stream: Any, size: int) -> None:
+        self.documents[name] = b""
+        if size <= _LONGEST_DOCUMENT and not name.endswith(".tar"):
+            self.documents[name] = stream.read()
+            stream = io.BufferedReader(io.BytesIO(self.documents[name]))
+        packed = _Hashing(stream)
+        unpacked_sum = _unpacked_sum(packed) if stream.peek().startswith(_GZIP_START) else packed.finish()
+        self.sums[name], self.unpacked_sums[name] = packed.finish(), unpacked_sum
+
+
+def _unpacked_sum(packed: _Hashing) -> str:
+    try:
+        return _Hashing(gzip.GzipFile(fileobj=packed, mode="rb")).finish()
+    except (gzip.BadGzipFile, EOFError):
+        return ""  # It matches no layer, so the checks that follow name the damage.
 
 
 def verify_archive(path: Path, progress: Progress) -> Evidence:
@@ -167,26 +167,24 @@ def verify_archive(path: Path, progress: Progress) -> Evidence:
         with progress.step(f"Read {path}", "verify"):
             contents = _read(path)
         _check_sums(contents, path)
-        return _evidence(contents, path)
+        return _checked_evidence(contents, path)
     except (tarfile.TarError, EOFError, zlib.error, KeyError, TypeError, ValueError) as error:
-        raise PublishError(
-            f"{path} is damaged, or is no archive that `export` wrote: {error}", _DAMAGED
-        ) from None
+        problem = f"{path} is damaged, or is no archive that `export` wrote: {error}"
+        raise PublishError(problem, _DAMAGED) from None
 
 
 def _read(path: Path) -> _Contents:
     contents = _Contents()
-    with closing(tarfile.open(path, mode="r|*", bufsize=BLOCK)) as archive:
+    with tarfile.open(path, mode="r|*", bufsize=BLOCK) as archive:
         for member in archive:
             name = posixpath.normpath(member.name)
             if name in contents.sums or name in contents.links:
                 raise ValueError(f"it holds {name} twice")
             if member.isfile():
-                contents.take(name, archive.extractfile(member), member.size)
+                contents.add_file(name, archive.extractfile(member), member.size)
             elif not member.isdir():  # The engine writes a repeated layer as a link.
-                contents.links[name] = posixpath.normpath(
-                    posixpath.join(posixpath.dirname(name), member.linkname)
-                )
+                target = posixpath.join(posixpath.dirname(name), member.linkname)
+                contents.links[name] = posixpath.normpath(target)
     return contents
 
 
@@ -201,13 +199,13 @@ def _check_sums(contents: _Contents, path: Path) -> None:
         raise PublishError(f"{path} was written by a newer vllm-kiln.", "Upgrade vllm-kiln.")
 
 
-def _evidence(contents: _Contents, path: Path) -> Evidence:
+def _checked_evidence(contents: _Contents, path: Path) -> Evidence:
     documents = contents.documents
     (image,) = json.loads(documents["manifest.json"])
     layers = [f"sha256:{contents.unpacked_sums[contents.links.get(name, name)]}" for name in image["Layers"]]
     if layers != json.loads(documents[image["Config"]])["rootfs"]["diff_ids"]:
         raise PublishError(f"The layers in {path} are not those of its image.", _DAMAGED)
-    ids = set(_ids(f"sha256:{contents.sums[image['Config']]}", documents))
+    ids = set(_image_ids(f"sha256:{contents.sums[image['Config']]}", documents))
     evidence = parse_evidence(documents[EVIDENCE.file_name], f"of {path}")
     if not {evidence.id, sbom_image_id(documents[SBOM.file_name])} <= ids:
         raise PublishError(f"The evidence or the SBOM in {path} is about another image.", _DAMAGED)
@@ -216,7 +214,7 @@ def _evidence(contents: _Contents, path: Path) -> Evidence:
     return judge([evidence]).evidence(str(path)).but(image=image["RepoTags"][0])
 
 
-def _ids(config: str, documents: Mapping[str, bytes]) -> Iterator[str]:
+def _image_ids(config: str, documents: Mapping[str, bytes]) -> Iterator[str]:
     """With containerd's store, the engine names an image by a manifest that points to its configuration."""
     yield config
     for entry in json.loads(documents.get("index.json", b"{}")).get("manifests", ()):

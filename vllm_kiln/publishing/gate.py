@@ -29,6 +29,11 @@ class Proved:
     layers: list[LayerSize]
     """For the report only: how they changed differs from run to run, and attached evidence must not."""
 
+    def sbom(self, engine: Engine) -> bytes:
+        from vllm_kiln.publishing.sbom import make_sbom  # Its library is slow to import.
+
+        return make_sbom(engine, self.image, self.manifest)
+
 
 def admitted(
     engine: Engine,
@@ -102,9 +107,8 @@ def _inputs_now(device: Device, build: LastBuild, site: Site) -> str | None:
         platform = parse_platform(build.evidence.platform)
         device = with_vllm_source(device, build.vllm_source) if build.vllm_source else device
         device = with_base_image(device, build.base_image) if build.base_image else device
-        return current_input_hash(
-            plan_image(Locker(device, platform, site).with_local_source(), platform), site
-        )
+        device = Locker(device, platform, site).with_local_source()
+        return current_input_hash(plan_image(device, platform), site)
     except KilnError:  # They could be read when it was built.
         return None
 
@@ -115,11 +119,11 @@ def _built_by_first_release(engine: Engine, device: Device) -> LastBuild | None:
     if not (evidence and evidence.id and engine.find(evidence.id)):
         return None
     built = json.loads(read_image_file(engine, evidence.id, DEVICE_FILE) or b"null")
-    is_this_device = built and _is_within(built["spec"], device_document(device)["spec"])
+    is_this_device = built and _is_subset(built["spec"], device_document(device)["spec"])
     return LastBuild(evidence=evidence, inputs=evidence.inputs) if is_this_device else None
 
 
-def _is_within(old: Any, new: Any) -> bool:
+def _is_subset(old: Any, new: Any) -> bool:
     if isinstance(old, dict) and isinstance(new, dict):
-        return all(_is_within(value, new.get(key)) for key, value in old.items())
+        return all(_is_subset(value, new.get(key)) for key, value in old.items())
     return bool(old == new)

@@ -52,7 +52,7 @@ class Published:
         """A held image has none, and raises."""
         return self.verdict.evidence(self.name)
 
-    def amended(self, record: Evidence) -> Published:
+    def with_record(self, record: Evidence) -> Published:
         """Attach a record that this run made."""
         digest = attach_evidence(self.repository, self.manifest, record)
         return replace(self, trusted={**self.trusted, digest: record})
@@ -63,7 +63,7 @@ class Published:
         here = History(self.repository.site.cache).verdict(*ids, also=self.trusted.values())
         verdict = judge(self.trusted.values(), [*self.failures, *here.unanswered], here.damaged)
         if waiver and (record := waive(verdict, waiver, now())):
-            return self.amended(record).cleared(None)
+            return self.with_record(record).cleared(None)
         verdict.evidence(self.name)
         return self
 

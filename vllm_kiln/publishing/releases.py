@@ -56,9 +56,9 @@ class NotReadyError(PublishError):
 
 def release(repository: Repository, images: Sequence[Published], options: ReleaseOptions) -> Release:
     images = sorted((image.cleared(options.waiver) for image in images), key=lambda image: image.platform)
-    names, whole, existing = _names(images), _joined(images), repository.tags()
+    names, whole, existing = _tags_of(images), _manifest_or_index(images), repository.tags()
     revisions = names.revisions(existing)
-    revision, is_new = _revision(repository, names, whole, revisions, options.revision)
+    revision, is_new = _choose_revision(repository, names, whole, revisions, options.revision)
     _check_platforms(repository, images, names, is_new)
     _check_evidence(images, options.accepts)
 
@@ -77,17 +77,14 @@ def release(repository: Repository, images: Sequence[Published], options: Releas
     aliases = [names.series] if goes_back or revision >= max(revisions, default=0) else []
     aliases += [names.latest] if goes_back or (aliases and names.is_newest_version(existing)) else []
     for alias in aliases:
-        if not _holds(repository, alias, whole):
+        if not _points_at(repository, alias, whole):
             repository.put(whole, alias)
-    records = (
-        it.evidence.at(repository.name, whole.digest, [names.release(revision), *aliases]) for it in images
-    )
-    return Release(
-        "released" if is_new else "already released", f"{repository.name}@{whole.digest}", tuple(records)
-    )
+    tags = [names.release(revision), *aliases]
+    records = tuple(image.evidence.at(repository.name, whole.digest, tags) for image in images)
+    return Release("released" if is_new else "already released", f"{repository.name}@{whole.digest}", records)
 
 
-def _names(images: Sequence[Published]) -> Tags:
+def _tags_of(images: Sequence[Published]) -> Tags:
     targets = sorted({(image.evidence.device, image.evidence.vllm_version) for image in images})
     platforms = [image.platform for image in images]
     if len(targets) != 1 or len(set(platforms)) != len(platforms):
@@ -99,7 +96,7 @@ def _names(images: Sequence[Published]) -> Tags:
     return Tags(*targets[0])
 
 
-def _joined(images: Sequence[Published]) -> OciManifest:
+def _manifest_or_index(images: Sequence[Published]) -> OciManifest:
     if len(images) == 1:
         return images[0].manifest
     entries = [
@@ -111,22 +108,22 @@ def _joined(images: Sequence[Published]) -> OciManifest:
     return OciManifest.of(DOCKER_INDEX if all_docker else OCI_INDEX, manifests=entries)
 
 
-def _holds(repository: Repository, tag: str, manifest: OciManifest) -> bool:
+def _points_at(repository: Repository, tag: str, manifest: OciManifest) -> bool:
     found = repository.find(tag)
     return found is not None and found.digest == manifest.digest
 
 
-def _revision(
+def _choose_revision(
     repository: Repository, names: Tags, whole: OciManifest, revisions: Sequence[int], wanted: int | None
 ) -> tuple[int, bool]:
     """Return the revision, and whether it is new."""
     if wanted and wanted not in revisions:
         return wanted, True
     for revision in [wanted] if wanted else reversed(revisions):
-        if _holds(repository, names.release(revision), whole):
+        if _points_at(repository, names.release(revision), whole):
             return revision, False
     if wanted:
-        raise _taken(repository, names.release(wanted))
+        raise _taken_error(repository, names.release(wanted))
     return max(revisions, default=0) + 1, True
 
 
@@ -136,10 +133,10 @@ def _write_once(repository: Repository, manifest: OciManifest, tag: str) -> None
     if found is None:
         repository.put(manifest, tag)
     elif found.digest != manifest.digest:
-        raise _taken(repository, tag)
+        raise _taken_error(repository, tag)
 
 
-def _taken(repository: Repository, tag: str) -> PublishError:
+def _taken_error(repository: Repository, tag: str) -> PublishError:
     return PublishError(
         f"{repository.name}:{tag} is released with other content, and a release never moves.",
         "Run this without --revision, which takes the next free one.",
@@ -172,21 +169,18 @@ def _check_evidence(images: Sequence[Published], accepts: Level | None) -> None:
 
 
 def _accept(image: Published) -> Published:
-    return image.amended(image.evidence.but(accepted=True))
+    return image.with_record(image.evidence.but(accepted=True))
 
 
 def publish(
     engine: Engine, proved: Proved, repository: Repository, options: ReleaseOptions, *, candidate_only: bool
 ) -> Release:
     """Push the image as a candidate with its documents, and release it if it is ready."""
-    from vllm_kiln.publishing.sbom import make_sbom  # Its library is slow to import.
-
     evidence, progress = proved.evidence, engine.site.progress
-    tag = Tags(evidence.device, evidence.vllm_version).candidate(
-        evidence.platform, evidence.inputs or evidence.id
-    )
+    names = Tags(evidence.device, evidence.vllm_version)
+    tag = names.candidate(evidence.platform, evidence.inputs or evidence.id)
     with progress.step(f"Push {repository.name}:{tag}", "push"), ThreadPoolExecutor(1) as beside:
-        listing = beside.submit(make_sbom, engine, proved.image, proved.manifest)
+        listing = beside.submit(proved.sbom, engine)
         # What is to be signed is pushed now: anyone who can push could have written the earlier manifest.
         manifest = None if options.signer else repository.find(tag)
         if manifest is None or not manifest.is_image(proved.image.id):

@@ -28,9 +28,8 @@ _LONGEST_LICENCE = 200
 
 
 def make_sbom(engine: Engine, image: Image, manifest: Manifest) -> bytes:
-    output = run_to_end(
-        engine, Launch(image.id, "sbom", ["-c", in_image_script("list_contents")], "python"), 600
-    )
+    launch = Launch(image.id, "sbom", ["-c", in_image_script("list_contents")], "python")
+    output = run_to_end(engine, launch, 600)
     if output.exit_code != 0:
         raise PublishError(
             f"The packages of {image.reference} cannot be listed:\n{last_lines(output.stderr, 5)}",
@@ -48,21 +47,18 @@ def _document(contents: _Entry, image: Image, manifest: Manifest) -> bytes:
         bom_ref="image",
         properties=[Property(name=SBOM_IMAGE_ID, value=image.id)],
     )
-    packages = {
-        part.purl: part for part in (_component(entry, system, hashes) for entry in contents["packages"])
-    }
+    components = (_component(entry, system, hashes) for entry in contents["packages"])
+    packages = {part.purl: part for part in components}
     python = {part.name: part for purl, part in reversed(packages.items()) if purl and purl.type == "pypi"}
     for entry in contents["patches"]:
         patched = python.get(canonicalize_name(entry["target"]), whole)
-        patched.pedigree = Pedigree(
-            patches=[*(patched.pedigree.patches if patched.pedigree else ()), _patch(entry)]
-        )
+        patched.pedigree = patched.pedigree or Pedigree()
+        patched.pedigree.patches.add(_patch(entry))
     parts = [Component(type=ComponentType.OPERATING_SYSTEM, bom_ref="os", **system), *packages.values()]
     bom = Bom(serial_number=uuid.uuid5(uuid.NAMESPACE_URL, image.id), components=parts)
     bom.metadata.timestamp, bom.metadata.component = image.created, whole
-    bom.metadata.tools.components.add(
-        Component(type=ComponentType.APPLICATION, name="vllm-kiln", version=__version__, bom_ref="tool")
-    )
+    tool = Component(type=ComponentType.APPLICATION, name="vllm-kiln", version=__version__, bom_ref="tool")
+    bom.metadata.tools.components.add(tool)
     bom.register_dependency(whole, parts)
     return JsonV1Dot6(bom).output_as_string(indent=1).encode() + b"\n"
 

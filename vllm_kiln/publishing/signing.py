@@ -26,7 +26,7 @@ class Signer:
     key: str = ""
 
     def __post_init__(self) -> None:
-        _check(self.key, self.site)
+        _check_cosign_and_key(self.key, self.site)
         _ = self.verifier  # A key that cannot sign is refused before anything is written.
 
     @cached_property
@@ -61,7 +61,7 @@ class Verifier:
     public_key: str = ""
 
     def __post_init__(self) -> None:
-        _check(self.key, self.site)
+        _check_cosign_and_key(self.key, self.site)
 
     def objection(self, repository: Repository, digest: str) -> str:
         """Empty if the signature is there."""
@@ -101,7 +101,7 @@ class Trust:
             )
 
 
-def _check(key: str, site: Site) -> None:
+def _check_cosign_and_key(key: str, site: Site) -> None:
     if not shutil.which("cosign", path=site.environment.get("PATH")):
         raise UnavailableError("Signatures need cosign 3, which is not on PATH.", "Install it from Sigstore.")
     # Not repeated in the message: a key's own text is the likeliest mistake.
