@@ -16,7 +16,7 @@ from vllm_kiln.errors import PublishError
 from vllm_kiln.evidence.records import Evidence, now
 from vllm_kiln.evidence.rules import Verdict, judge, waive
 
-_OURS = "vllm-kiln/"
+_OUR_IMAGES = "vllm-kiln/"
 _UNREADABLE_REMEDY = (
     "Build a new image with --no-cache. "
     "Or, if you know which test that was and it passes now, delete the file."
@@ -91,7 +91,7 @@ def with_history(engine: Engine, evidence: Evidence, waiver: str | None) -> Evid
     old, new = ("latest", "held") if verdict.is_held else ("held", "latest")
     for name in engine.api.inspect_image(evidence.id).get("RepoTags") or ():
         repository, _, tag = name.rpartition(":")
-        is_ours = repository.startswith(_OURS) and tag == old
+        is_ours = repository.startswith(_OUR_IMAGES) and tag == old
         # A build since then has taken `latest`, and keeps it.
         if is_ours and (verdict.is_held or not engine.find(f"{repository}:latest")):
             engine.tag(evidence.id, f"{repository}:{new}")
@@ -105,5 +105,5 @@ def with_history(engine: Engine, evidence: Evidence, waiver: str | None) -> Evid
 def held_image(engine: Engine, reference: str) -> Image | None:
     """The image that `reference` named before it failed, so that the same command can test it again."""
     repository = reference.removesuffix(":latest")
-    is_latest = repository.startswith(_OURS) and ":" not in repository
+    is_latest = repository.startswith(_OUR_IMAGES) and ":" not in repository
     return engine.find(f"{repository}:held") if is_latest else None

@@ -53,27 +53,24 @@ def prove(engine: Engine, image: Image, options: SmokeOptions | None, *, reuse: 
     """Audit the image and, given `options`, smoke-test it. With `reuse`, an earlier pass of that test will do."""
     site, manifest = engine.site, read_manifest(engine, image)
     plan = _smoke_plan(image, manifest, options, site) if options else None
-    evidence = _unproved(image, manifest, plan, site)
+    evidence = _blank_evidence(image, manifest, plan, site)
     stored, verdict = _stored_path(evidence, options, site), History(site.cache).verdict(image.id)
     if verdict.best and not verdict.is_held and (options is None or (reuse and not options.keep)):
         with suppress(OSError, ValidationError):
-            return Proof(
-                Evidence.model_validate_json(stored.read_bytes()).but(image=image.reference, reused=True)
-            )
+            earlier = Evidence.model_validate_json(stored.read_bytes())
+            return Proof(earlier.but(image=image.reference, reused=True))
 
     proof = _audited(engine, evidence)
     if proof.error:
-        proof = Proof(_unsmoked(proof.evidence, "the audit failed"), proof.error)
+        proof = Proof(_smoke_skipped(proof.evidence, "the audit failed"), proof.error)
     elif plan and plan.placement.level != "static":
-        proof = _smoked(engine, proof.evidence, manifest, plan)
+        proof = _smoked(engine, proof.evidence, plan)
     else:
-        proof = Proof(
-            _unsmoked(proof.evidence, plan.placement.limited_by if plan else "--no-smoke was given")
-        )
+        reason = plan.placement.limited_by if plan else "--no-smoke was given"
+        proof = Proof(_smoke_skipped(proof.evidence, reason))
 
-    evidence = proof.evidence.but(
-        timings={phase: round(it, 1) for phase, it in site.progress.timings.items()}
-    )
+    timings = {phase: round(seconds, 1) for phase, seconds in site.progress.timings.items()}
+    evidence = proof.evidence.but(timings=timings)
     History(site.cache).remember(evidence)
     if evidence.evidence == "none":
         stored.unlink(missing_ok=True)  # An earlier pass no longer counts.
@@ -90,7 +87,7 @@ def _smoke_plan(image: Image, manifest: Manifest, options: SmokeOptions, site: S
     return SmokePlan(image.id, manifest, model, options, placement)
 
 
-def _unproved(image: Image, manifest: Manifest, plan: SmokePlan | None, site: Site) -> Evidence:
+def _blank_evidence(image: Image, manifest: Manifest, plan: SmokePlan | None, site: Site) -> Evidence:
     machine = this_machine(site.environment)
     cpu, features = machine.cpu_name(), machine.cpu_features()
     evidence = Evidence(
@@ -119,7 +116,7 @@ def _unproved(image: Image, manifest: Manifest, plan: SmokePlan | None, site: Si
     )
 
 
-def _unsmoked(evidence: Evidence, reason: str) -> Evidence:
+def _smoke_skipped(evidence: Evidence, reason: str) -> Evidence:
     checks = [*evidence.checks, *(skipped(name, reason) for name in CHECKS)]
     return evidence.but(checks=checks, limited_by=reason, accelerator=None)
 
@@ -154,30 +151,28 @@ def _audited(engine: Engine, evidence: Evidence) -> Proof:
     return Proof(evidence, BuildError(*_explanation(evidence, "audit", log, command, shows_log=crashed)))
 
 
-def _smoked(engine: Engine, evidence: Evidence, manifest: Manifest, plan: SmokePlan) -> Proof:
+def _smoked(engine: Engine, evidence: Evidence, plan: SmokePlan) -> Proof:
     site, log = engine.site, engine.site.cache.new_log(evidence.device, "smoke")
     with site.progress.step(f"Smoke-test with {plan.model.name}", "smoke") as step:
-        findings = run_smoke(engine, plan, log)
-        step.failed = bool(failures(findings.checks))
-    death = findings.death_at_start
-    if plan.placement.falls_back and death and (excuse := why_not_portable(manifest, death, log.text())):
-        site.progress.note(f"Stopping at `static` evidence. {excuse} Log: {log.path}")
-        return Proof(_unsmoked(evidence, f"{excuse} {plan.placement.limited_by}"))
+        test = run_smoke(engine, plan, log)
+        step.failed = bool(failures(test.checks))
+    death = test.death_at_start
+    if plan.placement.falls_back and death and (why := why_not_portable(plan.manifest, death, log.text())):
+        site.progress.note(f"Stopping at `static` evidence. {why} Log: {log.path}")
+        return Proof(_smoke_skipped(evidence, f"{why} {plan.placement.limited_by}"))
     evidence = evidence.but(
-        checks=[*evidence.checks, *findings.checks],
-        evidence=level_of(evidence.checks, findings.checks, plan.placement.level),
-        patches_run=applied_patches(findings.processes),
-        answer=findings.answer,
-        platform_class=next((p.platform or "" for p in findings.processes if "worker" in p.roles), ""),
-        dtype=findings.config.dtype or "",
-        tensor_parallel_size=findings.config.tensor_parallel_size,
+        checks=[*evidence.checks, *test.checks],
+        evidence=level_of(evidence.checks, test.checks, plan.placement.level),
+        patches_run=applied_patches(test.processes),
+        answer=test.answer,
+        platform_class=next((p.platform or "" for p in test.processes if "worker" in p.roles), ""),
+        dtype=test.config.dtype or "",
+        tensor_parallel_size=test.config.tensor_parallel_size,
     )
     if not step.failed:
         return Proof(evidence)
     command = f"{site.command} {shlex.join(['smoke', '--image', evidence.image, *plan.options.flags()])}"
-    return Proof(
-        evidence, SmokeError(*_explanation(evidence, "smoke test", log, command, *findings.remedies))
-    )
+    return Proof(evidence, SmokeError(*_explanation(evidence, "smoke test", log, command, *test.remedies)))
 
 
 def _explanation(

@@ -35,11 +35,7 @@ class Question:
         return self.top_k > 0 or self.top_p < 1
 
     def request(self, model: str) -> dict[str, Any]:
-        body: dict[str, Any] = {
-            "model": model,
-            "max_tokens": self.max_tokens,
-            "temperature": float(self.sampled),
-        }
+        body = {"model": model, "max_tokens": self.max_tokens, "temperature": float(self.sampled)}
         # A model's generation_config.json may set any of these, and the reference knows none of them.
         body.update(top_p=self.top_p, top_k=self.top_k, min_p=0.0, repetition_penalty=1.0)
         if self.sampled:
@@ -47,13 +43,10 @@ class Question:
         if self.streamed:
             body.update(stream=True, stream_options={"include_usage": True})
         if not self.chat:
-            return {
-                "path": "/v1/completions",
-                "body": {**body, "prompt": self.prompt, "logprobs": ALTERNATIVES},
-            }
-        body.update(
-            messages=[{"role": "user", "content": self.prompt}], logprobs=True, top_logprobs=ALTERNATIVES
-        )
+            body.update(prompt=self.prompt, logprobs=ALTERNATIVES)
+            return {"path": "/v1/completions", "body": body}
+        messages = [{"role": "user", "content": self.prompt}]
+        body.update(messages=messages, logprobs=True, top_logprobs=ALTERNATIVES)
         return {"path": "/v1/chat/completions", "body": body}
 
 

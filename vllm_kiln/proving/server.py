@@ -15,8 +15,6 @@ from vllm_kiln.proving.verdicts import ProcessReport
 
 # The script gives up this much sooner than the deadline, to have time to say what it last saw.
 _REPORTING_SECONDS = 1.5
-
-
 RAISE_TIMEOUT = "If the log shows a server that was only slow, raise --timeout."
 
 
@@ -43,7 +41,7 @@ class Server:
             raise ServerLostError(f"the entrypoint cannot be run: {reason}")
         result = self._call("wait")
         if "models" not in result:
-            raise self._lost(f"/health last gave {describe(result['health'])}")
+            raise self._lost_error(f"/health last gave {describe(result['health'])}")
         try:
             self.model_name = json.loads(result["models"]["body"])["data"][0]["id"]
         except (ValueError, LookupError, TypeError):
@@ -53,7 +51,7 @@ class Server:
         responses = self._call("send", requests=[question.request(self.model_name) for question in questions])
         for response in responses:
             if not response["status"]:
-                raise self._lost(describe(response))
+                raise self._lost_error(describe(response))
         return [parse_reply(*pair) for pair in zip(questions, responses, strict=True)]
 
     def processes(self) -> list[ProcessReport]:
@@ -69,27 +67,23 @@ class Server:
     def _call(self, action: str, **job: Any) -> Any:
         seconds = self._deadline.remaining - _REPORTING_SECONDS
         job.update(action=action, api_key=self._api_key, seconds=seconds)
-        output = self._container.execute(
-            ["python", "-I", "-S", "-c", in_image_script("http_requests")],
-            self._deadline,
-            {"KILN_JOB": json.dumps(job)},
-        )
+        command = ["python", "-I", "-S", "-c", in_image_script("http_requests")]
+        output = self._container.execute(command, self._deadline, {"KILN_JOB": json.dumps(job)})
         result = output.printed_json()
         if result is None:
-            raise self._lost("" if output == Output(None) else f"the probe ended with {output.last_words()}")
+            seen = "" if output == Output(None) else f"the probe ended with {output.last_words()}"
+            raise self._lost_error(seen)
         return result
 
-    def _lost(self, seen: str) -> ServerLostError:
+    def _lost_error(self, seen: str) -> ServerLostError:
         timed_out = self._deadline.remaining <= _REPORTING_SECONDS
         # A dying container ends its probes a moment before the engine records its exit.
         code = self._container.wait(Deadline(0 if timed_out else 3))
         if code is not None:
             starved = self._container.ran_out_of_memory()
             cause = ", killed for lack of memory" if starved else ""
-            detail, remedy = (
-                f"the server exited with code {code}{cause}",
-                BY_EXIT_CODE.get(137 if starved else code, ""),
-            )
+            detail = f"the server exited with code {code}{cause}"
+            remedy = BY_EXIT_CODE.get(137 if starved else code, "")
             return ServerLostError(detail, remedy, inconclusive=starved, died=True)
         late = f"the deadline of {self._deadline.seconds:g} s passed" if timed_out else ""
         detail = "; ".join(filter(None, (late, seen)))

@@ -6,7 +6,7 @@ import stat
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path, PurePosixPath
 
@@ -14,7 +14,6 @@ from vllm_kiln._util.cache import Cache, Log
 from vllm_kiln._util.masking import redact
 from vllm_kiln._util.paths import in_image_script
 from vllm_kiln._util.plugin import flag_value, is_on
-from vllm_kiln._util.progress import Progress
 from vllm_kiln.building.manifest import Manifest
 from vllm_kiln.downloads import model_files
 from vllm_kiln.downloads.models import Model
@@ -28,7 +27,6 @@ from vllm_kiln.proving.correctness import Score, judge_correctness
 from vllm_kiln.proving.placement import Placement, SmokeOptions
 from vllm_kiln.proving.questions import CheckError, Reply
 from vllm_kiln.proving.server import RAISE_TIMEOUT, Server, ServerLostError
-from vllm_kiln.proving.verdicts import judge_patches
 
 CHECKS = (
     "health",
@@ -75,15 +73,51 @@ class SmokePlan:
         is_portable = self.placement.falls_back or self.manifest.spec.serve.portable
         return () if is_portable else self.manifest.spec.smoke.operators
 
+    def server_launch(self, mounts: Mapping[str, Path]) -> Launch:
+        watched = {"KILN_WATCH_OPERATORS": ",".join(self.operators)} if self.operators else {}
+        return Launch(
+            self.image_id,
+            "smoke",
+            [MODEL, *self.arguments],
+            environment=OFFLINE | watched | dict(self.placement.environment),
+            read_only_mounts=mounts,
+            wiring=self.placement.wiring,
+        )
 
-@dataclass
-class Findings:
-    checks: list[Check] = field(default_factory=list)
-    replies: list[Reply] = field(default_factory=list)
-    processes: list[verdicts.ProcessReport] = field(default_factory=list)
+    def reference_launch(self, mounts: Mapping[str, Path], replies: Sequence[Reply], dtype: str) -> Launch:
+        job = {
+            "model": MODEL,
+            "dtype": dtype,
+            "chat_template": flag_value(self.all_arguments, "--chat-template"),
+            "trust_remote_code": is_on(self.all_arguments, "--trust-remote-code"),
+            "items": [
+                {
+                    "prompt": reply.question.prompt,
+                    "chat": reply.question.chat,
+                    "tokens": [step.token for step in reply.steps],
+                    "asked": [list(step.logprobs) for step in reply.steps],
+                }
+                for reply in replies
+            ],
+        }
+        environment = {**OFFLINE, **_NO_PLUGINS, "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+        environment["KILN_JOB"] = json.dumps(job)
+        script = in_image_script("reference_scores")
+        return Launch(self.image_id, "reference", ["-c", script], "python", environment, mounts)
 
-    remedies: list[str] = field(default_factory=list)
-    death_at_start: ServerLostError | None = None
+
+class SmokeTest:
+    """The checks of one container, and what they have found."""
+
+    def __init__(self, engine: Engine, plan: SmokePlan, container: Container) -> None:
+        self._engine, self._plan, self._container = engine, plan, container
+        self._deadline = Deadline(plan.options.timeout)
+        self._server = Server(container, self._deadline, flag_value(plan.all_arguments, "--api-key") or "")
+        self.checks: list[Check] = []
+        self.replies: list[Reply] = []
+        self.processes: list[verdicts.ProcessReport] = []
+        self.remedies: list[str] = []
+        self.death_at_start: ServerLostError | None = None
 
     @property
     def config(self) -> verdicts.EngineConfig:
@@ -94,117 +128,84 @@ class Findings:
         texts = [reply.text or reply.reasoning for reply in self.replies if reply.question == questions.CHAT]
         return Answer(prompt=questions.CHAT.prompt, text=texts[0]) if texts else None
 
-
-def run_smoke(engine: Engine, plan: SmokePlan, log: Log) -> Findings:
-    findings, progress = Findings(), engine.site.progress
-    with model_mounts(plan.model.folder, engine.site.cache) as mounts:
-        with (
-            holding_cards(plan.placement.hardware, plan.placement.wiring.cards, progress),
-            created(engine, _launch(plan, mounts), keep=plan.options.keep) as container,
-        ):
-            deadline = Deadline(plan.options.timeout)
-            try:
-                server = Server(container, deadline, flag_value(plan.all_arguments, "--api-key") or "")
-                lost = ServerChecks(server, container, plan, findings).run(progress)
-            finally:
-                log.write(container.logs())
-                collect_logs(container, plan.manifest.spec.smoke.logs, log)
-                if plan.options.keep:
-                    progress.note(f"Kept the container {container.name}; `docker rm -f` removes it.")
-        if findings.replies and not lost:
-            progress.activity("scoring the answers with plain transformers")
-            findings.checks.append(_score(engine, plan, findings, mounts, deadline, log))
-    done = {check.name for check in findings.checks}
-    reason = f"the {lost} check failed" if lost else "there was no answer to score"
-    findings.checks += [skipped(name, reason) for name in CHECKS if name not in done]
-    return findings
-
-
-def _launch(plan: SmokePlan, mounts: Mapping[str, Path]) -> Launch:
-    watched = {"KILN_WATCH_OPERATORS": ",".join(plan.operators)} if plan.operators else {}
-    return Launch(
-        plan.image_id,
-        "smoke",
-        [MODEL, *plan.arguments],
-        environment=OFFLINE | watched | dict(plan.placement.environment),
-        read_only_mounts=mounts,
-        wiring=plan.placement.wiring,
-    )
-
-
-@dataclass
-class ServerChecks:
-    """The checks that need the server running."""
-
-    server: Server
-    container: Container
-    plan: SmokePlan
-    findings: Findings
-
-    def run(self, progress: Progress) -> str:
-        """Return the name of the check during which the server was lost, if it was."""
+    def check_server(self) -> str:
+        """Run the checks that need it. Return the name of the one during which it was lost, if it was."""
+        plan, progress = self._plan, self._engine.site.progress
         steps: dict[str, Callable[[], Check]] = {
             "health": self._health,
             **{name: partial(self._questions, name) for name in questions.QUESTIONS},
             "platform": self._platform,
-            "patches": self._patches,
-            **({"operators": self._operators} if self.plan.operators else {}),
+            "patches": lambda: verdicts.judge_patches(self.processes, plan.manifest.runtime_patches),
+            "operators": lambda: verdicts.judge_operators(self.processes, plan.operators),
             "long-prompt": self._long_prompts,
             "healthcheck": self._healthcheck,
             "shutdown": self._shutdown,
         }
+        if not plan.operators:
+            del steps["operators"]
         for name, step in steps.items():
             progress.activity("starting the server" if name == "health" else f"checking {name}")
             try:
-                self.findings.checks.append(step())
+                self.checks.append(step())
             except CheckError as error:
-                self.findings.checks.append(failed(name, str(error), inconclusive=error.inconclusive))
+                self.checks.append(failed(name, str(error), inconclusive=error.inconclusive))
                 if isinstance(error, ServerLostError):
-                    self.findings.remedies.append(error.remedy)
-                    self.findings.death_at_start = error if error.died and name == "health" else None
+                    self.remedies.append(error.remedy)
+                    self.death_at_start = error if error.died and name == "health" else None
                     return name
         return ""
 
+    def check_correctness(self, mounts: Mapping[str, Path], log: Log) -> Check:
+        if not (dtype := self.config.dtype):
+            return failed("correctness", "no process reported its dtype, which the tolerance depends on")
+        if self._plan.placement.wiring.cards and dtype == "float32":
+            # Cards multiply float32 in formats such as TF32, which have float16's precision.
+            dtype = "float16"
+        launch = self._plan.reference_launch(mounts, self.replies, dtype)
+        output = run_to_end(self._engine, launch, self._deadline.remaining)
+        if output.exit_code is None:
+            self.remedies.append(RAISE_TIMEOUT)
+            late = f"the deadline of {self._deadline.seconds:g} s passed while the reference ran"
+            return failed("correctness", late, inconclusive=True)
+        scores = output.printed_json()
+        if output.exit_code or not scores:
+            log.write(f"--- the reference ---\n{output.stdout}{output.stderr}")
+            unscored = f"the reference could not score the answers: {output.last_words()}"
+            return failed("correctness", unscored, inconclusive=True)
+        check = judge_correctness(self.replies, [Score.model_validate(score) for score in scores], dtype)
+        self.remedies += [_WRONG_NUMBERS] if check.status == "failed" else []
+        return check
+
     def _ask(self, asked: Sequence[questions.Question]) -> list[Reply]:
-        replies = self.server.ask(asked)
-        self.findings.replies += replies
+        replies = self._server.ask(asked)
+        self.replies += replies
         return replies
 
     def _health(self) -> Check:
         started = time.monotonic()
-        self.server.start()
+        self._server.start()
         return passed("health", f"ready after {time.monotonic() - started:.0f} s")
 
     def _questions(self, name: str) -> Check:
         return verdicts.judge_replies(name, self._ask(questions.QUESTIONS[name]))
 
     def _platform(self) -> Check:
-        self.findings.processes = self.server.processes()
-        placement = self.plan.placement
-        return verdicts.judge_platform(
-            self.findings.processes, placement.platform_class, on_card=bool(placement.wiring.cards)
-        )
-
-    def _patches(self) -> Check:
-        return judge_patches(self.findings.processes, self.plan.manifest.runtime_patches)
-
-    def _operators(self) -> Check:
-        return verdicts.judge_operators(self.findings.processes, self.plan.operators)
+        self.processes = self._server.processes()
+        expected, cards = self._plan.placement.platform_class, self._plan.placement.wiring.cards
+        return verdicts.judge_platform(self.processes, expected, on_card=bool(cards))
 
     def _long_prompts(self) -> Check:
-        block_size, context = self.findings.config.block_size, self.findings.config.max_model_len
+        block_size, context = self.config.block_size, self.config.max_model_len
         if not block_size or not context:
             return failed("long-prompt", "no process reported the block size and the context's length")
-        asked = questions.long_questions(block_size, context)
-        if not asked:
-            return skipped(
-                "long-prompt", f"a context of {context} has no room beyond a block of {block_size}"
-            )
+        if not (asked := questions.long_questions(block_size, context)):
+            reason = f"a context of {context} has no room beyond a block of {block_size}"
+            return skipped("long-prompt", reason)
         replies = [reply for question in asked for reply in self._ask([question])]
         return verdicts.judge_long_prompts(replies, block_size)
 
     def _healthcheck(self) -> Check:
-        output = self.server.run_healthcheck()
+        output = self._server.run_healthcheck()
         if output is None:
             return skipped("healthcheck", "the image has no HEALTHCHECK")
         if output.exit_code != 0:
@@ -212,63 +213,36 @@ class ServerChecks:
         return passed("healthcheck", "the image's HEALTHCHECK succeeds")
 
     def _shutdown(self) -> Check:
-        if (code := self.container.exit_code()) is not None:
+        if (code := self._container.exit_code()) is not None:
             return failed("shutdown", f"the server exited with code {code} before it was asked to")
         started = time.monotonic()
-        self.container.signal("SIGTERM")
-        code = self.container.wait(Deadline(verdicts.STOP_SECONDS))
+        self._container.signal("SIGTERM")
+        code = self._container.wait(Deadline(verdicts.STOP_SECONDS))
         return verdicts.judge_stop(code, time.monotonic() - started)
 
 
-def reference_job(plan: SmokePlan, replies: Sequence[Reply], dtype: str) -> dict[str, object]:
-    return {
-        "model": MODEL,
-        "dtype": dtype,
-        "chat_template": flag_value(plan.all_arguments, "--chat-template"),
-        "trust_remote_code": is_on(plan.all_arguments, "--trust-remote-code"),
-        "items": [
-            {
-                "prompt": reply.question.prompt,
-                "chat": reply.question.chat,
-                "tokens": [step.token for step in reply.steps],
-                "asked": [list(step.logprobs) for step in reply.steps],
-            }
-            for reply in replies
-        ],
-    }
-
-
-def _score(
-    engine: Engine,
-    plan: SmokePlan,
-    findings: Findings,
-    mounts: Mapping[str, Path],
-    deadline: Deadline,
-    log: Log,
-) -> Check:
-    dtype = findings.config.dtype
-    if not dtype:
-        return failed("correctness", "no process reported its dtype, which the tolerance depends on")
-    if plan.placement.wiring.cards and dtype == "float32":
-        dtype = "float16"  # Cards multiply float32 in formats such as TF32, which have float16's precision.
-    job = json.dumps(reference_job(plan, findings.replies, dtype))
-    environment = {**OFFLINE, **_NO_PLUGINS, "HF_HUB_DISABLE_PROGRESS_BARS": "1", "KILN_JOB": job}
-    launch = Launch(
-        plan.image_id, "reference", ["-c", in_image_script("reference_scores")], "python", environment, mounts
-    )
-    output = run_to_end(engine, launch, deadline.remaining)
-    if output.exit_code is None:
-        findings.remedies.append(RAISE_TIMEOUT)
-        late = f"the deadline of {deadline.seconds:g} s passed while the reference ran"
-        return failed("correctness", late, inconclusive=True)
-    scores = output.printed_json()
-    if output.exit_code or not scores:
-        log.write(f"--- the reference ---\n{output.stdout}{output.stderr}")
-        unscored = f"the reference could not score the answers: {output.last_words()}"
-        return failed("correctness", unscored, inconclusive=True)
-    check = judge_correctness(findings.replies, [Score.model_validate(score) for score in scores], dtype)
-    findings.remedies += [_WRONG_NUMBERS] if check.status == "failed" else []
-    return check
+def run_smoke(engine: Engine, plan: SmokePlan, log: Log) -> SmokeTest:
+    progress = engine.site.progress
+    with model_mounts(plan.model.folder, engine.site.cache) as mounts:
+        with (
+            holding_cards(plan.placement.hardware, plan.placement.wiring.cards, progress),
+            created(engine, plan.server_launch(mounts), keep=plan.options.keep) as container,
+        ):
+            try:
+                test = SmokeTest(engine, plan, container)
+                lost = test.check_server()
+            finally:
+                log.write(container.logs())
+                _collect_logs(container, plan.manifest.spec.smoke.logs, log)
+                if plan.options.keep:
+                    progress.note(f"Kept the container {container.name}; `docker rm -f` removes it.")
+        if test.replies and not lost:
+            progress.activity("scoring the answers with plain transformers")
+            test.checks.append(test.check_correctness(mounts, log))
+    done = {check.name for check in test.checks}
+    reason = f"the {lost} check failed" if lost else "there was no answer to score"
+    test.checks += [skipped(name, reason) for name in CHECKS if name not in done]
+    return test
 
 
 @contextmanager
@@ -300,7 +274,7 @@ def _readable_copy(source: Path, copy: Path) -> Path:
     return copy
 
 
-def collect_logs(container: Container, paths: Sequence[str], log: Log) -> None:
+def _collect_logs(container: Container, paths: Sequence[str], log: Log) -> None:
     """Copy files and folders into a folder named after the log. A path that is absent is no fault."""
     for path in paths:
         for name, content in container.read_tree(path):

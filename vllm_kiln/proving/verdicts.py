@@ -3,8 +3,6 @@
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
 
-from pydantic import Field
-
 from vllm_kiln._util.tables import Record
 from vllm_kiln.evidence.records import Check, failed, passed, skipped
 from vllm_kiln.proving.questions import Reply
@@ -40,9 +38,9 @@ class ProcessReport(Record):
     roles: list[str]
     platform: str | None = None
     config: EngineConfig | None = None
-    patches: dict[str, PatchState] = Field(default_factory=dict)
-    patch_processes: dict[str, list[str]] = Field(default_factory=dict)  # The roles that need each patch.
-    operators: dict[str, OperatorUse] = Field(default_factory=dict)
+    patches: dict[str, PatchState] = {}
+    patch_processes: dict[str, list[str]] = {}  # The roles that need each patch.
+    operators: dict[str, OperatorUse] = {}
 
 
 def engine_config(processes: Sequence[ProcessReport]) -> EngineConfig:
@@ -63,9 +61,8 @@ def judge_platform(processes: Sequence[ProcessReport], expected: str, *, on_card
     expected = expected or serving[0].platform or "a named platform"
     for process in serving:
         if not fnmatchcase(process.platform or "", expected):
-            return failed(
-                "platform", f"the {' and '.join(process.roles)} runs on {process.platform}, not {expected}"
-            )
+            where = " and ".join(process.roles)
+            return failed("platform", f"the {where} runs on {process.platform}, not {expected}")
     found = serving[0].platform
     if on_card and (found == CPU_PLATFORM or engine_config(serving).device_type == "cpu"):
         return failed("platform", f"the server was given a card, but computes on the CPU ({found})")
@@ -121,11 +118,11 @@ def judge_stop(exit_code: int | None, seconds: float) -> Check:
 def judge_patches(processes: Sequence[ProcessReport], declared: Sequence[str]) -> Check:
     serving = [process for process in processes if process.roles]
     names = dict.fromkeys([*declared, *(name for process in serving for name in process.patches)])
-    if problems := [problem for name in names for problem in _problems(name, serving)]:
+    if problems := [problem for name in names for problem in _patch_problems(name, serving)]:
         return failed("patches", "; ".join(dict.fromkeys(problems)))
     if not names:
         return skipped("patches", "the image has no runtime patches")
-    return passed("patches", "; ".join(_outcome(name, serving) for name in names))
+    return passed("patches", "; ".join(_patch_outcome(name, serving) for name in names))
 
 
 def applied_patches(processes: Sequence[ProcessReport]) -> list[str]:
@@ -134,7 +131,7 @@ def applied_patches(processes: Sequence[ProcessReport]) -> list[str]:
     )
 
 
-def _problems(name: str, processes: Sequence[ProcessReport]) -> list[str]:
+def _patch_problems(name: str, processes: Sequence[ProcessReport]) -> list[str]:
     needed = {role for process in processes for role in process.patch_processes.get(name, ())}
     silent = needed.difference(*(process.roles for process in processes))
     problems = [f"{name}: no report from the {role}" for role in sorted(silent)]
@@ -148,7 +145,7 @@ def _problems(name: str, processes: Sequence[ProcessReport]) -> list[str]:
     return problems if processes else [f"{name}: no process reported"]
 
 
-def _outcome(name: str, processes: Sequence[ProcessReport]) -> str:
+def _patch_outcome(name: str, processes: Sequence[ProcessReport]) -> str:
     states = [(process.patches[name], process.roles) for process in processes]
     ran = {role for patch, roles in states if patch.state == "applied" for role in roles}
     if ran:
