@@ -21,7 +21,7 @@ _FORMS = "A model is `org/name[@revision]`, `modelscope://org/name[@revision]` o
 
 
 class HubUnreachableError(UnavailableError):
-    """The hub gave no verdict on the model, so a cached copy may stand in."""
+    """The hub gave no verdict on the model, so a cached copy may be used."""
 
 
 def from_hugging_face(site: Site, repository: str, revision: str, damaged: Path | None) -> tuple[Path, str]:
@@ -39,7 +39,7 @@ def from_hugging_face(site: Site, repository: str, revision: str, damaged: Path 
     api = HfApi()
     try:
         info = api.model_info(repository, revision=revision or None, timeout=_LISTING_SECONDS)
-        for name in _servable(repository, (file.rfilename for file in info.siblings or ())):
+        for name in _files_to_serve(repository, (file.rfilename for file in info.siblings or ())):
             download = partial(api.hf_hub_download, repository, name, revision=info.sha, tqdm_class=Bar)
             path = Path(download())
             # The client trusts whatever its cache holds.
@@ -66,12 +66,12 @@ def _has_hash(path: Path, etag: str, cache: Cache) -> bool | None:
     return hashlib.sha1(b"blob %d\0%s" % (len(content), content), usedforsecurity=False).hexdigest() == etag
 
 
-def in_hugging_face_cache(site: Site, repository: str, revision: str) -> tuple[Path, str] | None:
-    """Find a copy that any program has left in the hub client's cache."""
+def in_hugging_face_cache(site: Site, repository: str, revision: str) -> Path | None:
+    """Find a copy that any program has left in the hub client's cache. Its folder is named for its commit."""
     from huggingface_hub import try_to_load_from_cache
 
     config = try_to_load_from_cache(repository, "config.json", revision=revision or None)
-    return (Path(config).parent, Path(config).parent.name) if isinstance(config, str) else None
+    return Path(config).parent if isinstance(config, str) else None
 
 
 def from_modelscope(site: Site, repository: str, revision: str) -> tuple[Path, str]:
@@ -80,27 +80,33 @@ def from_modelscope(site: Site, repository: str, revision: str) -> tuple[Path, s
     Its client checks cached files against their hashes by itself.
     """
     try:
-        from modelscope_hub import HubApi, HubConfig
+        from modelscope_hub import HubApi, HubConfig, errors
     except ImportError:
         raise UnavailableError(
-            "modelscope:// models need ModelScope's engine, which is not installed.",
+            "modelscope:// models need ModelScope's client, which is not installed.",
             f"Install it with `{sys.executable} -m pip install modelscope-hub`, or give --model a folder.",
         ) from None
     try:
         api = HubApi(HubConfig())
         listing = api.list_repo_files(repository, "model", revision=revision or None)
-        names = _servable(repository, (file.path for file in listing if not file.is_dir))
+        names = _files_to_serve(repository, (file.path for file in listing if not file.is_dir))
         site.progress.activity(f"{len(names)} files")
         patterns = [glob.escape(name) for name in names]
         folder = api.download_repo(repository, "model", revision=revision or None, allow_patterns=patterns)
     except KilnError:
         raise
+    except (errors.NotExistError, errors.InvalidParameter):
+        problem = f"ModelScope has no model {repository}{'@' if revision else ''}{revision}."
+        raise UsageError(problem, f"{_FORMS} A private one needs a token.") from None
+    except (errors.AuthenticationError, errors.PermissionDeniedError):
+        remedy = "Ask for access on its page, and set MODELSCOPE_API_TOKEN."
+        raise UnavailableError(f"ModelScope refused the model {repository}.", remedy) from None
     except Exception as error:
-        raise _explain_modelscope(error, repository, revision) from None
+        raise _unreachable(error, "ModelScope", repository, "MODELSCOPE_ENDPOINT") from None
     return Path(folder), model_files.content_revision(Path(folder), site.cache)
 
 
-def _servable(repository: str, listing: Iterable[str]) -> list[str]:
+def _files_to_serve(repository: str, listing: Iterable[str]) -> list[str]:
     names = model_files.needed(listing)
     if absent := list(model_files.absent_parts(names)):
         raise UsageError(
@@ -136,18 +142,6 @@ def _explain_hugging_face(error: Exception, repository: str, revision: str) -> K
             "Check the name, HF_TOKEN, and that your mirror or proxy allows this model.",
         )
     return _unreachable(error, "Hugging Face", repository, "HF_ENDPOINT")
-
-
-def _explain_modelscope(error: Exception, repository: str, revision: str) -> KilnError:
-    from modelscope_hub import errors
-
-    if isinstance(error, (errors.NotExistError, errors.InvalidParameter)):
-        wanted = f"{repository}@{revision}" if revision else repository
-        return UsageError(f"ModelScope has no model {wanted}.", f"{_FORMS} A private one needs a token.")
-    if isinstance(error, (errors.AuthenticationError, errors.PermissionDeniedError)):
-        remedy = "Ask for access on its page, and set MODELSCOPE_API_TOKEN."
-        return UnavailableError(f"ModelScope refused the model {repository}.", remedy)
-    return _unreachable(error, "ModelScope", repository, "MODELSCOPE_ENDPOINT")
 
 
 def _unreachable(error: Exception, hub: str, repository: str, mirror_variable: str) -> KilnError:

@@ -35,7 +35,15 @@ def fetch_model(name: str, site: Site) -> Model:
     if known and _COMMIT.fullmatch(revision):
         return known
     with site.progress.step(f"Fetch {hub}{repository}", "model"):
-        model = _from_hub(hub, repository, revision, known, damaged, site)
+        try:
+            model = _from_hub(hub, repository, revision, damaged, site)
+        except model_hubs.HubUnreachableError:
+            cached = known or (None if hub else _from_client_cache(repository, revision, damaged, site))
+            if cached is None:
+                raise
+            model = cached
+            note = f"The hub cannot be reached; using the cached {model.name} at {model.revision[:19]}."
+            site.progress.note(note)
         _remember(name, model, site.cache)
     return model
 
@@ -65,29 +73,13 @@ def _from_folder(folder: Path, site: Site) -> Model:
         raise UsageError(f"{error.filename} cannot be used: {error.strerror}.") from None
 
 
-def _from_hub(
-    hub: str, repository: str, revision: str, known: Model | None, damaged: Path | None, site: Site
-) -> Model:
-    try:
-        if hub == _MODELSCOPE:
-            # Unless told not to, the client asks Alibaba Cloud's metadata service for its region, on any machine.
-            site = replace(site, environment={"MODELSCOPE_DOWNLOAD_INTRA_CLOUD": "false", **site.environment})
-            folder, found = site.call_in_child(model_hubs.from_modelscope, repository, revision)
-        else:
-            folder, found = site.call_in_child(model_hubs.from_hugging_face, repository, revision, damaged)
-    except model_hubs.HubUnreachableError:
-        cached = not (known or hub) and site.call_in_child(
-            model_hubs.in_hugging_face_cache, repository, revision
-        )
-        if cached:
-            is_usable = cached[0] != damaged and not model_files.problems_in(cached[0])
-            known = Model(repository, cached[1], cached[0]) if is_usable else None
-        if not known:
-            raise
-        site.progress.note(
-            f"The hub cannot be reached; using the cached {known.name} at {known.revision[:19]}."
-        )
-        return known
+def _from_hub(hub: str, repository: str, revision: str, damaged: Path | None, site: Site) -> Model:
+    if hub == _MODELSCOPE:
+        # Unless told not to, the client asks Alibaba Cloud's metadata service for its region, on any machine.
+        site = replace(site, environment={"MODELSCOPE_DOWNLOAD_INTRA_CLOUD": "false", **site.environment})
+        folder, found = site.call_in_child(model_hubs.from_modelscope, repository, revision)
+    else:
+        folder, found = site.call_in_child(model_hubs.from_hugging_face, repository, revision, damaged)
     if problems := model_files.problems_in(folder):
         raise UnavailableError(
             f"The copy of {repository} in {folder} is incomplete: {'; '.join(problems)}.",
@@ -96,20 +88,27 @@ def _from_hub(
     return Model(hub + repository, revision if _COMMIT.fullmatch(revision) else found, folder.absolute())
 
 
-def _record(name: str, cache: Cache) -> Path:
+def _from_client_cache(repository: str, revision: str, damaged: Path | None, site: Site) -> Model | None:
+    folder = site.call_in_child(model_hubs.in_hugging_face_cache, repository, revision)
+    if folder is None or folder == damaged or model_files.problems_in(folder):
+        return None
+    return Model(repository, folder.name, folder)
+
+
+def _record_path(name: str, cache: Cache) -> Path:
     return cache.folder("models") / f"{value_sha256(name)}.json"
 
 
 def _remember(name: str, model: Model, cache: Cache) -> None:
     contents = model_files.content_revision(model.folder, cache)
     record = {"format": 1, **vars(model), "folder": str(model.folder), "contents": contents}
-    write_atomically(_record(name, cache), json.dumps(record))
+    write_atomically(_record_path(name, cache), json.dumps(record))
 
 
 def _recall(name: str, cache: Cache) -> tuple[Model | None, Path | None]:
     """The copy that an earlier run fetched, if it is still as it was; otherwise its folder, if it is damaged."""
     try:
-        record = json.loads(_record(name, cache).read_bytes())
+        record = json.loads(_record_path(name, cache).read_bytes())
         model = Model(record["name"], record["revision"], Path(record["folder"]))
         is_intact = record["contents"] == model_files.content_revision(model.folder, cache)
     except (OSError, ValueError, KeyError, TypeError):

@@ -4,6 +4,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
 from functools import partial
@@ -11,6 +12,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from packaging.utils import canonicalize_name
+from packaging.version import InvalidVersion, Version
 
 from vllm_kiln.downloads.store import TIMEOUT, LockedFile, OnBytes, Store, reaching
 from vllm_kiln.errors import UnavailableError
@@ -67,6 +69,13 @@ class Packages(Store):
             for file in page.packages:
                 sha256 = file.digests.get("sha256")
                 yield OfferedFile(file.filename, file.version or "", file.url, sha256, file.upload_time)
+
+    def releases(self, name: str) -> dict[Version, list[OfferedFile]]:
+        found: dict[Version, list[OfferedFile]] = {}
+        for offer in self.offers(name):
+            with suppress(InvalidVersion):
+                found.setdefault(Version(offer.version), []).append(offer)
+        return found
 
     def lacking(self, files: Sequence[LockedFile]) -> list[LockedFile]:
         held = in_parallel(self.holds, [file.sha256 for file in files])

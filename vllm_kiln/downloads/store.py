@@ -2,7 +2,10 @@
 
 import hashlib
 import os
+import tarfile
 import time
+import zipfile
+import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cached_property, partial
@@ -23,6 +26,7 @@ from vllm_kiln.site.site import Site
 TIMEOUT = (15, 180)
 NETWORK_REMEDY = "Check the network, or name a mirror or proxy in kiln.toml (docs/site-settings.md)."
 CERTIFICATE_REMEDY = "Give your private CA as `ca_bundle` in kiln.toml, or in SSL_CERT_FILE."
+ARCHIVE_ERRORS = (tarfile.TarError, zipfile.BadZipFile, zlib.error, EOFError)
 _ATTEMPTS = 3
 _BLOCK = 1 << 20
 OnBytes = Callable[[int, int], None]
@@ -59,6 +63,13 @@ class Store:
             with replacing(named) as link:
                 os.link(self.path(sha256), link)
         return named
+
+    def conda_paths(self, package: LockedFile) -> list[str]:
+        """The files that a conda package installs."""
+        from rattler import PathsJson  # It is slow to import.
+
+        listing = PathsJson.from_package_archive(self.named_path(package.sha256, package.file))
+        return [str(entry.relative_path) for entry in listing.paths]
 
     def holds(self, sha256: str) -> bool:
         """Whether the file is there with those very bytes. A damaged one is replaced when it is stored again."""
