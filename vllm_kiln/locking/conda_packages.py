@@ -82,19 +82,15 @@ async def _solve(
         ],
     )
     by_name = {record.name.normalized: record for record in records}
-    return [
-        by_name[record.name.normalized] for record in rattler.PackageRecord.sort_topologically(list(records))
-    ]
+    in_order = rattler.PackageRecord.sort_topologically(list(records))
+    return [by_name[record.name.normalized] for record in in_order]
 
 
 def contents_of(packages: Sequence[LockedFile], store: Store) -> BaseContents:
     """Conda's names are not PyPI's (`pytorch` holds `torch`), so read them from the downloaded files."""
     distributions = {}
     for package in packages:
-        for entry in rattler.PathsJson.from_package_archive(
-            store.named_path(package.sha256, package.file)
-        ).paths:
-            path = str(entry.relative_path)
+        for path in store.conda_paths(package):
             if path.count("site-packages") == 1 and (found := _METADATA_FOLDER.search(path)):
                 distributions[str(canonicalize_name(found[1]))] = found[2]
     python = next(package.version for package in packages if package.name == "python")

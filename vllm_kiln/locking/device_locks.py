@@ -40,8 +40,9 @@ class LockState:
     def is_fresh(self) -> bool:
         if self.inputs.adds_nothing:
             return True
-        fits = self.lock is not None and (self.vendor_base is None or self.lock.fits(self.vendor_base))
-        return fits and self.lock is not None and self.lock.inputs == self.inputs
+        if self.lock is None or self.lock.inputs != self.inputs:
+            return False
+        return self.vendor_base is None or self.lock.fits(self.vendor_base)
 
     @property
     def staleness(self) -> str:

@@ -73,6 +73,9 @@ class BaseContents(Frozen):
     glibc: str
     packages: dict[str, str]
 
+    def with_packages(self, packages: dict[str, str]) -> BaseContents:
+        return self.model_copy(update={"packages": packages})
+
 
 class Lock(Frozen):
     """Every file that a build adds, by name, version and hash."""
@@ -102,18 +105,14 @@ class Lock(Frozen):
         return {canonicalize_name(file.name): file.version for file in files if file}
 
     def fits(self, base: BaseContents) -> bool:
-        same_python = base.python.split(".")[:2] == self.base.python.split(".")[:2]
+        if base.python.split(".")[:2] != self.base.python.split(".")[:2]:
+            return False
         # A lock made from declared facts knows no local label, such as +cpu.
         public = {(name, version.partition("+")[0]) for name, version in base.packages.items()}
         relied_on = self.base.packages.items() <= base.packages.items() | public
-        protected = (name for name in base.packages if matches_any(name, self.inputs.protected))
-        replaces_protected = {file.name for file in (*self.python, *self.steps)}.intersection(protected)
-        return (
-            same_python
-            and relied_on
-            and not replaces_protected
-            and Version(base.glibc) >= Version(self.base.glibc)
-        )
+        replaced = (file.name for file in (*self.python, *self.steps) if file.name in base.packages)
+        replaces_protected = any(matches_any(name, self.inputs.protected) for name in replaced)
+        return relied_on and not replaces_protected and Version(base.glibc) >= Version(self.base.glibc)
 
     @property
     def digest(self) -> str:
@@ -134,7 +133,6 @@ def read_lock(path: Path) -> Lock:
 
 def lock_text(lock: Lock) -> str:
     """One line per file, so that a diff reads as a list of changed packages."""
-    text = json.dumps(
-        {"format": lock.format, **lock.model_dump(mode="json", exclude_defaults=True)}, indent=2
-    )
+    document = {"format": lock.format, **lock.model_dump(mode="json", exclude_defaults=True)}
+    text = json.dumps(document, indent=2)
     return re.sub(r'\{\s+"name":[^{}]*\}', lambda entry: json.dumps(json.loads(entry[0])), text) + "\n"

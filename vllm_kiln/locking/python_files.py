@@ -3,7 +3,7 @@
 import email
 import re
 import tarfile
-import zipfile
+from bisect import bisect
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache
@@ -11,12 +11,12 @@ from functools import cache
 from packaging import tags
 from packaging.requirements import Requirement
 from packaging.utils import InvalidWheelFilename, canonicalize_name, parse_wheel_filename
-from packaging.version import InvalidVersion, Version
+from packaging.version import Version
 
-from vllm_kiln._util.platforms import Platform, parse_platform
+from vllm_kiln._util.platforms import parse_platform
 from vllm_kiln.devices.values import matches_any
 from vllm_kiln.downloads.packages import OfferedFile, Packages
-from vllm_kiln.downloads.store import LockedFile, Store
+from vllm_kiln.downloads.store import ARCHIVE_ERRORS, LockedFile, Store
 from vllm_kiln.errors import KilnError, UsageError, suggestion
 from vllm_kiln.locking.lock_file import BaseContents, Lock
 from vllm_kiln.locking.vllm_source import text_in_archive, wheel_metadata
@@ -25,30 +25,25 @@ _OLD_MANYLINUX_NAMES = {17: "manylinux2014", 12: "manylinux2010", 5: "manylinux1
 
 
 def release_files(name: str, version: str, sources: Packages) -> list[OfferedFile]:
-    offers = [(offer, parsed) for offer in sources.offers(name) if (parsed := _parsed(offer.version))]
-    if files := [offer for offer, parsed in offers if parsed == Version(version)]:
-        return files
-    versions = sorted({parsed for _, parsed in offers})
-    position = sum(known < Version(version) for known in versions)
-    nearest = ", ".join(map(str, versions[max(position - 2, 0) : position + 2]))
-    raise UsageError(
-        f"No configured index has {name} {version}.",
-        f"The nearest versions are {nearest}."
-        if nearest
-        else "Check the site's indexes (docs/site-settings.md).",
-    )
+    releases, wanted = sources.releases(name), Version(version)
+    if wanted in releases:
+        return releases[wanted]
+    versions = sorted(releases)
+    position = bisect(versions, wanted)
+    remedy = "Check the site's indexes (docs/site-settings.md)."
+    if nearest := versions[max(position - 2, 0) : position + 2]:
+        remedy = f"The nearest versions are {', '.join(map(str, nearest))}."
+    raise UsageError(f"No configured index has {name} {version}.", remedy)
 
 
-def best_wheel(files: list[OfferedFile], base: BaseContents, platform: Platform) -> OfferedFile | None:
-    ranks = _tag_ranks(base.python, base.glibc, platform.machine)
+def best_wheel(files: list[OfferedFile], base: BaseContents, platform: str) -> OfferedFile | None:
+    ranks = _tag_ranks(base.python, base.glibc, parse_platform(platform).machine)
     fitting = []
     for offer in files:
-        try:
+        with suppress(InvalidWheelFilename):
             _, _, build, wheel_tags = parse_wheel_filename(offer.file)
-        except InvalidWheelFilename:
-            continue
-        if accepted := [ranks[tag] for tag in wheel_tags if tag in ranks]:
-            fitting.append(((-min(accepted), build), offer))
+            if accepted := [ranks[tag] for tag in wheel_tags if tag in ranks]:
+                fitting.append(((-min(accepted), build), offer))
     return max(fitting, key=lambda entry: entry[0])[1] if fitting else None
 
 
@@ -63,13 +58,6 @@ def lock_offer(name: str, version: str, offer: OfferedFile | None, sources: Pack
         )
     sha256 = offer.sha256 or sources.download(offer.address, None)
     return LockedFile(name=name, version=version, file=offer.file, sha256=sha256)
-
-
-def _parsed(version: str) -> Version | None:
-    try:
-        return Version(version)
-    except InvalidVersion:
-        return None
 
 
 @cache
@@ -96,8 +84,8 @@ def warn_of_unknown_extras(lock: Lock, sources: Packages) -> None:
     lines = (*inputs.packages, *inputs.build_packages, *(step.requirement for step in inputs.steps))
     for requirement in (Requirement(line) for line in lines if "[" in line):
         # A file that cannot be had is reported by the step that needs it.
-        with suppress(KilnError, zipfile.BadZipFile, tarfile.TarError, StopIteration):
-            file = _fetched(canonicalize_name(requirement.name), lock, sources)
+        with suppress(KilnError, StopIteration, *ARCHIVE_ERRORS):
+            file = _fetch_file_of(canonicalize_name(requirement.name), lock, sources)
             real = _extras_of(file, sources) if file else None
             if file is None or real is None:
                 continue
@@ -108,13 +96,12 @@ def warn_of_unknown_extras(lock: Lock, sources: Packages) -> None:
                 )
 
 
-def _fetched(name: str, lock: Lock, sources: Packages) -> LockedFile | None:
+def _fetch_file_of(name: str, lock: Lock, sources: Packages) -> LockedFile | None:
     version = lock.base.packages.get(name)
     file = next((file for file in (*lock.python, *lock.steps, *lock.vllm_build) if file.name == name), None)
-    # The base has it, so its wheel stands in. A protected one, such as torch, is too large to fetch for this.
+    # The base has it, so read the index's wheel. A protected one, such as torch, is too large to fetch for this.
     if file is None and version and not matches_any(name, lock.inputs.protected):
-        offers = release_files(name, version, sources)
-        wheel = best_wheel(offers, lock.base, parse_platform(lock.inputs.platform))
+        wheel = best_wheel(release_files(name, version, sources), lock.base, lock.inputs.platform)
         file = lock_offer(name, version, wheel, sources)
     if file:
         sources.fetch([file])

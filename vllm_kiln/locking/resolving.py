@@ -1,7 +1,7 @@
 """Make a lock from its inputs, changing as little of the previous one as possible."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 from datetime import date, timedelta
 
 from packaging.version import Version
@@ -11,9 +11,9 @@ from vllm_kiln.devices.values import matches_any, package_name
 from vllm_kiln.downloads.packages import Packages, in_parallel
 from vllm_kiln.downloads.store import LockedFile
 from vllm_kiln.errors import BuildError, UsageError
-from vllm_kiln.locking import python_files
 from vllm_kiln.locking.conda_packages import contents_of, solve_conda
 from vllm_kiln.locking.lock_file import BaseContents, Lock, LockInputs, StepInput
+from vllm_kiln.locking.python_files import best_wheel, lock_offer, release_files, source_release
 from vllm_kiln.locking.python_versions import Question, resolve_versions
 from vllm_kiln.locking.vllm_source import vllm_requirements
 
@@ -42,13 +42,15 @@ class Resolver:
             needs["vllm"] = self.inputs.vllm_requirements
         self.sources.site.progress.activity("resolving Python packages")
         earlier = self.previous or Lock(inputs=self.inputs, base=base)
-        python, steps, relied_on = self._additions(needs, base, earlier, released_before)
-        installed = base.model_copy(update={"packages": {**base.packages, **_versions(python)}})
+        question = Question(needs, self.inputs, base, released_before)
+        python, steps, relied_on = self._additions(question, earlier)
+        installed = base.with_packages({**base.packages, **_versions(python)})
         build_needs = {"vllm-build-packages": self.inputs.build_packages}
-        vllm_build, builds_with = self._python(build_needs, installed, earlier.vllm_build, released_before)
+        question = Question(build_needs, self.inputs, installed, released_before)
+        vllm_build, builds_with = self._answer(question, earlier.vllm_build)
         if self.vendor_base:
             used = (relied_on | builds_with) - _versions(python).keys()
-            base = base.model_copy(update={"packages": {n: v for n, v in base.packages.items() if n in used}})
+            base = base.with_packages({name: it for name, it in base.packages.items() if name in used})
         return Lock(
             inputs=self.inputs,
             released_before=released_before,
@@ -63,14 +65,10 @@ class Resolver:
         )
 
     def _additions(
-        self,
-        needs: Mapping[str, Sequence[str]],
-        base: BaseContents,
-        earlier: Lock,
-        released_before: date | None,
+        self, question: Question, earlier: Lock
     ) -> tuple[list[LockedFile], list[LockedFile], set[str]]:
-        """Return the dependencies' files, the steps' files, and the names of all that is needed."""
-        steps = [step for step in self.inputs.steps if step.package]
+        """Add the steps to the question. Return the dependencies' files, the steps', and all names needed."""
+        base, steps = question.base, [step for step in self.inputs.steps if step.package]
         for name in (step.package for step in steps if step.package in base.packages):
             if matches_any(name, self.inputs.protected):
                 raise BuildError(
@@ -83,31 +81,31 @@ class Resolver:
         joining = {step.package: step for step in steps if not step.no_deps}
         # A step installs its package even where the base has that version.
         others = {name: version for name, version in base.packages.items() if name not in joining}
-        files, needed = self._python(
-            {**needs, "device-steps": [step.requirement for step in joining.values() if step.requirement]},
-            base.model_copy(update={"packages": others}),
-            [*earlier.python, *earlier.steps],
-            released_before,
-            [*self.inputs.local_wheels, *(step.wheel for step in joining.values() if step.wheel)],
-            {file.name: file.version for file in alone.values() if file.name not in joining},
+        step_needs = [step.requirement for step in joining.values() if step.requirement]
+        question = replace(
+            question,
+            requirements={**question.requirements, "device-steps": step_needs},
+            base=base.with_packages(others),
+            local_wheels=[
+                *self.inputs.local_wheels,
+                *(step.wheel for step in joining.values() if step.wheel),
+            ],
+            supplied={file.name: file.version for file in alone.values() if file.name not in joining},
         )
+        files, needed = self._answer(question, [*earlier.python, *earlier.steps])
         by_name = {file.name: file for file in files}
         for name in joining.keys() - by_name.keys():
             raise _not_installable(name)
         step_files = [alone.get(step.number) or by_name[step.package] for step in steps]
-        return (
-            [file for file in files if file.name not in joining],
-            step_files,
-            needed - _versions(step_files).keys(),
-        )
+        dependencies = [file for file in files if file.name not in joining]
+        return dependencies, step_files, needed - _versions(step_files).keys()
 
     def _without_dependencies(self, step: StepInput, base: BaseContents, earlier: Lock) -> LockedFile:
         if step.wheel:
             return step.wheel
-        empty = base.model_copy(update={"packages": {}})
-        files, _ = self._python(
-            {"device-steps": [step.requirement]}, empty, earlier.steps, None, no_deps=True
-        )
+        needs = {"device-steps": [step.requirement]}
+        question = Question(needs, self.inputs, base.with_packages({}), no_deps=True)
+        files, _ = self._answer(question, earlier.steps)
         if not files:
             raise _not_installable(step.package)
         return files[0]
@@ -115,13 +113,10 @@ class Resolver:
     def _conda(self) -> tuple[LockedFile | None, list[LockedFile], BaseContents]:
         previous, platform = self.previous, parse_platform(self.inputs.platform)
         earlier = previous.conda if previous else []
-        upgrades_conda = previous and self.upgrade & {
-            "micromamba",
-            *previous.base.packages,
-            *_versions(earlier),
-        }
-        if previous and previous.conda and previous.inputs.conda == self.inputs.conda and not upgrades_conda:
-            return previous.conda_installer, previous.conda, previous.base
+        if previous and previous.conda and previous.inputs.conda == self.inputs.conda:
+            from_conda = {"micromamba", *previous.base.packages, *_versions(earlier)}
+            if self.upgrade.isdisjoint(from_conda):
+                return previous.conda_installer, previous.conda, previous.base
         self.sources.site.progress.activity("solving conda packages")
         in_child = self.sources.site.call_in_child
         installer = previous.conda_installer if previous and "micromamba" not in self.upgrade else None
@@ -138,66 +133,45 @@ class Resolver:
             return previous.vllm, previous.released_before
         from_index = inputs.vllm_source in ("wheel", "sdist")
         try:
-            files = python_files.release_files("vllm", inputs.vllm_version, self.sources)
+            files = release_files("vllm", inputs.vllm_version, self.sources)
         except UsageError:
             if from_index:
                 raise
             files = []  # A fork may have a version of its own.
-        settled = min(
-            (file.uploaded.date() + _SETTLING_TIME for file in files if file.uploaded), default=None
-        )
+        settled = (file.uploaded.date() + _SETTLING_TIME for file in files if file.uploaded)
+        released_before = inputs.released_before or min(settled, default=None)
         if not from_index:
-            return None, inputs.released_before or settled
-        wheel = python_files.best_wheel(files, base, parse_platform(inputs.platform))
-        offer = wheel if inputs.vllm_source == "wheel" else python_files.source_release(files)
-        locked = python_files.lock_offer("vllm", inputs.vllm_version, offer, self.sources)
-        return locked, inputs.released_before or settled
+            return None, released_before
+        wheel = best_wheel(files, base, inputs.platform)
+        offer = wheel if inputs.vllm_source == "wheel" else source_release(files)
+        return lock_offer("vllm", inputs.vllm_version, offer, self.sources), released_before
 
     def _python_installer(self, base: BaseContents) -> LockedFile:
         if self.previous and self.previous.python_installer and "uv" not in self.upgrade:
             return self.previous.python_installer
-        empty = base.model_copy(update={"packages": {}})
-        (installer,), _ = self._python({"installer": [_PYTHON_INSTALLER]}, empty, [], None)
+        question = Question({"installer": [_PYTHON_INSTALLER]}, self.inputs, base.with_packages({}))
+        (installer,), _ = self._answer(question, [])
         return installer
 
-    def _python(
-        self,
-        needs: Mapping[str, Sequence[str]],
-        base: BaseContents,
-        earlier: Sequence[LockedFile],
-        released_before: date | None,
-        local_wheels: Sequence[LockedFile] = (),
-        supplied: Mapping[str, str] | None = None,
-        no_deps: bool = False,
-    ) -> tuple[list[LockedFile], set[str]]:
-        """Return the files to add to `base`, and the names of all that is needed."""
+    def _answer(self, question: Question, earlier: Sequence[LockedFile]) -> tuple[list[LockedFile], set[str]]:
+        """Return the files to add to its base, and the names of all that is needed."""
+        base, local = question.base, {wheel.name: wheel for wheel in question.local_wheels}
         before = self.previous.inputs if self.previous else self.inputs
         dropped = {wheel.name for wheel in before.local_wheels} | self.upgrade
         dropped |= {step.package for step in before.steps if step.wheel}
-        supplied = supplied or {}
         kept = {file.name: file for file in earlier if file.name not in dropped}
         exempt = {*map(package_name, self.inputs.packages), *self.upgrade, *base.packages}
         exempt.update(step.package for step in self.inputs.steps if step.package)
-        if self.previous and self.previous.released_before == released_before:
+        if self.previous and self.previous.released_before == question.released_before:
             exempt.update(kept)
-        preferred = {**base.packages, **_versions(list(kept.values()))}
-        question = Question(
-            needs,
-            self.inputs,
-            base,
-            preferred,
-            released_before,
-            frozenset(exempt),
-            local_wheels,
-            supplied,
-            no_deps,
+        preferred = {**base.packages, **_versions(kept.values())}
+        versions = resolve_versions(
+            replace(question, preferred=preferred, exempt_from_date=exempt), self.sources
         )
-        local = {wheel.name: wheel for wheel in local_wheels}
-        versions = resolve_versions(question, self.sources)
         added = [
             (name, version)
             for name, version in versions.items()
-            if name not in supplied
+            if name not in question.supplied
             if name in local or name not in base.packages or Version(base.packages[name]) != Version(version)
         ]
         same_python = self.previous is not None and self.previous.base.python == base.python
@@ -208,11 +182,9 @@ class Resolver:
                 return local[name]
             if same_python and name in kept and kept[name].version == version:
                 return kept[name]
-            files = python_files.release_files(name, version, self.sources)
-            wheel = python_files.best_wheel(files, base, parse_platform(self.inputs.platform))
-            return python_files.lock_offer(
-                name, version, wheel or python_files.source_release(files), self.sources
-            )
+            files = release_files(name, version, self.sources)
+            offer = best_wheel(files, base, self.inputs.platform) or source_release(files)
+            return lock_offer(name, version, offer, self.sources)
 
         return list(in_parallel(file_of, sorted(added))), set(versions)
 
@@ -224,5 +196,5 @@ def _not_installable(name: str) -> UsageError:
     )
 
 
-def _versions(files: Sequence[LockedFile]) -> dict[str, str]:
+def _versions(files: Iterable[LockedFile]) -> dict[str, str]:
     return {file.name: file.version for file in files}

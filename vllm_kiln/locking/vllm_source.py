@@ -20,11 +20,12 @@ from packaging.requirements import InvalidRequirement, Requirement
 from vllm_kiln._util.cache import is_intact, seal
 from vllm_kiln._util.user_files import LARGEST_FILE, decode_text, read_text, without_long_gaps
 from vllm_kiln.devices.schema import VllmTree
-from vllm_kiln.downloads.store import Store
+from vllm_kiln.downloads.store import ARCHIVE_ERRORS, Store
 from vllm_kiln.errors import UnavailableError, UsageError, last_lines
 from vllm_kiln.site.site import Site
 
 _DEEPEST_INCLUDE = 16
+_ALL_BRANCHES = "+refs/heads/*:refs/remotes/all/*"
 # What vLLM needs on any device; the second is its name before 0.8.
 _COMMON_REQUIREMENTS = ("requirements/common.txt", "requirements-common.txt")
 _REMEDY = "Give a wheel, a .tar.gz source release or the top folder of a tree of vLLM."
@@ -56,14 +57,11 @@ def _clone(tree: VllmTree, pin: str, site: Site) -> str:
         wanted = pin or tree.ref or "HEAD"
         if git("fetch", "--quiet", "--depth=1", "--", tree.git, wanted)[0] == 0:
             wanted = "FETCH_HEAD"
-        # Some servers hand out no single commit, and none an abbreviated one.
-        elif (
-            fetched := git("fetch", "--quiet", "--tags", "--", tree.git, "+refs/heads/*:refs/remotes/all/*")
-        )[0]:
-            raise UnavailableError(
-                f"{tree.git} cannot be fetched:\n{last_lines(fetched[1], 4)}",
-                "Check the address and git's own login.",
-            )
+        else:  # Some servers hand out no single commit, and none an abbreviated one.
+            failed, output = git("fetch", "--quiet", "--tags", "--", tree.git, _ALL_BRANCHES)
+            if failed:
+                problem = f"{tree.git} cannot be fetched:\n{last_lines(output, 4)}"
+                raise UnavailableError(problem, "Check the address and git's own login.")
         if git("checkout", "--quiet", "--detach", wanted)[0]:
             raise UsageError(
                 f"{tree.git} has no {wanted}.", "Correct `ref`, or run `lock --upgrade-package vllm`."
@@ -86,7 +84,7 @@ class Requirements:
     constraints: list[str] = field(default_factory=list)
 
 
-def read_requirements(name: str, text_of: Callable[[str], str | None], origin: str) -> Requirements:
+def _read_requirements(name: str, text_of: Callable[[str], str | None], origin: str) -> Requirements:
     """`text_of` reads a path that is relative to `origin`, which may be a folder or an archive."""
     from pip_requirements_parser import OptionParsingError, TextLine, get_line_parser, preprocess
 
@@ -139,19 +137,18 @@ def vllm_requirements(source: Path, name: str) -> Requirements:
         if name.endswith(".whl"):
             return Requirements(list(wheel_metadata(source).get_all("Requires-Dist", [])))
         if source.is_dir():
-            return _common(partial(_from_folder, source), name)
+            return _read_common_requirements(partial(_text_in_folder, source), name)
         with tarfile.open(source) as release:
-            return _common(cache(partial(text_in_archive, release, name)), name)
-    except (tarfile.TarError, zipfile.BadZipFile, EOFError, StopIteration) as error:
-        raise UsageError(
-            f"{name} cannot be read: {str(error).splitlines()[:1] or 'no metadata'}", _REMEDY
-        ) from None
+            return _read_common_requirements(cache(partial(text_in_archive, release, name)), name)
+    except (*ARCHIVE_ERRORS, StopIteration) as error:
+        reason = str(error).partition("\n")[0].rstrip(":") or "no metadata"
+        raise UsageError(f"{name} cannot be read: {reason}", _REMEDY) from None
 
 
-def _common(text_of: Callable[[str], str | None], name: str) -> Requirements:
+def _read_common_requirements(text_of: Callable[[str], str | None], name: str) -> Requirements:
     for file in _COMMON_REQUIREMENTS:
         if text_of(file) is not None:
-            return read_requirements(file, text_of, name)
+            return _read_requirements(file, text_of, name)
     raise UsageError(f"{name} holds no {_COMMON_REQUIREMENTS[0]}.", _REMEDY)
 
 
@@ -161,12 +158,12 @@ def wheel_metadata(path: Path) -> Message:
         return email.message_from_bytes(wheel.read(metadata))
 
 
-def _from_folder(folder: Path, path: str) -> str | None:
+def _text_in_folder(folder: Path, path: str) -> str | None:
     return read_text(folder / path) if os.path.lexists(folder / path) else None
 
 
 def text_in_archive(release: tarfile.TarFile, name: str, path: str) -> str | None:
-    """`path` starts beneath the archive's one top folder."""
+    """`path` starts inside the archive's one top folder."""
     for member in release:
         if member.name.partition("/")[2] == path and (stream := release.extractfile(member)):
             return decode_text(stream.read(LARGEST_FILE + 1), f"{name}/{path}")
