@@ -51,20 +51,10 @@ class Description:
             return True  # The plugin says what is wrong with that version.
 
 
-def describe(files: Iterable[Path]) -> list[Description]:
+def describe(files: Iterable[Path | str], request: Sequence[str] = ("describe",)) -> list[Description]:
     names = list(dict.fromkeys(map(str, files)))
-    found = call_plugin("patch_report", ["describe", *names])["patches"] if names else []
+    found = call_plugin("patch_report", [*request, *names])["patches"] if names else []
     return [Description(**patch) for patch in found]
-
-
-def settle(
-    patches: list[Description], vllm: Callable[[], Path], is_held: Callable[[str], bool]
-) -> list[Description]:
-    """Read each guess as the build will: inside vLLM, unless the image holds a package of that name."""
-    files = [p.file for p in patches if p.is_guess and (p.packages == ["vllm"] or not is_held(p.packages[0]))]
-    found = call_plugin("patch_report", ["settle", str(vllm()), *files])["patches"] if files else []
-    settled = {patch["file"]: Description(**patch) for patch in found}
-    return [settled.get(patch.file, patch) for patch in patches]
 
 
 @dataclass
@@ -118,87 +108,95 @@ class PatchCheck:
 
     @property
     def _packages(self) -> set[str]:
-        return {name for patch in self._patches for name in (*patch.packages, *patch.versions)}
+        return {"vllm", *(name for patch in self._patches for name in (*patch.packages, *patch.versions))}
+
+    def _is_targeted(self, name: str) -> bool:
+        return any(name in patch.packages for patch in self._patches)
+
+    def _settled(self, vllm: Callable[[], Path], is_held: Callable[[str], bool]) -> list[Description]:
+        """Read each guess as the build will: inside vLLM, unless the image holds a package of that name."""
+        guesses = (patch for patch in self._patches if patch.is_guess)
+        files = [
+            patch.file for patch in guesses if patch.packages == ["vllm"] or not is_held(patch.packages[0])
+        ]
+        settled = {patch.file: patch for patch in describe(files, ["settle", str(vllm())])} if files else {}
+        return [settled.get(patch.file, patch) for patch in self._patches]
 
     def described(self, vllm_version: str = "") -> list[Description]:
         """The patches as a build reads them. vLLM itself is read only if their paths leave a doubt."""
 
         def vllm() -> Path:
-            pin = self._own.pin("vllm")
-            if vllm_version or pin is None:
-                return Path(self._chosen("vllm", vllm_version).folder)
-            return self._tree() or self._read("vllm", pin).folder
+            if vllm_version:
+                return Path(self._read_chosen("vllm", vllm_version).folder)
+            return self._tree() or self._read("vllm", self._own.vllm).folder
 
-        return settle(self._patches, vllm, self._own.is_known)
+        return self._settled(vllm, self._own.is_known)
 
     def against_releases(self, chosen: Mapping[str, str]) -> PatchReport:
         """`chosen` maps packages to the versions to try. The others stay as the device has them."""
         self._patches = self.described(chosen.get("vllm", ""))
-        known = {"vllm", *self._packages}
+        known = self._packages
         for name in sorted(chosen.keys() - known):
             raise UsageError(f"No patch of {self.device.name} concerns {name}.{suggestion(name, known)}")
-        readings = {name: self._chosen(name, version) for name, version in chosen.items()}
+        readings = {name: self._read_chosen(name, version) for name, version in chosen.items()}
         pins = {name: self._own.pin(name) for name in sorted(known - chosen.keys())}
         fixed = {name: pin.version for name, pin in pins.items() if pin and name != "vllm"}
         live = [p for p in self._patches if all(p.covers(name, version) for name, version in fixed.items())]
         for name, pin in pins.items():
-            readings[name] = self._unvaried(name, pin, live)
+            readings[name] = self._read_as_in_device(name, pin, live)
         return self._judge(readings)
 
     def against_image(self, reference: str) -> PatchReport:
-        found = self._releases.in_image(connect(self.site), reference, {"vllm", *self._packages})
+        found = self._releases.in_image(connect(self.site), reference, self._packages)
         if "vllm" in found:
-            self._patches = settle(self._patches, lambda: found["vllm"].folder, found.__contains__)
-        targeted = {name for patch in self._patches for name in patch.packages}
-        readings = {name: Reading() for name in sorted({"vllm", *self._packages})}
+            self._patches = self._settled(lambda: found["vllm"].folder, found.__contains__)
+        readings = {name: Reading() for name in sorted(self._packages)}
         for name, release in found.items():
             # A vendor's vLLM differs from the release whose number it bears, so that one is always compared.
-            own = self._own.pin(name) if name in targeted else None
+            own = self._own.pin(name) if self._is_targeted(name) else None
             differs = own and (name == "vllm" or own.version != release.version.partition("+")[0])
-            readings[name] = self._compared(name, release, own if differs else None)
+            readings[name] = self._reading(name, release, own if differs else None)
         return self._judge(readings)
 
-    def _chosen(self, name: str, version: str) -> Reading:
+    def _read_chosen(self, name: str, version: str) -> Reading:
         if version == LATEST:
             version = self._releases.newest_version(name, [""])
         own = self._own.pin(name)
         if own and own.version == version:
-            return self._compared(name, self._read(name, own), None)
-        is_targeted = any(name in patch.packages for patch in self._patches)
+            return self._reading(name, self._read(name, own))
         release = self._releases.published(name, version)
-        return self._compared(name, release, own if is_targeted else None)
+        return self._reading(name, release, own if self._is_targeted(name) else None)
 
     def _tree(self) -> Path | None:
         tree = self.device.spec.vllm.tree
         return Path(tree.path, "vllm") if tree and tree.path and Path(tree.path, "vllm").is_dir() else None
 
-    def _unvaried(self, name: str, pin: Pin | None, live: list[Description]) -> Reading:
-        is_targeted = any(name in patch.packages for patch in live)
+    def _read_as_in_device(self, name: str, pin: Pin | None, live: list[Description]) -> Reading:
+        ranges = sorted({patch.versions.get(name, "") for patch in live if name in patch.packages})
         if pin and name == "vllm" and (tree := self._tree()):
             return Reading(pin.version, str(tree))
-        if not is_targeted or (self._only_vllm and name != "vllm"):
+        if not ranges or (self._only_vllm and name != "vllm"):
             return Reading(pin.version if pin else "", unread="no patch in range targets it")
         try:
             if pin is None and self._own.is_absent(name):
                 return Reading()
-            ranges = sorted({patch.versions.get(name, "") for patch in live if name in patch.packages})
             pin = pin or Pin(self._releases.version_in(name, ranges))
-            return self._compared(name, self._read(name, pin), None)
+            return self._reading(name, self._read(name, pin))
         except (UsageError, UnavailableError) as error:
             if name == "vllm":
                 raise
             if isinstance(error, UnavailableError):
                 self._outages.append(error)
-            return Reading(
-                pin.version if pin else "", unread=f"{error.problem} --base-image reads an image's copy"
-            )
+            unread = f"{error.problem} --base-image reads an image's copy"
+            return Reading(pin.version if pin else "", unread=unread)
 
     def _read(self, name: str, pin: Pin) -> Release:
-        return (
-            self._releases.locked(name, pin.file) if pin.file else self._releases.published(name, pin.version)
-        )
+        if pin.file:
+            return self._releases.locked(name, pin.file)
+        return self._releases.published(name, pin.version)
 
-    def _compared(self, name: str, release: Release, own: Pin | None) -> Reading:
+    def _reading(self, name: str, release: Release, own: Pin | None = None) -> Reading:
+        """`own` is the device's own release, to compare this one with."""
         reading = Reading(release.version, str(release.folder))
         try:
             reading.baseline = str(self._read(name, own).folder) if own else ""

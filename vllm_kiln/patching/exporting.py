@@ -4,8 +4,6 @@ One file, because a tree's edits depend on each other and must apply together, a
 another module needs no edit to any device file.
 """
 
-from __future__ import annotations
-
 import difflib
 import hashlib
 import io
@@ -21,8 +19,7 @@ from vllm_kiln._util.files import file_sha256, replacing, source_files
 from vllm_kiln._util.plugin import call_plugin
 from vllm_kiln._util.source_trees import list_tree
 from vllm_kiln.errors import BuildError, KilnError, UsageError, first_few
-from vllm_kiln.patching.releases import Release
-from vllm_kiln.patching.unpacking import COMPILED, OTHER_FILES
+from vllm_kiln.patching.releases import COMPILED, OTHER_FILES, Release
 
 FILE_NAME = "vllm-tree.patch"
 _MARK = b"# Written by `vllm-kiln patches export`."
@@ -60,59 +57,6 @@ class Export:
                 partial.write_bytes(self.content)
 
 
-def prepare_export(tree: Path, release: Release, folder: Path, cache: Cache) -> Export:
-    file = folder / FILE_NAME
-    earlier = file.read_bytes() if file.exists() else b""
-    if (file.exists() and _MARK not in _header_of(earlier)) or file.is_symlink():
-        raise UsageError(f"{file} was not written by `patches export`.", "Move it, or give another --out.")
-    files = list_tree(tree).files
-    changes = package_changes(release.folder, tree, files)
-    header = _pinned(_header_of(earlier) or _HEADER, release.version)
-    content = header + unified_diff(changes) if changes or earlier else b""
-    if changes:
-        _prove(content, changes, release, cache)
-    changed, others = [change.path for change in changes], other_changes(release.folder, tree, files)
-    # git may have changed the file's line endings, which the applier disregards.
-    is_current = content.replace(b"\r\n", b"\n") == earlier.replace(b"\r\n", b"\n")
-    return Export(file, content, changed, others, is_current, release.version)
-
-
-def _header_of(patch: bytes) -> bytes:
-    return re.split(rb"^diff --git ", patch, maxsplit=1, flags=re.MULTILINE)[0]
-
-
-def _pinned(header: bytes, version: str) -> bytes:
-    """A range that the user wrote stays; a pin follows the tree to its new release."""
-    pin = rb"(?im)^(versions:)[ \t]*(==[\w.!]+[ \t]*)?(?=\r?$)(?!\r?\n[ \t])"
-    header = re.sub(pin, rb"\1 ==" + version.encode(), header, count=1)
-    return header if header.endswith(b"\n") else header + b"\n\n"
-
-
-def _prove(content: bytes, changes: list[Change], release: Release, cache: Cache) -> None:
-    """Have the build's own applier turn the release into the tree, in memory."""
-    wrong = [change.path for change in changes if change.is_binary]
-    if not wrong:
-        with cache.scratch() as scratch:
-            draft = scratch / FILE_NAME
-            draft.write_bytes(content)
-            try:
-                made = call_plugin("patch_report", ["try", str(draft), str(release.folder), release.version])
-            except KilnError as error:
-                problem = error.problem.replace(str(draft), FILE_NAME)
-                raise type(error)(f"The export would not apply, so nothing was written: {problem}") from None
-        wrong = [
-            change.path
-            for change in changes
-            if made["files"].get(change.path, "")
-            != (None if change.new is None else hashlib.sha256(change.new).hexdigest())
-        ]
-    if wrong:
-        raise BuildError(
-            f"A diff cannot hold the change to {first_few(wrong, 5)}, so nothing was written.",
-            "It holds no binary files and no changes of line endings. Undo those, or build from the tree.",
-        )
-
-
 @dataclass(frozen=True)
 class Change:
     path: str
@@ -124,8 +68,61 @@ class Change:
     def is_binary(self) -> bool:
         return b"\0" in (self.old or b"") + (self.new or b"")
 
+    @property
+    def new_sha256(self) -> str | None:
+        return None if self.new is None else hashlib.sha256(self.new).hexdigest()
 
-def _sources(paths: set[str]) -> list[str]:
+
+def prepare_export(tree: Path, release: Release, folder: Path, cache: Cache) -> Export:
+    file = folder / FILE_NAME
+    earlier = file.read_bytes() if file.exists() else b""
+    if (file.exists() and _MARK not in _header_of(earlier)) or file.is_symlink():
+        raise UsageError(f"{file} was not written by `patches export`.", "Move it, or give another --out.")
+    files = list_tree(tree).files
+    changes = _package_changes(release.folder, tree, files)
+    header = _with_version(_header_of(earlier) or _HEADER, release.version)
+    diff = b"".join(line for change in changes for line in _diff_lines(change))
+    content = header + diff if changes or earlier else b""
+    if changes:
+        _check_applies(content, changes, release, cache)
+    changed, others = [change.path for change in changes], _other_changes(release.folder, tree, files)
+    # git may have changed the file's line endings, which the applier disregards.
+    is_current = content.replace(b"\r\n", b"\n") == earlier.replace(b"\r\n", b"\n")
+    return Export(file, content, changed, others, is_current, release.version)
+
+
+def _header_of(patch: bytes) -> bytes:
+    return re.split(rb"^diff --git ", patch, maxsplit=1, flags=re.MULTILINE)[0]
+
+
+def _with_version(header: bytes, version: str) -> bytes:
+    """A range that the user wrote stays; a pin follows the tree to its new release."""
+    pin = rb"(?im)^(versions:)[ \t]*(==[\w.!]+[ \t]*)?(?=\r?$)(?!\r?\n[ \t])"
+    header = re.sub(pin, rb"\1 ==" + version.encode(), header, count=1)
+    return header if header.endswith(b"\n") else header + b"\n\n"
+
+
+def _check_applies(content: bytes, changes: list[Change], release: Release, cache: Cache) -> None:
+    """Have the build's own applier turn the release into the tree, in memory."""
+    wrong = [change.path for change in changes if change.is_binary]
+    if not wrong:
+        with cache.scratch() as scratch:
+            draft = scratch / FILE_NAME
+            draft.write_bytes(content)
+            try:
+                made = call_plugin("patch_report", ["try", str(draft), str(release.folder), release.version])
+            except KilnError as error:
+                problem = error.problem.replace(str(draft), FILE_NAME)
+                raise type(error)(f"The export would not apply, so nothing was written: {problem}") from None
+        wrong = [change.path for change in changes if made["files"].get(change.path, "") != change.new_sha256]
+    if wrong:
+        raise BuildError(
+            f"A diff cannot hold the change to {first_few(wrong, 5)}, so nothing was written.",
+            "It holds no binary files and no changes of line endings. Undo those, or build from the tree.",
+        )
+
+
+def _without_build_products(paths: set[str]) -> list[str]:
     return sorted(
         path for path in paths if not _BUILD_PRODUCT.fullmatch(path) and not COMPILED.fullmatch(path)
     )
@@ -135,23 +132,25 @@ def _content(file: Path) -> bytes | None:
     return file.read_bytes() if file.is_file() else None
 
 
-def package_changes(package: Path, tree: Path, files: Mapping[str, Path]) -> list[Change]:
+def _package_changes(package: Path, tree: Path, files: Mapping[str, Path]) -> list[Change]:
     """`package` is the release's `vllm/`. A file of the release is compared even if git ignores it."""
     released = {f"vllm/{path}" for path in source_files(package)}
     changes = []
-    for path in _sources(released | {path for path in files if path.startswith("vllm/")}):
+    for path in _without_build_products(released | {path for path in files if path.startswith("vllm/")}):
         old, new = _content(package.parent / path), _content(tree / path)
         if old != new:
             changes.append(Change(path, old, new, os.access(tree / path, os.X_OK)))
     return changes
 
 
-def other_changes(package: Path, tree: Path, files: Mapping[str, Path]) -> list[str]:
+def _other_changes(package: Path, tree: Path, files: Mapping[str, Path]) -> list[str]:
     """The paths outside `vllm/` that were changed, added or deleted."""
     released = json.loads((package.parent / OTHER_FILES).read_bytes())
     return [
         path
-        for path in _sources({*released, *(path for path in files if not path.startswith("vllm/"))})
+        for path in _without_build_products(
+            {*released, *(path for path in files if not path.startswith("vllm/"))}
+        )
         if released.get(path) != (file_sha256(tree / path) if (tree / path).is_file() else None)
     ]
 
@@ -170,7 +169,3 @@ def _diff_lines(change: Change) -> Iterator[bytes]:
     old, new = (io.BytesIO(side or b"").readlines() for side in (change.old, change.new))
     for line in difflib.diff_bytes(difflib.unified_diff, old, new, old_name, new_name):
         yield line if line.endswith(b"\n") else line + b"\n\\ No newline at end of file\n"
-
-
-def unified_diff(changes: list[Change]) -> bytes:
-    return b"".join(line for change in changes for line in _diff_lines(change))

@@ -18,7 +18,7 @@ from vllm_kiln.downloads.store import LockedFile
 from vllm_kiln.errors import KilnError
 from vllm_kiln.locking.device_locks import Locker, local_files
 from vllm_kiln.locking.lock_file import Lock
-from vllm_kiln.patching.unpacking import folder_names
+from vllm_kiln.patching.releases import folder_names
 
 _CONDA_NAMES = {"torch": "pytorch"}
 
@@ -29,44 +29,40 @@ class Pin:
     file: LockedFile | None = None
 
 
-@dataclass
 class DevicePackages:
     """Packages go by their import names."""
 
-    locker: Locker
-
-    def __post_init__(self) -> None:
-        self.device, self.state, self._store = (
-            self.locker.device,
-            self.locker.state(),
-            Packages(self.locker.site),
-        )
+    def __init__(self, locker: Locker) -> None:
+        self.locker, self.device, self.state = locker, locker.device, locker.state()
+        self._store = Packages(locker.site)
         for path in local_files(self.device):
             self._store.add(path)
+
+    @property
+    def vllm(self) -> Pin:
+        vllm, lock = self.device.spec.vllm, self.state.lock
+        version = Version(vllm.version).public
+        if vllm.tree and os.path.isfile(vllm.tree.path):
+            archive = Path(vllm.tree.path)
+            kind, sha256 = "vllm.whl" if archive.suffix == ".whl" else "vllm.tar.gz", self._store.add(archive)
+            return Pin(version, LockedFile(name="vllm", version=version, file=kind, sha256=sha256))
+        file = lock.vllm if lock else None
+        # vLLM's wheels are ten times the size of its source, so one is read only if it is at hand.
+        if file and file.version == version and (not file.file.endswith(".whl") or self._is_stored(file)):
+            return Pin(version, file)
+        return Pin(version)
 
     def pin(self, package: str) -> Pin | None:
         """The device file outranks the lock, which may be stale."""
         name, lock = canonicalize_name(package), self.state.lock
         if name == "vllm":
-            version = Version(self.device.spec.vllm.version).public
-            if (tree := self.device.spec.vllm.tree) and os.path.isfile(tree.path):
-                archive = Path(tree.path)
-                kind = "vllm.whl" if archive.suffix == ".whl" else "vllm.tar.gz"
-                return Pin(
-                    version,
-                    LockedFile(name=name, version=version, file=kind, sha256=self._store.add(archive)),
-                )
-            # vLLM's wheels are ten times the size of its source, so one is read only if it is at hand.
-            file = lock.vllm if lock and lock.vllm and lock.vllm.version == version else None
-            return Pin(
-                version, file if file and (not file.file.endswith(".whl") or self._has(file)) else None
-            )
+            return self.vllm
         for wheel in self.state.inputs.local_wheels:
             if wheel.name == name:
                 return Pin(wheel.version, wheel)
         requirements = map(Requirement, self.state.inputs.packages)
         asked = next((r.specifier for r in requirements if canonicalize_name(r.name) == name), None)
-        locked = _locked(name, lock) if lock else None
+        locked = _pin_in_lock(name, lock) if lock else None
         if locked and (asked is None or asked.contains(locked.version, prereleases=True)):
             return locked
         exact = [s.version for s in asked or () if s.operator == "==" and not s.version.endswith("*")]
@@ -75,17 +71,17 @@ class DevicePackages:
     def is_known(self, package: str) -> bool:
         """Looks only where the package is likely to be: `yaml` in PyYAML, and anything in the device's own."""
         name, lock, spec = canonicalize_name(package), self.state.lock, self.device.spec
-        asked = {
-            *map(package_name, spec.python.packages),
-            *(step.package for step in self.state.inputs.steps),
-        }
+        inputs = self.state.inputs
+        asked = {*map(package_name, spec.python.packages), *(step.package for step in inputs.steps)}
         files = [*lock.python, *lock.steps] if lock else []
         if name in {*asked, *spec.base.requires, *(lock.base.packages if lock else ())}:
             return True
         if name in {file.name for file in files} or package in sys.stdlib_module_names:
             return True
-        wheels = [*self.state.inputs.local_wheels, *(s.wheel for s in self.state.inputs.steps if s.wheel)]
-        return self._is_in(package, [*wheels, *(f for f in files if name in f.name or f.name in asked)])
+        wheels = [*inputs.local_wheels, *(step.wheel for step in inputs.steps if step.wheel)]
+        return self._is_provided_by(
+            package, [*wheels, *(f for f in files if name in f.name or f.name in asked)]
+        )
 
     def is_absent(self, package: str) -> bool:
         """True only where that is certain. Somebody else's base, a script or a template can bring anything."""
@@ -97,31 +93,31 @@ class DevicePackages:
         if matches_any(canonicalize_name(package), [*spec.python.exclude, *spec.python.forbidden]):
             return True
         lock = self._fresh_lock
-        return lock is not None and not self._is_in(package, [*lock.python, *lock.steps, *lock.conda])
+        return lock is not None and not self._is_provided_by(
+            package, [*lock.python, *lock.steps, *lock.conda]
+        )
 
     @cached_property
     def _fresh_lock(self) -> Lock | None:
         """What a build would make of a stale lock. It is not written."""
+        if self.state.is_fresh or not self.state.lock:
+            return self.state.lock
         with suppress(KilnError):
-            return (
-                self.state.lock
-                if self.state.is_fresh or not self.state.lock
-                else self.locker.resolve(self.state)
-            )
+            return self.locker.resolve(self.state)
         return None
 
-    def _has(self, file: LockedFile) -> bool:
+    def _is_stored(self, file: LockedFile) -> bool:
         return self._store.path(file.sha256).exists()
 
-    def _is_in(self, package: str, files: Sequence[LockedFile]) -> bool:
-        if not all(map(self._has, files)):
+    def _is_provided_by(self, package: str, files: Sequence[LockedFile]) -> bool:
+        if not all(map(self._is_stored, files)):
             title = f"Look for {package} in the packages of {self.device.name}"
             with self.locker.site.progress.step(title, "download"):
                 self._store.fetch(files)  # A build needs these very files.
         return any(package in folder_names(file, self._store) for file in files)
 
 
-def _locked(name: str, lock: Lock) -> Pin | None:
+def _pin_in_lock(name: str, lock: Lock) -> Pin | None:
     for file in (*lock.python, *lock.steps):
         if canonicalize_name(file.name) == name:
             return Pin(file.version, file)

@@ -1,27 +1,36 @@
 """Releases of a package as text. One that has been read once needs no network again."""
 
+import hashlib
 import json
-from collections.abc import Collection
-from contextlib import suppress
+import re
+import tarfile
+import zipfile
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
-from packaging.version import InvalidVersion, Version
+from packaging.version import Version
 
-from vllm_kiln._util.files import value_sha256, write_atomically
+from vllm_kiln._util.cache import Cache
+from vllm_kiln._util.files import source_files, value_sha256, write_atomically
 from vllm_kiln._util.masking import redact
 from vllm_kiln._util.paths import in_image_script
 from vllm_kiln.downloads.packages import OfferedFile, Packages
-from vllm_kiln.downloads.store import LockedFile
+from vllm_kiln.downloads.store import ARCHIVE_ERRORS, LockedFile, Store
 from vllm_kiln.engine.client import Engine, Image
 from vllm_kiln.engine.containers import Deadline, Launch, created
 from vllm_kiln.errors import UnavailableError, UsageError, last_lines
 from vllm_kiln.locking.python_files import release_files, source_release
-from vllm_kiln.patching.unpacking import unpack
 from vllm_kiln.site.site import Site
 
+OTHER_FILES = "other-files.json"
+"""Beside the package: the hash of each file that the release has outside it."""
+COMPILED = re.compile(r".*\.(so(\.\d+)*|a|o|pyc|pyd|dll|dylib)")
+_HEADER = re.compile(r".*/include/.*\.(h|hpp|cuh)")  # torch has ten thousand.
+_IMPORT_NAME = re.compile(r"(?:.*site-packages/|[^/]+\.data/p\w+lib/)?(\w+)/")
 _ARCHIVE = "/tmp/kiln-packages.tar"
 _SECONDS = 600
 
@@ -31,6 +40,10 @@ class Release:
     version: str
     folder: Path
     """The package itself. It does not exist if the release has no package of that name."""
+
+    @property
+    def is_unpacked(self) -> bool:
+        return self.folder.parent.is_dir()
 
 
 def _within(versions: Collection[Version], ranges: list[str]) -> list[Version]:
@@ -45,7 +58,7 @@ class Releases:
 
     def locked(self, package: str, file: LockedFile) -> Release:
         release = self._stored(package, file.version, file.sha256)
-        if not release.folder.parent.is_dir():
+        if not release.is_unpacked:
             with self._site.progress.step(f"Read {file.name} {file.version}", "download"):
                 self._sources.fetch([file])  # A build needs this very file, so the store keeps it.
                 self._unpack(self._sources.named_path(file.sha256, file.file), release)
@@ -66,29 +79,25 @@ class Releases:
                 )
                 return Release(version, folder / package)
             raise
-        # vLLM's wheels are ten times the size of its source. Elsewhere a wheel is what gets installed.
-        wheels = sorted(
-            (file for file in files if file.file.endswith(".whl")), key=lambda f: "linux" not in f.file
+        wheels = [file for file in files if file.file.endswith(".whl")]
+        wheel, source = (
+            min(wheels, key=lambda it: "linux" not in it.file, default=None),
+            source_release(files),
         )
-        source = source_release(files)
-        choices = (source, *wheels) if package == "vllm" else (*wheels, source)
-        offer = next(filter(None, choices), None)
+        # vLLM's wheels are ten times the size of its source. Elsewhere a wheel is what gets installed.
+        offer = (source or wheel) if package == "vllm" else (wheel or source)
         if offer is None:
             raise UsageError(
                 f"{package} {version} has no wheel or source release.", "Choose another version."
             )
         with self._site.progress.step(f"Read {package} {version}", "download"):
-            release = self._offered(package, offer)
+            release = self._download(package, offer)
         write_atomically(memo, release.folder.parent.name)
         return release
 
     def newest_version(self, package: str, ranges: list[str]) -> str:
         """The newest in any of the ranges; a pre-release only if there is nothing else."""
-        versions = set()
-        for offer in self._sources.offers(canonicalize_name(package)):
-            with suppress(InvalidVersion):
-                versions.add(Version(offer.version))
-        fitting = _within(versions, ranges)
+        fitting = _within(self._sources.releases(canonicalize_name(package)), ranges)
         if not fitting:
             wanted = f"{package} {' or '.join(ranges)}".strip()
             raise UsageError(f"No configured index has {wanted}.", "Check docs/site-settings.md.")
@@ -112,16 +121,16 @@ class Releases:
         image, script = engine.local(reference), in_image_script("pack_installed")
         if image is None:
             raise UnavailableError(f"The image {reference} is not on this engine.", "Load or pull it first.")
-        cache = self._site.cache
-        folder = (
-            cache.folder("releases-1", "images") / value_sha256([image.id, sorted(packages), script])[:32]
-        )
+        cache, key = self._site.cache, value_sha256([image.id, sorted(packages), script])
+        folder = cache.folder("releases-1", "images") / key[:32]
         if not folder.is_dir():
-            with self._site.progress.step(f"Read {reference}", "download"), cache.filling(folder) as partial:
-                archive = partial.with_name("packages.tar")
-                versions = _pack(engine, image, ["-c", script, _ARCHIVE, *sorted(packages)], archive)
-                unpack(archive, packages, partial, cache)
-                (partial / "versions.json").write_text(json.dumps(versions), encoding="utf-8")
+            with self._site.progress.step(f"Read {reference}", "download"), cache.filling(folder) as filled:
+                archive = filled.with_name("packages.tar")
+                versions = _copy_packages_out(
+                    engine, image, ["-c", script, _ARCHIVE, *sorted(packages)], archive
+                )
+                _unpack_packages(archive, packages, filled, cache)
+                (filled / "versions.json").write_text(json.dumps(versions), encoding="utf-8")
         versions = json.loads((folder / "versions.json").read_bytes())
         return {name: Release(version, folder / name) for name, version in versions.items()}
 
@@ -136,14 +145,11 @@ class Releases:
 
     def _unpack(self, archive: Path, release: Release) -> None:
         with self._site.cache.filling(release.folder.parent) as folder:
-            unpack(archive, {release.folder.name}, folder, self._site.cache)
+            _unpack_packages(archive, {release.folder.name}, folder, self._site.cache)
 
-    def _offered(self, package: str, offer: OfferedFile) -> Release:
+    def _download(self, package: str, offer: OfferedFile) -> Release:
         """It goes past the store, which would keep every release that anyone has looked at."""
-        if (
-            offer.sha256
-            and (release := self._stored(package, offer.version, offer.sha256)).folder.parent.is_dir()
-        ):
+        if offer.sha256 and (release := self._stored(package, offer.version, offer.sha256)).is_unpacked:
             return release
         held = offer.sha256 and self._sources.holds(offer.sha256) and self._sources.path(offer.sha256)
         with self._site.cache.scratch() as scratch:
@@ -156,7 +162,7 @@ class Releases:
         return release
 
 
-def _pack(engine: Engine, image: Image, arguments: list[str], archive: Path) -> dict[str, str]:
+def _copy_packages_out(engine: Engine, image: Image, arguments: list[str], archive: Path) -> dict[str, str]:
     """An image may have two Pythons. The one with more of the packages is the one that serves."""
     answers, problem = [], ""
     for python in ("python", "python3"):
@@ -176,3 +182,55 @@ def _pack(engine: Engine, image: Image, arguments: list[str], archive: Path) -> 
     versions, data = max(answers, key=lambda answer: len(answer[0]))
     archive.write_bytes(data)
     return versions
+
+
+def _members(archive: Path, cache: Cache) -> Iterator[tuple[str, Callable[[], bytes]]]:
+    """Each file's name, and a function that reads it."""
+    if archive.suffix in (".whl", ".zip"):
+        with zipfile.ZipFile(archive) as zipped:
+            names = (name for name in zipped.namelist() if not name.endswith("/"))
+            yield from ((name, partial(zipped.read, name)) for name in names)
+    elif archive.suffix == ".conda":
+        from rattler.package_streaming import extract
+
+        with cache.scratch() as folder:
+            extract(archive, folder)
+            yield from ((name, path.read_bytes) for name, path in source_files(folder).items())
+    else:
+        with tarfile.open(archive, bufsize=1 << 20) as tar:
+            for member in tar:
+                if member.isfile() and (stream := tar.extractfile(member)):
+                    yield member.name, stream.read
+
+
+def folder_names(locked: LockedFile, store: Store) -> set[str]:
+    """Every folder's name that may become an import name when this wheel, source or conda package is installed."""
+    file, archive = locked.file, store.named_path(locked.sha256, locked.file)
+    if "/" in file:
+        paths = [path for path in store.conda_paths(locked) if "site-packages/" in path]
+    else:
+        paths = [name for name, _ in _members(archive, store.site.cache)]
+    if file.endswith((".tar.gz", ".zip")):  # Only its build knows which of them it installs.
+        return {folder for path in paths for folder in path.split("/")[:-1]}
+    return {found[1] for path in paths if (found := _IMPORT_NAME.match(path))}
+
+
+def _unpack_packages(archive: Path, packages: set[str], folder: Path, cache: Cache) -> None:
+    """Write each package's folder from a wheel, source release, conda package or plain tar file."""
+    is_source = archive.name.endswith((".tar.gz", ".zip"))
+    prefix = re.compile(r"[^/]+/(src/)?" if is_source else r"(lib/python[^/]+/)?site-packages/|")
+    others = {}
+    try:
+        for name, read in _members(archive, cache):
+            path = name[found.end() :] if (found := prefix.match(name)) else name
+            parts = path.split("/")
+            if {"", ".."} & set(parts) or COMPILED.fullmatch(path):
+                continue
+            if parts[0] in packages and len(parts) > 1 and (is_source or not _HEADER.fullmatch(path)):
+                (folder / path).parent.mkdir(parents=True, exist_ok=True)
+                (folder / path).write_bytes(read())
+            elif is_source:
+                others[path] = hashlib.sha256(read()).hexdigest()
+    except ARCHIVE_ERRORS as error:
+        raise UnavailableError(f"{archive.name} is damaged: {error}", "Use another mirror.") from None
+    (folder / OTHER_FILES).write_text(json.dumps(others), encoding="utf-8")
