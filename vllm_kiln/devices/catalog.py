@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import difflib
-import fnmatch
 import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from itertools import takewhile
 from pathlib import Path
 
@@ -81,7 +81,8 @@ class Device:
         return self.file.is_relative_to(paths.BUILT_IN_DEVICES)
 
 
-def _loose(name: str) -> str:
+def _name_key(name: str) -> str:
+    """Case and punctuation do not tell devices apart."""
     return re.sub(r"[\s._-]", "", name.lower())
 
 
@@ -95,7 +96,7 @@ class Catalog:
         self._misnamed: dict[str, Path] = {}
         for folder in dict.fromkeys((paths.BUILT_IN_DEVICES, *map(user_path, user_folders))):
             for file in _device_files(folder):
-                same_name = self._files.setdefault(_loose(file.parent.name), [])
+                same_name = self._files.setdefault(_name_key(file.parent.name), [])
                 if same_name and same_name[0].parent.parent == folder:
                     raise UsageError(
                         f"{same_name[0].parent} and {file.parent} name the same device.",
@@ -106,7 +107,7 @@ class Catalog:
 
     def _refuse_misnamed(self, name: str) -> None:
         """Otherwise a built-in device of that name would be built in its place."""
-        if file := self._misnamed.get(_loose(name)):
+        if file := self._misnamed.get(_name_key(name)):
             raise UsageError(
                 f"{file} is not read, because of its name.",
                 f"A device's file is {name.lower()}/{FILE_NAME}, written in TOML. Rename it, or move it away.",
@@ -117,19 +118,8 @@ class Catalog:
 
     def select(self, selectors: Iterable[str]) -> list[Device]:
         """Take names, globs and `all`, each possibly a comma-separated list."""
-        names: list[str] = []
-        for selector in (part.strip() for group in selectors for part in group.split(",") if part.strip()):
-            pattern = "*" if selector.lower() == "all" else selector.lower()
-            matches = [
-                n for n in self.names() if fnmatch.fnmatchcase(n, pattern) or _loose(n) == _loose(pattern)
-            ]
-            if not matches:
-                self._refuse_misnamed(selector)
-                raise UsageError(
-                    f"There is no device {selector!r}.{suggestion(selector, self.names())}",
-                    f"The devices are: {', '.join(self.names())}. Add a folder of your own with --images.",
-                )
-            names += matches
+        parts = (part.strip() for group in selectors for part in group.split(","))
+        names = [name for part in parts if part for name in self._matching(part)]
         if not names:
             raise UsageError("--device names no device.", f"The devices are: {', '.join(self.names())}.")
         devices, problems = [], []
@@ -142,9 +132,19 @@ class Catalog:
             raise UsageError("\n".join(dict.fromkeys(problems)))
         return devices
 
+    def _matching(self, selector: str) -> list[str]:
+        pattern, names = "*" if selector.lower() == "all" else selector.lower(), self.names()
+        if matches := [n for n in names if fnmatchcase(n, pattern) or _name_key(n) == _name_key(pattern)]:
+            return matches
+        self._refuse_misnamed(selector)
+        raise UsageError(
+            f"There is no device {selector!r}.{suggestion(selector, names)}",
+            f"The devices are: {', '.join(names)}. Add a folder of your own with --images.",
+        )
+
     def load(self, name: str) -> Device:
         self._refuse_misnamed(name)
-        chain, problems = self._chain(self._files[_loose(name)][0])
+        chain, problems = self._chain(self._files[_name_key(name)][0])
         name = chain[0].parent.name.lower()
         if not _IMAGE_NAME.fullmatch(name) or len(name) > 64:
             problems.append(
@@ -158,13 +158,13 @@ class Catalog:
         problems = problems or first_problems(chain[0], list(inconsistencies(spec)))
         if problems:
             raise UsageError("\n".join(problems))
-        own_patches = (entry for entry in self._read[chain[0]][0].vllm.patches if Path(entry).is_absolute())
-        # A budget is not inherited: a child that adds packages is meant to be larger.
-        own = {"size_budget": self._read[chain[0]][0].size_budget, "hardware": _with_kernels_needs(spec)}
-        children = takewhile(lambda it: not it.trim.strip_symbols, (self._read[file][0] for file in chain))
+        specs = [self._read[file][0] for file in chain]
+        own_patches = frozenset(entry for entry in specs[0].vllm.patches if Path(entry).is_absolute())
+        children = takewhile(lambda it: not it.trim.strip_symbols, specs)
         added = tuple(package_name(entry) for child in children for entry in child.python.packages)
-        spec = spec.model_copy(update=own)
-        return Device(name, spec, tuple(chain), frozenset(own_patches), unstripped=added)
+        # A budget is not inherited: a child that adds packages is meant to be larger.
+        own = {"size_budget": specs[0].size_budget, "hardware": _with_kernels_needs(spec)}
+        return Device(name, spec.model_copy(update=own), tuple(chain), own_patches, unstripped=added)
 
     def fitting(self, machine: Machine) -> list[str]:
         """The names of the devices whose PCI ids this host has."""
@@ -192,7 +192,7 @@ class Catalog:
             if not spec.extends:
                 return chain, problems
             self._refuse_misnamed(spec.extends)
-            candidates = self._files.get(_loose(spec.extends), [])
+            candidates = self._files.get(_name_key(spec.extends), [])
             if file in candidates[:-1]:
                 candidates = candidates[candidates.index(file) + 1 :]
             if not candidates:
@@ -232,11 +232,11 @@ def _misnamed_files(folder: Path) -> Iterator[tuple[str, Path]]:
     """What was meant as a device's file, by that device's name: cpu/Device.toml, cpu/device.yaml, cpu.toml."""
     for file in (*folder.glob("*"), *folder.glob("*/*")):
         found = _SETTINGS_FILE.fullmatch(file.name.lower().strip())
-        stem, owner = _loose(found[1] if found else file.name.removesuffix(".toml")), file.parent
+        stem, owner = _name_key(found[1] if found else file.name.removesuffix(".toml")), file.parent
         is_toml = file.suffix.lower() == ".toml"
         is_near = found and difflib.get_close_matches(stem, ["device"], cutoff=0.8)
-        if is_near or (is_toml and stem == _loose(owner.name)):
+        if is_near or (is_toml and stem == _name_key(owner.name)):
             if not os.path.lexists(owner / FILE_NAME) and not os.path.isdir(file):
-                yield _loose(owner.name), file
+                yield _name_key(owner.name), file
         elif is_toml and owner == folder and not os.path.lexists(folder / file.stem / FILE_NAME):
             yield stem, file

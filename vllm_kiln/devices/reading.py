@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
-from pydantic import BaseModel, ValidationError
+from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from vllm_kiln._util.tables import Table
@@ -33,10 +33,12 @@ def read_spec(path: Path) -> tuple[Spec, list[str]]:
     except ValidationError as error:
         parent = document.get("extends")
         partial = Spec.model_construct(extends=parent if isinstance(parent, str) else "")
-        return partial, first_problems(path, error.errors(), lambda p: f"{_key(p['loc'])}: {_wording(p)}")
+        return partial, first_problems(
+            path, error.errors(), lambda p: f"{_dotted_key(p['loc'])}: {_wording(p)}"
+        )
 
 
-def _key(location: tuple[int | str, ...]) -> str:
+def _dotted_key(location: tuple[int | str, ...]) -> str:
     parts = (f"[{part}]" if isinstance(part, int) else f".{part}" for part in location if part != "[key]")
     return "".join(parts).lstrip(".")
 
@@ -57,7 +59,7 @@ def _wording(problem: ErrorDetails) -> str:
 
 def _nearest_key(location: tuple[int | str, ...]) -> str:
     *table, typed = (part for part in location if isinstance(part, str))
-    keys = _all_keys(Spec, ())
+    keys = list(_all_keys(Spec, ()))
     if nearest := suggestion(typed, (key[-1] for key in keys if list(key[:-1]) == table)):
         return nearest
     homes = [
@@ -68,23 +70,14 @@ def _nearest_key(location: tuple[int | str, ...]) -> str:
     return f" It belongs {' or '.join(homes)}." if homes else " docs/device-file.md lists the keys."
 
 
-def _all_keys(model: type[BaseModel], prefix: tuple[str, ...]) -> list[tuple[str, ...]]:
-    keys = []
-    for name, field in model.model_fields.items():
-        keys.append((*prefix, name))
-        for table in _tables_in(field.annotation):
-            keys += _all_keys(table, (*prefix, name))
-    return keys
-
-
-def _tables_in(annotation: Any) -> list[type[BaseModel]]:
-    if (
-        typing.get_origin(annotation) is None
-        and isinstance(annotation, type)
-        and issubclass(annotation, BaseModel)
-    ):
-        return [annotation]
-    return [table for argument in typing.get_args(annotation) for table in _tables_in(argument)]
+def _all_keys(annotation: Any, prefix: tuple[str, ...]) -> Iterator[tuple[str, ...]]:
+    """The keys of a table, or of the tables in a list or union."""
+    if isinstance(annotation, type(Table)):
+        for name, field in annotation.model_fields.items():
+            yield (*prefix, name)
+            yield from _all_keys(field.annotation, (*prefix, name))
+    for argument in typing.get_args(annotation):
+        yield from _all_keys(argument, prefix)
 
 
 def merge(parent: AnyTable, child: AnyTable, problems: list[str], prefix: str = "") -> AnyTable:

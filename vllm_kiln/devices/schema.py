@@ -7,13 +7,7 @@ from dataclasses import dataclass
 from datetime import date
 from typing import Annotated, Any, Literal
 
-from pydantic import (
-    AfterValidator,
-    BeforeValidator,
-    Field,
-    ValidationInfo,
-    model_validator,
-)
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, model_validator
 
 from vllm_kiln._util.platforms import PLATFORMS, parse_platform
 from vllm_kiln._util.tables import ImagePath, Line, Table, matching

@@ -1,15 +1,15 @@
 """The kinds of value that device files hold, each with its check."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Annotated, Any
 
 from packaging.requirements import InvalidRequirement, Requirement
-from packaging.specifiers import InvalidSpecifier, SpecifierSet
+from packaging.specifiers import SpecifierSet
 from packaging.utils import InvalidWheelFilename, canonicalize_name, parse_wheel_filename
-from packaging.version import InvalidVersion, Version
+from packaging.version import Version
 from pydantic import AfterValidator, BeforeValidator, ValidationInfo
 
 from vllm_kiln._util import paths
@@ -30,9 +30,8 @@ _RANDOM_WORD = re.compile(r"[^\W_]{20}|[^\W_]{4}\d[^\W\d_][^\W_]{4}")
 def built_in_patches() -> dict[str, list[Path]]:
     """Map each id to its module or its diffs. `ID@LABEL.patch` holds the diff for one range of versions."""
     found: dict[str, list[Path]] = {}
-    for path in sorted(
-        [*paths.BUILT_IN_PATCHES.glob("*.patch"), *paths.BUILT_IN_RUNTIME_PATCHES.glob("[!_]*.py")]
-    ):
+    diffs, modules = paths.BUILT_IN_PATCHES.glob("*.patch"), paths.BUILT_IN_RUNTIME_PATCHES.glob("[!_]*.py")
+    for path in sorted([*diffs, *modules]):
         found.setdefault(patch_id(path.name), []).append(path)
     return found
 
@@ -58,6 +57,10 @@ def conda_name(spec: str) -> str:
     return re.split(r"[\s=<>!~\[]", spec, maxsplit=1)[0].lower()
 
 
+def matches_any(name: str, patterns: Iterable[str]) -> bool:
+    return any(fnmatchcase(name, pattern) for pattern in patterns)
+
+
 def address(value: str) -> str:
     if is_misread(value):
         raise ValueError("is not a valid address. Write it as https://HOST[:PORT]/PATH.")
@@ -74,18 +77,14 @@ def _image_reference(value: str) -> str:
     return value
 
 
-def _version(value: str) -> str:
-    try:
-        return str(Version(value))
-    except InvalidVersion:
-        raise ValueError(f'{value!r} is not a version such as "0.32.0".') from None
+def _normalised_by(parse: Callable[[str], object], expectation: str) -> AfterValidator:
+    def normalise(value: str) -> str:
+        try:
+            return str(parse(value))
+        except ValueError:
+            raise ValueError(f"{value!r} is not {expectation}.") from None
 
-
-def _specifier(value: str) -> str:
-    try:
-        return str(SpecifierSet(value))
-    except InvalidSpecifier:
-        raise ValueError(f'{value!r} is not a range of versions such as ">=2.5,<2.6".') from None
+    return AfterValidator(normalise)
 
 
 def _beside_file(value: str, info: ValidationInfo) -> Path:
@@ -136,13 +135,9 @@ def _patch(value: str, info: ValidationInfo) -> str:
         return str(path)
     if "/" not in value and patch_id(value) in built_in_patches():
         return patch_id(value)
-    known = [
-        *built_in_patches(),
-        *(file.name for file in path.parent.glob("*") if file.suffix in PATCH_SUFFIXES),
-    ]
-    raise ValueError(
-        f"{value!r} is neither a file beside this one nor a built-in patch.{suggestion(value, known)}"
-    )
+    beside = (file.name for file in path.parent.glob("*") if file.suffix in PATCH_SUFFIXES)
+    hint = suggestion(value, [*built_in_patches(), *beside])
+    raise ValueError(f"{value!r} is neither a file beside this one nor a built-in patch.{hint}")
 
 
 def with_distinct_names(entries: list[str]) -> list[str]:
@@ -189,47 +184,19 @@ def _arguments_without_secrets(arguments: list[str]) -> list[str]:
 
 
 Word = Annotated[Line, BeforeValidator(_whole_number_as_text)]
-
-
-VersionText = Annotated[Line, AfterValidator(_version)]
-
-
-VersionRange = Annotated[Line, AfterValidator(_specifier)]
-
-
+VersionText = Annotated[Line, _normalised_by(Version, 'a version such as "0.32.0"')]
+VersionRange = Annotated[Line, _normalised_by(SpecifierSet, 'a range of versions such as ">=2.5,<2.6"')]
 ExistingPath = Annotated[Line, AfterValidator(_existing_path)]
-
-
 PackageRequirement = Annotated[Line, AfterValidator(_requirement)]
-
-
 PackagePattern = Annotated[
     str,
     matching(r"[\w.*-]+", "a package name or pattern"),
     AfterValidator(lambda name: canonicalize_name(name)),
 ]
-
-
 CondaSpec = Annotated[str, matching(r"[\w.-][\w .*=<>!~,|+-]*", 'a conda package such as "python 3.12.*"')]
-
-
 PatchEntry = Annotated[Line, AfterValidator(_patch)]
-
-
 ImageReference = Annotated[str, AfterValidator(_image_reference)]
-
-
 OptionalImage = Annotated[str, AfterValidator(lambda value: value and _image_reference(value))]
-
-
 VariableName = Annotated[str, matching(r"[A-Za-z_][A-Za-z0-9_]*", "a variable name (letters, digits and _)")]
-
-
 Variables = Annotated[dict[VariableName, Word], AfterValidator(_without_secrets)]
-
-
 ServeArguments = Annotated[list[Word], AfterValidator(_arguments_without_secrets)]
-
-
-def matches_any(name: str, patterns: Iterable[str]) -> bool:
-    return any(fnmatchcase(name, pattern) for pattern in patterns)

@@ -64,7 +64,7 @@ def as_rehearsal(device: Device, catalog: Catalog) -> Device:
         )
     if rehearsal.recipe:
         (recipe,) = catalog.select([rehearsal.recipe])
-        device = _over(recipe, device)
+        device = _on_top_of(recipe, device)
     (stand_in,) = Catalog([paths.STAND_INS, *catalog.user_folders]).select([rehearsal.stand_in])
     spec = device.spec
     steps = [
@@ -88,11 +88,9 @@ def as_rehearsal(device: Device, catalog: Catalog) -> Device:
     return replace(device, rehearsal=True, stand_in=stand_in)
 
 
-def _over(recipe: Device, device: Device) -> Device:
+def _on_top_of(recipe: Device, device: Device) -> Device:
     """A user's own files go on top of the other recipe, so that their patches and packages are rehearsed."""
-    spec = recipe.spec
-    for file in reversed(device.chain):
-        if file not in recipe.chain:
-            spec = merge(spec, read_spec(file)[0], [])
-    chain = tuple(file for file in device.chain if file not in recipe.chain) + recipe.chain
-    return replace(device, spec=spec, chain=chain)
+    own_files, spec = [file for file in device.chain if file not in recipe.chain], recipe.spec
+    for file in reversed(own_files):
+        spec = merge(spec, read_spec(file)[0], [])
+    return replace(device, spec=spec, chain=(*own_files, *recipe.chain))
