@@ -10,18 +10,12 @@ _COLUMNS = ("Device", "Platform", "Evidence", "Checks", "Model", "Answer", "Card
 
 
 def evidence_table(images: Sequence[Evidence]) -> str:
-    rows = [" | ".join(_COLUMNS), " | ".join("---" for _ in _COLUMNS)]
-    rows += [" | ".join(map(_text, _cells(image))) for image in images]
-    failed = [
-        f"- {_text(f'{i.device}, {check.name}: {check.detail}')}"
-        for i in images
-        for check in failures(i.checks)
-    ]
-    failed += [f"- {_text(f'{i.device} is held: {i.held}')}" for i in images if i.held]
-    failed += [
-        f"- {_text(f'{i.device}, waived: {describe_waivers(i.waivers)}')}" for i in images if i.waivers
-    ]
-    return "\n".join(["", *(f"| {row} |" for row in rows), "", *failed, ""])
+    rows = [_COLUMNS, ["---"] * len(_COLUMNS), *(map(_escaped, _cells(image)) for image in images)]
+    notes = [f"{i.device}, {check.name}: {check.detail}" for i in images for check in failures(i.checks)]
+    notes += [f"{i.device} is held: {i.held}" for i in images if i.held]
+    notes += [f"{i.device}, waived: {describe_waivers(i.waivers)}" for i in images if i.waivers]
+    table = [f"| {' | '.join(row)} |" for row in rows]
+    return "\n".join(["", *table, "", *(f"- {_escaped(note)}" for note in notes), ""])
 
 
 def _cells(image: Evidence) -> list[str]:
@@ -38,6 +32,6 @@ def _cells(image: Evidence) -> list[str]:
     ]
 
 
-def _text(value: str) -> str:
+def _escaped(value: str) -> str:
     """A model's answer is anybody's text, so nothing in it may become markup."""
     return re.sub(r"[\\`*_{}\[\]<>#|~&$!]", lambda mark: f"\\{mark[0]}", " ".join(redact(value).split()))

@@ -51,28 +51,18 @@ class Entry:
 def matrix_entry(device: Device, service: str, site: Site) -> Entry:
     spec = device.spec
     level = top_level(has_accelerator=bool(spec.hardware.name), portable=spec.serve.portable)
+    # A base that no registry has is only on the team's own machines.
+    own_builder = [] if spec.base.pull else [*_OWN_RUNNER[service], f"{device.name}-builder"]
+    own_card = [*_OWN_RUNNER[service], device.name, *(["{arch}"] if len(spec.publish.platforms) > 1 else [])]
+    card_runner = (spec.ci.card_runner or own_card) if level == "device" else []
     builds = []
     for platform in map(parse_platform, dict.fromkeys(spec.publish.platforms) or ["linux/amd64"]):
-        inputs = current_input_hash(
-            plan_image(Locker(device, platform, site).with_local_source(), platform), site
-        )
-        own = [*_OWN_RUNNER[service], device.name]
-        # A base that no registry has is only on the team's own machines.
-        runner = (
-            _HOSTED_RUNNERS[service][platform.architecture]
-            if spec.base.pull
-            else [*own[:-1], f"{device.name}-builder"]
-        )
-        if len(spec.publish.platforms) > 1:
-            own.append("{arch}")
+        plan = plan_image(Locker(device, platform, site).with_local_source(), platform)
+        inputs = current_input_hash(plan, site)
+        runner = spec.ci.runner or own_builder or _HOSTED_RUNNERS[service][platform.architecture]
+        tag = Tags(device.name, spec.vllm.version).candidate(str(platform), inputs)
         builds.append(
-            Build(
-                str(platform),
-                _labels(spec.ci.runner or runner, platform),
-                _labels(spec.ci.card_runner or own, platform) if level == "device" else [],
-                inputs,
-                Tags(device.name, spec.vllm.version).candidate(str(platform), inputs),
-            )
+            Build(str(platform), _labels(runner, platform), _labels(card_runner, platform), inputs, tag)
         )
     candidates = " ".join(build.candidate for build in builds)
     return Entry(device.name, level, builds[0].runner, builds, candidates, spec.publish.redistributable)
@@ -91,13 +81,11 @@ def hashes_at(reference: str, images: Sequence[Path], site: Site) -> set[str]:
     with site.cache.scratch() as scratch:
         tree = _check_out(top, reference, scratch, site)
 
-        def then(path: Path) -> Path:
+        def at_commit(path: Path) -> Path:
             return tree / path.relative_to(top) if path.is_relative_to(top) else path
 
-        tool = then(paths.PACKAGE) if not paths.INSTALLED else paths.PACKAGE
-        folders = [
-            word for folder in map(then, images) if folder.is_dir() for word in ("--images", str(folder))
-        ]
+        tool = at_commit(paths.PACKAGE) if not paths.INSTALLED else paths.PACKAGE
+        folders = [f"--images={folder}" for folder in map(at_commit, images) if folder.is_dir()]
         command = [sys.executable, "-I", "-c", _RUN, str(tool.parent), "matrix", *folders]
         result = subprocess.run(command, capture_output=True, text=True, env=site.environment, check=False)
     if result.returncode:
