@@ -38,15 +38,15 @@ def config_home(environment: Mapping[str, str]) -> Path:
 def pip_and_uv_settings(environment: Mapping[str, str], folder: Path) -> Iterator[Source]:
     """The weakest source comes first."""
     for path in _pip_files(environment):
-        yield str(path), _fields(_pip_options(path))
+        yield str(path), _as_settings(_pip_options(path))
     for path in _uv_files(environment, folder):
-        yield str(path), _fields(_uv_options(path))
+        yield str(path), _as_settings(_uv_options(path))
     for prefix in ("PIP_", "UV_"):
         for name in sorted((name for name in environment if name.startswith(prefix)), reverse=True):
-            yield name, _fields({name.removeprefix(prefix).lower().replace("_", "-"): environment[name]})
+            yield name, _as_settings({name.removeprefix(prefix).lower().replace("_", "-"): environment[name]})
 
 
-def _fields(options: Mapping[str, Any]) -> dict[str, Any]:
+def _as_settings(options: Mapping[str, Any]) -> dict[str, Any]:
     fields: dict[str, Any] = {}
     for option, value in options.items():
         if value == "":
@@ -88,7 +88,7 @@ def _pip_options(path: Path) -> dict[str, str]:
         line = getattr(error, "lineno", None) or getattr(error, "errors", [(1, "")])[0][0]
         raise UsageError(
             f"{path}: pip's settings cannot be read at line {line}.",
-            "Write each as `name = value`, beneath a line such as [global].",
+            "Write each as `name = value`, under a line such as [global].",
         ) from None
     sections = (section for section in ("global", "install") if parser.has_section(section))
     return {key.replace("_", "-"): value for section in sections for key, value in parser.items(section)}
@@ -111,7 +111,7 @@ def _uv_options(path: Path) -> dict[str, Any]:
     indexes = options.pop("index", [])
     if not isinstance(indexes, list) or not all(_is_index(index) for index in indexes):
         raise UsageError(
-            f"{path}: index: each needs a url.", 'Write [[index]], and beneath it url = "https://...".'
+            f"{path}: index: each needs a url.", 'Write [[index]], and under it url = "https://...".'
         )
     for option, value in options.items():
         items = value if option in _LIST_OPTIONS and isinstance(value, list) else [value]
@@ -140,7 +140,7 @@ def conda_settings(environment: Mapping[str, str]) -> Iterator[Source]:
         if mirror := next((m for m in mirrors if m.startswith(("http://", "https://"))), None):
             yield str(path), {"conda_channel": mirror}
     if root := environment.get("CONDA_CHANNEL_ALIAS"):
-        yield "CONDA_CHANNEL_ALIAS", {"conda_channel": _under(root)}
+        yield "CONDA_CHANNEL_ALIAS", {"conda_channel": _channel_at(root)}
 
 
 def _read_condarc(path: Path) -> dict[str, Any]:
@@ -180,11 +180,11 @@ def _mirrors(document: dict[str, Any], path: Path) -> Iterator[str]:
     yield from texts("mirrored_channels", by_name=True)
     yield from listed("channels")[:1]
     yield from texts("custom_multichannels", by_name=True)
-    yield from map(_under, (*texts("custom_channels", by_name=True), *texts("channel_alias")))
+    yield from map(_channel_at, (*texts("custom_channels", by_name=True), *texts("channel_alias")))
     yield from (*listed("channels"), *listed("default_channels"))
 
 
-def _under(root: str) -> str:
+def _channel_at(root: str) -> str:
     return f"{root.rstrip('/')}/{_CHANNEL}"
 
 

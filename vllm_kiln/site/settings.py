@@ -91,7 +91,7 @@ class Settings:
         return reference
 
 
-def _sources(environment: Mapping[str, str], folder: Path, with_conda: bool) -> Iterator[other_tools.Source]:
+def _sources(environment: Mapping[str, str], folder: Path, with_conda: bool) -> Iterator[Source]:
     if with_conda:
         yield from other_tools.conda_settings(environment)
     yield from other_tools.pip_and_uv_settings(environment, folder)
@@ -152,25 +152,25 @@ def _read_kiln_toml(path: Path) -> dict[str, Any]:
     if isinstance(document.get("mirrors"), dict):
         document.update({f"mirrors.{key}": value for key, value in document.pop("mirrors").items()})
     for key, value in document.items():
-        if problem := _problem(key, value):
+        if problem := _problem_with(key, value):
             problems.append((key, problem))
         elif key == "ca_bundle":
             values["ca_bundles"] = (str(user_path(value, path.parent)),)
         else:
             values[_KEYS[key][0]] = tuple(value) if isinstance(value, list) else value
     if problems:
-        raise UsageError("\n".join(first_problems(path, problems, _worded)), "See docs/site-settings.md.")
+        raise UsageError("\n".join(first_problems(path, problems, _with_hint)), "See docs/site-settings.md.")
     if values.get("python_index"):
         values["no_index"] = False
     return values
 
 
-def _worded(problem: tuple[str, str]) -> str:
+def _with_hint(problem: tuple[str, str]) -> str:
     key, text = problem
     return f"{key}: {text}{'' if key in (*_KEYS, 'registries') else suggestion(key, _KEYS)}"
 
 
-def _problem(key: str, value: Any) -> str:
+def _problem_with(key: str, value: Any) -> str:
     if key not in _KEYS:
         return "unknown key."
     is_list = _KEYS[key][1]
