@@ -80,7 +80,7 @@ def is_secret_flag(flag: str) -> bool:
 
 
 def _remember_passwords(word: str) -> None:
-    for start, end in _logins(word):
+    for start, end in _login_spans(word):
         password = word[start:end].partition(":")[2]
         # A URL parser takes what is before an unescaped `/` for the port, and quotes that in its error.
         for form in (password, unquote(password), re.split(r"[/?#]", password)[0]):
@@ -89,13 +89,13 @@ def _remember_passwords(word: str) -> None:
 
 def _without_logins(found: re.Match[str]) -> str:
     word, kept, done = found[0], [], 0
-    for start, end in _logins(word):
+    for start, end in _login_spans(word):
         kept += [word[done:start], MASK]
         done = end
     return "".join([*kept, word[done:]])
 
 
-def _logins(word: str) -> Iterator[tuple[int, int]]:
+def _login_spans(word: str) -> Iterator[tuple[int, int]]:
     """Where each `user:password` is, even if the password holds an unescaped `/`, `#`, `?`, `@` or `:`."""
     offset = 0
     for piece in word.split("://"):
@@ -143,6 +143,7 @@ def is_misread(address: str) -> bool:
 
 
 def holds_password(text: str) -> bool:
+    """A match refuses the user's value, so this passes doubtful text, such as `12:30@home`, that `redact` masks."""
     return any(_has_login(word) for word in _WORD.findall(text) if "@" in word)
 
 

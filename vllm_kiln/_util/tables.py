@@ -5,13 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
-from pydantic import (
-    AfterValidator,
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    ValidationError,
-)
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, ValidationError
 
 from vllm_kiln._util.masking import holds_password
 from vllm_kiln.errors import UsageError, suggestion
@@ -21,8 +15,6 @@ PASSWORD_REFUSED = (
     "holds an address with a password. Write the address without it. Put a download's login in ~/.netrc, "
     "and pass the server's at run time. In a mirror's address in kiln.toml, percent-encode it: / is %2F."
 )
-
-
 AnyOptions = TypeVar("AnyOptions", bound="Options")
 PathText = Annotated[str, BeforeValidator(lambda value: str(value) if isinstance(value, Path) else value)]
 
@@ -83,6 +75,4 @@ def _one_line(value: str) -> str:
 
 
 Line = Annotated[str, AfterValidator(_one_line)]
-
-
 ImagePath = Annotated[Line, matching(r"(/.*)?", "an absolute path in the image")]
