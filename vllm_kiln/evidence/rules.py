@@ -56,7 +56,7 @@ def judge(
         failure
         for _, failure in sorted(failed.items(), key=lambda entry: (entry[1].time, entry[0]))
         if not any(_answers(record, failure) for record in passes)
-        and not any(_covers(waiver, failure) for _, waiver in waivers)
+        and not any(_waives(waiver, failure) for _, waiver in waivers)
     ]
     best = max(passes, key=_rank, default=None)
     if best:
@@ -112,26 +112,26 @@ def _flaw(claimed_pass: Evidence) -> str:
 
 
 def _answers(record: Evidence, failure: Evidence) -> bool:
-    if record.time <= failure.time or not record.reaches(_attempted(failure)):
+    if record.time <= failure.time or not record.reaches(_attempted_level(failure)):
         return False
     passed = {check.name for check in record.checks if check.status == "passed"}
     found = _names(faults(failure))
-    return not found or (_test(record) == _test(failure) and passed.issuperset(found))
+    return not found or (_test_conditions(record) == _test_conditions(failure) and passed.issuperset(found))
 
 
-def _attempted(failure: Evidence) -> Level:
+def _attempted_level(failure: Evidence) -> Level:
     served = any(check.name == "health" and check.status != "skipped" for check in failure.checks)
     return "device" if failure.accelerator else "cpu" if served else "static"
 
 
-def _test(record: Evidence) -> object:
+def _test_conditions(record: Evidence) -> object:
     """The model, the flags and the kind of chip, since each of them chooses which kernels run."""
     card, host = record.accelerator, record.host
     chip = (card.name, card.pci_ids) if card else host and host.cpu_features
     return record.model_revision or record.model, record.serve_flags, chip
 
 
-def _covers(waiver: Waiver, failure: Evidence) -> bool:
+def _waives(waiver: Waiver, failure: Evidence) -> bool:
     waived = (waiver.tested, waiver.model_revision, waiver.serve_flags, _names(waiver.checks))
     found = _names(faults(failure))
     return bool(found) and waived == (failure.time, failure.model_revision, failure.serve_flags, found)
