@@ -26,6 +26,7 @@ from .source_patches.patch_files import load_patch, settled
 from .source_patches.plans import PlannedPatch, parse_plan, read_document
 from .source_patches.trees import Tree, try_patch
 
+ERRORS = (PatchError, RuntimePatchError)
 _Finding = dict[str, Any]
 
 
@@ -56,7 +57,7 @@ def describe(file: Path, vllm: Path | None = None) -> dict[str, Any]:
             "packages": _targeted(declaration),
             "targets": list(dict.fromkeys(str(each) for each in declaration.targets if each.kind != "needs")),
             "versions": declaration.versions,
-            "processes": declaration.processes,
+            "processes": list(declaration.processes),
             "is_guess": False,
         }
     else:
@@ -159,7 +160,7 @@ def result_of(file: Path, folder: Path, version: str) -> dict[str, str | None]:
     return {path: tree.sha256(path) for path in patch.paths}
 
 
-def _answer(verb: str, words: list[str]) -> dict[str, Any]:
+def answer(verb: str, *words: str) -> dict[str, Any]:
     if verb == "describe":
         return {"patches": [describe(Path(word)) for word in words]}
     if verb == "settle":
@@ -177,8 +178,8 @@ def main() -> int:
     parser.add_argument("words", nargs="+")
     options = parser.parse_args()
     try:
-        print(json.dumps({"format": 1, **_answer(options.verb, options.words)}))
-    except (PatchError, RuntimePatchError) as error:
+        print(json.dumps({"format": 1, **answer(options.verb, *options.words)}))
+    except ERRORS as error:
         print(error, file=sys.stderr)
         return error.exit_code
     return 0

@@ -1,10 +1,11 @@
 """What the tool shares with the plugin, so that the host and a container judge a start or a patch alike."""
 
-import json
-import subprocess
 import sys
+import threading
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -18,21 +19,30 @@ sys.path.append(str(paths.PLUGIN))
 from vllm_kiln_plugin import model_check, serve_flags
 
 __all__ = ["model_check", "serve_flags"]
-_RUN = "import runpy, sys; sys.path.insert(0, sys.argv.pop(1)); runpy.run_module(sys.argv.pop(1), run_name='__main__')"
+_ONE_CALL = threading.Lock()  # Python's warning filters belong to the whole process.
 
 
 def call_plugin(module: str, arguments: Sequence[str]) -> Any:
-    command = [sys.executable, "-B", "-c", _RUN, str(paths.PLUGIN), f"vllm_kiln_plugin.{module}", *arguments]
-    result = subprocess.run(command, capture_output=True, text=True, check=False)
-    if result.returncode:
-        kind = UsageError if result.returncode == UsageError.exit_code else BuildError
-        raise kind(result.stderr.strip().removeprefix("error: "))
-    return json.loads(result.stdout)
+    """What that command would print. It only reads files, so it needs no process of its own."""
+    command = import_module(f"vllm_kiln_plugin.{module}")
+    try:
+        # Python would print warnings about the code that is read.
+        with _ONE_CALL, warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            return command.answer(*arguments)
+    except command.ERRORS as error:
+        raise (UsageError if error.exit_code == UsageError.exit_code else BuildError)(str(error)) from None
 
 
 def describe_patches(files: Sequence[Path]) -> list[dict[str, Any]]:
     """Read each diff's header. A malformed one is refused here, not minutes into a build."""
-    return list(call_plugin("source_patches", ["describe", *map(str, files)])["patches"]) if files else []
+    from vllm_kiln_plugin.source_patches.__main__ import describe
+    from vllm_kiln_plugin.source_patches.errors import PatchError
+
+    try:
+        return describe(list(map(str, files)))
+    except PatchError as error:
+        raise UsageError(str(error)) from None
 
 
 @contextmanager

@@ -7,6 +7,7 @@ import json
 import os
 import sys
 from pathlib import Path
+from typing import Any
 
 from .applying import apply_plan, as_installed
 from .errors import PatchError
@@ -23,12 +24,11 @@ def _apply(path: Path) -> None:
             print(f"{entry.id}: {notice}")
 
 
-def _describe(files: list[str]) -> None:
-    patches = [
-        {"file": file, **patch.header(), "paths": patch.paths, "notices": patch.notices}
+def describe(files: list[str]) -> list[dict[str, Any]]:
+    return [
+        {"file": file, **patch.header(), "paths": patch.paths, "notices": list(patch.notices)}
         for file, patch in zip(files, load_patches([Path(file) for file in files]), strict=True)
     ]
-    print(json.dumps({"format": 1, "patches": patches}, indent=2))
 
 
 def main(arguments: list[str] | None = None) -> int:
@@ -41,7 +41,7 @@ def main(arguments: list[str] | None = None) -> int:
         if options.verb == "apply":
             _apply(options.plan)
         else:
-            _describe(options.files)
+            print(json.dumps({"format": 1, "patches": describe(options.files)}, indent=2))
     except PatchError as error:
         print(error, file=sys.stderr)
         return error.exit_code
