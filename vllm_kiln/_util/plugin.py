@@ -26,9 +26,8 @@ def call_plugin(module: str, arguments: Sequence[str]) -> Any:
     """What that command would print. It only reads files, so it needs no process of its own."""
     command = import_module(f"vllm_kiln_plugin.{module}")
     try:
-        # Python would print warnings about the code that is read.
         with _ONE_CALL, warnings.catch_warnings():
-            warnings.simplefilter("ignore")
+            warnings.simplefilter("ignore")  # Python would print some about the code that is read.
             return command.answer(*arguments)
     except command.ERRORS as error:
         raise (UsageError if error.exit_code == UsageError.exit_code else BuildError)(str(error)) from None
@@ -36,13 +35,7 @@ def call_plugin(module: str, arguments: Sequence[str]) -> Any:
 
 def describe_patches(files: Sequence[Path]) -> list[dict[str, Any]]:
     """Read each diff's header. A malformed one is refused here, not minutes into a build."""
-    from vllm_kiln_plugin.source_patches.__main__ import describe
-    from vllm_kiln_plugin.source_patches.errors import PatchError
-
-    try:
-        return describe(list(map(str, files)))
-    except PatchError as error:
-        raise UsageError(str(error)) from None
+    return list(call_plugin("source_patches.__main__", list(map(str, files)))["patches"]) if files else []
 
 
 @contextmanager

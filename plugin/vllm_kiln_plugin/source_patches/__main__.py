@@ -7,12 +7,13 @@ import json
 import os
 import sys
 from pathlib import Path
-from typing import Any
 
 from .applying import apply_plan, as_installed
 from .errors import PatchError
 from .patch_files import load_patches
 from .plans import load_plan
+
+ERRORS = (PatchError,)
 
 
 def _apply(path: Path) -> None:
@@ -24,11 +25,12 @@ def _apply(path: Path) -> None:
             print(f"{entry.id}: {notice}")
 
 
-def describe(files: list[str]) -> list[dict[str, Any]]:
-    return [
+def answer(*files: str) -> dict[str, object]:
+    patches = [
         {"file": file, **patch.header(), "paths": patch.paths, "notices": list(patch.notices)}
         for file, patch in zip(files, load_patches([Path(file) for file in files]), strict=True)
     ]
+    return {"format": 1, "patches": patches}
 
 
 def main(arguments: list[str] | None = None) -> int:
@@ -41,8 +43,8 @@ def main(arguments: list[str] | None = None) -> int:
         if options.verb == "apply":
             _apply(options.plan)
         else:
-            print(json.dumps({"format": 1, "patches": describe(options.files)}, indent=2))
-    except PatchError as error:
+            print(json.dumps(answer(*options.files), indent=2))
+    except ERRORS as error:
         print(error, file=sys.stderr)
         return error.exit_code
     except OSError as error:
