@@ -1,5 +1,7 @@
 import os
+import ssl
 from dataclasses import dataclass
+from pathlib import Path
 
 import pytest
 
@@ -19,11 +21,12 @@ def images(tmp_path):
 @pytest.fixture
 def apart_from_this_machine(tmp_path_factory):
     """The test sees none of the user's settings, and no engine."""
+    from vllm_kiln.site.settings import CA_VARIABLES
+
     saved, home = dict(os.environ), tmp_path_factory.mktemp("home")
     for name in saved:
-        if name.upper().startswith(("PIP_", "UV_", "CONDA", "XDG_", "DOCKER_")) or name.lower().endswith(
-            "_proxy"
-        ):
+        is_a_tools = name.upper().startswith(("PIP_", "UV_", "CONDA", "XDG_", "DOCKER_"))
+        if is_a_tools or name.lower().endswith("_proxy") or name in CA_VARIABLES:
             del os.environ[name]
     (home / "kiln.toml").touch()
     os.environ.update(
@@ -36,6 +39,59 @@ def apart_from_this_machine(tmp_path_factory):
     yield
     os.environ.clear()
     os.environ.update(saved)
+
+
+@pytest.fixture
+def host(tmp_path, monkeypatch, apart_from_this_machine):
+    from support.fake_host import FakeHost
+
+    monkeypatch.setenv("KILN_HOST_ROOT", str(tmp_path / "host"))
+    return FakeHost(tmp_path / "host")
+
+
+@pytest.fixture
+def new_mirror(tmp_path_factory, monkeypatch, apart_from_this_machine):
+    """Starts a mirror with a CA of its own. The machine's public CAs are hidden: they are slow to load."""
+    from support.mirror import Mirror
+
+    (public := tmp_path_factory.mktemp("public") / "ca.pem").touch()
+    paths, mirrors = ssl.get_default_verify_paths()._replace(openssl_cafile=str(public)), []
+    monkeypatch.setattr(ssl, "get_default_verify_paths", lambda: paths)
+
+    def start():
+        mirrors.append(Mirror(tmp_path_factory.mktemp("mirror")))
+        return mirrors[-1]
+
+    yield start
+    for mirror in mirrors:
+        mirror.close()
+
+
+@pytest.fixture
+def site_mirror(new_mirror):
+    """An empty mirror, which kiln.toml names."""
+    mirror = new_mirror()
+    settings = (
+        f'ca_bundle = "{mirror.ca}"\n[mirrors]\npython = "{mirror.index}"\nconda = "{mirror.channel}"\n'
+    )
+    Path(os.environ["KILN_CONFIG"]).write_text(settings)
+    return mirror
+
+
+@pytest.fixture
+def sites(tmp_path, new_mirror):
+    """Makes an environment whose own mirror, CA and cache hold that version of `web`."""
+    from support.mirror import vllm_release, wheel
+
+    def make(version):
+        (folder := tmp_path / version).mkdir()
+        mirror = new_mirror()
+        for release in (wheel("uv", "0.13.0"), wheel("web", version), vllm_release("0.32.1")):
+            mirror.publish(release)
+        (folder / "kiln.toml").write_text(f'ca_bundle = "{mirror.ca}"\nmirrors.python = "{mirror.index}"\n')
+        return {**os.environ, "KILN_CONFIG": f"{folder}/kiln.toml", "KILN_CACHE_DIR": f"{folder}/cache"}
+
+    return make
 
 
 @dataclass

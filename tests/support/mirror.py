@@ -119,6 +119,9 @@ class Mirror:
 
 
 class _Handler(BaseHTTPRequestHandler):
+    # Connections stay open, as a real mirror's do. A client reads its whole CA bundle for each new one.
+    protocol_version, disable_nagle_algorithm = "HTTP/1.1", True
+
     def do_GET(self):
         login = "Basic " + base64.b64encode(f"builder:{PASSWORD}".encode()).decode()
         allowed = self.headers["Authorization"] == login

@@ -7,8 +7,11 @@ import sysconfig
 import venv
 from pathlib import Path
 from textwrap import dedent
+from unittest import mock
 
 import packaging
+
+from vllm_kiln_plugin.runtime.installing import install
 
 PLUGIN = Path(__file__).parents[2] / "plugin"
 IMPORTS = "from vllm_kiln_plugin.runtime import NotNeeded, PatchSet\n"
@@ -48,8 +51,8 @@ class PatchSite:
         return self.python("-m", "vllm_kiln_plugin.runtime", "install", *arguments)
 
     def installed(self, body, arguments=""):
-        result = self.install(self.patch(body, arguments))
-        assert result.returncode == 0, result.stderr
+        with mock.patch.object(sys, "path", [str(self.packages), *sys.path]):
+            install([self.patch(body, arguments)], (), {}, self.home)
 
     def run(self, script, **variables):
         (self.folder / "script.py").write_text(dedent(script))

@@ -1,14 +1,33 @@
 import pytest
 
+from vllm_kiln.site.site import Site
+
 
 @pytest.fixture(autouse=True)
 def _no_engine(apart_from_this_machine):
     pass
 
 
-@pytest.fixture
-def host(tmp_path, monkeypatch, apart_from_this_machine):
-    from support.fake_host import FakeHost
+@pytest.fixture(scope="session")
+def conda_answers():
+    return {}
 
-    monkeypatch.setenv("KILN_HOST_ROOT", str(tmp_path / "host"))
-    return FakeHost(tmp_path / "host")
+
+@pytest.fixture
+def conda_solved_once(conda_answers, site_mirror, monkeypatch):
+    """rattler answers each question about a channel once in a run, as each costs a new Python."""
+    call_in_child = Site.call_in_child
+
+    def remembered(site, *question):
+        key = repr((question, site_mirror.conda_records))
+        if key not in conda_answers:
+            conda_answers[key] = call_in_child(site, *question)
+        return list(conda_answers[key])
+
+    monkeypatch.setattr(Site, "call_in_child", remembered)
+
+
+@pytest.fixture
+def conda_solved_anew(conda_answers):
+    """For a test of how rattler reaches the channel, or of what it leaves behind."""
+    conda_answers.clear()

@@ -22,24 +22,6 @@ def selected(output):
     return [entry["device"] for entry in json.loads(output.splitlines()[-1])["include"]]
 
 
-def test_entries_name_runners_levels_and_candidates(kiln, images):
-    images.add("npu", BOTH)
-    images.add("own", BOTH + 'ci = { runner = ["big-{arch}"], card_runner = ["lab"] }')
-    output = kiln("matrix", "--images", images, "--device=cpu,mlu370,npu,own").out
-    cpu, mlu, npu, own = json.loads(output)["include"]
-    assert output.count("\n") == 1
-    assert (cpu["level"], cpu["runner"], cpu["builds"][0]["card_runner"]) == ("cpu", ["ubuntu-24.04"], [])
-    assert (mlu["level"], mlu["runner"], mlu["redistributable"]) == (
-        "device",
-        ["self-hosted", "mlu370-builder"],
-        False,
-    )
-    arm = npu["builds"][1]
-    assert (arm["runner"], arm["card_runner"]) == (["ubuntu-24.04-arm"], ["self-hosted", "npu", "arm64"])
-    assert npu["candidates"].split()[1] == f"npu-0.23.0-candidate.arm64.{arm['inputs'][:12]}"
-    assert (own["builds"][1]["runner"], own["builds"][1]["card_runner"]) == (["big-arm64"], ["lab"])
-
-
 def test_since_follows_inputs_not_paths(kiln, images):
     images.add(
         "parent", 'extends = "cpu"\nvllm.patches = ["../fix.patch"]', {"../fix.patch": PATCH.format(2)}

@@ -6,8 +6,6 @@ import sys
 import pytest
 
 from support.devices import CHECKOUT
-from support.site import cache_folder
-from vllm_kiln.api.planning import explained
 
 # The real entry point, around a verb that waits in the middle of its work.
 SLOW_VERB = """
@@ -47,21 +45,3 @@ def test_a_run_leaves_nothing_once_it_or_the_next_run_has_ended(kiln, tmp_path, 
     assert list(map(os.path.exists, paths)) == [is_killed] * 2
     assert kiln("list").code == 0
     assert list(map(os.path.exists, paths)) == [False] * 2
-
-
-def test_a_full_disk_is_named_and_the_older_file_is_kept(tmp_path):
-    from vllm_kiln._util.files import replacing
-
-    target = tmp_path / "image.tar"
-    target.write_text("older")
-    with (
-        pytest.raises(OSError, match="No space") as raised,
-        replacing(target),
-        open("/dev/full", "w") as full,
-    ):
-        full.write("newer")
-    error = explained(raised.value, cache_folder())
-    assert (error.exit_code, target.read_text()) == (3, "older")
-    assert str(target) in error.problem
-    assert "The disk mounted at /" in error.remedy
-    assert "prune" not in error.remedy

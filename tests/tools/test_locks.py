@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from support.mirror import PASSWORD, Mirror, vllm_release, vllm_tree, wheel
+from support.mirror import PASSWORD, vllm_release, vllm_tree, wheel
 from support.site import locker, this_site
 from vllm_kiln.downloads.packages import Packages
 from vllm_kiln.errors import BuildError
@@ -18,11 +18,12 @@ PARENT = """
     vllm.version = "0.32.0"
     python = { protected = ["torch"], exclude = ["triton"], forbidden = ["nvidia-*"] }
 """
+ABOUT_CONDA = pytest.mark.usefixtures("conda_solved_anew")
 
 
 @pytest.fixture
-def mirror(tmp_path, images):
-    mirror = Mirror(tmp_path)
+def mirror(site_mirror, conda_solved_once, images):
+    mirror = site_mirror
     mirror.publish_conda("python", "3.12.0")
     mirror.publish_conda("micromamba", "2.0.0")
     mirror.publish_conda("pytorch", "2.13.0", holds="torch")
@@ -32,11 +33,8 @@ def mirror(tmp_path, images):
     mirror.publish(wheel("nvidia-cublas", "1"))
     mirror.publish(wheel("web", "1.0", ["torch", "triton"]))
     mirror.publish(vllm_release("0.32.0", ["web"]), uploaded="2026-02-01")
-    site = f'ca_bundle = "{mirror.ca}"\n[mirrors]\npython = "{mirror.index}"\nconda = "{mirror.channel}"\n'
-    Path(os.environ["KILN_CONFIG"]).write_text(site)
     images.add("parent", PARENT)
-    yield mirror
-    mirror.close()
+    return mirror
 
 
 @pytest.fixture
@@ -58,12 +56,14 @@ def child(images, *packages, files=None):
     return images.add("child", f'extends = "parent"\npython.packages = {json.dumps(packages)}', files)
 
 
+@ABOUT_CONDA
 def test_lock_leaves_out_what_conda_holds_and_what_is_excluded(lock, images, mirror):
     lock()
     assert locked(images) == {"web": "1.0"}
     assert mirror.host not in (images.path / "parent/linux-amd64.lock").read_text()
 
 
+@ABOUT_CONDA
 def test_password_reaches_no_file(lock, images):
     lock()
     files = [path for root in (images.path, Path(os.environ["KILN_CACHE_DIR"])) for path in root.rglob("*")]
@@ -180,6 +180,7 @@ def test_unknown_package_and_version_are_usage_errors(lock, images):
     assert "nearest versions are 0.32.0" in lock("child", expect=2)
 
 
+@ABOUT_CONDA
 def test_usual_settings_serve_as_well_as_kiln_toml(lock, images, mirror):
     Path(os.environ["KILN_CONFIG"]).write_text("")
     del os.environ["PIP_CONFIG_FILE"]
@@ -196,6 +197,7 @@ def test_usual_settings_serve_as_well_as_kiln_toml(lock, images, mirror):
     ("old", "new", "remedy"),
     [("ca_bundle", "# ca_bundle", "ca_bundle"), (PASSWORD, "mistyped-word", "password")],
 )
+@ABOUT_CONDA
 def test_untrusted_or_refusing_mirror_says_what_to_supply(lock, old, new, remedy):
     site = Path(os.environ["KILN_CONFIG"])
     site.write_text(site.read_text().replace(old, new))
@@ -309,9 +311,8 @@ def test_conflict_with_vllm_keeps_the_extras_that_it_asks_for(lock, images, mirr
     assert locked(images, "child") == {"web": "0.9", "extra": "1.0"}
 
 
-def test_higher_version_of_another_flavour_on_a_second_index_does_not_win(lock, images, mirror, tmp_path):
-    (tmp_path / "vendor").mkdir()
-    vendor = Mirror(tmp_path / "vendor")
+def test_higher_version_of_another_flavour_on_a_second_index_does_not_win(lock, images, mirror, new_mirror):
+    vendor = new_mirror()
     vendor.publish(wheel("vision", "1.0+cpu", ["torch"]))
     vendor.publish(wheel("torch", "2.15.0+cu130"))
     mirror.publish(wheel("vision", "2.0"))
@@ -320,7 +321,6 @@ def test_higher_version_of_another_flavour_on_a_second_index_does_not_win(lock, 
         site.write(f'extra_python = ["{vendor.index}"]\n')
     child(images, "vision")
     lock("child")
-    vendor.close()
     assert locked(images, "child") == {"web": "1.0", "vision": "1.0+cpu"}
 
 

@@ -1,16 +1,9 @@
-import json
-import os
-import sys
-
 import pytest
 
 from support.fake_hub import NOT_NEEDED, SERVABLE, WEIGHTS, FakeHub
 from support.site import this_site
-from vllm_kiln.downloads import model_files
-from vllm_kiln.downloads.model_hubs import from_modelscope
 from vllm_kiln.downloads.models import fetch_model
 from vllm_kiln.errors import UnavailableError, UsageError
-from vllm_kiln.proving.smoke import model_mounts
 from vllm_kiln.site.site import Site
 
 HUBS = pytest.mark.parametrize("prefix", ["", "modelscope://"])
@@ -41,16 +34,6 @@ def hub(tmp_path, monkeypatch):
         monkeypatch.setenv(name, str(value))
     yield server
     server.stop()
-
-
-@pytest.fixture
-def folder(tmp_path):
-    path = tmp_path / "my model"
-    path.mkdir()
-    for name, content in SERVABLE.items():
-        (path / name).write_bytes(content)
-        (path / name).chmod(0o644)
-    return path
 
 
 def fetch(name):
@@ -145,75 +128,8 @@ def test_a_model_that_cannot_be_had_is_explained(name, kind, message):
         fetch(name)
 
 
-def test_a_missing_modelscope_client_is_explained(monkeypatch):
-    monkeypatch.setitem(sys.modules, "modelscope_hub", None)
-    with pytest.raises(UnavailableError, match="pip install modelscope-hub"):
-        from_modelscope(this_site(), "org/model", "")
-
-
 @HUBS
 def test_a_repository_without_weights_is_refused(prefix, hub):
     del hub.files["model.safetensors"], hub.files["pytorch_model.bin"]
     with pytest.raises(UsageError, match="no weights"):
         fetch(f"{prefix}org/model")
-
-
-@pytest.mark.parametrize(
-    ("chosen", "others"),
-    [
-        (["model-1-of-2.safetensors", "model.safetensors.index.json"], ["consolidated.safetensors"]),
-        (["weights.safetensors"], ["pytorch_model.bin", "pytorch_model.bin.index.json"]),
-        (["pytorch_model.bin"], ["training_args.bin", "model.safetensors.index.json", "tf_model.h5"]),
-    ],
-)
-def test_one_weight_format_is_chosen(chosen, others):
-    assert model_files.needed(chosen + others) == chosen
-
-
-def test_a_folders_revision_follows_its_content_and_is_hashed_once(folder, monkeypatch):
-    first = fetch(folder)
-    assert first.name == "my model"
-    with monkeypatch.context() as patch:
-        patch.delattr(model_files, "file_sha256")
-        assert fetch(folder) == first
-    os.utime(folder / "model.safetensors", (1, 1))
-    assert fetch(folder) == first
-    (folder / "model.safetensors").write_bytes(WEIGHTS[:-1] + b"!")
-    assert fetch(folder).revision != first.revision
-
-
-@pytest.mark.parametrize(
-    ("name", "content", "message"),
-    [
-        ("config.json", None, "no config.json"),
-        ("tokenizer.json", None, "no tokenizer"),
-        ("tokenizer_config.json", b"[", "tokenizer_config.json is damaged"),
-        ("model.safetensors", WEIGHTS[:-1], "cut short"),
-        ("model.safetensors", b"version https://git-lfs.github.com/spec/v1", "git lfs pull"),
-        (
-            "model.safetensors.index.json",
-            json.dumps({"weight_map": {"w": "x"}}).encode(),
-            "x, which is missing",
-        ),
-    ],
-)
-def test_an_incomplete_folder_is_explained(folder, name, content, message):
-    if content is None:
-        (folder / name).unlink()
-    else:
-        (folder / name).write_bytes(content)
-    with pytest.raises(UsageError, match=message):
-        fetch(folder)
-
-
-def test_mounts_follow_links_and_copy_only_private_files(folder, tmp_path):
-    (folder / "config.json").rename(tmp_path / "blob")
-    (folder / "config.json").symlink_to("../blob")
-    (folder / "model.safetensors").chmod(0o600)
-    with model_mounts(folder, this_site().cache) as mounts:
-        copy = mounts["/model/model.safetensors"]
-        assert mounts["/model/config.json"] == tmp_path / "blob"
-        assert copy.read_bytes() == WEIGHTS
-        assert (copy.stat().st_mode & 0o777, copy.parent.stat().st_mode & 0o777) == (0o444, 0o700)
-    assert not copy.exists()
-    assert (folder / "model.safetensors").stat().st_mode & 0o777 == 0o600

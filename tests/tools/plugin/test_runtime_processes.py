@@ -132,7 +132,7 @@ def test_the_declared_version_decides_the_range(site):
 
 def test_install_and_audit_read_the_packages_without_importing_them(site):
     site.write({"vllm/__init__.py": "raise SystemExit('imported')"})
-    site.installed(WRAP)
+    assert site.install(site.patch(WRAP)).returncode == 0
     audit = (
         "from vllm_kiln_plugin import manifest\nfrom vllm_kiln_plugin.runtime.check import check_installed\n"
     )

@@ -4,7 +4,6 @@ import io
 import os
 import random
 import shutil
-import subprocess
 import tarfile
 import zipfile
 from pathlib import Path
@@ -13,20 +12,18 @@ from types import SimpleNamespace
 import pytest
 from docker.errors import ImageNotFound
 
-from support.mirror import Mirror, vllm_release, vllm_tree, wheel
+from support.mirror import wheel
 from support.site import cache_folder, locker, this_site
 from vllm_kiln import Kiln
 from vllm_kiln._util.files import value_sha256
 from vllm_kiln._util.platforms import parse_platform
-from vllm_kiln._util.source_trees import list_tree
 from vllm_kiln.building.bases import ProbedBase
 from vllm_kiln.building.builder import ImageBuild
-from vllm_kiln.devices.schema import VllmTree
+from vllm_kiln.devices.values import package_name
 from vllm_kiln.engine.builders import ClassicBuilder
 from vllm_kiln.engine.client import Engine, Image
-from vllm_kiln.errors import BuildError, UnavailableError, UsageError
+from vllm_kiln.errors import BuildError, UsageError
 from vllm_kiln.locking.lock_file import BaseContents
-from vllm_kiln.locking.vllm_source import fetch_tree
 from vllm_kiln.planning.plan import current_input_hash, input_hash, plan_image
 
 AMD64 = parse_platform("amd64")
@@ -89,14 +86,19 @@ class RecordingEngine:
 
 
 @pytest.fixture
-def mirror(tmp_path):
-    mirror = Mirror(tmp_path)
-    mirror.publish(wheel("uv", "0.13.0", files={"bin/uv": "the installer"}))
-    mirror.publish(wheel("web", "1.0"))
-    site = f'ca_bundle = "{mirror.ca}"\nmirrors.python = "{mirror.index}"\n'
-    Path(os.environ["KILN_CONFIG"]).write_text(site)
-    yield mirror
-    mirror.close()
+def mirror(site_mirror, monkeypatch):
+    """No package here needs another, and each has one version, so uv is not asked."""
+    versions = {"uv": "0.13.0", "web": "1.0"}
+    site_mirror.publish(wheel("uv", versions["uv"], files={"bin/uv": "the installer"}))
+    site_mirror.publish(wheel("web", versions["web"]))
+
+    def resolve_versions(question, store):
+        asked = {package_name(line) for lines in question.requirements.values() for line in lines}
+        return {name: versions[name] for name in asked} | {
+            it.name: it.version for it in question.local_wheels
+        }
+
+    monkeypatch.setattr("vllm_kiln.locking.resolving.resolve_versions", resolve_versions)
 
 
 @pytest.fixture
@@ -221,58 +223,6 @@ def test_damaged_cache_files_are_fetched_or_made_again(images, folder, damage):
     assert zipfile.ZipFile(io.BytesIO(sound.file("plugin.whl"))).testzip() is None
 
 
-def git(folder, *words):
-    subprocess.run(["git", "-c", "user.name=t", "-c", "user.email=t@t", *words], cwd=folder, check=True)
-
-
-def filled(root, files):
-    for name, text in files.items():
-        (root / name).parent.mkdir(parents=True, exist_ok=True)
-        (root / name).write_text(text)
-    return root
-
-
-def test_a_damaged_copy_of_vllm_is_fetched_again(mirror, tmp_path):
-    mirror.publish(release := vllm_release("0.32.0"))
-    origin = filled(tmp_path / "origin", vllm_tree())
-    for words in (["init", "-q"], ["add", "."], ["commit", "-qm", "first"]):
-        git(origin, *words)
-    archive = VllmTree(url=f"https://{mirror.host}/files/{release[0]}")
-    for tree, inside in ((archive, ""), (VllmTree(git=str(origin)), "setup.py")):
-        path, pin = fetch_tree(tree, "", this_site())
-        sound = (path / inside).read_bytes()
-        (path / inside).write_bytes(sound[:-1])
-        assert fetch_tree(tree, pin, this_site()) == (path, pin)
-        assert (path / inside).read_bytes() == sound
-
-
-def test_what_git_ignores_stays_out_wherever_the_repository_starts(tmp_path):
-    names = ("a.py", ".env", "out/b", "forced.log", "new/c.py", "new/.env", "inner/d.py", "inner/key")
-    tree = filled(tmp_path / "repo/apps/tree", dict.fromkeys(names, ""))
-    filled(tmp_path / "repo", {".gitignore": ".env\nout/\n*.log\n", "lib/e.py": "", "lib/.env": ""})
-    filled(tree, {"inner/.gitignore": "key\n.gitignore\n"})
-    git(tmp_path / "repo", "init", "-q")
-    git(tree / "inner", "init", "-q")
-    git(tree, "add", "--force", "forced.log")
-    (tree / "lib").symlink_to("../../lib")
-    (tree / "settings").symlink_to(".env")
-    (tmp_path / "link").symlink_to(tree)
-    for root in (tree, tmp_path / "link"):
-        assert list(list_tree(root).files) == ["a.py", "forced.log", "inner/d.py", "lib/e.py", "new/c.py"]
-
-
-def test_a_tree_that_is_itself_ignored_is_still_built(tmp_path):
-    filled(tmp_path, {".gitignore": "vendor/\n", "vendor/tree/a.py": ""})
-    git(tmp_path, "init", "-q")
-    assert list(list_tree(tmp_path / "vendor/tree").files) == ["a.py"]
-
-
-def test_a_repository_that_git_cannot_read_is_not_taken_whole(tmp_path):
-    filled(tmp_path, {".git": "gitdir: /gone", "tree/.env": ""})
-    with pytest.raises(UnavailableError, match="git failed"):
-        list_tree(tmp_path / "tree")
-
-
 def test_every_entry_of_a_tree_is_rendered_or_named(kiln, images, folder, tmp_path):
     tree, out = folder / "tree", tmp_path / "out/mine/step-1/source/tree"
     (tree / "empty").mkdir()
@@ -291,13 +241,6 @@ def test_every_entry_of_a_tree_is_rendered_or_named(kiln, images, folder, tmp_pa
     shutil.rmtree(tree / "pkg")
     kiln(*render)
     assert sorted(path.name for path in out.iterdir()) == ["linked", "setup.py"]
-
-
-def test_a_fetched_tree_cannot_link_to_this_machines_files(tmp_path):
-    filled(tmp_path, {"private": "", "tree/a.py": ""})
-    (tmp_path / "tree/b.py").symlink_to("a.py")
-    (tmp_path / "tree/c.py").symlink_to("../private")
-    assert list(list_tree(tmp_path / "tree", fetched=True).files) == ["a.py", "b.py"]
 
 
 def test_locked_and_no_cache_reach_the_stand_in(images, monkeypatch):

@@ -6,12 +6,8 @@ import pytest
 from docker.errors import DockerException
 
 from support.site import cache_folder
-from vllm_kiln._util.files import replacing
-from vllm_kiln._util.masking import redact, redact_arguments
 from vllm_kiln.api.planning import explained
 from vllm_kiln.engine.client import explain_engine_error
-from vllm_kiln.in_image.compile_bytecode import available_memory, job_count
-from vllm_kiln.site.settings import Settings, load_settings
 
 
 @pytest.mark.parametrize(
@@ -56,59 +52,9 @@ def test_full_disk_and_closed_socket_are_explained():
     assert "docker group" in closed.remedy
 
 
-def test_interrupted_write_leaves_the_old_file_and_nothing_else(tmp_path):
-    def write_half():
-        with replacing(tmp_path / "lock") as partial:
-            partial.write_text("half")
-            raise KeyboardInterrupt
-
-    (tmp_path / "lock").write_text("old")
-    with pytest.raises(KeyboardInterrupt):
-        write_half()
-    assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]
-
-
-def test_jobs_follow_the_containers_memory(tmp_path):
-    for name, text in {
-        "proc/meminfo": "MemAvailable: 64000000 kB\n",
-        "sys/fs/cgroup/memory.max": "7000000000",
-    }.items():
-        (tmp_path / name).parent.mkdir(parents=True)
-        (tmp_path / name).write_text(text)
-    assert job_count(3_000_000_000, 64, available_memory(tmp_path)) == 2
-    assert job_count(3_000_000_000, 64, 1) == 1
-
-
-def test_secrets_are_masked():
-    assert redact("see https://me:p@ss@host/simple") == "see https://****@host/simple"
-    assert redact_arguments(["--api-key", "first-key", "--max-tokens", "5"]) == [
-        "--api-key",
-        "****",
-        "--max-tokens",
-        "5",
-    ]
-    assert redact("the key first-key was refused") == "the key **** was refused"
-
-
-def test_kiln_toml_is_over_variables_which_are_over_files(tmp_path):
-    (tmp_path / "uv.toml").write_text('[[index]]\nurl = "https://file.example"\ndefault = true\n')
-    assert load_settings(os.environ, tmp_path).python_index == "https://file.example"
-    os.environ["PIP_INDEX_URL"] = "https://variable.example"
-    assert load_settings(os.environ, tmp_path).python_index == "https://variable.example"
-    Path(os.environ["KILN_CONFIG"]).write_text('mirrors.python = "https://site.example"')
-    assert load_settings(os.environ, tmp_path).python_index == "https://site.example"
-
-
 def test_bad_kiln_toml_lists_each_problem(kiln):
     Path(os.environ["KILN_CONFIG"]).write_text('proxi = "x"\n[mirrors]\npython = "mirror.example"\n')
     outcome = kiln("--device", "cpu")
     assert outcome.code == 2
     assert "Did you mean 'proxy'?" in outcome.err
     assert "mirrors.python: must start with https://" in outcome.err
-
-
-def test_registry_rewrites_match_whole_segments():
-    site = Settings(registries={"docker.io": "hub.example", "quay.example/team": "mirror.example/t/"})
-    assert site.pull_reference("debian:trixie") == "hub.example/library/debian:trixie"
-    assert site.pull_reference("quay.example/team/x:1") == "mirror.example/t/x:1"
-    assert site.pull_reference("quay.example/teams/x:1") == "quay.example/teams/x:1"

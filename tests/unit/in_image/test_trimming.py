@@ -1,13 +1,11 @@
 import importlib
-import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 import yaml._yaml
 
 from vllm_kiln._util import paths
+from vllm_kiln.in_image.compile_bytecode import available_memory, job_count
 
 LIBRARY = Path(yaml._yaml.__file__)
 
@@ -16,24 +14,6 @@ LIBRARY = Path(yaml._yaml.__file__)
 def script(monkeypatch):
     monkeypatch.syspath_prepend(paths.IN_IMAGE_SCRIPTS)
     return importlib.import_module
-
-
-def test_a_stripped_library_is_smaller_and_still_loads(script, tmp_path):
-    shutil.copytree(LIBRARY.parent, tmp_path / "yaml")
-    library = tmp_path / "yaml" / LIBRARY.name
-    (cached := tmp_path / "installer-cache").hardlink_to(library)
-    script("strip_symbols").strip_files([str(library)])
-
-    assert library.stat().st_size < LIBRARY.stat().st_size / 2
-    assert library.stat().st_mode == LIBRARY.stat().st_mode
-    assert cached.read_bytes() == LIBRARY.read_bytes()
-    program = "import yaml; print(yaml._yaml.__file__, yaml.load('a: [1]', yaml.CSafeLoader))"
-    printed = subprocess.check_output([sys.executable, "-c", program], cwd=tmp_path, text=True)
-    assert printed == f"{library} {{'a': [1]}}\n"
-
-    once = library.read_bytes()
-    script("strip_symbols").strip_files([str(library)])
-    assert library.read_bytes() == once
 
 
 @pytest.mark.parametrize(
@@ -79,3 +59,14 @@ def test_what_a_child_adds_is_not_stripped_nor_is_what_it_requires(script, image
     ]
     installed = ["requests", "urllib3", "jinja2", "markupsafe", "pydantic"]
     assert script("install_packages").with_requirements(["requests"], installed) == {"requests", "urllib3"}
+
+
+def test_jobs_follow_the_containers_memory(tmp_path):
+    for name, text in {
+        "proc/meminfo": "MemAvailable: 64000000 kB\n",
+        "sys/fs/cgroup/memory.max": "7000000000",
+    }.items():
+        (tmp_path / name).parent.mkdir(parents=True)
+        (tmp_path / name).write_text(text)
+    assert job_count(3_000_000_000, 64, available_memory(tmp_path)) == 2
+    assert job_count(3_000_000_000, 64, 1) == 1

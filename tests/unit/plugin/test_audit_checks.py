@@ -213,7 +213,8 @@ def test_runtime_patches_are_checked_against_the_installed_files(audit, tmp_path
     assert audit(declared | {"hook.py": hook, kit: "def step(x): ..."}) == {
         "runtime-patches": "hook is not installed"
     }
-    monkeypatch.setattr("sys.path", [*sys.path, str(tmp_path / "site")])
+    library = [folder for folder in sys.path if "site-packages" not in folder]
+    monkeypatch.setattr("sys.path", [*library, str(tmp_path / "site")])
     install([str(tmp_path / "hook.py")], [], {}, tmp_path / "kiln")
     assert audit({}) == {}
     assert "has the signature (x, y)" in audit({kit: "def step(x, y): ..."})["runtime-patches"]

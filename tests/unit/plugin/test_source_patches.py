@@ -80,7 +80,10 @@ class Site:
 @pytest.fixture
 def site(tmp_path, monkeypatch):
     made = Site(tmp_path.resolve())
-    monkeypatch.syspath_prepend(made.package.parent)
+    # Without this Python's own packages, all of which would be read in the search for toy's distribution.
+    monkeypatch.setattr(
+        sys, "path", [str(made.package.parent), *(p for p in sys.path if "site-packages" not in p)]
+    )
     monkeypatch.setenv("KILN_HOME", str(made.home))
     return made
 

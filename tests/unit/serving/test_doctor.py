@@ -7,19 +7,12 @@ from unittest.mock import Mock
 import pytest
 from docker.errors import ImageNotFound
 
-from support.mirror import PASSWORD, Mirror, vllm_release
+from support.mirror import PASSWORD, vllm_release
 
 
 @pytest.fixture(autouse=True)
-def mirror(tmp_path, host):
-    mirror = Mirror(tmp_path)
-    mirror.publish(vllm_release("0.32.0"))
-    settings = (
-        f'ca_bundle = "{mirror.ca}"\n[mirrors]\npython = "{mirror.index}"\nconda = "{mirror.channel}"\n'
-    )
-    Path(os.environ["KILN_CONFIG"]).write_text(settings)
-    yield mirror
-    mirror.close()
+def mirror(site_mirror, host):
+    site_mirror.publish(vllm_release("0.32.0"))
 
 
 @pytest.fixture

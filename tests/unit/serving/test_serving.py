@@ -1,13 +1,9 @@
-import csv
-import os
 import shlex
-import subprocess
 
 import kubernetes_validate
 import pytest
 import yaml
 
-from vllm_kiln._util.remedies import remedies_for, thread_remedy
 from vllm_kiln.devices.catalog import Catalog
 
 AWKWARD = ["$HOME ${x:-y} $(PATH) $$", "a: 'b' \"c\" #d\n`e`; 模型", "1e3", "y"]
@@ -128,16 +124,6 @@ def test_a_public_port_without_a_key_is_pointed_out(kiln):
     )
 
 
-def test_text_stays_text_in_a_shell(kiln, tmp_path):
-    folder = tmp_path / 'a,b "$c'
-    folder.mkdir(mode=0o755)
-    (folder / "config.json").touch(0o644)
-    line = kiln("serve", "--device=cpu", "--model", folder, "--print=docker", "--", "--x", *AWKWARD).out
-    words = subprocess.check_output(["sh", "-c", f"printf '%s\\0' {line}"], text=True).split("\0")[:-1]
-    assert words[-4:] == AWKWARD
-    assert f"source={folder}" in next(csv.reader(values(words, "--mount")))
-
-
 def test_a_hubs_cache_is_mounted_through_its_links(printed, tmp_path):
     (tmp_path / "snapshot").mkdir()
     (tmp_path / "blob").touch(0o644)
@@ -163,16 +149,6 @@ def test_manifests_fit_the_kubernetes_schema(printed, device):
     assert variables["VLLM_API_KEY"]["valueFrom"]["secretKeyRef"]["optional"] is False
 
 
-@pytest.mark.parametrize("device", ["mlu370", "vacc", "ascend910b", "cuda", "rocm"])
-def test_compose_accepts_the_file(printed, tmp_path, device):
-    file = tmp_path / "compose.yaml"
-    file.write_text(printed("compose", device, "--cards", "0,1", "--", "--x", *AWKWARD))
-    result = subprocess.run(["docker-compose", "-f", file, "config"], capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
-    (service,) = yaml.safe_load(result.stdout)["services"].values()
-    assert [word.replace("$$", "$") for word in service["command"][-4:]] == AWKWARD
-
-
 @pytest.mark.parametrize(
     ("words", "message"),
     [
@@ -195,70 +171,3 @@ def test_bad_usage(kiln, words, message):
     outcome = kiln("serve", "--model", "a/b", "--print", "docker", *words.split())
     assert (outcome.code, outcome.out) == (2, "")
     assert message in outcome.err
-
-
-@pytest.mark.parametrize(
-    ("installed", "pci_id", "removed", "words", "parts"),
-    [
-        ("mlu370", "cabc:0370", "/dev/cambricon_ctl", "mlu370", ["/dev/cambricon_ctl", "hardware.nodes"]),
-        (
-            "mlu370",
-            "cabc:0370",
-            "/dev/cambricon_dev1",
-            "mlu370 --cards 1",
-            ["cambricon_dev1", "--cards 0,2,3"],
-        ),
-        ("mlu590", "cabc:0590", "", "mlu370", ["MLU370", "cabc:0590", "--device mlu590"]),
-        ("ascend910b", "19e5:d802", "/usr/local/dcmi", "ascend910b", ["/usr/local/dcmi", "--mount"]),
-        ("cuda", "10de:2330", "", "cuda", ["535.54.03", "580"]),
-        ("vacc", "1ec6:0100:0020", "", "vacc", ["1ec6:0100:0020", "1ec6:0100:0022"]),
-    ],
-)
-def test_an_unfit_host_is_named_before_start(kiln, host, installed, pci_id, removed, words, parts):
-    host.install(installed, pci_id, driver="535.54.03\n")
-    if removed:
-        host.remove(removed)
-    outcome = kiln("serve", "--model", "a/b", "--device", *words.split())
-    assert outcome.code == 3
-    assert all(part in outcome.err for part in parts), outcome.err
-    assert "privileged" not in outcome.err
-
-
-def test_missing_cpu_flags_are_named_with_what_the_cpu_has(kiln, images):
-    images.add("wide", 'extends = "cpu"\nhardware.cpu_flags = ["avx2", "avx512f"]')
-    outcome = kiln("serve", "--images", images, "--device", "wide", "--model", "a/b")
-    assert outcome.code == 3
-    assert "needs avx512f; Old Xeon has avx, avx2" in outcome.err
-
-
-def test_restricted_nodes(kiln, host):
-    host.install("rocm", "1002:74a1")
-    host.remove("/dev/dri")
-    host.add("/etc/group", "video:x:44:\n")
-    group = host.add("/dev/dri/renderD128", mode=0o660).stat().st_gid
-    outcome = kiln("serve", "--device=rocm", "--model=a/b", "--print=docker")
-    assert values(shlex.split(outcome.out), "--group-add") == ["44", str(group)]
-    assert f"/dev/dri/renderD128 is open only to group {group}" in outcome.err
-    host.add("/dev/kfd", mode=0o600)
-    outcome = kiln("serve", "--device=rocm", "--model=a/b")
-    assert outcome.code == 3
-    assert f"/dev/kfd has mode 600 and owner {os.getuid()}" in outcome.err
-
-
-@pytest.mark.parametrize(
-    ("line", "advice"),
-    [
-        ("Error while creating shared memory segment /dev/shm/nccl-x", "--shm-size"),
-        ("get_mempolicy: Operation not permitted", "SYS_NICE"),
-        ("Warning: numa_migrate_pages failed. errno: 1", "SYS_NICE"),
-        ("RuntimeError: The NVIDIA driver on your system is too old", "older than the image"),
-        ("CUDA driver version is insufficient for CUDA runtime version", "older than the image"),
-        ("OSError: Could not load this library: /site/torchaudio/lib/_torchaudio.so", "python.exclude"),
-        ("RuntimeError: can't start new thread", "clone3"),
-    ],
-)
-def test_a_log_is_explained(line, advice):
-    (remedy,) = remedies_for(f"loading\n{line}\n")
-    assert advice in remedy
-    assert "privileged" not in remedy
-    assert bool(thread_remedy(line)) == (advice == "clone3")

@@ -1,13 +1,13 @@
 import os
-import subprocess
-import sys
+import ssl
 from pathlib import Path
 
 import pytest
+import trustme
 
-from support.devices import CHECKOUT
+from support.site import this_site
 from vllm_kiln.errors import UsageError
-from vllm_kiln.site.settings import load_settings
+from vllm_kiln.site.settings import Settings, load_settings
 
 MIRROR = "https://mirror.example/conda"
 # Each is a source of settings, with {} for an address.
@@ -117,10 +117,39 @@ def test_a_sound_address_is_taken(address):
     assert site_with("PIP_INDEX_URL", address).python_index == address
 
 
-def test_the_bootstrap_reads_the_settings_with_no_library(tmp_path):
-    (Path.home() / ".condarc").write_text(f"channel_alias: {MIRROR}")
-    (tmp_path / "uv.toml").write_text("[[index]]")
-    code = "import sys; sys.modules['yaml'] = None; from vllm_kiln.bootstrap import run; run()"
-    environment = {**os.environ, "PYTHONPATH": str(CHECKOUT)}
-    done = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, env=environment, capture_output=True)
-    assert (done.returncode, b"each needs a url" in done.stderr) == (os.EX_CONFIG, True)
+@pytest.mark.parametrize(
+    ("address", "is_direct"),
+    [("https://a.example/x", False), ("https://me:x@b.lab.test:8/x", True), ("http://10.1.2.3:5000", True)],
+)
+def test_the_sites_proxy_is_used_except_for_its_own_hosts(address, is_direct):
+    Path(os.environ["KILN_CONFIG"]).write_text(
+        'proxy = "http://127.0.0.1:9"\nno_proxy = ".lab.test, 10.0.0.0/8"'
+    )
+    assert this_site().proxies_for(address).get("https") == (None if is_direct else "http://127.0.0.1:9")
+    assert "https_proxy" not in os.environ
+
+
+def test_kiln_toml_is_over_variables_which_are_over_files(tmp_path):
+    (tmp_path / "uv.toml").write_text('[[index]]\nurl = "https://file.example"\ndefault = true\n')
+    assert load_settings(os.environ, tmp_path).python_index == "https://file.example"
+    os.environ["PIP_INDEX_URL"] = "https://variable.example"
+    assert load_settings(os.environ, tmp_path).python_index == "https://variable.example"
+    Path(os.environ["KILN_CONFIG"]).write_text('mirrors.python = "https://site.example"')
+    assert load_settings(os.environ, tmp_path).python_index == "https://site.example"
+
+
+def test_registry_rewrites_match_whole_segments():
+    site = Settings(registries={"docker.io": "hub.example", "quay.example/team": "mirror.example/t/"})
+    assert site.pull_reference("debian:trixie") == "hub.example/library/debian:trixie"
+    assert site.pull_reference("quay.example/team/x:1") == "mirror.example/t/x:1"
+    assert site.pull_reference("quay.example/teams/x:1") == "quay.example/teams/x:1"
+
+
+def test_a_private_ca_adds_to_the_public_ones(tmp_path, monkeypatch):
+    private, public = (trustme.CA().cert_pem.bytes().decode() for _ in range(2))
+    (tmp_path / "private.pem").write_text(private)
+    (tmp_path / "public.pem").write_text(public + private)
+    paths = ssl.get_default_verify_paths()._replace(openssl_cafile=str(tmp_path / "public.pem"))
+    monkeypatch.setattr(ssl, "get_default_verify_paths", lambda: paths)
+    Path(os.environ["KILN_CONFIG"]).write_text(f'ca_bundle = "{tmp_path}/private.pem"')
+    assert Path(this_site().ca_file).read_text() == private + public

@@ -97,3 +97,14 @@ def test_a_very_long_line_is_no_obstacle(unit):
     """A pattern that is not linear would take many minutes here."""
     line = f"u:@{unit * 100_000}@"
     assert redact(f"{line} https://me:pa/ss@host/").endswith(" https://****@host/")
+
+
+def test_secrets_are_masked():
+    assert redact("see https://me:p@ss@host/simple") == "see https://****@host/simple"
+    assert redact_arguments(["--api-key", "first-key", "--max-tokens", "5"]) == [
+        "--api-key",
+        "****",
+        "--max-tokens",
+        "5",
+    ]
+    assert redact("the key first-key was refused") == "the key **** was refused"

@@ -1,0 +1,51 @@
+"""What `serve --print` writes, as a real shell and Compose read it."""
+
+import csv
+import shlex
+import subprocess
+
+import pytest
+import yaml
+
+AWKWARD = ["$HOME ${x:-y} $(PATH) $$", "a: 'b' \"c\" #d\n`e`; 模型", "1e3", "y"]
+pytestmark = pytest.mark.usefixtures("host")
+
+
+@pytest.fixture(autouse=True)
+def no_keys(monkeypatch):
+    for name in ("VLLM_API_KEY", "HF_TOKEN"):
+        monkeypatch.delenv(name, raising=False)
+
+
+@pytest.fixture
+def printed(kiln):
+    def run(form, device, *words, model="org/name"):
+        outcome = kiln("serve", "--device", device, "--model", model, "--print", form, *words)
+        assert outcome.code == 0, outcome.err
+        return shlex.split(outcome.out) if form == "docker" else outcome.out
+
+    return run
+
+
+def values(words, flag):
+    return [words[index + 1] for index, word in enumerate(words) if word == flag]
+
+
+def test_text_stays_text_in_a_shell(kiln, tmp_path):
+    folder = tmp_path / 'a,b "$c'
+    folder.mkdir(mode=0o755)
+    (folder / "config.json").touch(0o644)
+    line = kiln("serve", "--device=cpu", "--model", folder, "--print=docker", "--", "--x", *AWKWARD).out
+    words = subprocess.check_output(["sh", "-c", f"printf '%s\\0' {line}"], text=True).split("\0")[:-1]
+    assert words[-4:] == AWKWARD
+    assert f"source={folder}" in next(csv.reader(values(words, "--mount")))
+
+
+@pytest.mark.parametrize("device", ["mlu370", "vacc", "ascend910b", "cuda", "rocm"])
+def test_compose_accepts_the_file(printed, tmp_path, device):
+    file = tmp_path / "compose.yaml"
+    file.write_text(printed("compose", device, "--cards", "0,1", "--", "--x", *AWKWARD))
+    result = subprocess.run(["docker-compose", "-f", file, "config"], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    (service,) = yaml.safe_load(result.stdout)["services"].values()
+    assert [word.replace("$$", "$") for word in service["command"][-4:]] == AWKWARD

@@ -1,0 +1,64 @@
+"""The script that comes with an exported image, in a real shell."""
+
+import json
+import os
+import subprocess
+
+from support.registry import run
+from vllm_kiln.building.manifest import Manifest
+from vllm_kiln.devices.catalog import Catalog
+from vllm_kiln.planning.layers import device_document
+from vllm_kiln.publishing.archive import run_script
+
+
+def script_of(device, folder):
+    (folder / "run.sh").write_text(
+        run_script("vllm-kiln/x:1", Manifest.model_validate(device_document(device)))
+    )
+    return folder / "run.sh"
+
+
+def started_with(script, *words, **variables):
+    """The arguments that it gives `docker run`."""
+    fake = script.with_name("docker")
+    fake.write_text("#!/usr/bin/env python3\nimport json, sys\nprint(json.dumps(sys.argv[1:]))\n")
+    fake.chmod(0o755)
+    environment = {**os.environ, "PATH": f"{script.parent}:{os.environ['PATH']}", **variables}
+    result = subprocess.run(["sh", script, *words], capture_output=True, text=True, env=environment)
+    return json.loads(result.stdout) if result.returncode == 0 else result.stderr
+
+
+def test_every_run_script_passes_shellcheck(tmp_path):
+    for device in Catalog().select(["all"]):
+        assert run("shellcheck", script_of(device, tmp_path)) == ""
+
+
+def test_run_script_wires_the_customers_own_cards(images, tmp_path):
+    nodes = tmp_path / "it's $dev"
+    table = {
+        "card_nodes": [f"{nodes}/card{{n}}", f"?{nodes}/extra{{n}}"],
+        "mounts": [f"{nodes}/smi"],
+        "nodes": [],
+    }
+    images.add(
+        "card",
+        'extends = "mlu370"\n[hardware]\n' + "".join(f"{k} = {json.dumps(v)}\n" for k, v in table.items()),
+    )
+    script, model = script_of(images.load("card"), tmp_path), tmp_path / "my model"
+    model.mkdir()
+    nodes.mkdir()
+    for name in ("card2", "card3", "extra3", "smi"):
+        (nodes / name).touch()
+    assert f"no {nodes}/card0" in started_with(script, model)
+    words = started_with(script, model, "--seed", "a b", CARDS="2,3")
+    devices = {words[place + 1] for place, word in enumerate(words) if word == "--device"}
+    assert devices == {f"{nodes}/{name}" for name in ("card2", "card3", "extra3")}
+    assert {
+        "MLU_VISIBLE_DEVICES=0,1",
+        "--shm-size=64g",
+        f"{nodes}/smi:{nodes}/smi:ro",
+        "127.0.0.1:8000:8000",
+    } < set(words)
+    assert words[words.index("vllm-kiln/x:1") + 1 :] == [
+        *("/model", "--served-model-name=my model", "--tensor-parallel-size", "2", "--seed", "a b")
+    ]

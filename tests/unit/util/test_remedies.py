@@ -1,0 +1,22 @@
+import pytest
+
+from vllm_kiln._util.remedies import remedies_for, thread_remedy
+
+
+@pytest.mark.parametrize(
+    ("line", "advice"),
+    [
+        ("Error while creating shared memory segment /dev/shm/nccl-x", "--shm-size"),
+        ("get_mempolicy: Operation not permitted", "SYS_NICE"),
+        ("Warning: numa_migrate_pages failed. errno: 1", "SYS_NICE"),
+        ("RuntimeError: The NVIDIA driver on your system is too old", "older than the image"),
+        ("CUDA driver version is insufficient for CUDA runtime version", "older than the image"),
+        ("OSError: Could not load this library: /site/torchaudio/lib/_torchaudio.so", "python.exclude"),
+        ("RuntimeError: can't start new thread", "clone3"),
+    ],
+)
+def test_a_log_is_explained(line, advice):
+    (remedy,) = remedies_for(f"loading\n{line}\n")
+    assert advice in remedy
+    assert "privileged" not in remedy
+    assert bool(thread_remedy(line)) == (advice == "clone3")
