@@ -3,17 +3,16 @@
 Run it with the tool's Python, from the checkout: `.venv/bin/python -m examples.tracked-tree.prepare`.
 """
 
+import os
 import subprocess
 import sys
 from pathlib import Path
 
-from vllm_kiln.downloads.package_sources import PackageSources
-from vllm_kiln.paths import BUILT_IN_PATCHES
-from vllm_kiln.progress import Progress
-
-from vllm_kiln.downloads.store import stored_path
+from vllm_kiln._util.paths import BUILT_IN_PATCHES
+from vllm_kiln._util.progress import Progress
+from vllm_kiln.downloads.packages import Packages
 from vllm_kiln.locking.lock_file import read_lock
-from vllm_kiln.site.settings import activate_site
+from vllm_kiln.site.site import open_site
 
 EXAMPLE = Path(__file__).parent
 tree = EXAMPLE / "vllm"
@@ -22,10 +21,17 @@ if tree.exists():
 
 release = read_lock(EXAMPLE / "released/linux-amd64.lock").vllm
 assert release is not None
-PackageSources(activate_site()).fetch([release], Progress())
+packages = Packages(open_site(os.environ, Progress()))
+packages.fetch([release])
 tree.mkdir()
 for command in (
-    ["tar", "--extract", "--strip-components=1", f"--file={stored_path(release.sha256)}", "--no-same-owner"],
+    [
+        "tar",
+        "--extract",
+        "--strip-components=1",
+        f"--file={packages.path(release.sha256)}",
+        "--no-same-owner",
+    ],
     ["git", "init", "--quiet"],
     ["git", "add", "--force", "."],
     ["git", "apply", str(BUILT_IN_PATCHES / "kv-transfer-abort.patch")],

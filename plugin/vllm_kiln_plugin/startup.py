@@ -18,7 +18,7 @@ if os.environ.get("KILN_PORTABLE") == "1":
 
     portable.arm()
     if os.environ.get("KILN_FAST_START") == "1":
-        from . import fast_start
+        from .portable import fast_start
 
         fast_start.install()
 

@@ -37,8 +37,9 @@ def test_tracked_tree_builds_with_a_runtime_patch_until_its_target_changes(image
 
     save(tree(7, "now, *, strict=False"))
     output, _ = build(images, "tracked", "--no-smoke", "--locked", expect=4)
-    for expected in ("(changed: timeouts.py)", "vllm.timeouts:deadline", "(now)", "(now, *, strict)"):
+    for expected in ("do not fit", "vllm.timeouts:deadline", "(now)", "(now, *, strict)"):
         assert expected in output
+    assert "Build the" not in output
 
 
 def test_clone_with_no_tags_reports_the_declared_version_and_stays_at_its_locked_commit(images, tmp_path):

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Iterable
 from fnmatch import fnmatchcase
+from functools import cache
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -27,6 +28,7 @@ _CREDENTIAL_NAME = re.compile(r"(^|[_-])(HF|HUB|API|AUTH|ACCESS|BEARER|SECRET)[_
 _RANDOM_WORD = re.compile(r"[^\W_]{20}|[^\W_]{4}\d[^\W\d_][^\W_]{4}")
 
 
+@cache
 def built_in_patches() -> dict[str, list[Path]]:
     """Map each id to its module or its diffs. `ID@LABEL.patch` holds the diff for one range of versions."""
     found: dict[str, list[Path]] = {}

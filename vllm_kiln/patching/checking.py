@@ -235,8 +235,7 @@ def check_before_build(locker: Locker, inputs: str, *, fetches: bool = False) ->
     passed = site.cache.folder("patches-fit") / inputs
     users_keys = {key for file in device.users_files for key in read_spec(file)[0].vllm.model_fields_set}
     is_changed = device.overridden or users_keys & {"version", "source", "patches"}
-    may_differ = spec.vllm.source == "base" or spec.template or spec.steps
-    if not (spec.vllm.patches and is_changed) or may_differ or passed.exists():
+    if not (spec.vllm.patches and is_changed) or spec.vllm.source == "base" or passed.exists():
         return
     try:
         if spec.vllm.source == "wheel":
@@ -248,7 +247,13 @@ def check_before_build(locker: Locker, inputs: str, *, fetches: bool = False) ->
     except (UnavailableError, UsageError) as error:
         site.progress.note(f"The patches of {device.name} cannot be checked ahead. {error.problem}")
         return
-    if failing := [textwrap.indent(f"{it.id}: {it.detail}", "  ") for it in findings if it.fails_build]:
-        problem = f"{device.file}: these patches do not fit vLLM {spec.vllm.version}:"
-        raise BuildError("\n".join([problem, *failing]), _MAKE_IT_FIT)
-    passed.touch()
+    failing = "".join(textwrap.indent(f"\n{it.id}: {it.detail}", "  ") for it in findings if it.fails_build)
+    problem = f"{device.file}: these patches do not fit vLLM {spec.vllm.version}:{failing}"
+    if not failing:
+        passed.touch()
+    elif spec.template or spec.steps:
+        site.progress.note(
+            f"warning: {problem}\nThe build will fail, unless a step or a template changes vLLM first."
+        )
+    else:
+        raise BuildError(problem, _MAKE_IT_FIT)

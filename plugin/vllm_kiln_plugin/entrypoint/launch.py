@@ -8,7 +8,8 @@ from typing import Any
 
 from packaging.version import Version
 
-from .. import fast_start, portable, serve_flags
+from .. import portable, serve_flags
+from ..portable import fast_start
 from ..runtime import guards
 from .limits import Limits
 

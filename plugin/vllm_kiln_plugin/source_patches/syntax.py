@@ -17,6 +17,7 @@ _Token = tuple[str, int, int | None]  # Its text, its line and, if it starts tha
 _Definition = ast.ClassDef | ast.FunctionDef | ast.AsyncFunctionDef
 # By column and source. Each patch to a file leaves most of its statements as they were.
 _layouts: dict[tuple[int, str], str] = {}
+_MOST_LAYOUTS = 20_000
 
 
 def compile_source(text: str, name: str) -> CodeType:
@@ -78,6 +79,8 @@ def _collect(body: list[ast.stmt], prefix: str, lines: list[str], found: dict[st
 def definitions(text: str) -> Mapping[str, str]:
     """Each function, method and other outer statement by name, in one layout and without docstrings."""
     found: dict[str, str] = {}
+    if len(_layouts) > _MOST_LAYOUTS:  # The tool runs this in its own process, which may live long.
+        _layouts.clear()
     _collect(_parse(text).body, "", io.StringIO(text, newline="").readlines(), found)
     return found
 

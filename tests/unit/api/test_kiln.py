@@ -50,10 +50,8 @@ def test_a_failure_is_a_kiln_error_with_the_commands_exit_code(call, exit_code, 
 
 
 def test_a_patch_that_does_not_fit_stops_a_dry_run(images, sites):
-    kiln, text = (
-        Kiln(images, environment=sites("1")),
-        'extends = "cpu"\n[vllm]\nversion = "0.32.1"\npatches = ["read.patch"]\n',
-    )
+    kiln = Kiln(images, progress=(events := []).append, environment=sites("1"))
+    text = 'extends = "cpu"\n[vllm]\nversion = "0.32.1"\npatches = ["read.patch"]\n'
     text += 'remove_patches = ["cpu-slot-mapping", "kv-transfer-abort"]'
     folder = images.add("mine", text, {"read.patch": PATCH.format(2)})
     ((plan, lock),) = kiln.dry_run("mine", platform="amd64")
@@ -61,3 +59,6 @@ def test_a_patch_that_does_not_fit_stops_a_dry_run(images, sites):
     (folder / "read.patch").write_text(PATCH.format(5))
     with pytest.raises(BuildError, match=r"(?s)mine/device.toml: .* vLLM 0.32.1:\n  read: .*timeouts.py"):
         kiln.dry_run("mine", platform="amd64")
+    images.add("mine", f'steps = [{{ script = "edit.sh" }}]\n{text}', {"edit.sh": "true"})
+    kiln.dry_run("mine", platform="amd64")
+    assert "The build will fail, unless a step" in events[-1].text

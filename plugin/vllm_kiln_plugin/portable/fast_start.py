@@ -5,7 +5,7 @@ from __future__ import annotations
 import gc
 import os
 
-from .import_hooks import after_call, when_imported
+from ..import_hooks import after_call, when_imported
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

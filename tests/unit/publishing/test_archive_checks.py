@@ -1,0 +1,45 @@
+"""Archives whose layers are compressed, as containerd's store saves them."""
+
+import gzip
+import hashlib
+import io
+import json
+import tarfile
+
+import pytest
+
+from support.devices import CHECKOUT
+from vllm_kiln import Kiln, PublishError
+
+
+def recompressed(path, compress):
+    """The first release's archive, with a larger layer that `compress` packs, and true checksums."""
+    with tarfile.open(CHECKOUT / "tests/compat/7c88a46/export.tar.gz") as sample:
+        files = {it.name: sample.extractfile(it).read() for it in sample if it.isfile()}
+    (image,), content = json.loads(files["manifest.json"]), bytes(3 << 20)
+    old_id, config = hashlib.sha256(files[image["Config"]]).hexdigest(), json.loads(files[image["Config"]])
+    config["rootfs"]["diff_ids"][0] = f"sha256:{hashlib.sha256(content).hexdigest()}"
+    files[image["Layers"][0]], files[image["Config"]] = compress(content), json.dumps(config).encode()
+    for name in ("evidence.json", "sbom.cdx.json"):
+        files[name] = files[name].replace(
+            old_id.encode(), hashlib.sha256(files[image["Config"]]).hexdigest().encode()
+        )
+    del files["SHA256SUMS"]
+    files["SHA256SUMS"] = "".join(
+        f"{hashlib.sha256(it).hexdigest()}  {name}\n" for name, it in files.items()
+    ).encode()
+    with tarfile.open(path, "w") as archive:
+        for name, data in files.items():
+            (entry := tarfile.TarInfo(name)).size = len(data)
+            archive.addfile(entry, io.BytesIO(data))
+    return path
+
+
+def test_a_layer_of_several_gzip_members_verifies(tmp_path):
+    path = recompressed(tmp_path / "a.tar", lambda data: gzip.compress(data[:-9]) + gzip.compress(data[-9:]))
+    assert Kiln().verify(path).status == "verified"
+
+
+def test_bytes_after_a_layer_are_refused(tmp_path):
+    with pytest.raises(PublishError, match="again"):
+        Kiln().verify(recompressed(tmp_path / "a.tar", lambda data: gzip.compress(data) + b"more"))
