@@ -139,7 +139,7 @@ class Option:
 class Command:
     positional: tuple[str, ...]
     options: tuple[Option, ...]
-    # vLLM reads the --config file itself, and puts it beneath the whole command line.
+    # vLLM reads the --config file itself, and lets the whole command line override it.
     configured: tuple[Option, ...] = ()
 
     @property

@@ -24,7 +24,7 @@ class Event:
 
 
 @dataclass
-class Step:
+class RunningStep:
     failed: bool = False
     """Set by a step that returns its failed checks, and so raises nothing."""
 
@@ -36,9 +36,9 @@ class Progress:
         self._size = 0
 
     @contextmanager
-    def step(self, title: str, phase: str) -> Iterator[Step]:
+    def step(self, title: str, phase: str) -> Iterator[RunningStep]:
         """Run a step, and add its time to `phase`. Steps do not nest."""
-        started, step, title = time.monotonic(), Step(), redact(title)
+        started, step, title = time.monotonic(), RunningStep(), redact(title)
         self._size = 0
         self.listener(Event("started", title, phase))
         try:

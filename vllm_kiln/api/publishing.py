@@ -156,9 +156,9 @@ class Publishing(Planning):
             else:
                 claim = device
             proved = admitted(engine, claim, redistributes=chosen.allow_redistribution, attached=attached)
-            return Release(
-                "exported", str(target), (proved.evidence.but(image=export(engine, proved, target)),)
-            )
+            images = (proved.evidence.but(image=export(engine, proved, target)),)
+            chosen.save_report(images)
+            return Release("exported", str(target), images)
 
     def _verified_archive(self, path: Path, options: VerifyOptions) -> Release:
         if not path.is_file():

@@ -26,14 +26,14 @@ _FREE = ("vllm.patches", "vllm.remove_patches")
 
 
 @dataclass(frozen=True)
-class Released:
+class HotfixBase:
     image: Image
     document: Mapping[str, Any]
     lock: Lock
     vendor_base: BaseContents | None
 
 
-def read_release(engine: Engine, image: Image) -> Released:
+def read_release(engine: Engine, image: Image) -> HotfixBase:
     read_manifest(engine, image)
     names = ("device", "lock", "installed/base")
     device, lock_text, base = (
@@ -47,10 +47,10 @@ def read_release(engine: Engine, image: Image) -> Released:
             "Start from an image that `build` made, with that version of vllm-kiln or a newer one.",
         ) from None
     contents = lock.base.model_copy(update={"packages": json.loads(base).get("packages", {})})
-    return Released(image, document, lock, contents if document["spec"]["base"]["image"] else None)
+    return HotfixBase(image, document, lock, contents if document["spec"]["base"]["image"] else None)
 
 
-def hotfix_plan(plan: Plan, released: Released, site: Site, *, locked: bool) -> Plan:
+def hotfix_plan(plan: Plan, released: HotfixBase, site: Site, *, locked: bool) -> Plan:
     """With its lock. A device that differs from the release in anything else is refused."""
     name, document, progress = released.image.reference, device_document(plan.device), site.progress
     own = plan.device.name, str(plan.platform)
@@ -104,7 +104,7 @@ def _misfits(released: Mapping[str, Any], wanted: Mapping[str, Any]) -> Iterator
             yield f"the patch {patch}, which it lacks"
 
 
-def _lock(locker: Locker, released: Released, *, locked: bool) -> Lock:
+def _lock(locker: Locker, released: HotfixBase, *, locked: bool) -> Lock:
     state = locker.state(released.vendor_base)
     if state.inputs == released.lock.inputs and not (state.is_fresh and state.lock):
         return released.lock

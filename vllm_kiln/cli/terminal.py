@@ -65,7 +65,9 @@ class Terminal:
             _Bar(20),
         )
         activity = TextColumn("{task.fields[activity]}", "dim", markup=False, table_column=rest)
-        self._live = Progress(*columns, activity, console=self._console, transient=True, expand=True)
+        self._live = Progress(
+            *columns, activity, console=self._console, transient=True, expand=True, refresh_per_second=4
+        )
         self._live.add_task(title, total=1, activity="")
         self._live.start()
 

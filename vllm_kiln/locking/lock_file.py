@@ -46,7 +46,7 @@ class LockInputs(Frozen):
     vllm_source: str
     vllm_pin: str = ""
     vllm_requirements: list[str] = []
-    """Those of a tree or file. Its other contents are no concern of the lock, so editing it stales nothing."""
+    """Those of a tree or file. Its other contents are no concern of the lock, so it can be edited freely."""
     vllm_constraints: list[str] = []
     build_packages: list[str] = []
     packages: list[str] = []

@@ -46,12 +46,12 @@ _DEVICE_KEYS = {
 _NETWORK_FAULT = re.compile(
     r"Failed to fetch|error sending request|Request failed|40[13] (Unauth|Forbid)|credentials"
 )
-Waiver = tuple[str, str]
+UnmetRequirement = tuple[str, str]
 """Who asks, and for which package."""
 
 
 @dataclass(frozen=True)
-class Question:
+class VersionQuery:
     requirements: Mapping[str, Sequence[str]]
     """Who asks -> what for. The asker's name appears in explanations."""
     inputs: LockInputs
@@ -63,7 +63,7 @@ class Question:
     no_deps: bool = False
     preferred: Mapping[str, str] = field(default_factory=dict)
     exempt_from_date: Collection[str] = ()
-    waivers: frozenset[Waiver] = frozenset()
+    waivers: frozenset[UnmetRequirement] = frozenset()
 
     @property
     def keepable(self) -> set[str]:
@@ -72,12 +72,12 @@ class Question:
         held = () if self.inputs.conda else self.base.packages.items()
         return {name for name, version in held if self.preferred.get(name) == version} - told
 
-    def keeping(self, names: Collection[str]) -> "Question":
+    def keeping(self, names: Collection[str]) -> "VersionQuery":
         """The same question, with these packages supplied by the base."""
         return replace(self, supplied={**self.supplied, **{name: self.base.packages[name] for name in names}})
 
 
-def resolve_versions(question: Question, store: Store) -> dict[str, str]:
+def resolve_versions(question: VersionQuery, store: Store) -> dict[str, str]:
     """Return name -> version of all that the requirements need, including what the base holds."""
     pairs = (conflict.split(" needs ") for conflict in question.inputs.conflicts)
     declared = [(canonicalize_name(asker), canonicalize_name(wanted)) for asker, wanted in pairs]
@@ -95,7 +95,7 @@ def resolve_versions(question: Question, store: Store) -> dict[str, str]:
             raise _explain(text, question)
 
 
-def _keeping_the_base(answer: dict[str, str], question: Question, store: Store) -> dict[str, str]:
+def _keeping_the_base(answer: dict[str, str], question: VersionQuery, store: Store) -> dict[str, str]:
     """uv prefers only versions that an index has, and would trade a vendor's own build for a namesake."""
     for name in sorted(question.keepable):
         if name in answer and answer[name] != question.base.packages[name]:
@@ -107,7 +107,7 @@ def _keeping_the_base(answer: dict[str, str], question: Question, store: Store) 
     return answer
 
 
-def _ask_uv(question: Question, store: Store) -> tuple[bool, str]:
+def _ask_uv(question: VersionQuery, store: Store) -> tuple[bool, str]:
     """Return whether it succeeded, and its answer or its explanation."""
     base, machine = question.base, parse_platform(question.inputs.platform).machine
     glibc = max(minor for minor in _UV_GLIBC_MINORS if minor <= max(Version(base.glibc).minor, 17))
@@ -130,7 +130,7 @@ def _ask_uv(question: Question, store: Store) -> tuple[bool, str]:
         return False, output.replace(f"{folder}/", "")
 
 
-def _write_question(question: Question, folder: Path, store: Store) -> None:
+def _write_question(question: VersionQuery, folder: Path, store: Store) -> None:
     inputs, waivers = question.inputs, question.waivers
     protected = {
         name: version
@@ -194,7 +194,7 @@ def _uv_environment(site: Site) -> dict[str, str]:
     return {**inherited, **{name: value for name, value in options.items() if value}}
 
 
-def _read_answer(text: str, question: Question) -> dict[str, str]:
+def _read_answer(text: str, question: VersionQuery) -> dict[str, str]:
     versions, askers = {}, {}
     for line in text.splitlines():
         if found := re.match(r"([\w.-]+)(?:==(\S+)| @ \S+/[^/-]+-([^/-]+)-[^/\s]+)\s*(?:# via (.*))?", line):
@@ -218,7 +218,7 @@ def _who_asked(name: str, askers: Mapping[str, list[str]]) -> str:
     return " <- ".join(chain[1:]) or "python.packages"
 
 
-def _explain(output: str, question: Question) -> KilnError:
+def _explain(output: str, question: VersionQuery) -> KilnError:
     output = output.strip()
     if _NETWORK_FAULT.search(output):
         remedy = CERTIFICATE_REMEDY if "certificate" in output else NETWORK_REMEDY
@@ -252,13 +252,13 @@ def _demands(failure: str) -> Iterator[tuple[str, str, str, str]]:
             yield clause[1], clause[2] or "", re.split(r"[^\w.-]", wanted)[0], wanted
 
 
-def _waivers_for(failure: str, declared: Sequence[Waiver]) -> set[Waiver]:
+def _waivers_for(failure: str, declared: Sequence[UnmetRequirement]) -> set[UnmetRequirement]:
     """A pattern waives only what a failed resolve blames, so that the asker's other pins still hold."""
     blamed = {(asker, name) for asker, _, name, _ in _demands(failure)}
     return {(a, name) for a, name in blamed if any(a == by and fnmatchcase(name, p) for by, p in declared)}
 
 
-def _loosened(asker: str, line: str, waivers: Collection[Waiver]) -> str:
+def _loosened(asker: str, line: str, waivers: Collection[UnmetRequirement]) -> str:
     """Keep the package, its extras and its marker, and accept any version."""
     requirement = Requirement(line)
     if (asker, canonicalize_name(requirement.name)) not in waivers:
@@ -267,7 +267,7 @@ def _loosened(asker: str, line: str, waivers: Collection[Waiver]) -> str:
     return str(requirement)
 
 
-def _uv_overrides(waivers: Collection[Waiver]) -> str:
+def _uv_overrides(waivers: Collection[UnmetRequirement]) -> str:
     """The same for askers from an index, as the text of a uv.toml."""
     entries = []
     for asker in sorted({asker for asker, _ in waivers}):

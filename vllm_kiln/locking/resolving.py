@@ -14,7 +14,7 @@ from vllm_kiln.errors import BuildError, UsageError
 from vllm_kiln.locking.conda_packages import contents_of, solve_conda
 from vllm_kiln.locking.lock_file import BaseContents, Lock, LockInputs, StepInput
 from vllm_kiln.locking.python_files import best_wheel, lock_offer, release_files, source_release
-from vllm_kiln.locking.python_versions import Question, resolve_versions
+from vllm_kiln.locking.python_versions import VersionQuery, resolve_versions
 from vllm_kiln.locking.vllm_source import vllm_requirements
 
 # Late enough for the fixes that follow a vLLM release, early enough to miss later breakage.
@@ -42,11 +42,11 @@ class Resolver:
             needs["vllm"] = self.inputs.vllm_requirements
         self.sources.site.progress.activity("resolving Python packages")
         earlier = self.previous or Lock(inputs=self.inputs, base=base)
-        question = Question(needs, self.inputs, base, released_before)
+        question = VersionQuery(needs, self.inputs, base, released_before)
         python, steps, relied_on = self._additions(question, earlier)
         installed = base.with_packages({**base.packages, **_versions(python)})
         build_needs = {"vllm-build-packages": self.inputs.build_packages}
-        question = Question(build_needs, self.inputs, installed, released_before)
+        question = VersionQuery(build_needs, self.inputs, installed, released_before)
         vllm_build, builds_with = self._answer(question, earlier.vllm_build)
         if self.vendor_base:
             used = (relied_on | builds_with) - _versions(python).keys()
@@ -65,7 +65,7 @@ class Resolver:
         )
 
     def _additions(
-        self, question: Question, earlier: Lock
+        self, question: VersionQuery, earlier: Lock
     ) -> tuple[list[LockedFile], list[LockedFile], set[str]]:
         """Add the steps to the question. Return the dependencies' files, the steps', and all names needed."""
         base, steps = question.base, [step for step in self.inputs.steps if step.package]
@@ -104,7 +104,7 @@ class Resolver:
         if step.wheel:
             return step.wheel
         needs = {"device-steps": [step.requirement]}
-        question = Question(needs, self.inputs, base.with_packages({}), no_deps=True)
+        question = VersionQuery(needs, self.inputs, base.with_packages({}), no_deps=True)
         files, _ = self._answer(question, earlier.steps)
         if not files:
             raise _not_installable(step.package)
@@ -149,11 +149,13 @@ class Resolver:
     def _python_installer(self, base: BaseContents) -> LockedFile:
         if self.previous and self.previous.python_installer and "uv" not in self.upgrade:
             return self.previous.python_installer
-        question = Question({"installer": [_PYTHON_INSTALLER]}, self.inputs, base.with_packages({}))
+        question = VersionQuery({"installer": [_PYTHON_INSTALLER]}, self.inputs, base.with_packages({}))
         (installer,), _ = self._answer(question, [])
         return installer
 
-    def _answer(self, question: Question, earlier: Sequence[LockedFile]) -> tuple[list[LockedFile], set[str]]:
+    def _answer(
+        self, question: VersionQuery, earlier: Sequence[LockedFile]
+    ) -> tuple[list[LockedFile], set[str]]:
         """Return the files to add to its base, and the names of all that is needed."""
         base, local = question.base, {wheel.name: wheel for wheel in question.local_wheels}
         before = self.previous.inputs if self.previous else self.inputs

@@ -19,7 +19,7 @@ from vllm_kiln.engine.client import connect
 from vllm_kiln.errors import BuildError, KilnError, UnavailableError, UsageError, suggestion
 from vllm_kiln.locking.device_locks import Locker
 from vllm_kiln.patching.packages import DevicePackages, Pin
-from vllm_kiln.patching.releases import Release, Releases
+from vllm_kiln.patching.releases import PackageText, Releases
 
 LATEST = "latest"
 _MAKE_IT_FIT = "Make each fit this release, or take it out of the device (docs/patches.md)."
@@ -190,12 +190,12 @@ class PatchCheck:
             unread = f"{error.problem} --base-image reads an image's copy"
             return Reading(pin.version if pin else "", unread=unread)
 
-    def _read(self, name: str, pin: Pin) -> Release:
+    def _read(self, name: str, pin: Pin) -> PackageText:
         if pin.file:
             return self._releases.locked(name, pin.file)
         return self._releases.published(name, pin.version)
 
-    def _reading(self, name: str, release: Release, own: Pin | None = None) -> Reading:
+    def _reading(self, name: str, release: PackageText, own: Pin | None = None) -> Reading:
         """`own` is the device's own release, to compare this one with."""
         reading = Reading(release.version, str(release.folder))
         try:

@@ -19,7 +19,7 @@ from vllm_kiln._util.files import file_sha256, replacing, source_files
 from vllm_kiln._util.plugin import call_plugin
 from vllm_kiln._util.source_trees import list_tree
 from vllm_kiln.errors import BuildError, KilnError, UsageError, first_few
-from vllm_kiln.patching.releases import COMPILED, OTHER_FILES, Release
+from vllm_kiln.patching.releases import COMPILED, OTHER_FILES, PackageText
 
 FILE_NAME = "vllm-tree.patch"
 _MARK = b"# Written by `vllm-kiln patches export`."
@@ -73,7 +73,7 @@ class Change:
         return None if self.new is None else hashlib.sha256(self.new).hexdigest()
 
 
-def prepare_export(tree: Path, release: Release, folder: Path, cache: Cache) -> Export:
+def prepare_export(tree: Path, release: PackageText, folder: Path, cache: Cache) -> Export:
     file = folder / FILE_NAME
     earlier = file.read_bytes() if file.exists() else b""
     if (file.exists() and _MARK not in _header_of(earlier)) or file.is_symlink():
@@ -102,7 +102,7 @@ def _with_version(header: bytes, version: str) -> bytes:
     return header if header.endswith(b"\n") else header + b"\n\n"
 
 
-def _check_applies(content: bytes, changes: list[Change], release: Release, cache: Cache) -> None:
+def _check_applies(content: bytes, changes: list[Change], release: PackageText, cache: Cache) -> None:
     """Have the build's own applier turn the release into the tree, in memory."""
     wrong = [change.path for change in changes if change.is_binary]
     if not wrong:

@@ -36,7 +36,7 @@ _SECONDS = 600
 
 
 @dataclass(frozen=True)
-class Release:
+class PackageText:
     version: str
     folder: Path
     """The package itself. It does not exist if the release has no package of that name."""
@@ -56,7 +56,7 @@ class Releases:
     def __init__(self, site: Site) -> None:
         self._site, self._sources, self._folder = site, Packages(site), site.cache.folder("releases-1")
 
-    def locked(self, package: str, file: LockedFile) -> Release:
+    def locked(self, package: str, file: LockedFile) -> PackageText:
         release = self._stored(package, file.version, file.sha256)
         if not release.is_unpacked:
             with self._site.progress.step(f"Read {file.name} {file.version}", "download"):
@@ -64,11 +64,11 @@ class Releases:
                 self._unpack(self._sources.named_path(file.sha256, file.file), release)
         return release
 
-    def published(self, package: str, version: str) -> Release:
+    def published(self, package: str, version: str) -> PackageText:
         version = Version(version).public
         memo = self._memo(package, version)
         if memo.exists() and (known := self._folder / memo.read_text(encoding="utf-8")).is_dir():
-            return Release(known.name.split("-")[1], known / package)
+            return PackageText(known.name.split("-")[1], known / package)
         try:
             files = release_files(canonicalize_name(package), version, self._sources)
         except UnavailableError:
@@ -77,7 +77,7 @@ class Releases:
                 self._site.progress.note(
                     f"The index cannot be reached; using the cached {package} {version}."
                 )
-                return Release(version, folder / package)
+                return PackageText(version, folder / package)
             raise
         wheels = [file for file in files if file.file.endswith(".whl")]
         wheel, source = (
@@ -116,7 +116,7 @@ class Releases:
                 raise
         return memo.read_text(encoding="utf-8")
 
-    def in_image(self, engine: Engine, reference: str, packages: set[str]) -> dict[str, Release]:
+    def in_image(self, engine: Engine, reference: str, packages: set[str]) -> dict[str, PackageText]:
         """Those of `packages` that a local image has installed."""
         image, script = engine.local(reference), in_image_script("pack_installed")
         if image is None:
@@ -132,22 +132,22 @@ class Releases:
                 _unpack_packages(archive, packages, filled, cache)
                 (filled / "versions.json").write_text(json.dumps(versions), encoding="utf-8")
         versions = json.loads((folder / "versions.json").read_bytes())
-        return {name: Release(version, folder / name) for name, version in versions.items()}
+        return {name: PackageText(version, folder / name) for name, version in versions.items()}
 
     def _memo(self, package: str, question: object) -> Path:
         """Two indexes may hold different files of one version, so each set of indexes has its own answers."""
         indexes = list(map(redact, self._site.settings.python_sources))
         return self._folder / "answers" / value_sha256([indexes, package, question])
 
-    def _stored(self, package: str, version: str, sha256: str) -> Release:
+    def _stored(self, package: str, version: str, sha256: str) -> PackageText:
         version = str(Version(version))
-        return Release(version, self._folder / f"{package}-{version}-{sha256[:16]}" / package)
+        return PackageText(version, self._folder / f"{package}-{version}-{sha256[:16]}" / package)
 
-    def _unpack(self, archive: Path, release: Release) -> None:
+    def _unpack(self, archive: Path, release: PackageText) -> None:
         with self._site.cache.filling(release.folder.parent) as folder:
             _unpack_packages(archive, {release.folder.name}, folder, self._site.cache)
 
-    def _download(self, package: str, offer: OfferedFile) -> Release:
+    def _download(self, package: str, offer: OfferedFile) -> PackageText:
         """It goes past the store, which would keep every release that anyone has looked at."""
         if offer.sha256 and (release := self._stored(package, offer.version, offer.sha256)).is_unpacked:
             return release

@@ -28,7 +28,7 @@ from vllm_kiln.evidence.records import Check, Evidence, Host, failed, failures, 
 from vllm_kiln.host.machine import this_machine
 from vllm_kiln.proving.history import History
 from vllm_kiln.proving.placement import SmokeOptions, place, simulated, why_not_portable
-from vllm_kiln.proving.smoke import CHECKS, OFFLINE, SmokePlan, run_smoke
+from vllm_kiln.proving.smoke import CHECKS, OFFLINE, SmokeSetup, run_smoke
 from vllm_kiln.proving.verdicts import applied_patches
 from vllm_kiln.site.site import Site
 
@@ -52,8 +52,8 @@ class Proof:
 def prove(engine: Engine, image: Image, options: SmokeOptions | None, *, reuse: bool = False) -> Proof:
     """Audit the image and, given `options`, smoke-test it. With `reuse`, an earlier pass of that test will do."""
     site, manifest = engine.site, read_manifest(engine, image)
-    plan = _smoke_plan(image, manifest, options, site) if options else None
-    evidence = _blank_evidence(image, manifest, plan, site)
+    setup = _smoke_setup(image, manifest, options, site) if options else None
+    evidence = _blank_evidence(image, manifest, setup, site)
     stored, verdict = _stored_path(evidence, options, site), History(site.cache).verdict(image.id)
     if verdict.best and not verdict.is_held and (options is None or (reuse and not options.keep)):
         with suppress(OSError, ValidationError):
@@ -63,10 +63,10 @@ def prove(engine: Engine, image: Image, options: SmokeOptions | None, *, reuse: 
     proof = _audited(engine, evidence)
     if proof.error:
         proof = Proof(_smoke_skipped(proof.evidence, "the audit failed"), proof.error)
-    elif plan and plan.placement.level != "static":
-        proof = _smoked(engine, proof.evidence, plan)
+    elif setup and setup.placement.level != "static":
+        proof = _smoked(engine, proof.evidence, setup)
     else:
-        reason = plan.placement.limited_by if plan else "--no-smoke was given"
+        reason = setup.placement.limited_by if setup else "--no-smoke was given"
         proof = Proof(_smoke_skipped(proof.evidence, reason))
 
     timings = {phase: round(seconds, 1) for phase, seconds in site.progress.timings.items()}
@@ -79,15 +79,15 @@ def prove(engine: Engine, image: Image, options: SmokeOptions | None, *, reuse: 
     return Proof(evidence, proof.error)
 
 
-def _smoke_plan(image: Image, manifest: Manifest, options: SmokeOptions, site: Site) -> SmokePlan:
+def _smoke_setup(image: Image, manifest: Manifest, options: SmokeOptions, site: Site) -> SmokeSetup:
     placement = place(manifest, options, this_machine(site.environment))
     if options.cards and not placement.accelerator:
         site.progress.note(f"--cards is not used: {image.reference} computes on the CPU.")
     model = fetch_model(options.model or placement.own_model(manifest), site)
-    return SmokePlan(image.id, manifest, model, options, placement)
+    return SmokeSetup(image.id, manifest, model, options, placement)
 
 
-def _blank_evidence(image: Image, manifest: Manifest, plan: SmokePlan | None, site: Site) -> Evidence:
+def _blank_evidence(image: Image, manifest: Manifest, setup: SmokeSetup | None, site: Site) -> Evidence:
     machine = this_machine(site.environment)
     cpu, features = machine.cpu_name(), machine.cpu_features()
     evidence = Evidence(
@@ -105,14 +105,14 @@ def _blank_evidence(image: Image, manifest: Manifest, plan: SmokePlan | None, si
         hotfix_of=image.labels.get("io.vllm-kiln.hotfix-of", ""),
         **manifest.release_facts,
     )
-    if plan is None:
+    if setup is None:
         return evidence
     return evidence.but(
-        model=plan.model.name,
-        model_revision=plan.model.revision,
-        serve_flags=redact_arguments(plan.all_arguments),
-        limited_by=plan.placement.limited_by,
-        accelerator=plan.placement.accelerator,
+        model=setup.model.name,
+        model_revision=setup.model.revision,
+        serve_flags=redact_arguments(setup.all_arguments),
+        limited_by=setup.placement.limited_by,
+        accelerator=setup.placement.accelerator,
     )
 
 
@@ -151,18 +151,18 @@ def _audited(engine: Engine, evidence: Evidence) -> Proof:
     return Proof(evidence, BuildError(*_explanation(evidence, "audit", log, command, shows_log=crashed)))
 
 
-def _smoked(engine: Engine, evidence: Evidence, plan: SmokePlan) -> Proof:
+def _smoked(engine: Engine, evidence: Evidence, setup: SmokeSetup) -> Proof:
     site, log = engine.site, engine.site.cache.new_log(evidence.device, "smoke")
-    with site.progress.step(f"Smoke-test with {plan.model.name}", "smoke") as step:
-        test = run_smoke(engine, plan, log)
+    with site.progress.step(f"Smoke-test with {setup.model.name}", "smoke") as step:
+        test = run_smoke(engine, setup, log)
         step.failed = bool(failures(test.checks))
     death = test.death_at_start
-    if plan.placement.falls_back and death and (why := why_not_portable(plan.manifest, death, log.text())):
+    if setup.placement.falls_back and death and (why := why_not_portable(setup.manifest, death, log.text())):
         site.progress.note(f"Stopping at `static` evidence. {why} Log: {log.path}")
-        return Proof(_smoke_skipped(evidence, f"{why} {plan.placement.limited_by}"))
+        return Proof(_smoke_skipped(evidence, f"{why} {setup.placement.limited_by}"))
     evidence = evidence.but(
         checks=[*evidence.checks, *test.checks],
-        evidence=level_of(evidence.checks, test.checks, plan.placement.level),
+        evidence=level_of(evidence.checks, test.checks, setup.placement.level),
         patches_run=applied_patches(test.processes),
         answer=test.answer,
         platform_class=next((p.platform or "" for p in test.processes if "worker" in p.roles), ""),
@@ -171,7 +171,7 @@ def _smoked(engine: Engine, evidence: Evidence, plan: SmokePlan) -> Proof:
     )
     if not step.failed:
         return Proof(evidence)
-    command = f"{site.command} {shlex.join(['smoke', '--image', evidence.image, *plan.options.flags()])}"
+    command = f"{site.command} {shlex.join(['smoke', '--image', evidence.image, *setup.options.flags()])}"
     return Proof(evidence, SmokeError(*_explanation(evidence, "smoke test", log, command, *test.remedies)))
 
 

@@ -48,7 +48,7 @@ MODEL = "/model"
 
 
 @dataclass(frozen=True)
-class SmokePlan:
+class SmokeSetup:
     image_id: str
     manifest: Manifest
     model: Model
@@ -109,10 +109,10 @@ class SmokePlan:
 class SmokeTest:
     """The checks of one container, and what they have found."""
 
-    def __init__(self, engine: Engine, plan: SmokePlan, container: Container) -> None:
-        self._engine, self._plan, self._container = engine, plan, container
-        self._deadline = Deadline(plan.options.timeout)
-        self._server = Server(container, self._deadline, flag_value(plan.all_arguments, "--api-key") or "")
+    def __init__(self, engine: Engine, setup: SmokeSetup, container: Container) -> None:
+        self._engine, self._plan, self._container = engine, setup, container
+        self._deadline = Deadline(setup.options.timeout)
+        self._server = Server(container, self._deadline, flag_value(setup.all_arguments, "--api-key") or "")
         self.checks: list[Check] = []
         self.replies: list[Reply] = []
         self.processes: list[verdicts.ProcessReport] = []
@@ -130,18 +130,18 @@ class SmokeTest:
 
     def check_server(self) -> str:
         """Run the checks that need it. Return the name of the one during which it was lost, if it was."""
-        plan, progress = self._plan, self._engine.site.progress
+        setup, progress = self._plan, self._engine.site.progress
         steps: dict[str, Callable[[], Check]] = {
             "health": self._health,
             **{name: partial(self._questions, name) for name in questions.QUESTIONS},
             "platform": self._platform,
-            "patches": lambda: verdicts.judge_patches(self.processes, plan.manifest.runtime_patches),
-            "operators": lambda: verdicts.judge_operators(self.processes, plan.operators),
+            "patches": lambda: verdicts.judge_patches(self.processes, setup.manifest.runtime_patches),
+            "operators": lambda: verdicts.judge_operators(self.processes, setup.operators),
             "long-prompt": self._long_prompts,
             "healthcheck": self._healthcheck,
             "shutdown": self._shutdown,
         }
-        if not plan.operators:
+        if not setup.operators:
             del steps["operators"]
         for name, step in steps.items():
             progress.activity("starting the server" if name == "health" else f"checking {name}")
@@ -221,20 +221,20 @@ class SmokeTest:
         return verdicts.judge_stop(code, time.monotonic() - started)
 
 
-def run_smoke(engine: Engine, plan: SmokePlan, log: Log) -> SmokeTest:
+def run_smoke(engine: Engine, setup: SmokeSetup, log: Log) -> SmokeTest:
     progress = engine.site.progress
-    with model_mounts(plan.model.folder, engine.site.cache) as mounts:
+    with model_mounts(setup.model.folder, engine.site.cache) as mounts:
         with (
-            holding_cards(plan.placement.hardware, plan.placement.wiring.cards, progress),
-            created(engine, plan.server_launch(mounts), keep=plan.options.keep) as container,
+            holding_cards(setup.placement.hardware, setup.placement.wiring.cards, progress),
+            created(engine, setup.server_launch(mounts), keep=setup.options.keep) as container,
         ):
             try:
-                test = SmokeTest(engine, plan, container)
+                test = SmokeTest(engine, setup, container)
                 lost = test.check_server()
             finally:
                 log.write(container.logs())
-                _collect_logs(container, plan.manifest.spec.smoke.logs, log)
-                if plan.options.keep:
+                _collect_logs(container, setup.manifest.spec.smoke.logs, log)
+                if setup.options.keep:
                     progress.note(f"Kept the container {container.name}; `docker rm -f` removes it.")
         if test.replies and not lost:
             progress.activity("scoring the answers with plain transformers")

@@ -39,7 +39,7 @@ class Document(Record):
         return {key: it for key, it in value.items() if it is not None} if isinstance(value, dict) else value
 
 
-class Platform(Document):
+class OciPlatform(Document):
     model_config = ConfigDict(extra="allow")
 
     os: str = ""
@@ -55,7 +55,7 @@ class Descriptor(Document):
     digest: Annotated[str, Field(pattern=r"^[a-z0-9]+:[0-9a-f]{32,128}$")]
     size: Annotated[int, Field(ge=0)]
     artifact_type: str = ""
-    platform: Platform = Platform()
+    platform: OciPlatform = OciPlatform()
 
 
 class Contents(Document):
@@ -77,7 +77,7 @@ class _RunSettings(Document):
     labels: dict[str, str] = Field(default_factory=dict, alias="Labels")
 
 
-class ImageConfig(Platform):
+class ImageConfig(OciPlatform):
     config: _RunSettings = _RunSettings()
 
 

@@ -36,7 +36,7 @@ def login_remedy(registry: str) -> str:
 
 
 @dataclass(frozen=True)
-class Answer:
+class HttpAnswer:
     address: str
     status: int
     reason: str
@@ -80,7 +80,7 @@ class Transport:
         """Of a path in the repository. A whole address, such as a link that the registry gave, stays as it is."""
         return urljoin(self.origin + self._root, path)
 
-    def request(self, method: str, path: str, allowed: Collection[int] = (), **options: Any) -> Answer:
+    def request(self, method: str, path: str, allowed: Collection[int] = (), **options: Any) -> HttpAnswer:
         """Raise unless the answer is a success, or its status is `allowed`. `options` are those of `_ask`."""
         address = self.address_of(path)
         for may_log_in in (True, False):
@@ -92,7 +92,7 @@ class Transport:
             raise self._refusal(f"{method} {urlsplit(address).path}", answer)
         return answer
 
-    def _follow(self, method: str, address: str, login: tuple[str, str], **options: Any) -> Answer:
+    def _follow(self, method: str, address: str, login: tuple[str, str], **options: Any) -> HttpAnswer:
         """`login` is an origin and its Authorization. Uploads and redirects may lead to others' servers."""
         origin, authorization = login
         headers = options.pop("headers", {})
@@ -105,7 +105,7 @@ class Transport:
             options.pop("params", None)
         raise limits.exceeded(f"{self.registry} redirected a request {limits.REDIRECTS} times")
 
-    def _send(self, method: str, address: str, **options: Any) -> Answer:
+    def _send(self, method: str, address: str, **options: Any) -> HttpAnswer:
         host, pauses = urlsplit(address).netloc, iter(_PAUSES)
         while True:
             pause = next(pauses, None)
@@ -138,7 +138,7 @@ class Transport:
             self.site.progress.note(f"{why}. Waiting {seconds:.0f} s, then trying again.")
         time.sleep(seconds)
 
-    def _ask(self, method: str, address: str, most_bytes: int = MANIFEST_BYTES, **options: Any) -> Answer:
+    def _ask(self, method: str, address: str, most_bytes: int = MANIFEST_BYTES, **options: Any) -> HttpAnswer:
         verify = False if self.may_be_insecure else self.ca_bundle or True
         options["proxies"] = {} if is_loopback(self.registry) else self.site.proxies_for(address)
         with warnings.catch_warnings():
@@ -150,7 +150,9 @@ class Transport:
             # An error's words are not bound by the size of what was asked for.
             content = _body(response, most_bytes if response.status_code < 300 else MANIFEST_BYTES)
         following = response.links.get("next", {}).get("url", "")
-        return Answer(address, response.status_code, response.reason, response.headers, content, following)
+        return HttpAnswer(
+            address, response.status_code, response.reason, response.headers, content, following
+        )
 
     def _log_in(self, challenge: str) -> str:
         if not challenge.lower().startswith("bearer"):
@@ -173,7 +175,7 @@ class Transport:
                 return f"Bearer {token}"
         raise self._refusal("the login", answer)
 
-    def _refusal(self, what: str, answer: Answer) -> PublishError:
+    def _refusal(self, what: str, answer: HttpAnswer) -> PublishError:
         words = answer.content[:2000].decode(errors="replace")
         with suppress(ValueError, KeyError, TypeError, RecursionError):
             words = "; ".join(f"{it['code']}: {it['message']}" for it in json.loads(answer.content)["errors"])
@@ -185,7 +187,7 @@ class Transport:
         return PublishError(problem, RERUN if is_temporary else "Check the name, and the registry's rules.")
 
 
-def located(answer: Answer, link: str) -> str:
+def located(answer: HttpAnswer, link: str) -> str:
     try:
         address = urljoin(answer.address, link)
         origin_of(address)
@@ -211,7 +213,7 @@ def _body(response: requests.Response, most_bytes: int) -> bytes:
     return bytes(content)
 
 
-def _retry_after(answer: Answer) -> float:
+def _retry_after(answer: HttpAnswer) -> float:
     with suppress(InvalidHeader, ValueError, OverflowError):
         return Retry().parse_retry_after(answer.headers.get("Retry-After", "0"))
     return 0

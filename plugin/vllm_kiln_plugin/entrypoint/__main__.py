@@ -30,7 +30,7 @@ def _vllm_command() -> list[str]:
         raise StartError(f"no vllm command is beside {sys.executable} or on PATH. Rebuild the image.")
     with open(script, "rb") as file:
         first_line = file.readline(300)
-    # Its own Python may be the one beneath this venv, which has vLLM but not our plugin.
+    # Its own Python may be the one that this venv was made from, which has vLLM but not our plugin.
     return [sys.executable, script] if first_line.startswith(b"#!") and b"python" in first_line else [script]
 
 

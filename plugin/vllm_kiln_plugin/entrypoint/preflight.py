@@ -24,7 +24,7 @@ _FILE_FLAGS = ("chat-template", "ssl-certfile", "ssl-keyfile", "tokenizer")
 
 
 def check(launch: Launch) -> None:
-    """Refuse the launch, or mend it and add to its notes."""
+    """Refuse the launch, or correct it and add to its notes."""
     _check_model(launch)
     for notes in (_shared_memory, _files, _service_links, _ipv6, _time_zone):
         launch.notes += notes(launch)

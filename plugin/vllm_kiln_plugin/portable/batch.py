@@ -55,7 +55,7 @@ class Prefill:
 
 
 @dataclass(frozen=True)
-class Plan:
+class BatchLayout:
     decodes: list[Decodes]
     prefills: list[Prefill]
 
@@ -76,22 +76,22 @@ class Batch:
             if stop > start and key_counts[index] > 0
         ]
         self._block_table = block_table
-        self._plans: dict[object, Plan] = {}
+        self._plans: dict[object, BatchLayout] = {}
 
-    def plan(self, cache: torch.Tensor, window: int | None) -> Plan:
+    def plan(self, cache: torch.Tensor, window: int | None) -> BatchLayout:
         layout = (cache.shape, cache.stride(), window)
         if layout not in self._plans:
             self._plans[layout] = self._make_plan(cache, window)
         return self._plans[layout]
 
-    def _make_plan(self, cache: torch.Tensor, window: int | None) -> Plan:
+    def _make_plan(self, cache: torch.Tensor, window: int | None) -> BatchLayout:
         spans = {
             request: request.visible_keys(range(request.first_query, request.key_count), window)
             for request in self._requests
         }
         decoding = {request: keys for request, keys in spans.items() if request.query_count == 1}
         token_limit = GATHER_LIMIT // (cache.shape[1] * cache.shape[3])
-        return Plan(
+        return BatchLayout(
             [self._decodes(group, cache) for group in _group_by_length(decoding, token_limit)],
             [self._prefill(request, spans[request], cache) for request in spans if request not in decoding],
         )

@@ -173,7 +173,7 @@ def stop(problem: str) -> NoReturn:
     """End the process. vLLM logs a plugin's exception and carries on, so an ordinary one would not."""
     message = (
         f"vllm-kiln: {problem.rstrip('.')}. Stopping, so that vLLM does not run unpatched. "
-        "Mend the cause, or take the patch out of the device, and rebuild the image."
+        "Correct the cause, or take the patch out of the device, and rebuild the image."
     )
     if not os.environ.get("KILN_SERVER_PID"):
         raise SystemExit(message)

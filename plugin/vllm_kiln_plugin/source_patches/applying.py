@@ -9,7 +9,7 @@ from pathlib import Path
 from .errors import MisfitError, MissingError
 from .installed import Contents, contents_to_write, find_folder, find_version
 from .patch_files import Patch, settled
-from .plans import Plan, PlannedPatch
+from .plans import PatchPlan, PlannedPatch
 from .record import RECORD_NAME, Entry, read_record, render_record, verify
 from .trees import Tree, revert_patch, try_patch
 from .writing import replace_files
@@ -60,7 +60,7 @@ def _entry_for(planned: PlannedPatch, tree: Tree, version: str, earlier: Entry |
     return _settle(planned, patch, tree, version)
 
 
-def as_installed(plan: Plan) -> Plan:
+def as_installed(plan: PatchPlan) -> PatchPlan:
     """The plan, with each patch's paths read against the installed packages."""
     vllm = find_folder("vllm")
 
@@ -82,7 +82,7 @@ def _installed_folder(planned: PlannedPatch) -> Path:
 
 
 def _in_memory(
-    plan: Plan, home: Path, *, compiles_each: bool
+    plan: PatchPlan, home: Path, *, compiles_each: bool
 ) -> tuple[dict[str, Entry], dict[str, Tree], dict[Path, int]]:
     entries = {entry.id: entry for entry in read_record(home)}
     sound = {result.id: entries[result.id] for result in verify(home) if result.status != "failed"}
@@ -101,7 +101,7 @@ def _in_memory(
     return entries, trees, modes
 
 
-def apply_plan(plan: Plan, home: Path) -> list[Entry]:
+def apply_plan(plan: PatchPlan, home: Path) -> list[Entry]:
     """Returns the entries of the plan's patches. On any error, no file has changed."""
     recorded = read_record(home)
     entries, trees, modes = _in_memory(plan, home, compiles_each=False)

@@ -10,7 +10,7 @@ from typing import TypedDict
 from .applying import fails_build
 from .errors import MisfitError
 from .patch_files import Patch
-from .plans import Plan, PlannedPatch
+from .plans import PatchPlan, PlannedPatch
 from .syntax import definitions
 from .trees import Tree, apply_patch, try_patch
 
@@ -86,7 +86,7 @@ def _check(planned: PlannedPatch, version: str, built: Tree, tried: Tree, baseli
 
 
 def check_plan(
-    plan: Plan, releases: Mapping[str, tuple[Path, str]], baselines: Mapping[str, Path] | None = None
+    plan: PatchPlan, releases: Mapping[str, tuple[Path, str]], baselines: Mapping[str, Path] | None = None
 ) -> list[Finding]:
     """`releases` maps each target to its package folder and version; `baselines` to an older folder."""
     # Compiling a file after each of its patches is slow, and needed only to tell which one broke it.
@@ -95,7 +95,7 @@ def check_plan(
 
 
 def _check_all(
-    plan: Plan,
+    plan: PatchPlan,
     releases: Mapping[str, tuple[Path, str]],
     baselines: Mapping[str, Path],
     *,

@@ -37,7 +37,7 @@ class PlannedPatch:
 
 
 @dataclass(frozen=True)
-class Plan:
+class PatchPlan:
     patches: tuple[PlannedPatch, ...]
     versions: dict[str, str] = field(default_factory=dict)
 
@@ -61,7 +61,7 @@ def _planned(entry: dict[str, Any], folder: Path) -> PlannedPatch:
     return PlannedPatch(entry["id"], tuple(variants), bool(entry.get("inherited")))
 
 
-def parse_plan(document: dict[str, Any], folder: Path) -> Plan:
+def parse_plan(document: dict[str, Any], folder: Path) -> PatchPlan:
     """Files are relative to `folder`, unless absolute."""
     try:
         patches = tuple(_planned(entry, folder) for entry in document["patches"])
@@ -72,8 +72,8 @@ def parse_plan(document: dict[str, Any], folder: Path) -> Plan:
         name for name, count in Counter(patch.id for patch in patches).items() if count > 1
     ):
         raise PatchError(f"The plan lists {', '.join(repeated)} twice. Give each patch its own name.")
-    return Plan(patches, versions)
+    return PatchPlan(patches, versions)
 
 
-def load_plan(path: Path) -> Plan:
+def load_plan(path: Path) -> PatchPlan:
     return parse_plan(read_document(path), path.parent)

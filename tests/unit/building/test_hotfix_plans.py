@@ -4,7 +4,7 @@ import pytest
 
 from support.site import locker, this_site
 from vllm_kiln._util.platforms import parse_platform
-from vllm_kiln.building.hotfix import Released, hotfix_plan
+from vllm_kiln.building.hotfix import HotfixBase, hotfix_plan
 from vllm_kiln.engine.client import Image
 from vllm_kiln.errors import BuildError
 from vllm_kiln.planning.layers import device_document
@@ -20,7 +20,7 @@ def test_only_the_users_own_new_variables_bar_a_hotfix(images):
         document = device_document(device)
         document["spec"]["env"] = {"TZ": "UTC"}
         image = Image("old", "sha256:1", 1, "linux/amd64", {}, ())
-        released = Released(image, document, locker(device).state().lock, None)
+        released = HotfixBase(image, document, locker(device).state().lock, None)
         return hotfix_plan(plan_image(device, AMD64), released, this_site(), locked=True)
 
     recorded = json.loads(hotfix("").layers[-1].files["device.json"])

@@ -1,33 +1,12 @@
-import shlex
-
 import kubernetes_validate
 import pytest
 import yaml
 
+from support.printed_forms import AWKWARD, no_keys, printed, values
 from vllm_kiln.devices.catalog import Catalog
 
-AWKWARD = ["$HOME ${x:-y} $(PATH) $$", "a: 'b' \"c\" #d\n`e`; 模型", "1e3", "y"]
+__all__ = ["no_keys", "printed"]  # Fixtures.
 pytestmark = pytest.mark.usefixtures("host")
-
-
-@pytest.fixture(autouse=True)
-def no_keys(monkeypatch):
-    for name in ("VLLM_API_KEY", "HF_TOKEN"):
-        monkeypatch.delenv(name, raising=False)
-
-
-@pytest.fixture
-def printed(kiln):
-    def run(form, device, *words, model="org/name"):
-        outcome = kiln("serve", "--device", device, "--model", model, "--print", form, *words)
-        assert outcome.code == 0, outcome.err
-        return shlex.split(outcome.out) if form == "docker" else outcome.out
-
-    return run
-
-
-def values(words, flag):
-    return [words[index + 1] for index, word in enumerate(words) if word == flag]
 
 
 def pod(text):
