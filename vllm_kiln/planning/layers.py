@@ -88,7 +88,7 @@ class Recipe:
             *(*steps, self._patches(), self._plugin_layer(), blocks.get("before_user")),
         )
         *layers, last = filter(None, found)
-        return (*layers, replace(last, after=last.after + self._settings))
+        return (*layers, replace(last, after=last.after + render_template("runtime.j2", **self._values)))
 
     def hotfix_layers(self, document: Mapping[str, Any], *, adds_packages: bool) -> tuple[Layer, ...]:
         packages = replace(self._installing("hotfix-packages", "hotfix"), before="USER root\n")
@@ -176,12 +176,13 @@ class Recipe:
             return {}
         template = UserTemplate(Path(self.device.spec.template))
         blocks = template.render(self._values)
-        self.notices += template.notices(self._settings)
+        self.notices += template.notices({"HOME", *self._variables})
         return {it.name: Layer(it.name, after=it.text, needs_network=True, block=it) for it in blocks}
 
-    @cached_property
-    def _settings(self) -> str:
-        return render_template("runtime.j2", **self._values)
+    @property
+    def _variables(self) -> dict[str, str]:
+        spec = self.device.spec
+        return {**({"KILN_PORTABLE": "1"} if spec.serve.portable else {}), **spec.env}
 
     @property
     def _values(self) -> dict[str, object]:
@@ -193,7 +194,7 @@ class Recipe:
             "rehearsal": self.device.rehearsal,
             "base_image": base,
             "vllm_version": self._vllm_version,
-            "environment": {**({"KILN_PORTABLE": "1"} if spec.serve.portable else {}), **spec.env},
+            "environment": self._variables,
             "entrypoint": [*init, "python", "-m", "vllm_kiln_plugin.entrypoint"],
         }
 

@@ -2,7 +2,7 @@
 
 import re
 import traceback
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -22,9 +22,8 @@ _CONTINUATION = re.compile(r"\\[ \t]*$")
 _WORD = re.compile(r"""(?:"(?:\\.|[^"\\])*"|'[^']*'|\\.|\S)+""")
 _HERE_DOCUMENT = re.compile(r"\d*<<(-?)([^<]+)")
 _DEFINITIONS = (nodes.Block, nodes.Macro, nodes.Import, nodes.FromImport, nodes.Assign, nodes.AssignBlock)
-_LABELS_OF_A_BUILD = (
-    "io.vllm-kiln.",
-    *(f"org.opencontainers.image.{name}" for name in ("created", "revision", "base.")),
+_OUR_LABELS = re.compile(
+    r"io\.vllm-kiln\..*|org\.opencontainers\.image\.(title|description|version|created|revision|base\..*)"
 )
 _INSTEAD = {
     "ENTRYPOINT": "To start something else, use `docker run --entrypoint`.",
@@ -142,13 +141,12 @@ class UserTemplate:
             raise self._explained(error) from None
         return blocks
 
-    def notices(self, settings: str) -> list[str]:
-        """`settings` are the instructions that end the image."""
-        ours, _ = read_instructions(settings)
+    def notices(self, variables: Collection[str]) -> list[str]:
+        """`variables` are those that the tool sets last."""
         found = (
             f"Warning: {self._path}: in the block {block}, {finding}"
             for block, instructions in self._instructions.items()
-            for finding in _without_effect(instructions, ours)
+            for finding in _without_effect(instructions, variables)
         )
         return list(dict.fromkeys(found))
 
@@ -214,13 +212,12 @@ def _outside_blocks(body: Sequence[nodes.Node]) -> Iterator[tuple[int, str]]:
             yield node.lineno, tag
 
 
-def _without_effect(theirs: Sequence[Instruction], ours: Sequence[Instruction]) -> Iterator[str]:
+def _without_effect(theirs: Sequence[Instruction], variables: Collection[str]) -> Iterator[str]:
     for instruction in theirs:
         keyword = instruction.keyword
         if keyword in ("ENV", "LABEL"):
-            taken = {name for own in ours if own.keyword == keyword for name in own.names}
             for name in instruction.names:
-                if name in taken or (keyword == "LABEL" and name.startswith(_LABELS_OF_A_BUILD)):
+                if name in variables if keyword == "ENV" else _OUR_LABELS.fullmatch(name):
                     yield _overridden(f"{keyword} {name}", "Set it under [env]." * (keyword == "ENV"))
         elif keyword in ("ENTRYPOINT", "CMD", "HEALTHCHECK"):
             yield _overridden(keyword, _INSTEAD.get(keyword, ""))
