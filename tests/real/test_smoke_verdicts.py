@@ -145,8 +145,8 @@ def test_a_correct_server_passes_despite_proxies_a_key_and_a_private_folder(
     "fault",
     [
         "fluent-but-wrong",
-        "repeats-a-character",
-        "loops",
+        pytest.param("repeats-a-character", marks=pytest.mark.large),
+        pytest.param("loops", marks=pytest.mark.large),
     ],
 )
 def test_a_wrong_answer_fails(smoke, fault):
