@@ -74,8 +74,6 @@ class Commands:
         for each in self._kiln.devices(*device):
             try:
                 self._report(self._kiln.publish(each.name, **flags))
-            except (UsageError, UnavailableError):
-                raise
             except KilnError as error:  # One device's failure does not stop the others.
                 self._report(error)
 
