@@ -29,7 +29,7 @@ from vllm_kiln.evidence.records import LayerSize, describe_layers, megabytes, no
 from vllm_kiln.planning.context import Content, under, write_tar
 from vllm_kiln.planning.layers import Layer
 from vllm_kiln.planning.plan import Plan, layer_inputs, print_layers
-from vllm_kiln.site.settings import PROXY_VARIABLES
+from vllm_kiln.site.settings import NO_PROXY_VARIABLES, PROXY_VARIABLES
 from vllm_kiln.site.site import Site
 
 _NO_ROUTE = re.compile(
@@ -114,7 +114,7 @@ class ImageBuild:
         network, proxies = "none", {}
         if any(layer.needs_network for layer in layers):
             # Docker passes these to RUN undeclared, and keeps them out of the image and its history.
-            names = (*PROXY_VARIABLES, "no_proxy", "NO_PROXY")
+            names = (*PROXY_VARIABLES, *NO_PROXY_VARIABLES)
             proxies = {it: site.environment[it] for it in names if site.environment.get(it)}
             network = site.settings.build_network
         with tempfile.TemporaryFile(dir=site.cache.folder("scratch")) as context:

@@ -14,6 +14,7 @@ from vllm_kiln.site import other_tools
 from vllm_kiln.site.other_tools import Source, config_home
 
 CA_VARIABLES = ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "PIP_CERT", "GIT_SSL_CAINFO")
+NO_PROXY_VARIABLES = ("no_proxy", "NO_PROXY")
 PROXY_VARIABLES = ("http_proxy", "https_proxy", "HTTP_PROXY", "HTTPS_PROXY")
 # Field of Settings -> what it is called in a message.
 _ADDRESSES = {

@@ -22,7 +22,7 @@ from vllm_kiln._util.masking import remember_environment_secrets
 from vllm_kiln._util.processes import run_captured
 from vllm_kiln._util.progress import Event, Progress
 from vllm_kiln.errors import KilnError, UsageError
-from vllm_kiln.site.settings import CA_VARIABLES, PROXY_VARIABLES, Settings, load_settings
+from vllm_kiln.site.settings import CA_VARIABLES, NO_PROXY_VARIABLES, PROXY_VARIABLES, Settings, load_settings
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -107,7 +107,7 @@ def open_site(environment: Mapping[str, str], progress: Progress, *, with_conda:
     for names, value in (
         (CA_VARIABLES, bundle),
         (PROXY_VARIABLES, settings.proxy),
-        (("no_proxy", "NO_PROXY"), settings.no_proxy),
+        (NO_PROXY_VARIABLES, settings.no_proxy),
         (("HF_ENDPOINT",), settings.huggingface),
     ):
         variables.update({name: value for name in names if value})

@@ -82,7 +82,7 @@ def test_a_condarc_with_no_mirror_changes_nothing(text):
         (".condarc", "channels: [{a: b}]", "channels: must be an address"),
         (".condarc", "- " * 1000, "not valid YAML"),
         ("kiln.toml", "proxy = http://me:Zq7xW#1@a.example", "Quote the value"),
-        ("kiln.toml", "registries.'quay.io' = 'me:Zq7xW@a.example'", "docker login"),
+        ("kiln.toml", "registries.'quay.example' = 'me:Zq7xW@a.example'", "docker login"),
         ("kiln.toml", "".join(f"key{n} = 1\n" for n in range(10_000)), "and 9980 more."),
     ],
     ids=lambda value: value[:24],
