@@ -5,10 +5,11 @@ import json
 import os
 import sys
 from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from benchmarks import building, commands, publishing, serving
+from benchmarks import building, commands, fresh_runner, publishing, serving
 from benchmarks.contenders import Figures, Pair, made_pair
 from vllm_kiln._util.progress import Progress
 from vllm_kiln.host.machine import Machine
@@ -19,6 +20,7 @@ PARTS: dict[str, Callable[[Pair], Figures]] = {
     "rebuild": building.rebuilds,
     "commands": commands.command_times,
     "publish": publishing.sizes_and_pushes,
+    "fresh": fresh_runner.fresh_runner,
     "start": serving.first_token,
     "load": serving.under_load,
 }
@@ -34,8 +36,9 @@ def ratios(figures: Figures) -> dict[str, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="benchmarks/run")
     parser.add_argument("--json", type=Path, required=True, metavar="FILE", help="where to write the figures")
+    parser.add_argument("--only", nargs="+", choices=PARTS, help="these parts, in this order")
     parser.add_argument(
-        "--only", nargs="+", choices=PARTS, default=list(PARTS), help="these parts, in this order"
+        "--current-docker", action="store_true", help="as root: start a current Docker, and use it"
     )
     parser.add_argument(
         "--keep", type=Path, metavar="DIR", help="keep the work there, for more runs with --only"
@@ -43,8 +46,14 @@ def main() -> None:
     arguments = parser.parse_args()
     os.environ.pop("CI", None)
     figures: dict[str, Any] = {}
-    with made_pair(open_site(os.environ, Progress()), arguments.keep) as pair:
-        for name in arguments.only:
+    with ExitStack() as stack:
+        site = open_site(os.environ, Progress())
+        if arguments.current_docker:
+            site = stack.enter_context(fresh_runner.empty_engine(site))
+            os.environ.update(site.environment)
+        pair = stack.enter_context(made_pair(site, arguments.keep))
+        # A fresh runner has a current Docker, which may not read the cache that an old one wrote.
+        for name in arguments.only or [it for it in PARTS if it != "fresh" or arguments.current_docker]:
             print(f"Measuring: {name}", file=sys.stderr, flush=True)
             figures |= PARTS[name](pair)
             result = {

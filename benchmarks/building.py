@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import statistics
 import uuid
 
@@ -14,7 +15,8 @@ _ROUNDS = 3
 def _both(pair: Pair) -> Figures:
     seconds: Figures = {}
     with timed(seconds, "ours"):
-        pair.build_ours()
+        pair.build_ours("--report", report := pair.folder / "report.json")
+    seconds["our_phases"] = json.loads(report.read_text())["images"][0]["timings"]
     with timed(seconds, "baseline"):
         pair.build_baseline()
     return seconds
@@ -26,7 +28,12 @@ def cold_build(pair: Pair) -> Figures:
 
 def rebuilds(pair: Pair) -> Figures:
     figures: Figures = {}
-    for name, edit in (("patch_rebuild", pair.edit_patch), ("plugin_rebuild", pair.edit_plugin)):
+    edits = {
+        "patch_rebuild": pair.edit_patch,
+        "plugin_rebuild": pair.edit_plugin,
+        "package_rebuild": pair.add_package,
+    }
+    for name, edit in edits.items():
         rounds = []
         for _ in range(_ROUNDS):
             edit()

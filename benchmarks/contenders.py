@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 import shlex
 import shutil
@@ -37,6 +38,7 @@ OURS, BASELINE, OS_IMAGE = (
     "vllm-kiln/bench-os:latest",
 )
 _LABEL = "io.vllm-kiln.benchmark"
+_SMALL_PACKAGES = ["humanize", "inflection", "shortuuid"]
 _PATCH = "--- /dev/null\n+++ b/vllm/benchmark_edit.py\n@@ -0,0 +1 @@\n+EDIT = {!r}\n"
 
 
@@ -61,6 +63,7 @@ def timed(figures: Figures, name: str) -> Iterator[None]:
 class Pair:
     folder: Path
     site: Site
+    cache: Path | None = None
 
     @property
     def tool(self) -> Path:
@@ -71,22 +74,39 @@ class Pair:
         return self.folder / "baseline"
 
     def kiln(self, *words: object) -> str:
-        variables = {"KILN_CACHE_DIR": str(self.folder / "cache"), "PYTHONPATH": str(self.tool)}
+        variables = {**self.site.environment, "PYTHONPATH": str(self.tool), "KILN_PULL": "missing"}
+        variables["KILN_CACHE_DIR"] = str(self.cache or self.folder / "cache")
         return run(sys.executable, "-m", "vllm_kiln", *words, variables=variables, folder=self.tool)
 
     def build_ours(self, *options: object) -> None:
         self.kiln("--images", self.folder / "images", "--device=bench", "--no-smoke", *options)
 
+    def docker(self, *words: object) -> str:
+        return run("docker", *words, variables=self.site.environment)
+
     def docker_build(self, *words: object) -> None:
         builder = choose_builder(connect(self.site), "buildkit")
         assert isinstance(builder, BuildKit)
-        run(*builder.command, *words, variables={"DOCKER_BUILDKIT": "1"})
+        run(*builder.command, *words, variables={**self.site.environment, "DOCKER_BUILDKIT": "1"})
 
-    def build_baseline(self) -> None:
+    def build_baseline(self, *options: str) -> None:
         secrets = [f"--secret=id={name},src={self.folder / name}" for name in ("site", "ca")]
         version = Catalog().load("cpu").spec.vllm.version
         values = [f"--build-arg=OS_IMAGE={OS_IMAGE}", f"--build-arg=VLLM={version}"]
-        self.docker_build("--network=host", f"--tag={BASELINE}", *values, *secrets, self.context)
+        values.append("--build-arg=BUILDKIT_INLINE_CACHE=1")
+        self.docker_build("--network=host", f"--tag={BASELINE}", *values, *secrets, *options, self.context)
+
+    def add_package(self) -> None:
+        """Another small one at each call."""
+        device, dockerfile = self.folder / "images/bench/device.toml", self.context / "Dockerfile"
+        added = _SMALL_PACKAGES[: sum(it in device.read_text() for it in _SMALL_PACKAGES) + 1]
+        device.write_text(
+            f"{device.read_text().partition('python.packages')[0]}python.packages = {json.dumps(added)}\n"
+        )
+        step = f"RUN --mount=type=secret,id=site --mount=type=secret,id=ca . /run/secrets/site && pip install -q {added[-1]}"
+        dockerfile.write_text(
+            dockerfile.read_text().replace("ENV KILN_PORTABLE", f"{step}\nENV KILN_PORTABLE")
+        )
 
     def edit_patch(self) -> None:
         for folder in (self.folder / "images/bench", self.context / "patches"):

@@ -20,9 +20,10 @@ import tomlkit
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
+from vllm_kiln._util.tables import Adds
 from vllm_kiln.cli import parser as command_line
 from vllm_kiln.devices.explaining import descriptions_of
-from vllm_kiln.devices.schema import Adds, Spec
+from vllm_kiln.devices.schema import Spec
 
 CHECKOUT = Path(__file__).resolve().parents[1]
 _TESTED = "docs/tested.toml"

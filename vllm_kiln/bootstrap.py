@@ -1,11 +1,16 @@
 """Make the checkout's `.venv` from hashed requirements, then run the tool in it. Standard library only."""
 
+import argparse
 import fcntl
 import importlib.util
 import os
 import subprocess
 import sys
+import tarfile
+import tempfile
+import zlib
 from pathlib import Path
+from typing import cast
 
 from vllm_kiln._util import paths
 from vllm_kiln._util.files import file_sha256
@@ -16,14 +21,35 @@ _RUN = "import sys; sys.path.insert(0, sys.argv.pop(1)); from vllm_kiln.{} impor
 
 
 def main() -> None:
-    python = _environment_or_exit(paths.DATA / ".venv", paths.REQUIREMENTS)
+    python = _environment_or_exit(paths.DATA / ".venv", paths.REQUIREMENTS, _offline_archive(sys.argv[1:]))
     command = [str(python), "-I", "-c", _RUN.format("cli.main"), str(paths.DATA), *sys.argv[1:]]
     os.execve(python, command, {**os.environ, "KILN_COMMAND": f"python {sys.argv[0]}"})
 
 
-def _environment_or_exit(folder: Path, requirements: Path) -> Path:
+def _offline_archive(words: list[str]) -> str | None:
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--offline", nargs="?")
+    return cast("str | None", parser.parse_known_args(words)[0].offline)
+
+
+def _unpack_wheels(archive: str, folder: Path) -> None:
+    """They come first in it. pip checks each against its pinned hash."""
     try:
-        return _ensure_environment(folder, requirements)
+        with tarfile.open(os.path.expanduser(archive), "r|*") as members:
+            for member in members:
+                name = Path(member.name)
+                if name.parent.name == "tool" and member.isfile() and (wheel := members.extractfile(member)):
+                    (folder / name.name).write_bytes(wheel.read())
+                elif member.isfile() and any(folder.iterdir()):
+                    break
+    except (OSError, EOFError, zlib.error, tarfile.TarError) as error:
+        problem = f"--offline {archive}: the tool's own wheels cannot be read from it: {error}"
+        raise UsageError(problem, "Give the whole archive that `export --inputs` wrote.") from None
+
+
+def _environment_or_exit(folder: Path, requirements: Path, archive: str | None = None) -> Path:
+    try:
+        return _ensure_environment(folder, requirements, archive)
     except KeyboardInterrupt:
         sys.exit(INTERRUPTED)
     except (KilnError, OSError) as error:
@@ -31,7 +57,7 @@ def _environment_or_exit(folder: Path, requirements: Path) -> Path:
         sys.exit(error.exit_code if isinstance(error, KilnError) else UnavailableError.exit_code)
 
 
-def _ensure_environment(folder: Path, requirements: Path) -> Path:
+def _ensure_environment(folder: Path, requirements: Path, archive: str | None) -> Path:
     """Return the Python of an environment that holds exactly `requirements`."""
     python, stamp, wanted = folder / "bin/python", folder / "requirements.sha256", file_sha256(requirements)
 
@@ -43,12 +69,19 @@ def _ensure_environment(folder: Path, requirements: Path) -> Path:
             fcntl.flock(guard, fcntl.LOCK_EX)
             if not is_ready():
                 print(f"Setting up {folder} (first run only)", file=sys.stderr)
-                _install(folder, requirements)
+                with tempfile.TemporaryDirectory() as wheels:
+                    if archive:
+                        _unpack_wheels(archive, Path(wheels))
+                    _install(
+                        folder,
+                        requirements,
+                        {"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": wheels} if archive else {},
+                    )
                 stamp.write_text(wanted)
     return python
 
 
-def _install(folder: Path, requirements: Path) -> None:
+def _install(folder: Path, requirements: Path, variables: dict[str, str]) -> None:
     _run([sys.executable, "-m", "venv", "--clear", "--without-pip", str(folder)], "Install python3-venv.")
     python = str(folder / "bin/python")
     if subprocess.run([python, "-m", "ensurepip"], capture_output=True, check=False).returncode == 0:
@@ -62,7 +95,7 @@ def _install(folder: Path, requirements: Path) -> None:
     _run(
         [python, "-c", _RUN.format("bootstrap"), str(paths.DATA), str(requirements)],
         "Check the network, or name a mirror, proxy or CA bundle in kiln.toml (docs/site-settings.md).",
-        {**os.environ, "PYTHONPATH": os.pathsep.join(pip_path)},
+        {**os.environ, **variables, "PYTHONPATH": os.pathsep.join(pip_path)},
     )
 
 

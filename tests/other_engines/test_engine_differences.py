@@ -77,6 +77,14 @@ def test_system_packages_get_a_network_and_no_secret_stays(engine, small, tmp_pa
     assert PASSWORD.encode() not in saved_bytes(image["image"], tmp_path)
 
 
+def test_a_build_with_no_cache_gives_the_same_image(engine, small, small_build, tmp_path):
+    _, again = build(
+        small, "small", "--no-smoke", "--no-cache", env={"KILN_CACHE_DIR": str(tmp_path)}, umask=0o077
+    )
+    print(*connect(this_site()).find(again["id"]).layers, sep="\n")  # With -s, to compare the engines.
+    assert again["id"] == small_build[1]["id"], run_kiln("diff", again["id"], small_build[1]["id"])
+
+
 def test_a_failing_block_is_named_with_its_own_output(engine, small):
     block = "{% block after_vllm %}\nRUN echo fine\nRUN echo own words; false\n{% endblock %}"
     small.add("failing", 'extends = "small"\ntemplate = "team.j2"', {"team.j2": block})

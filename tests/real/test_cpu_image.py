@@ -1,10 +1,13 @@
+import json
 import re
+import shutil
+import sys
 
 import openai
 import pytest
 
 from support.containers import healthy, inspect, logs_of
-from support.devices import docker, run_kiln, run_python
+from support.devices import CHECKOUT, docker, run_kiln, run_python
 from support.engine import build_rendered
 from support.in_image import run_tests_in
 from vllm_kiln import Kiln
@@ -45,6 +48,19 @@ assert cv2.imencode(".png", numpy.zeros((2, 2), "uint8"))[0] and pycountry.langu
 assert transformers.AutoConfig.for_model("phi3").model_type == "phi3" and find_spec("numba.tests") is None
 print(*(os.path.exists(module.__cached__) for module in (rare, usual, own, shared)))
 """
+
+
+@pytest.mark.large
+def test_another_folder_cache_umask_and_time_give_the_same_image(cpu_build, tmp_path):
+    checkout = shutil.copytree(CHECKOUT, tmp_path / "checkout", ignore=shutil.ignore_patterns(".venv*"))
+    ids = []
+    for folder, umask in ((CHECKOUT, 0o022), (checkout, 0o077)):
+        there = {"cwd": folder, "umask": umask, "env": {"KILN_CACHE_DIR": str(tmp_path / f"cache-{umask}")}}
+        words = ("--device=cpu", "--no-cache", "--no-smoke", "--report", report := tmp_path / "report.json")
+        run_kiln(*words, command=[sys.executable, "-m", "vllm_kiln"], **there)
+        ids.append(json.loads(report.read_text())["images"][0]["id"])
+    docker("tag", cpu_build[1]["id"], "vllm-kiln/cpu:latest")
+    assert ids[0] == ids[1], run_kiln("diff", *ids)
 
 
 def test_trimmed_packages_still_work(cpu_image):

@@ -21,6 +21,7 @@ FROM_CONDA = [
     "crane",
     "docker-buildx",
     "docker-compose",
+    "grype",
     "oras",
     "shellcheck",
     "skopeo",

@@ -68,5 +68,10 @@ def source_files(root: Path) -> dict[str, Path]:
     return dict(sorted(found.items()))
 
 
+def is_plain_path(name: str) -> bool:
+    """Whether it stays inside any folder that it is joined to."""
+    return {"", ".", ".."}.isdisjoint(name.split("/")) and "\0" not in name
+
+
 def is_program(path: Path) -> bool:
     return bool(path.stat().st_mode & 0o100)

@@ -14,6 +14,15 @@ _THREADS_REFUSED = (
     r"can't start new thread|(failed to spawn|can't spawn worker) thread"
     r"|pthread_create failed|thread failed to start"
 )
+_OTHER_ARCHITECTURE = r"[Ee]xec format error"
+_EMULATOR_REMEDY = (
+    "The image is for another architecture. Use a host of that architecture, or give the engine's host an "
+    "emulator, such as Debian's qemu-user-static."
+)
+NO_ROUTE = re.compile(
+    r"Temporary failure (resolving|in name resolution)|Could(n't| not) (resolve|connect)|Network is unreachable"
+    r"|No route to host|Unable to connect to|Connection timed out|Timeout was reached"
+)
 BY_EXIT_CODE = {
     132: "The image uses instructions that this CPU lacks. Run it on the CPU that it was built for.",
     135: "Shared memory ran out: Docker gives a container 64 MB. Run with `--shm-size 4g`. `serve` and `smoke` "
@@ -41,7 +50,7 @@ _OF_THE_RUN = {
         "This image's vLLM or transformers does not know the model's architecture. Choose another --model."
     ),
     r"Illegal instruction|SIGILL|exit code 132": BY_EXIT_CODE[132],
-    r"exec format error": "The image is for another architecture. Test it on a host of that architecture.",
+    _OTHER_ARCHITECTURE: _EMULATOR_REMEDY,
     _THREADS_REFUSED: CLONE3_REMEDY,
     r"port is already allocated|address already in use": "The port is taken. Choose another with --port.",
     r"cannot assign requested address": "--host must be one of this machine's addresses, or 0.0.0.0.",
@@ -79,6 +88,7 @@ def blames_the_run(text: str) -> bool:
     return any(re.search(pattern, text, re.IGNORECASE) for pattern in _OF_THE_RUN)
 
 
-def thread_remedy(log: str) -> str:
-    """The one remedy that applies to a build's log as well, or nothing."""
-    return CLONE3_REMEDY if re.search(_THREADS_REFUSED, log) else ""
+def host_remedy(log: str) -> str:
+    """For the faults of the host that stop a build as well, or nothing."""
+    known = {_THREADS_REFUSED: CLONE3_REMEDY, _OTHER_ARCHITECTURE: _EMULATOR_REMEDY}
+    return next((remedy for pattern, remedy in known.items() if re.search(pattern, log)), "")

@@ -1,7 +1,8 @@
 """The base classes of what is read from files, and the kinds of value that several of them hold."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
@@ -53,6 +54,14 @@ class Options(BaseModel):
 
 class Table(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, strict=True, defer_build=True)
+
+
+@dataclass(frozen=True)
+class Adds:
+    """Marks a list that adds to the parent's. An entry replaces an inherited one with the same `identity`."""
+
+    identity: Callable[[Any], str] = str
+    removed_by: str = ""
 
 
 def matching(pattern: str, expectation: str) -> AfterValidator:

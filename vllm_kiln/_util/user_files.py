@@ -27,13 +27,16 @@ def read_text(path: Path) -> str:
         raise UsageError(f"{path}: cannot be read: {error.strerror}.") from None
 
 
+def encoding_of(content: bytes) -> str:
+    return "utf-16" if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+
+
 def decode_text(content: bytes, name: str) -> str:
     """UTF-8, or the UTF-16 that PowerShell writes. Every line ends in a line feed."""
     if len(content) > LARGEST_FILE:
         raise UsageError(f"{name}: larger than 1 MB.", "Is it the right file?")
-    is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        text = content.decode("utf-16" if is_utf16 else "utf-8-sig")
+        text = content.decode(encoding_of(content))
     except UnicodeDecodeError as error:
         line = content.count(b"\n", 0, error.start) + 1
         raise UsageError(f"{name}: line {line} is not UTF-8 text.", "Save the file as UTF-8.") from None

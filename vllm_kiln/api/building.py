@@ -7,20 +7,24 @@ from dataclasses import replace
 from typing import Any
 
 from vllm_kiln._util.masking import redact, redact_arguments
+from vllm_kiln.api.offline import Offline
 from vllm_kiln.api.options import BuildOptions, SmokeTestOptions
-from vllm_kiln.api.publishing import Destination, Publishing
-from vllm_kiln.building.bases import MissingBaseError, probed_base
+from vllm_kiln.api.publishing import Destination
+from vllm_kiln.building.bases import probed_base
 from vllm_kiln.building.builder import Built, ImageBuild
 from vllm_kiln.building.downloads import standalone_context
 from vllm_kiln.building.hotfix import hotfix_plan, read_release
 from vllm_kiln.building.manifest import Manifest
+from vllm_kiln.building.pins import MissingBaseError
+from vllm_kiln.building.sealing import source_date
+from vllm_kiln.building.system import System
+from vllm_kiln.ci.this_job import this_run
 from vllm_kiln.devices.catalog import Device
 from vllm_kiln.downloads.models import fetch_model
 from vllm_kiln.engine.builders import Builder, buildx_builder, choose_builder
 from vllm_kiln.engine.client import Engine, Image
 from vllm_kiln.engine.connecting import connect
 from vllm_kiln.engine.machine import visible_machine
-from vllm_kiln.engine.os_image import ensure_os_image
 from vllm_kiln.engine.transfers import pull_image
 from vllm_kiln.errors import KilnError, PublishError, SmokeError, UnavailableError, UsageError
 from vllm_kiln.evidence.records import Evidence, not_built
@@ -32,22 +36,26 @@ from vllm_kiln.planning.plan import Plan, current_input_hash, input_hash
 from vllm_kiln.planning.stacking import LAYER_LIMIT
 from vllm_kiln.planning.team_files import MODEL_FOLDER
 from vllm_kiln.proving.history import History, LastBuild, held_image, with_history
-from vllm_kiln.proving.lending import manifest_and_loan
 from vllm_kiln.proving.placement import place
 from vllm_kiln.proving.prove import Proof, prove
-from vllm_kiln.publishing.gate import rehearsal_error
+from vllm_kiln.publishing.gate import rehearsal_error, sbom_of
 from vllm_kiln.publishing.published import SBOM, attach_evidence, fetch_published
 from vllm_kiln.publishing.releases import Release
 from vllm_kiln.registry.attachments import attach
 from vllm_kiln.registry.references import names_a_registry, parse_image
 
 
-class Building(Publishing):
-    def build(self, device: str | Plan, **options: Any) -> Evidence:
+class Building(Offline):
+    def build(self, device: str | Plan | None = None, **options: Any) -> Evidence:
         """Lock, build, audit and smoke-test a device; with `push`, publish it too."""
         with self._explaining():
             chosen = self._for_the_engine(BuildOptions.of(options))
-            *_, last = self._build_each([self._plan(device, chosen)], chosen)
+            if chosen.offline:
+                *_, last = self._build_offline([device] if device else [], BuildOptions.of(options))
+            elif device:
+                *_, last = self._build_each([self._plan(device, chosen)], chosen)
+            else:
+                raise UsageError("Name a device to build.")
         if isinstance(last, KilnError):
             raise last
         return last.images[0] if isinstance(last, Release) else last
@@ -56,12 +64,19 @@ class Building(Publishing):
         """Yield each device's evidence or error and, with `push`, its release or error. No failure stops the rest."""
         with self._explaining():
             chosen = self._for_the_engine(BuildOptions.of(options))
-            yield from self._build_each(self._plans(selectors or ["all"], chosen), chosen)
+            if chosen.offline:
+                yield from self._build_offline(selectors, BuildOptions.of(options))
+            else:
+                yield from self._build_each(self._plans(selectors or ["all"], chosen), chosen)
 
     def dry_run(self, *selectors: str, **options: Any) -> list[tuple[Plan, LockState]]:
         """Check all that `build` can know with no engine, and change nothing."""
         with self._explaining():
             chosen, found = BuildOptions.of(options), []
+            if chosen.offline:
+                raise UsageError(
+                    "--dry-run changes nothing, and --offline must unpack its archive.", "Drop one."
+                )
             plans = self._plans(selectors or ["all"], chosen)
             self._destination(plans, chosen)
             for plan in plans:
@@ -111,15 +126,22 @@ class Building(Publishing):
     def _destination(self, plans: Sequence[Plan], options: BuildOptions) -> Destination | None:
         if options.push is None:
             return None
-        destination = Destination(options.push, options, self._site)
+        destination = Destination(options.push, options, self._site, self._policy)
         for plan in plans:
             destination.check(plan.device)
         return destination
+
+    def _build_offline(
+        self, selectors: Sequence[str | Plan], options: BuildOptions
+    ) -> Iterator[Evidence | Release | KilnError]:
+        with self._from_archive(selectors, options) as (kiln, plan, settled):
+            yield from kiln._build_each([plan], settled)
 
     def _build_each(
         self, plans: Sequence[Plan], options: BuildOptions
     ) -> Iterator[Evidence | Release | KilnError]:
         redact_arguments(list(options.vllm_arguments))
+        source_date(self._site.environment)
         destination, engine = self._destination(plans, options), connect(self._site)
         if options.wants_buildx:
             builder: Builder = buildx_builder(engine, options.builder, options.cache_from, options.cache_to)
@@ -144,7 +166,10 @@ class Building(Publishing):
                     options.save_report(images)
                     yield released
             except KilnError as error:
-                if not images[number].id:
+                if error.evidence and error.evidence.scan:
+                    images[number] = images[number].but(scan=error.evidence.scan)
+                    options.save_report(images)
+                elif not images[number].id:
                     error.evidence = error.evidence or self._not_built(plan, error.problem.splitlines()[0])
                     images[number] = error.evidence
                     options.save_report(images)
@@ -178,6 +203,8 @@ class Building(Publishing):
             )
         # A hotfix is not what these inputs would build, so it must not take their candidate's tag.
         evidence = proof.evidence.but(inputs="" if options.hotfix_of else inputs, layers=built.layers)
+        programs = {"engine": str(replace(engine.traits, is_remote=False)), "builder": builder.name}
+        evidence = evidence.but(run=this_run(self._site.environment, programs))
         proof = _judged(engine, replace(proof, evidence=evidence), options)
         source = os.path.expanduser(options.vllm_source)
         source = os.path.abspath(source) if os.path.exists(source) else redact(source)
@@ -211,18 +238,19 @@ class Building(Publishing):
             engine, plan, options.engine, locked=locked, no_cache=options.no_cache
         )
         lock = given or plan.locker(site).current(base.contents if base else None, locked=locked)
-        inputs = input_hash(plan, lock.inputs, lock, base.identity if base else "")
+        identity, system = base.identity if base else "", System(engine, plan, base.image if base else None)
         if not given:
-            check_before_build(plan.locker(site), inputs, fetches=True)
+            check_before_build(plan.locker(site), input_hash(plan, lock.inputs, lock, identity), fetches=True)
         self._check_smoke_test(engine, plan, options)
-        root = base.image if base else ensure_os_image(engine, plan.device.spec.base.os_image, plan.platform)
+        lock, root, followed = system.prepared(lock, locked=locked, no_cache=options.no_cache)
+        inputs = input_hash(plan, lock.inputs, lock, identity)
         plan = base.baked_into(plan) if base else plan
         for file in (file for file in (lock.model.files if lock.model else ()) if file.size > LAYER_LIMIT):
             self._progress.note(
                 f"warning: The model's {file.name} has {file.size / 1e9:.0f} GB, and a file cannot be split over "
                 "layers. Some registries take no layer above 10 GB. Save the model in smaller shards."
             )
-        return ImageBuild(plan.with_lock(lock), root, builder, options.no_cache).run(), inputs
+        return ImageBuild(plan.with_lock(followed), root, builder, options.no_cache).run(), inputs
 
     def _check_smoke_test(self, engine: Engine, plan: Plan, options: BuildOptions) -> None:
         """A mistyped model, flag or card should not cost a build."""
@@ -286,7 +314,7 @@ class Building(Publishing):
             # This machine's failures are attached first: they are what keeps the candidate from being promoted.
             verdict = History(self._site.cache).verdict(image.id)
             # No `publish` has attached what `verify` also asks for.
-            sbom = None if proof.evidence.built_by_kiln else _sbom_of(engine, image, device)
+            sbom = None if proof.evidence.built_by_kiln else sbom_of(engine, image, device)
             with self._progress.step(f"Attach the evidence to {repository.name}@{manifest.digest}", "attach"):
                 digests = [attach_evidence(repository, manifest, failure) for failure in verdict.unanswered]
                 if verdict.damaged:
@@ -303,12 +331,6 @@ class Building(Publishing):
         evidence = proof.evidence.at(repository.name, manifest.digest)
         options.save_report([evidence])
         return replace(proof, evidence=evidence)
-
-
-def _sbom_of(engine: Engine, image: Image, device: Device | None) -> bytes:
-    from vllm_kiln.publishing.sbom import make_sbom  # Its library is slow to import.
-
-    return make_sbom(engine, image, *manifest_and_loan(engine, image, device))
 
 
 def _judged(engine: Engine, proof: Proof, options: BuildOptions | SmokeTestOptions) -> Proof:

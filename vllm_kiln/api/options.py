@@ -9,16 +9,26 @@ from pydantic import Field, IPvAnyAddress, NonNegativeInt, PositiveFloat, Positi
 from vllm_kiln._util.tables import Options, PathText
 from vllm_kiln.devices.catalog import Device
 from vllm_kiln.errors import UsageError
-from vllm_kiln.evidence.records import Evidence, Level, Report, write_report
+from vllm_kiln.evidence.records import Evidence, Level, Report, write_output, write_report
 from vllm_kiln.proving.placement import SmokeOptions
 from vllm_kiln.publishing.releases import ReleaseOptions
 from vllm_kiln.publishing.signing import Signer, Verifier
 from vllm_kiln.registry.access import Login
 from vllm_kiln.registry.references import Reference
 from vllm_kiln.registry.repository import Repository
+from vllm_kiln.scanning.documents import sarif
+from vllm_kiln.scanning.gate import refusal
 from vllm_kiln.site.site import Site
 
-_ONLY_WITH_PUSH = ("candidate", "accept_evidence", "revision", "forward_only", "sign_key", "sign_keyless")
+_ONLY_WITH_PUSH = (
+    "candidate",
+    "accept_evidence",
+    "revision",
+    "forward_only",
+    "sign_key",
+    "sign_keyless",
+    "sarif",
+)
 
 
 class PlanOptions(Options):
@@ -30,6 +40,7 @@ class PlanOptions(Options):
 
 class LockOptions(PlanOptions):
     check: bool = False
+    upgrade: bool = False
     upgrade_package: tuple[str, ...] = ()
 
 
@@ -68,7 +79,26 @@ class DiffOptions(RegistryOptions):
     platform: str | None = None
 
 
-class ExportOptions(RegistryOptions):
+class _Gating(RegistryOptions):
+    sarif: Path | None = None
+
+    def pass_gate(self, images: Sequence[Evidence]) -> None:
+        """Write the scans out, and raise if one of them stops a release."""
+        if self.sarif:
+            if not any(it.scan for it in images):
+                raise UsageError(
+                    "--sarif needs a scan, and no policy is set.", "Set scan.fail_on (docs/how-to/scan.md)."
+                )
+            write_output(self.sarif, sarif(images), "--sarif")
+        for image in images:
+            if image.scan and image.scan.blocking:
+                self.save_report(images)
+                error = refusal(f"{image.device} for {image.platform}", image.scan.blocking)
+                error.evidence = image
+                raise error
+
+
+class ExportOptions(_Gating):
     allow_redistribution: bool = False
 
 
@@ -83,7 +113,7 @@ class _Signing(RegistryOptions):
         return Signer(site, self.sign_key or "") if self.sign_key or self.sign_keyless else None
 
 
-class _Releasing(_Signing):
+class _Releasing(_Signing, _Gating):
     accept_evidence: Literal["static", "cpu"] | None = None
     revision: PositiveInt | None = None
     forward_only: bool = False
@@ -105,6 +135,10 @@ class _Trusting(RegistryOptions):
                 "To check signatures, give --key, or both --identity and --issuer; none may be empty."
             )
         return Verifier(site, *(value or "" for value in given)) if any(given) else None
+
+
+class ScanOptions(_Trusting, _Gating):
+    pass
 
 
 class VerifyOptions(_Trusting):
@@ -131,9 +165,28 @@ class SmokeTestOptions(SmokeOptions, _Signing):
     attach: bool = False
 
 
-class BuildOptions(PlanOptions, SmokeOptions, PublishOptions):
-    require: Level | None = None
+class _Locking(PlanOptions):
     locked: bool | None = None
+
+    def is_locked(self, device: Device, site: Site) -> bool:
+        in_ci = site.environment.get("CI", "").lower() not in ("", "0", "false", "no")
+        return in_ci and not device.overridden if self.locked is None else self.locked
+
+
+class InputsOptions(_Locking):
+    allow_redistribution: bool = False
+    model: PathText = ""
+
+    def model_post_init(self, _: Any) -> None:
+        if self.rehearse or self.vllm_source:
+            raise UsageError(
+                "An archive of inputs is for the device as its file has it.", "Drop that option."
+            )
+
+
+class BuildOptions(_Locking, SmokeOptions, PublishOptions):
+    require: Level | None = None
+    offline: PathText = ""
     engine: Literal["auto", "buildkit", "classic"] = "auto"
     no_cache: bool = False
     no_smoke: bool = False
@@ -155,6 +208,11 @@ class BuildOptions(PlanOptions, SmokeOptions, PublishOptions):
                 "--from builds on the release itself, with this engine.",
                 "Drop --base-image, --rehearse, --builder, --cache-from and --cache-to.",
             )
+        if self.offline and (self.rehearse or self.hotfix_of or self.wants_buildx or self.locked is False):
+            raise UsageError(
+                "--offline builds the archive's device from its lock, with this engine.",
+                "Drop --rehearse, --from, --no-locked, --builder, --cache-from and --cache-to.",
+            )
         for name in (name for name in _ONLY_WITH_PUSH if self.push is None and getattr(self, name)):
             raise UsageError(f"--{name.replace('_', '-')} is about publishing.", "Add --push REPO.")
         super().model_post_init(context)
@@ -162,10 +220,6 @@ class BuildOptions(PlanOptions, SmokeOptions, PublishOptions):
     @property
     def wants_buildx(self) -> bool:
         return bool(self.builder or self.cache_from or self.cache_to)
-
-    def is_locked(self, device: Device, site: Site) -> bool:
-        in_ci = site.environment.get("CI", "").lower() not in ("", "0", "false", "no")
-        return in_ci and not device.overridden if self.locked is None else self.locked
 
 
 class UpgradeOptions(SmokeOptions):

@@ -15,8 +15,10 @@ from vllm_kiln._util.platforms import parse_platform
 from vllm_kiln._util.plugin import describe_patches
 from vllm_kiln._util.progress import Event, Progress
 from vllm_kiln.api.options import LockOptions, PlanOptions, RenderOptions
-from vllm_kiln.building.bases import base_to_lock_against, pinned_base
+from vllm_kiln.building.bases import base_to_lock_against, is_at_hand, probed_base
 from vllm_kiln.building.downloads import standalone_context
+from vllm_kiln.building.pins import pinned_base
+from vllm_kiln.building.system import System
 from vllm_kiln.ci.gitlab import child_pipeline
 from vllm_kiln.ci.matrix import Entry, hashes_at, matrix_entry
 from vllm_kiln.devices.catalog import Catalog, Device
@@ -26,7 +28,7 @@ from vllm_kiln.downloads.packages import Packages
 from vllm_kiln.engine.client import ENGINE_ERRORS, explain_engine_error
 from vllm_kiln.engine.connecting import connect
 from vllm_kiln.errors import KilnError, UnavailableError, one_of
-from vllm_kiln.locking.device_locks import Locker, LockState
+from vllm_kiln.locking.device_locks import Locker, LockState, system_inputs
 from vllm_kiln.locking.python_files import warn_of_unknown_extras
 from vllm_kiln.patching.ahead import check_portable
 from vllm_kiln.planning.context import write_context
@@ -120,21 +122,47 @@ class Planning:
         with self._explaining():
             chosen = LockOptions.of(options)
             plan = self._plan(device, chosen)
-            locker, upgrade = plan.locker(self._site), list(chosen.upgrade_package)
-            state = locker.state()
-            if "base" in upgrade and plan.base_image and not (plan.stand_in or plan.team_dockerfile):
-                pinned_base(connect(self._site), plan, upgrade=True)
-                upgrade = [name for name in upgrade if name != "base"]
-            if state.inputs.adds_nothing:
-                return state
+            locker, upgrade = plan.locker(self._site), set(chosen.upgrade_package)
+            state, moves_system = locker.state(), chosen.upgrade or "os" in upgrade
             if chosen.check and not state.is_fresh:
                 raise locker.stale_error(state)
-            if chosen.upgrade_package or not state.is_fresh:
+            if chosen.check:
+                return state
+            upgrade.discard("os")
+            moves_stack = chosen.upgrade or bool(upgrade)
+            has_vendors_base = plan.base_image and not (plan.stand_in or plan.team_dockerfile)
+            if has_vendors_base and ("base" in upgrade or (chosen.upgrade and locker.base_pin())):
+                pinned_base(connect(self._site), plan, upgrade=True)
+                upgrade.discard("base")
+            if not state.inputs.adds_nothing and (moves_stack or not state.is_fresh):
                 check_portable(locker)
-                locker.refresh(locker.state(base_to_lock_against(plan, self._site)), upgrade)
-            elif state.lock and not chosen.check:
+                base = base_to_lock_against(plan, self._site)
+                locker.refresh(locker.state(base), sorted(upgrade), afresh=chosen.upgrade)
+            elif state.lock and not state.inputs.adds_nothing:
                 warn_of_unknown_extras(state.lock, Packages(self._site))
+            self._lock_system(plan, upgrade=moves_system)
             return locker.state()
+
+    def _lock_system(self, plan: Plan, *, upgrade: bool) -> None:
+        """It needs an engine, and a vendor's base. Without them the rest of the lock is still of use."""
+        site, locker, asked = self._site, plan.locker(self._site), system_inputs(plan.device)
+        lock = locker.state().lock
+        known = lock.system.for_inputs(asked) if lock and lock.system else None
+        is_whole = known and known.os_packages and not asked.wanted
+        if not (asked.os_image or asked.wanted) or plan.team_dockerfile or (is_whole and not upgrade):
+            return
+        try:
+            engine = connect(site)
+            if plan.base_image and not (upgrade or is_at_hand(plan, site)):
+                raise UnavailableError(f"{plan.base_image} is not here.")
+        except UnavailableError as error:
+            if upgrade:
+                raise
+            self._progress.note(f"The system of {plan.device.name} was not looked at. {error.problem}")
+            return
+        base = probed_base(engine, plan) if plan.base_image else None
+        lock = locker.current(base.contents if base else None, locked=False)
+        System(engine, plan, base.image if base else None).locked(lock, upgrade=upgrade)
 
     def matrix(
         self, *selectors: str, since: str | None = None, format: Literal["github", "gitlab"] = "github"

@@ -1,11 +1,13 @@
 """From an image's evidence to a release, and back: publish, promote, verify and export."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from vllm_kiln.api.options import ExportOptions, PromoteOptions, PublishOptions, VerifyOptions
-from vllm_kiln.api.planning import AnyPath, Planning
+from vllm_kiln.api.planning import AnyPath
+from vllm_kiln.api.scanning import Scanning
 from vllm_kiln.devices.catalog import Device
 from vllm_kiln.engine.client import Engine
 from vllm_kiln.engine.connecting import connect
@@ -13,13 +15,18 @@ from vllm_kiln.errors import PublishError, UsageError
 from vllm_kiln.evidence.records import Evidence, read_report
 from vllm_kiln.proving.history import History
 from vllm_kiln.publishing.archive import export, verify_archive
-from vllm_kiln.publishing.gate import admitted, check_licence, last_built, rehearsal_error
-from vllm_kiln.publishing.published import fetch_published, read_published, verify
-from vllm_kiln.publishing.releases import Release, publish, release
+from vllm_kiln.publishing.gate import Proved, admitted, check_licence, last_built, rehearsal_error
+from vllm_kiln.publishing.published import Published, fetch_published, read_published, verify
+from vllm_kiln.publishing.releases import Release, ReleaseOptions, publish, release
 from vllm_kiln.publishing.signing import Trust
 from vllm_kiln.publishing.tags import Tags, looks_like_a_release
 from vllm_kiln.registry.references import parse_image, parse_repository
+from vllm_kiln.scanning.gate import scan
+from vllm_kiln.scanning.grype import check_grype
+from vllm_kiln.site.scan_policy import USUAL_AGE, ScanPolicy
 from vllm_kiln.site.site import Site
+
+_PROVENANCE = {True: "belongs to the image", False: "none"}
 
 
 @dataclass
@@ -29,6 +36,7 @@ class Destination:
     name: str
     options: PublishOptions
     site: Site
+    policy_of: Callable[[str, ScanPolicy], ScanPolicy]
 
     def __post_init__(self) -> None:
         self._releasing = self.options.release_options(self.site)
@@ -40,21 +48,40 @@ class Destination:
             raise rehearsal_error(device.repository)
         Tags(device.name, device.spec.vllm.version)
         check_licence(device.name, device.spec.publish.redistributable or self.options.allow_redistribution)
+        if (policy := self.policy_of(device.name, device.spec.scan)).is_on:
+            check_grype(self.site, policy.max_database_age or USUAL_AGE)
 
     def push(self, engine: Engine, claim: Evidence) -> Release:
         options = self.options
         proved = admitted(engine, claim, redistributes=options.allow_redistribution, waiver=options.waive)
         self.repository.check_writable()
+        proved = _scanned(proved, self.policy_of(claim.device, proved.manifest.spec.scan), options)
         return publish(engine, proved, self.repository, self._releasing, candidate_only=options.candidate)
 
 
-class Publishing(Planning):
+def _scanned(proved: Proved, policy: ScanPolicy, options: ExportOptions) -> Proved:
+    """Nothing leaves this machine before its scan has passed."""
+    if policy.is_on:
+        proved.evidence = proved.evidence.but(scan=scan(proved.sbom, policy, proved.engine.site))
+    options.pass_gate([proved.evidence.but(run=proved.run)])
+    return proved
+
+
+def archive_path(out: AnyPath) -> Path:
+    if (target := Path(out).expanduser()).exists() and not target.is_file():
+        raise UsageError(
+            f"--out {target} is not a regular file.", "Give a name that ends in .tar or .tar.gz."
+        )
+    return target
+
+
+class Publishing(Scanning):
     def publish(self, build: str | Evidence, repo: str, **options: Any) -> Release:
         """Push what `build` returned, or a device's last build, with its evidence."""
         with self._explaining():
             chosen = PublishOptions.of(options)
             destination, engine, path = (
-                Destination(repo, chosen, self._site),
+                Destination(repo, chosen, self._site, self._policy),
                 connect(self._site),
                 chosen.report,
             )
@@ -99,10 +126,17 @@ class Publishing(Planning):
                     f"vllm-kiln did not build {image.name}, so it has no release tags to give it.",
                     "Tag it yourself, or build it through base.dockerfile (docs/how-to/move-a-dockerfile.md).",
                 )
+            goes_back = any(looks_like_a_release(it.tag) for it in references)
+            # A rollback must not wait for a scanner.
+            ready = (
+                list(images.values())
+                if goes_back
+                else self._scanned_again(list(images.values()), chosen, releasing)
+            )
             with site.progress.step("Sign and tag" if releasing.signer else "Tag", "tag"):
-                result = release(repository, list(images.values()), releasing)
+                result = release(repository, ready, releasing)
             chosen.save_report(result.images)
-            is_rollback = releasing.may_go_back and any(looks_like_a_release(it.tag) for it in references)
+            is_rollback = releasing.may_go_back and goes_back
             names = Tags(result.images[0].device, result.images[0].vllm_version)
             if is_rollback and result.left and not {names.series, names.latest} <= set(result.tags):
                 raise PublishError(
@@ -110,6 +144,21 @@ class Publishing(Planning):
                     "Deploy that release by its own tag, or exempt the aliases from the registry's rule.",
                 )
             return result
+
+    def _scanned_again(
+        self, images: list[Published], options: PromoteOptions, releasing: ReleaseOptions
+    ) -> list[Published]:
+        """Days may have passed since the candidate was pushed."""
+        images, records = [it.cleared(releasing.waiver, releasing.signer) for it in images], []
+        for image in images:
+            record = image.evidence
+            policy = self._policy(record.device, record.scan.policy if record.scan else ScanPolicy())
+            records.append(
+                record.but(scan=scan(image.sbom(), policy, self._site)) if policy.is_on else record
+            )
+        options.pass_gate(records)
+        pairs = zip(images, records, strict=True)
+        return [it if new == it.evidence else it.with_record(new, releasing.signer) for it, new in pairs]
 
     def verify(self, subject: AnyPath, **options: Any) -> Release:
         """Read back the evidence of a published image or an exported archive, and check it."""
@@ -125,11 +174,14 @@ class Publishing(Planning):
                     it.evidence.at(*place, [reference.tag] * bool(reference.tag)) for it in images
                 )
                 signature = (
-                    "valid on the image, evidence and SBOM"
+                    "valid on the image and its documents"
                     if trust
                     else "not checked: give --key or --identity"
                 )
-                result = Release("verified", "@".join(place), records, signature=signature)
+                provenance = _PROVENANCE[all(it.provenance for it in images)]
+                result = Release(
+                    "verified", "@".join(place), records, signature=signature, provenance=provenance
+                )
             for record in result.images:
                 if chosen.require and not record.reaches(chosen.require):
                     problem = (
@@ -144,11 +196,7 @@ class Publishing(Planning):
     ) -> Release:
         """Write one archive for a site with no network: of a build, or of a published `image`."""
         with self._explaining():
-            chosen, target = ExportOptions.of(options), Path(out).expanduser()
-            if target.exists() and not target.is_file():
-                raise UsageError(
-                    f"--out {target} is not a regular file.", "Give a name that ends in .tar or .tar.gz."
-                )
+            chosen, target = ExportOptions.of(options), archive_path(out)
             engine, attached = connect(self._site), []
             if image and not device:
                 reference = parse_image(image)
@@ -171,6 +219,8 @@ class Publishing(Planning):
             else:
                 claim = device
             proved = admitted(engine, claim, redistributes=chosen.allow_redistribution, attached=attached)
+            recorded = claim.scan.policy if claim.scan and attached else proved.manifest.spec.scan
+            proved = _scanned(proved, self._policy(claim.device, recorded), chosen)
             images = (proved.evidence.but(image=export(engine, proved, target)),)
             chosen.save_report(images)
             return Release("exported", str(target), images)
@@ -183,4 +233,5 @@ class Publishing(Planning):
                 "An archive carries no signature.", "Sign the file itself with `cosign sign-blob`."
             )
         evidence = verify_archive(path, self._progress)
-        return Release("verified", str(path), (evidence,), signature="none: an archive has checksums only")
+        signature, provenance = "none: an archive has checksums only", _PROVENANCE[evidence.has_provenance]
+        return Release("verified", str(path), (evidence,), signature=signature, provenance=provenance)

@@ -65,7 +65,16 @@ class Upkeep(Planning):
         """Each side is a device, an image on the engine, or a published image."""
         with self._explaining():
             chosen = DiffOptions.of(options)
-            return differences.difference((a, b), self._contents(a, chosen), self._contents(b, chosen))
+            one, other = self._contents(a, chosen), self._contents(b, chosen)
+            result = differences.difference((a, b), one, other)
+            if (
+                one.image
+                and other.image
+                and one.image.id != other.image.id
+                and not (result.base or result.packages)
+            ):
+                return differences.with_files(result, connect(self._site), one.image, other.image)
+            return result
 
     def clean(self, *, dry_run: bool = False) -> Cleaning:
         """Remove old images and downloads, and keep what the last builds need."""

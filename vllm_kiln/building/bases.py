@@ -1,12 +1,10 @@
 """Somebody else's base image: find it at its pinned digest, and probe what it holds."""
 
 import json
-import os
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 from packaging.specifiers import SpecifierSet
 from packaging.version import InvalidVersion, Version
@@ -15,32 +13,25 @@ from vllm_kiln._util.files import value_sha256, write_atomically
 from vllm_kiln._util.masking import SECRET_NAME
 from vllm_kiln._util.paths import in_image_script
 from vllm_kiln.building.builder import ImageBuild
+from vllm_kiln.building.pins import pinned_base
+from vllm_kiln.building.system import System
 from vllm_kiln.building.team_base import build_team_base
 from vllm_kiln.devices.catalog import Device
-from vllm_kiln.engine.archives import config_digest, load_image
 from vllm_kiln.engine.builders import choose_builder
 from vllm_kiln.engine.client import Engine, Image
 from vllm_kiln.engine.connecting import connect
 from vllm_kiln.engine.containers import run_to_end
 from vllm_kiln.engine.launch import Launch
-from vllm_kiln.engine.os_image import ensure_os_image
-from vllm_kiln.engine.transfers import pull_image, registry_digests
 from vllm_kiln.errors import BuildError, UnavailableError, last_lines
-from vllm_kiln.locking.device_locks import BasePin
 from vllm_kiln.locking.lock_file import BaseContents
 from vllm_kiln.planning.dockerfile import dockerfile_string
 from vllm_kiln.planning.layers import RUN_BASE_PYTHON, base_environment_script
 from vllm_kiln.planning.plan import Plan, input_hash
 from vllm_kiln.site.site import Site
 
-_ARCHIVE_SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.xz", ".tar.bz2")
 _OLDEST_PYTHON = Version("3.10")
 _SHELL_OWN = re.compile("_|HOME|HOSTNAME|LC_CTYPE|LESSCLOSE|LESSOPEN|LS_COLORS|OLDPWD|PS1|PWD|SHLVL")
 _ABSENT = "kiln-absent: "
-
-
-class MissingBaseError(UnavailableError):
-    """The base is neither on the engine nor to be pulled."""
 
 
 @dataclass(frozen=True)
@@ -63,11 +54,10 @@ def probed_base(
     engine: Engine, plan: Plan, builder: str = "auto", *, locked: bool = False, no_cache: bool = False
 ) -> ProbedBase:
     if stand_in := plan.stand_in:
-        lock = stand_in.locker(engine.site).current(locked=locked)
-        root = ensure_os_image(engine, stand_in.device.spec.base.os_image, plan.platform)
-        image = (
-            ImageBuild(stand_in.with_lock(lock), root, choose_builder(engine, builder), no_cache).run().image
-        )
+        lock, system = stand_in.locker(engine.site).current(locked=locked), System(engine, stand_in)
+        lock, root, followed = system.prepared(lock, locked=locked, no_cache=no_cache)
+        build = ImageBuild(stand_in.with_lock(followed), root, choose_builder(engine, builder), no_cache)
+        image = build.run().image
         engine.tag(image.id, plan.base_image)  # The name that a rendered Dockerfile starts from.
         identity = input_hash(stand_in, lock.inputs, lock, "")
     elif source := plan.team_dockerfile:
@@ -101,7 +91,7 @@ def base_to_lock_against(plan: Plan, site: Site) -> BaseContents | None:
     device, base = plan.device, plan.device.spec.base
     if not plan.base_image:
         return None
-    if base.python and base.glibc and not (device.stand_in or device.base_given or _is_at_hand(plan, site)):
+    if base.python and base.glibc and not (device.stand_in or device.base_given or is_at_hand(plan, site)):
         site.progress.note(
             f"{plan.base_image} is not here for {plan.platform}; locking against what {device.name} declares."
         )
@@ -119,86 +109,11 @@ def base_to_lock_against(plan: Plan, site: Site) -> BaseContents | None:
         raise UnavailableError(error.problem, (error.remedy + without).strip()) from None
 
 
-def _is_at_hand(plan: Plan, site: Site) -> bool:
+def is_at_hand(plan: Plan, site: Site) -> bool:
     with suppress(UnavailableError):
         image = connect(site).local(plan.base_image, str(plan.platform))
         return image is not None and image.platform == str(plan.platform)
     return False
-
-
-def pinned_base(
-    engine: Engine, plan: Plan, *, locked: bool = False, upgrade: bool = False
-) -> tuple[Image, str]:
-    """Return the image and the digest that is pinned for it. A base that has no pin yet gets one."""
-    device, reference, settings = plan.device, plan.base_image, engine.site.settings
-    locker, repository = plan.locker(engine.site), _repository_of(reference)
-    pin = None if upgrade else locker.base_pin()
-    if device.base_given or "@" in reference:
-        return find_base(engine, plan, reference), pin.digest if pin else ""
-    if pin:
-        tagged = engine.local(reference, str(plan.platform))
-        is_pinned = tagged and (tagged.id in (pin.id, pin.digest) or config_digest(engine, tagged) == pin.id)
-        wanted = reference if is_pinned else f"{repository}@{pin.digest}"
-        try:
-            return find_base(engine, plan, wanted), pin.digest
-        except MissingBaseError as error:
-            move = f"`lock --device {device.name} --upgrade-package base` pins what {reference} is now."
-            raise MissingBaseError(f"{error.problem}\nThat digest is pinned; {move}", error.remedy) from None
-    pulls = upgrade and device.spec.base.pull and settings.may_pull
-    image = find_base(
-        engine, plan, pull_image(engine, reference, str(plan.platform)).reference if pulls else reference
-    )
-    # Only a digest from that repository, or from its mirror, can be pulled from there again.
-    homes = {_repository_of(settings.pull_reference(reference)), repository}
-    homes |= {home.removeprefix("docker.io/").removeprefix("library/") for home in homes}
-    names = [] if locked else registry_digests(engine, image)
-    digests = [name.partition("@")[2] for name in names if _repository_of(name) in homes]
-    if not digests:
-        return image, ""
-    locker.pin_base(BasePin(image=reference, digest=digests[0], id=config_digest(engine, image)))
-    return image, digests[0]
-
-
-def _repository_of(reference: str) -> str:
-    folders, slash, last = reference.partition("@")[0].rpartition("/")
-    return folders + slash + last.partition(":")[0]
-
-
-def find_base(engine: Engine, plan: Plan, reference: str) -> Image:
-    platform = str(plan.platform)
-    if reference.endswith(_ARCHIVE_SUFFIXES) or os.path.isfile(reference):
-        image = _load_archive(engine, Path(reference).expanduser())
-    elif found := engine.local(reference, platform):
-        image = found
-        if found.id.removeprefix("sha256:").startswith(reference.removeprefix("sha256:")):
-            # BuildKit takes no id in FROM.
-            image = replace(found, reference=engine.tag(found.id, f"vllm-kiln/loaded:{found.id[7:19]}"))
-    elif not plan.device.spec.base.pull:
-        raise MissingBaseError(f"{reference} is not on this engine, and no registry has it.")
-    else:
-        try:
-            image = pull_image(engine, reference, platform)
-        except UnavailableError as error:
-            raise MissingBaseError(error.problem, error.remedy) from None
-    if image.platform != platform:
-        raise BuildError(
-            f"The base {reference} is for {image.platform}, but the image is to be for {platform}.",
-            f"Supply a base for {platform} with --base-image, or give --platform {image.platform}.",
-        )
-    return image
-
-
-def _load_archive(engine: Engine, path: Path) -> Image:
-    if not path.is_file():
-        problem = f"--base-image {path}: there is no such file."
-        raise UnavailableError(problem, "Give the file that the vendor sent.")
-    # The tag remembers the file, so that its gigabytes are read once.
-    version = value_sha256([str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns])[:12]
-    if image := engine.find(tag := f"vllm-kiln/loaded:{version}"):
-        return image
-    with engine.site.progress.step(f"Load {path.name}", "base"):
-        image = load_image(engine, path)
-    return replace(image, reference=engine.tag(image.id, tag))
 
 
 def probe_base(engine: Engine, image: Image, device: Device) -> ProbedBase:

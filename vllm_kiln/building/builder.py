@@ -8,9 +8,10 @@ import math
 import re
 import shutil
 import tempfile
+import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, partial
 from pathlib import Path
 
@@ -20,24 +21,24 @@ from vllm_kiln import __version__
 from vllm_kiln._util.cache import Log
 from vllm_kiln._util.files import value_sha256, write_atomically
 from vllm_kiln._util.paths import INSTALLED
-from vllm_kiln._util.remedies import thread_remedy
+from vllm_kiln._util.remedies import NO_ROUTE, host_remedy
 from vllm_kiln.building.downloads import fetch_downloads, laid_out, model_files_of, model_folder_for
+from vllm_kiln.building.sealing import CREATED, Sealing, source_date, timestamp
+from vllm_kiln.devices.catalog import Device
 from vllm_kiln.downloads.packages import Packages
-from vllm_kiln.engine.archives import bytes_added
+from vllm_kiln.engine.archives import bytes_added, config_digest
+from vllm_kiln.engine.assembling import FILE_TIME
 from vllm_kiln.engine.builders import Builder, BuildJob, last_step
 from vllm_kiln.engine.client import DISK_REMEDY, Engine, Image
 from vllm_kiln.errors import BuildError, KilnError, UnavailableError, first_few, last_lines
-from vllm_kiln.evidence.records import LayerSize, describe_layers, megabytes, now
+from vllm_kiln.evidence.records import LayerSize, describe_layers, megabytes
 from vllm_kiln.planning.context import Content, under, write_tar
 from vllm_kiln.planning.layers import Layer
 from vllm_kiln.planning.plan import Plan, layer_inputs, print_layers
 from vllm_kiln.site.settings import NO_PROXY_VARIABLES, PROXY_VARIABLES
 from vllm_kiln.site.site import Site
 
-_NO_ROUTE = re.compile(
-    r"Temporary failure (resolving|in name resolution)|Could(n't| not) (resolve|connect)|Network is unreachable"
-    r"|No route to host|Unable to connect to|Connection timed out|Timeout was reached"
-)
+MIRRORS_REMEDY = "Check `proxy`, mirrors.system and mirrors.dnf in kiln.toml (docs/site-settings.md)."
 _UNITS = {"MB": 10**6, "GB": 10**9}
 
 
@@ -45,6 +46,8 @@ _UNITS = {"MB": 10**6, "GB": 10**9}
 class Built:
     image: Image
     layers: list[LayerSize]
+    tags: list[str] = field(default_factory=list)
+    """The builder's image after each layer."""
 
 
 @dataclass(frozen=True)
@@ -72,16 +75,15 @@ class ImageBuild:
     def run(self) -> Built:
         plan, image, reused, sizes = self.plan, self.root, [], []
         runs = [plan.layers] if self.builder.has_own_cache else [(layer,) for layer in plan.layers]
-        has_downloads = False
+        has_downloads, tags = False, []
+        is_image, is_sealed = any(layer.describes_image for layer in plan.layers), self._is_sealed
         for number, layers in enumerate(runs):
             name = layers[0].name if len(layers) == 1 else "whole"
             inputs = {"the layer below": f"{image.id} {image.platform}", **layer_inputs(layers)}
             key = value_sha256(inputs)[:12]
             tag, labels = f"vllm-kiln/layer:{name}-{key}", {"io.vllm-kiln.layer": name}
-            is_whole_image = layers is runs[-1] and any(layer.describes_image for layer in plan.layers)
-            if is_whole_image:
-                version = re.sub(r"[^\w.]", "-", plan.device.spec.vllm.version)[:100]
-                tag = f"{plan.device.repository}:{version}-{key}"
+            is_whole_image = layers is runs[-1] and is_image and not is_sealed
+            tags.append(tag := self._image_tag(key) if is_whole_image else tag)
             with FileLock(self._site.cache.folder("guards") / key):
                 built = None if self.no_cache or self.builder.exports_cache else self._engine.find(tag)
                 changed, earlier_size = self._since_last_build(name, inputs)
@@ -93,7 +95,7 @@ class ImageBuild:
                         has_downloads = True
                     if any(layer.model_files for layer in layers):
                         self._model()  # Steps do not nest.
-                    labels |= self._provenance() if is_whole_image else {}
+                    labels |= self._provenance() | {CREATED: timestamp(time.time())} if is_whole_image else {}
                     why = f" (changed: {first_few(changed, 4)})" if changed else ""
                     with self._site.progress.step(
                         f"Build the {name} layer with {self.builder.name}{why}", "build"
@@ -107,7 +109,31 @@ class ImageBuild:
         if reused:
             self._site.progress.note(f"Unchanged layers of {plan.device.name}: {', '.join(reused)}")
         self._check_budget(image, sizes)
-        return Built(image, sizes)
+        return Built(self._sealed(image) if is_image and is_sealed else image, sizes, tags)
+
+    @property
+    def _is_sealed(self) -> bool:
+        """It copies the whole image, so on a base that is somebody else's, and often large, it must be asked for."""
+        asked, is_dated = self.plan.device.spec.reproducible, source_date(self._site.environment) is not None
+        return (
+            is_dated or not self.plan.base_image if asked is None else asked
+        ) and not self.builder.inlines_cache
+
+    def _sealed(self, built: Image) -> Image:
+        date = source_date(self._site.environment)
+        key = value_sha256([built.id, date])[:12]
+        with FileLock(self._site.cache.folder("guards") / key):
+            if not self.no_cache and (image := self._engine.find(self._image_tag(key))):
+                return image
+            date = (self._commit[1] if self._commit else FILE_TIME) if date is None else date
+            with self._site.progress.step("Make the image reproducible", "seal"):
+                return Sealing(self._engine, built, self.root, date).run(
+                    self._provenance(), self._image_tag(key)
+                )
+
+    def _image_tag(self, key: str) -> str:
+        version = re.sub(r"[^\w.]", "-", self.plan.device.spec.vllm.version)[:100]
+        return f"{self.plan.device.repository}:{version}-{key}"
 
     def _check_budget(self, image: Image, layers: Sequence[LayerSize]) -> None:
         """The budget is for what the build adds, since somebody else's base weighs what it weighs."""
@@ -153,21 +179,23 @@ class ImageBuild:
         labels = {
             "io.vllm-kiln.lock": self.plan.lock.digest if self.plan.lock else "",
             "io.vllm-kiln.version": __version__,
-            "org.opencontainers.image.created": f"{now():%Y-%m-%dT%H:%M:%SZ}",
+            "io.vllm-kiln.device-files": json.dumps(device.file_hashes),
         }
         if self.is_hotfix:
             labels["io.vllm-kiln.hotfix-of"] = root.id
         else:
+            is_ours = root.reference.startswith("vllm-kiln/os:")  # Some stores make a digest up for it.
             digest = root.repo_digests[0].partition("@")[2] if root.repo_digests else root.id
+            digest = config_digest(self._engine, root) if is_ours else digest
             labels["org.opencontainers.image.base.name"] = self._site.settings.original_reference(
                 root.reference
             )
             labels["org.opencontainers.image.base.digest"] = digest
-        if shutil.which("git") and not (device.built_in and INSTALLED):
-            describe = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
-            exit_code, commit = self._site.run(describe, device.file.parent)
-            labels |= {} if exit_code else {"org.opencontainers.image.revision": commit.strip()}
-        return labels
+        return labels | ({"org.opencontainers.image.revision": self._commit[0]} if self._commit else {})
+
+    @cached_property
+    def _commit(self) -> tuple[str, int] | None:
+        return commit_of(self.plan.device, self._site)
 
     def _memo(self, name: str) -> Path:
         folder = self._site.cache.folder("layers", self.plan.device.repository)
@@ -182,6 +210,16 @@ class ImageBuild:
         return [], None
 
 
+def commit_of(device: Device, site: Site) -> tuple[str, int] | None:
+    """The commit of the device file's repository, and its time. It ends in `-dirty` if files have changed since."""
+    if site.settings.offline_commit or not shutil.which("git") or (device.built_in and INSTALLED):
+        return site.settings.offline_commit
+    describe = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
+    exit_code, commit = site.run(describe, device.file.parent)
+    seconds = site.run(["git", "log", "-1", "--no-show-signature", "--format=%ct"], device.file.parent)[1]
+    return None if exit_code else (commit.split()[-1], int(seconds.split()[-1]))
+
+
 def network_settings(site: Site) -> tuple[str, dict[str, str]]:
     """The network, and the proxies. Docker passes those to RUN undeclared, and keeps them out of the image."""
     names = filter(site.environment.get, (*PROXY_VARIABLES, *NO_PROXY_VARIABLES))
@@ -194,7 +232,7 @@ def run_job(builder: Builder, job: BuildJob, device: str, layer: str) -> tuple[I
     log = site.cache.new_log(device, layer)
     job.context.seek(0)
     image = builder.engine.find(job.tag) if builder.build(job, log) else None
-    if image is None and job.network == "default" and _NO_ROUTE.search(log.text()):
+    if image is None and job.network == "default" and NO_ROUTE.search(log.text()):
         site.progress.note(
             f"The {layer} layer found no route out of Docker's network, so it now tries the host's. "
             'build_network = "host" in kiln.toml goes there at once.'
@@ -211,15 +249,18 @@ def layer_failure(name: str, layers: Sequence[Layer], job: BuildJob, log: Log, c
         if (line := block.line_of(instruction)) or len(layers) == 1:
             subject = f"{block.file}, line {line or block.line}: the block {block.name}"
     problem, where = f"{subject} failed:\n{last_lines(own_words or output)}", f"Log: {log.path}"
-    if remedy := DISK_REMEDY if "no space left" in output.lower() else thread_remedy(output):
+    if remedy := DISK_REMEDY if "no space left" in output.lower() else host_remedy(output):
         return UnavailableError(problem, f"{remedy}\n{where}")
-    if job.network != "none" and _NO_ROUTE.search(output):
-        network = 'If containers have no route out on this host, set build_network = "host" in kiln.toml.'
-        network = 'It already ran with build_network = "host".' if job.network == "host" else network
-        mirrors = "Check `proxy`, mirrors.system and mirrors.dnf in kiln.toml (docs/site-settings.md)."
-        return UnavailableError(problem, f"{network}\n{mirrors}\n{where}")
+    if job.network != "none" and NO_ROUTE.search(output):
+        return UnavailableError(problem, f"{no_route_remedy(job.network)}\n{where}")
     shell = f"{command} run --rm -it --user 0 --entrypoint sh {job.parent and job.parent.reference}"
     return BuildError(problem, f"{where}\nA shell at the last good layer: {shell}")
+
+
+def no_route_remedy(network: str) -> str:
+    advice = 'If containers have no route out on this host, set build_network = "host" in kiln.toml.'
+    advice = 'It already ran with build_network = "host".' if network == "host" else advice
+    return f"{advice}\n{MIRRORS_REMEDY}"
 
 
 def _package_manager_settings(site: Site) -> bytes:

@@ -114,7 +114,9 @@ def standalone_context(
     plan: Plan, state: LockState, site: Site, *, mounts: bool = False
 ) -> dict[str, Content]:
     """All that plain `docker build` needs. Its `downloads` stage runs this module, so the tool goes along."""
-    plan = plan.with_lock(state.lock) if state.lock and state.is_fresh else plan
+    # It starts from an image that the builder pulls, and installs system packages by their names.
+    followed = state.lock and state.lock.model_copy(update={"system": None})
+    plan = plan.with_lock(followed) if followed and state.is_fresh and not state.inputs.adds_nothing else plan
     files: dict[str, Content] = {"Dockerfile": plan.printed(mounts=mounts).encode()}
     model, packages = cache(partial(model_folder_for, plan, site)), Packages(site)
     for layer in plan.layers:
@@ -123,7 +125,7 @@ def standalone_context(
     _fetch_direct(plan, own, packages)
     files |= {f"downloader/local/{file.file}": packages.path(file.sha256) for file in own}
     if plan.downloads_packages:
-        lock = state.lock.model_dump(mode="json") if state.lock else None
+        lock = followed.model_dump(mode="json") if followed else None
         request = {"inputs": state.inputs.model_dump(mode="json"), "lock": lock}
         tool = {name: it for name, it in source_files(paths.PACKAGE).items() if not name.startswith("data/")}
         files["downloader/request.json"] = json.dumps(request, indent=1).encode()

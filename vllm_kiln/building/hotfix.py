@@ -77,6 +77,11 @@ def hotfix_plan(plan: Plan, released: HotfixBase, site: Site, *, locked: bool) -
     lock = _lock(plan.locker(site), released, locked=locked)
     if misfits := list(_lock_misfits(released.lock, lock)):
         raise BuildError(f"The lock differs from that of {name} in: {', '.join(misfits)}.", _FULL_BUILD)
+    if (lock.system.files if lock.system else []) != (
+        released.lock.system.files if released.lock.system else []
+    ):
+        progress.note(f"The hotfix keeps the system of {name}. Only a full build has the lock's own.")
+    lock = lock.model_copy(update={"system": released.lock.system})
     added = tuple(file for file in lock.python if file not in released.lock.python)
     if added:
         progress.note(f"The hotfix installs {', '.join(f'{file.name} {file.version}' for file in added)}.")
@@ -135,7 +140,9 @@ def _lock(locker: Locker, released: HotfixBase, *, locked: bool) -> Lock:
     if state.inputs == released.lock.inputs and not (state.is_fresh and state.lock):
         return released.lock
     if state.is_fresh:
-        return state.lock or Lock(inputs=state.inputs, base=released.lock.base)
+        return (None if state.inputs.adds_nothing else state.lock) or Lock(
+            inputs=state.inputs, base=released.lock.base
+        )
     if locked:
         raise locker.stale_error(state)
     return locker.refresh(replace(state, lock=released.lock))

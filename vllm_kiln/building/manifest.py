@@ -13,8 +13,9 @@ from vllm_kiln.engine.containers import read_image_file
 from vllm_kiln.errors import UsageError
 from vllm_kiln.evidence.records import top_level
 from vllm_kiln.host.hardware import Hardware
+from vllm_kiln.site.scan_policy import ScanPolicy
 
-DEVICE_FILE = "/opt/kiln/device.json"
+DEVICE_FILE, LOCK_FILE = "/opt/kiln/device.json", "/opt/kiln/lock.json"
 
 
 class NotOursError(UsageError):
@@ -25,6 +26,13 @@ class _Model(Record):
     name: str
     revision: str
     folder: str
+
+
+class _Patch(Record):
+    id: str
+    file: str
+    sha256: str
+    fixes: tuple[str, ...] = ()
 
 
 class _Serve(Record):
@@ -76,6 +84,7 @@ class _Spec(Record):
     vllm: _Vllm = _Vllm()
     hardware: Annotated[Hardware, BeforeValidator(_known_keys)] = Hardware()
     rehearsal: _Rehearsal = _Rehearsal()
+    scan: ScanPolicy = ScanPolicy()
     publish: _Publish = _Publish()
 
 
@@ -84,6 +93,7 @@ class Manifest(Record):
     device: str
     rehearsal: bool = False
     runtime_patches: tuple[str, ...] = ()
+    patches: tuple[_Patch, ...] = ()
     torch: dict[str, str] = {}
     model: _Model | None = None
     lent: bool = False

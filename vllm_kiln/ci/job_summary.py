@@ -14,6 +14,7 @@ def evidence_table(images: Sequence[Evidence]) -> str:
     notes = [f"{i.device}, {check.name}: {check.detail}" for i in images for check in failures(i.checks)]
     notes += [f"{i.device} is held: {i.held}" for i in images if i.held]
     notes += [f"{i.device}, waived: {describe_waivers(i.waivers)}" for i in images if i.waivers]
+    notes += [f"{i.device}, scan: {i.scan}" for i in images if i.scan]
     notes += dict.fromkeys(f"{i.device}, left undone: {it}" for i in images for it in i.left)
     table = [f"| {' | '.join(row)} |" for row in rows]
     return "\n".join(["", *table, "", *(f"- {_escaped(note)}" for note in notes), ""])
@@ -23,7 +24,7 @@ def _cells(image: Evidence) -> list[str]:
     card = image.accelerator
     return [
         image.device + " (rehearsal)" * image.rehearsal,
-        image.platform,
+        image.platform + " (emulated)" * image.emulated,
         image.evidence + f" (accepted in place of {image.top_evidence})" * image.accepted,
         describe_checks(image.checks),
         image.model,

@@ -14,7 +14,7 @@ from vllm_kiln.api import Evidence, Kiln, Release
 from vllm_kiln.ci.job_summary import evidence_table
 from vllm_kiln.cli import reports, summaries
 from vllm_kiln.cli.terminal import Terminal, printable
-from vllm_kiln.errors import KilnError, UnavailableError, UsageError
+from vllm_kiln.errors import KilnError, PublishError, UnavailableError, UsageError
 
 _PLAN_FLAGS = ("platform", "rehearse", "base_image", "vllm_source")
 
@@ -87,9 +87,7 @@ class Commands:
                 self._report(error)
                 continue
             needless = "it adds no package to its base, so it needs no lock"
-            _show(
-                f"{plan.device.name}: {needless if state.inputs.adds_nothing else f'{state.path} is up to date'}"
-            )
+            _show(f"{plan.device.name}: {needless if state.lock is None else f'{state.path} is up to date'}")
 
     def publish(self, device: Sequence[str], **flags: Any) -> None:
         for each in self._kiln.devices(*device):
@@ -104,8 +102,28 @@ class Commands:
     def verify(self, reference: str, **flags: Any) -> None:
         self._report(self._kiln.verify(reference, **flags))
 
-    def export(self, **flags: Any) -> None:
-        _show(summaries.release(self._kiln.export(**flags)))
+    def scan(self, **flags: Any) -> None:
+        try:
+            images = self._kiln.scan(**flags)
+        except PublishError as error:
+            if error.evidence:
+                _show(summaries.scanned(error.evidence))
+            raise
+        _show("\n".join(map(summaries.scanned, images)))
+
+    def export(self, inputs: bool, **flags: Any) -> None:
+        of_inputs, of_image = (
+            ("platform", "base_image", "model"),
+            ("image", "sarif", "username", "password"),
+        )
+        for name in (it for it in (of_image if inputs else of_inputs) if flags.pop(it, None)):
+            raise UsageError(
+                f"--{name.replace('_', '-')} {'does not go' if inputs else 'goes only'} with --inputs."
+            )
+        if inputs:
+            _show(summaries.exported_inputs(self._kiln.export_inputs(**flags)))
+        else:
+            _show(summaries.release(self._kiln.export(**flags)))
 
     def matrix(self, device: Sequence[str], since: str | None, format: str) -> None:
         if format == "gitlab":
@@ -159,7 +177,7 @@ class Commands:
         elif evidence := result.evidence if isinstance(result, KilnError) else result:
             self._for_job_summary[evidence.device, evidence.platform] = evidence
             serving = summaries.serve_command(evidence, model, self._program, self._images)
-            if evidence.id:
+            if evidence.id and not (isinstance(result, PublishError) and evidence.scan):
                 _show(summaries.tested(evidence, self._terminal.timings, serving))
         if isinstance(result, KilnError):
             print(f"error: {result}", file=sys.stderr)

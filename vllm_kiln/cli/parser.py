@@ -48,6 +48,8 @@ def parse_arguments(words: Sequence[str], program: str) -> argparse.Namespace:
     verb = verbs[arguments.verb]
     if unknown:
         verb.error(f"{unknown[0]} is no option of {arguments.verb}.{suggestion(unknown[0], verb.flags())}")
+    if arguments.verb == "build" and not (arguments.device or arguments.offline):
+        verb.error("the following arguments are required: --device")
     if passed_on and "vllm_arguments" not in arguments:
         verb.error(f"{arguments.verb} passes no arguments to vLLM.")
     if passed_on:
@@ -60,7 +62,7 @@ def build_parser(program: str) -> tuple[Parser, dict[str, Parser]]:
     parser = Parser(program, None, about, _EPILOG, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--version", action="version", version=f"vllm-kiln {__version__}")
     verbs = [_init, _build, _list, _show, _render, _lock, _smoke, _serve, _doctor, _patches, _upgrade]
-    verbs += [_publish, _promote, _verify, _export, _matrix, _diff, _clean]
+    verbs += [_publish, _promote, _verify, _scan, _export, _matrix, _diff, _clean]
     return parser, _commands(parser, "verb", {verb.__name__[1:]: verb for verb in verbs}, "images")
 
 
@@ -93,8 +95,9 @@ def _flag(where: Any, usage: str, help: str, **more: Any) -> None:
 
 def _build(verb: Parser) -> None:
     """Render, build, audit and smoke-test images"""
-    _devices(verb)
+    _devices(verb, required=False)
     _locked(verb)
+    _flag(verb, "--offline ARCHIVE", "fetch nothing, and build from what `export --inputs` wrote")
     _flag(verb, "--engine auto|buildkit|classic", "the builder to use", default="auto")
     _flag(verb, "--no-cache", "build every layer and run every check again")
     _flag(verb, "--no-smoke", "stop after the audit, at `static` evidence")
@@ -158,7 +161,8 @@ def _lock(verb: Parser) -> None:
     _devices(verb)
     choice = verb.add_mutually_exclusive_group()
     _flag(choice, "--check", "fail if the lock is stale, and write nothing")
-    _flag(choice, "--upgrade-package P...", "take the newest P that fits")
+    _flag(choice, "--upgrade", "take the OS's updates, and the newest packages that fit this vLLM")
+    _flag(choice, "--upgrade-package P...", "take the newest P that fits; `os` is the OS and its packages")
 
 
 def _smoke(verb: Parser) -> None:
@@ -265,6 +269,14 @@ def _verify(verb: Parser) -> None:
     _login(verb)
 
 
+def _scan(verb: Parser) -> None:
+    """Scan an image for vulnerabilities with Grype; a published one is not pulled"""
+    _flag(verb, "--device D", "scan its last build, or judge --image by its policy")
+    _flag(verb, "--image REF", "an image on the engine, or a published one")
+    for declare in (_report, _sarif, _trust, _login):
+        declare(verb)
+
+
 def _export(verb: Parser) -> None:
     """Write one archive for a site with no network"""
     source = verb.add_mutually_exclusive_group(required=True)
@@ -272,7 +284,13 @@ def _export(verb: Parser) -> None:
     _flag(source, "--image REF", "export this published image, with its attached evidence")
     _flag(verb, "--out FILE", "a .tar or .tar.gz", type=Path, required=True)
     _redistribution(verb)
+    _sarif(verb)
     _login(verb)
+    inputs = verb.add_argument_group("an archive of inputs", "`build --offline` builds and tests from it.")
+    _flag(inputs, "--inputs", "write all that a rebuild of --device needs, in place of its image")
+    _flag(inputs, "--platform P", "the platform of the other site (default: this machine's)")
+    _flag(inputs, "--base-image REF", "the vendor's image, or its `docker save` file")
+    _flag(inputs, "--model M", "another model for the smoke test")
 
 
 def _matrix(verb: Parser) -> None:
@@ -282,8 +300,8 @@ def _matrix(verb: Parser) -> None:
     _flag(verb, "--format github|gitlab", "the CI service (default: github)", default="github")
 
 
-def _devices(verb: Parser) -> None:
-    _flag(verb, "--device D...", "a name, glob or `all`; repeat it, or use commas", required=True)
+def _devices(verb: Parser, required: bool = True) -> None:
+    _flag(verb, "--device D...", "a name, glob or `all`; repeat it, or use commas", required=required)
     base = verb.add_mutually_exclusive_group()
     _flag(base, "--rehearse", "run the recipe on a stand-in for the vendor's base")
     _flag(base, "--base-image REF", "build on this image, or this `docker save` file")
@@ -319,7 +337,12 @@ def _pushing(verb: Parser) -> None:
         declare(verb)
 
 
+def _sarif(verb: Parser) -> None:
+    _flag(verb, "--sarif FILE", "write the scan's findings as SARIF", type=Path)
+
+
 def _releasing(verb: Parser) -> None:
+    _sarif(verb)
     _flag(verb, "--accept-evidence static|cpu", "release at this lower level; the evidence records it")
     _flag(verb, "--revision N", "the release's number (default: the next free one)", type=_revision)
     _flag(verb, "--forward-only", "never move an alias to an older release")

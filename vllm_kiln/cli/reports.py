@@ -13,6 +13,8 @@ from vllm_kiln.evidence.records import megabytes
 from vllm_kiln.upkeep.cleaning import Cleaning
 from vllm_kiln.upkeep.differences import Change, Difference
 
+_MOST_FILES = 50
+
 
 def settings(found: Sequence[Setting]) -> str:
     """As TOML, with each value's file in a comment."""
@@ -66,10 +68,15 @@ def difference(result: Difference) -> str:
         "Patches": result.patches,
         "Variables": result.variables,
         "Settings": result.settings,
+        "Labels": result.labels,
+        "Files": result.files[:_MOST_FILES],
     }
     lines = [f"{result.a} -> {result.b}"]
     for title, changes in sections.items():
         lines += [title, *map(_change, changes)] if changes else []
+    lines += [f"  and {len(result.files) - _MOST_FILES} more, which --json lists"] * bool(
+        result.files[_MOST_FILES:]
+    )
     lines += [] if any(sections.values()) else ["Their contents do not differ."]
     sizes = (
         "not built" if it is None else megabytes(it) + " compressed" * ("_" in side)

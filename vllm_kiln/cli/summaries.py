@@ -13,7 +13,13 @@ from vllm_kiln.api import Device, Evidence, Plan, Release
 from vllm_kiln.cli.terminal import duration
 from vllm_kiln.devices.values import patch_id
 from vllm_kiln.engine.traits import command_name
-from vllm_kiln.evidence.records import Accelerator, describe_checks, describe_layers, describe_waivers
+from vllm_kiln.evidence.records import (
+    Accelerator,
+    describe_checks,
+    describe_emulation,
+    describe_layers,
+    describe_waivers,
+)
 from vllm_kiln.locking.device_locks import LockState
 from vllm_kiln.patching.checking import Description, PatchReport
 from vllm_kiln.patching.exporting import Export
@@ -39,6 +45,7 @@ def tested(evidence: Evidence, timings: Mapping[str, float], serving: str) -> st
         "Evidence": f"{evidence.evidence}: {_MEANINGS[evidence.evidence]}",
         "No higher": evidence.limited_by if evidence.evidence != "none" else "",
         "Card": _card(evidence.accelerator),
+        "Emulated": describe_emulation(evidence),
         "Simulated": "; ".join(evidence.simulated),
         "Patches": f"{', '.join(evidence.patches_run)} ran" if evidence.patches_run else "",
         "PyTorch": _torch_pair(evidence),
@@ -88,6 +95,7 @@ def release(result: Release) -> str:
         "Held back": result.held_back,
         "SBOM": result.signature and "matches",
         "Signature": result.signature,
+        "Origin": result.provenance and f"provenance: {result.provenance}",
     }
     if result.status == "exported":
         file = shlex.quote(Path(result.location).name)
@@ -101,6 +109,8 @@ def release(result: Release) -> str:
             "Tags": ", ".join(evidence.tags),
             "Evidence": f"{evidence.evidence}: {_MEANINGS[evidence.evidence]}",
             "Accepted": f"by a flag, in place of `{evidence.top_evidence}`" if evidence.accepted else "",
+            "Emulated": describe_emulation(evidence),
+            "Scan": str(evidence.scan or ""),
             "Waived": describe_waivers(evidence.waivers),
             "Card": _card(evidence.accelerator),
             "Tested": f"{evidence.time:%Y-%m-%d %H:%M} UTC"
@@ -111,13 +121,44 @@ def release(result: Release) -> str:
     return "\n".join([*blocks, *(_row("Left", it) for it in result.left)])
 
 
+def scanned(evidence: Evidence) -> str:
+    assert evidence.scan is not None
+    scan, lines = evidence.scan, []
+    for origin, title in (("ours", "In what the build added:"), ("base", "In what its base brought:")):
+        listed = [f"  {it.status:<9} {it}" for it in scan.findings if it.origin == origin]
+        lines += [title, *listed] if listed else []
+    gate = (
+        "stopped"
+        if scan.blocking
+        else "passed"
+        if scan.policy.is_on
+        else "off, since no [scan] policy is set"
+    )
+    rows = {"Image": f"{evidence.repository}@{evidence.digest}" if evidence.digest else evidence.image}
+    return "\n".join(
+        [
+            *lines,
+            _block(f"{evidence.device} for {evidence.platform}", rows | {"Scan": str(scan), "Gate": gate}),
+        ]
+    )
+
+
+def exported_inputs(archive: Path) -> str:
+    file = shlex.quote(archive.name)
+    rows = {
+        "Install": f"tar -xf {file} tool && pip install --no-index --find-links tool vllm-kiln",
+        "Build": f"vllm-kiln build --offline {file}",
+    }
+    return _block(f"Wrote {archive}, {archive.stat().st_size / 1e9:.2f} GB. At the other site:", rows)
+
+
 def dry_run(plan: Plan, lock: LockState, flags: Mapping[str, Any]) -> str:
     name, spec, hotfix_of = plan.device.name, plan.device.spec, flags["hotfix_of"]
     state = str(lock.path) if lock.is_fresh else f"{lock.staleness}; it would be refreshed"
     rows = {
         "Base": hotfix_of or plan.base_image or spec.base.os_image,
         "Layers": "hotfix" if hotfix_of else ", ".join(layer.name for layer in plan.layers),
-        "Lock": "none: it adds no package" if lock.inputs.adds_nothing else state,
+        "Lock": "none: it adds no package" if lock.inputs.adds_nothing and not lock.lock else state,
         "Checks": "the audit"
         + f", and smoke with {flags['model'] or spec.serve.model or spec.smoke.model}"
         * (not flags["no_smoke"]),

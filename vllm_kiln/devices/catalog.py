@@ -13,6 +13,7 @@ from itertools import takewhile
 from pathlib import Path
 
 from vllm_kiln._util import paths
+from vllm_kiln._util.files import file_sha256
 from vllm_kiln._util.platforms import Platform
 from vllm_kiln._util.user_files import user_path
 from vllm_kiln.devices.holding import BuiltInParent, held_parent
@@ -78,6 +79,14 @@ class Device:
     @property
     def file(self) -> Path:
         return self.chain[0]
+
+    @property
+    def file_hashes(self) -> dict[str, str]:
+        """Of its own file and each parent's, by names that hold on any machine."""
+        names = (
+            f"{'built-in/' * (it not in self.users_files)}{it.parent.name}/{it.name}" for it in self.chain
+        )
+        return dict(zip(names, map(file_sha256, self.chain), strict=True))
 
     @property
     def repository(self) -> str:

@@ -13,10 +13,10 @@ from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 from pydantic_core import core_schema, to_jsonable_python
 
 from vllm_kiln._util.masking import redact
-from vllm_kiln._util.tables import Table
+from vllm_kiln._util.tables import Adds, Table
 from vllm_kiln.devices.catalog import Device
 from vllm_kiln.devices.reading import read_spec
-from vllm_kiln.devices.schema import Adds, Spec
+from vllm_kiln.devices.schema import Spec
 
 _Key = tuple[str, ...]
 

@@ -9,13 +9,15 @@ from packaging.requirements import Requirement
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from vllm_kiln._util.tables import Table
+from vllm_kiln._util.tables import Adds, Table
 from vllm_kiln._util.user_files import UnquotedNumber, read_toml, user_path
 from vllm_kiln.devices.requirements import Direct
-from vllm_kiln.devices.schema import Adds, Spec
+from vllm_kiln.devices.schema import Spec
 from vllm_kiln.devices.team_checks import TeamCheck
 from vllm_kiln.devices.values import conda_name, matches_any, package_name
 from vllm_kiln.errors import UsageError, first_problems, suggestion
+from vllm_kiln.site.scan_policy import ScanPolicy
+from vllm_kiln.site.settings import Settings
 
 _EXPECTED = {
     "list_type": 'must be a list, such as ["a", "b"].',
@@ -42,6 +44,15 @@ def read_checks(path: Path) -> list[TeamCheck]:
             "\n".join(problems).replace("smoke.checks", "checks"), "See docs/how-to/write-checks.md."
         )
     return spec.smoke.checks
+
+
+def site_policy(settings: Settings) -> ScanPolicy:
+    if settings.scan is None:
+        return ScanPolicy()
+    spec, problems = _validated({"scan": settings.scan[1]}, Path(settings.scan[0]))
+    if problems:
+        raise UsageError("\n".join(problems), "See docs/how-to/scan.md.")
+    return spec.scan
 
 
 def _validated(document: dict[str, Any], path: Path) -> tuple[Spec, list[str]]:

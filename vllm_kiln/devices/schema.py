@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
-from dataclasses import dataclass
 from datetime import date
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -12,7 +10,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, model_validator
 
 from vllm_kiln._util.platforms import PLATFORMS, parse_platform
-from vllm_kiln._util.tables import ImagePath, Line, Table, matching
+from vllm_kiln._util.tables import Adds, ImagePath, Line, Table, matching
 from vllm_kiln._util.user_files import user_path
 from vllm_kiln.devices import team_checks, values
 from vllm_kiln.devices.team_checks import TeamCheck
@@ -30,14 +28,9 @@ from vllm_kiln.devices.values import (
 )
 from vllm_kiln.errors import UsageError
 from vllm_kiln.host.hardware import Hardware
+from vllm_kiln.site.scan_policy import ScanPolicy
 
-
-@dataclass(frozen=True)
-class Adds:
-    """Marks a list that adds to the parent's. An entry replaces an inherited one with the same `identity`."""
-
-    identity: Callable[[Any], str] = str
-    removed_by: str = ""
+DEFAULT_OS = "debian:trixie-slim"
 
 
 def _secret(text: str, info: ValidationInfo) -> str:
@@ -55,8 +48,8 @@ def _secret(text: str, info: ValidationInfo) -> str:
 class Base(Table):
     """The base image: one that the tool makes from an OS image and conda packages, a vendor's, or your Dockerfile's."""
 
-    os_image: ImageReference = "debian:trixie-slim"
-    """The OS image from which the tool makes its own base. It needs glibc 2.36 or newer."""
+    os_image: ImageReference = DEFAULT_OS
+    """The OS under the tool's own base, with glibc 2.36 or newer. The default is made from Debian's locked packages."""
     conda: Annotated[list[CondaSpec], Adds(values.conda_name)] = []
     """The conda-forge packages of the tool's own base, such as Python, PyTorch and tini."""
     image: ImageReference = ""
@@ -380,6 +373,8 @@ class Spec(Table):
     """One line that `list` shows. It is also the image's OCI description."""
     size_budget: Annotated[str, matching(r"(\d+(\.\d+)? ?[MG]B)?", 'a size such as "2.1 GB"')] = ""
     """The build fails if it adds more than this to its base, unpacked, as in `"2.1 GB"`."""
+    reproducible: bool | None = None
+    """Give the same bytes at each build. That is the default, except on a vendor's base or your Dockerfile's."""
     template: ExistingPath = ""
     """A Jinja file that adds instructions to the Dockerfile."""
     base: Base = Base()
@@ -399,6 +394,7 @@ class Spec(Table):
     """The image's labels, as `"com.example.team" = "search"`."""
     serve: Serve = Serve()
     smoke: Smoke = Smoke()
+    scan: ScanPolicy = ScanPolicy()
     publish: Publish = Publish()
     ci: Ci = Ci()
 

@@ -21,6 +21,7 @@ def tree_of(commit: str, site: Site) -> Path:
 
 def fetch_commit(address: str, wanted: str, package: str, site: Site) -> str:
     """Return the commit that `wanted` names. Its files are then at `tree_of` it, with their submodules."""
+    site.refuse_if_offline(f"{package} at {wanted}")
     if not shutil.which("git"):
         raise UnavailableError(
             "A git source needs git.", "Install git, or name a folder or an archive instead."

@@ -35,8 +35,9 @@ def fetch_model(name: str, site: Site, *, beside_cwd: bool = True) -> Model:
         return _from_folder(Path(path).resolve(), site)
     hub, repository, revision = hub_name(name)
     known, damaged = _recall(name, site.cache)
-    if known and _COMMIT.fullmatch(revision):
+    if known and (_COMMIT.fullmatch(revision) or site.settings.offline_archive):
         return known
+    site.refuse_if_offline(f"the model {name}")
     with site.progress.step(f"Fetch {hub}{repository}", "model"):
         try:
             model = _from_hub(hub, repository, revision, damaged, site)
@@ -47,7 +48,7 @@ def fetch_model(name: str, site: Site, *, beside_cwd: bool = True) -> Model:
             model = cached
             note = f"The hub cannot be reached; using the cached {model.name} at {model.revision[:19]}."
             site.progress.note(note)
-        _remember(name, model, site.cache)
+        remember_model(name, model, site.cache)
     return model
 
 
@@ -102,7 +103,7 @@ def _record_path(name: str, cache: Cache) -> Path:
     return cache.folder("models") / f"{value_sha256(name)}.json"
 
 
-def _remember(name: str, model: Model, cache: Cache) -> None:
+def remember_model(name: str, model: Model, cache: Cache) -> None:
     contents = model_files.content_revision(model.folder, cache)
     record = {"format": 1, **vars(model), "folder": str(model.folder), "contents": contents}
     write_atomically(_record_path(name, cache), json.dumps(record))

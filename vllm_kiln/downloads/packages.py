@@ -18,6 +18,7 @@ from vllm_kiln.site.site import Site
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+File = TypeVar("File", bound=LockedFile)
 
 
 def in_parallel(work: Callable[[Item], Result], items: Sequence[Item]) -> Iterator[Result]:
@@ -62,13 +63,15 @@ class Packages(Store):
             found[version] = files + found.get(version, [])
         return found
 
-    def lacking(self, files: Sequence[LockedFile]) -> list[LockedFile]:
+    def lacking(self, files: Sequence[File]) -> list[File]:
         held = in_parallel(self.holds, [file.sha256 for file in files])
         return list({it.sha256: it for it, is_held in zip(files, held, strict=True) if not is_held}.values())
 
     def fetch(self, files: Sequence[LockedFile]) -> None:
         """Afterwards the store has each file with its locked bytes, whatever it had before."""
         missing, guard = self.lacking(files), threading.Lock()
+        for file in missing:
+            self.site.refuse_if_offline(file.file)
         begun: dict[str, tuple[int, float]] = {}
 
         def report(file: LockedFile, done: int, size: int) -> None:

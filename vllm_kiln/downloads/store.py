@@ -126,6 +126,7 @@ class Store:
     def get(
         self, address: str, tolerated: tuple[int, ...] = (), timeout: tuple[int, int] = TIMEOUT
     ) -> Iterator[requests.Response]:
+        self.site.refuse_if_offline(address)
         with reaching(address), self.session.get(address, stream=True, timeout=timeout) as response:
             if response.status_code not in tolerated:
                 response.raise_for_status()

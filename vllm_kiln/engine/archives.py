@@ -1,18 +1,19 @@
 """Images as the tar archives of `docker save`: load one, and read from one what the engine does not say."""
 
 import json
+import posixpath
 import shutil
 import tarfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any, cast
 
 from vllm_kiln._util.files import file_sha256, write_atomically
-from vllm_kiln.engine.client import Engine, Image
+from vllm_kiln.engine.client import DISK_REMEDY, Engine, Image
 from vllm_kiln.engine.transfers import error_in
-from vllm_kiln.errors import UsageError
+from vllm_kiln.errors import UnavailableError, UsageError
 from vllm_kiln.registry.repository import OCI_INDEX, OCI_MANIFEST, OciManifest
 
 BLOCK = 1 << 20
@@ -40,9 +41,45 @@ def saved(engine: Engine, image: Image, name: str = "") -> tarfile.TarFile:
     return tarfile.open(fileobj=stream, mode="r|", bufsize=BLOCK)
 
 
-def load_image(engine: Engine, path: Path) -> Image:
+def unpack_saved(engine: Engine, image: Image, folder: Path) -> tuple[dict[str, Any], list[Path]]:
+    """Return its configuration, and a file for each layer, which may be compressed."""
+    files, links = dict[str, Path](), dict[str, str]()
+    with saved(engine, image) as archive:
+        for member in archive:
+            if member.isfile():
+                files[member.name] = folder / f"saved-{len(files)}"
+                with files[member.name].open("wb") as file:
+                    shutil.copyfileobj(opened(archive, member), file, BLOCK)
+            elif member.issym():  # The engine writes a repeated layer as a link.
+                links[member.name] = posixpath.normpath(f"{posixpath.dirname(member.name)}/{member.linkname}")
+    listing = json.loads(files["manifest.json"].read_bytes())[0]
+    return json.loads(files[listing["Config"]].read_bytes()), [
+        files[links.get(it, it)] for it in listing["Layers"]
+    ]
+
+
+def save_images(engine: Engine, names: Sequence[str], target: Path) -> None:
+    """The SDK saves only one at a time, which would repeat the layers that they share."""
+    response = engine.api._get(
+        engine.api._url("/images/get"), params={"names": names}, stream=True, timeout=None
+    )
+    engine.api._raise_for_status(response)
+    with target.open("wb") as file:
+        file.writelines(response.iter_content(BLOCK))
+
+
+def load_images(engine: Engine, path: Path) -> None:
+    if reason := next(filter(None, map(error_in, _loading(engine, path))), ""):
+        raise UnavailableError(f"The engine did not take the archive's images: {reason}", DISK_REMEDY)
+
+
+def _loading(engine: Engine, path: Path) -> list[dict[str, Any]]:
     with path.open("rb") as archive:
-        events = list(engine.api.load_image(archive) or ())
+        return list(engine.api.load_image(archive) or ())
+
+
+def load_image(engine: Engine, path: Path) -> Image:
+    events = _loading(engine, path)
     lines = [it["stream"] for it in events if it.get("stream", "").startswith("Loaded image")]
     names = [name for line in lines for name in line.split()[-1].split(",")]
     loaded = {image.id: image for image in filter(None, map(engine.find, names))}
@@ -63,7 +100,7 @@ def config_digest(engine: Engine, image: Image) -> str:
     if not memo.exists():
         with saved(engine, image) as archive:
             member = next(it for it in archive if it.name == "manifest.json")
-            write_atomically(memo, f"sha256:{json.load(_opened(archive, member))[0]['Config'][-64:]}")
+            write_atomically(memo, f"sha256:{json.load(opened(archive, member))[0]['Config'][-64:]}")
     return memo.read_text()
 
 
@@ -75,11 +112,11 @@ def bytes_added(engine: Engine, image: Image, parent: Image) -> int:
     with saved(engine, image) as archive:
         for member in filter(tarfile.TarInfo.isfile, archive):
             if member.name == "manifest.json":
-                layers = json.load(_opened(archive, member))[0]["Layers"]
+                layers = json.load(opened(archive, member))[0]["Layers"]
                 continue
             with (
                 suppress(tarfile.TarError),
-                tarfile.open(fileobj=_opened(archive, member), mode="r|*") as layer,
+                tarfile.open(fileobj=opened(archive, member), mode="r|*") as layer,
             ):
                 sizes[member.name] = sum(entry.size for entry in layer)
     return sum(sizes.get(name, 0) for name in layers[len(parent.layers) :])
@@ -105,13 +142,13 @@ def _write_layout(path: Path, layout: Path) -> None:
 
         def store(member: str, media_type: str) -> dict[str, object]:
             with (blobs / "new").open("wb") as target:
-                shutil.copyfileobj(_opened(archive, member), target)
+                shutil.copyfileobj(opened(archive, member), target)
             blob = (blobs / "new").rename(blobs / file_sha256(blobs / "new"))
             with blob.open("rb") as start:
                 media_type += "+gzip" if start.read(2) == b"\x1f\x8b" else ""
             return {"mediaType": media_type, "digest": f"sha256:{blob.name}", "size": blob.stat().st_size}
 
-        (listing,) = json.load(_opened(archive, "manifest.json"))
+        (listing,) = json.load(opened(archive, "manifest.json"))
         manifest = OciManifest.of(
             OCI_MANIFEST,
             config=store(listing["Config"], "application/vnd.oci.image.config.v1+json"),
@@ -122,5 +159,5 @@ def _write_layout(path: Path, layout: Path) -> None:
     (layout / "oci-layout").write_text('{"imageLayoutVersion": "1.0.0"}')
 
 
-def _opened(archive: tarfile.TarFile, member: str | tarfile.TarInfo) -> IO[bytes]:
+def opened(archive: tarfile.TarFile, member: str | tarfile.TarInfo) -> IO[bytes]:
     return cast(IO[bytes], archive.extractfile(member))

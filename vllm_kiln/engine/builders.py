@@ -64,6 +64,8 @@ class BuildKit:
     has_own_cache: bool = False
     """It is given all layers in one run, and decides by itself what to reuse."""
     exports_cache: bool = False
+    inlines_cache: bool = False
+    """The cache is written into the image, and holds only for its very layers."""
     sees_engine: bool = True
 
     def name_of(self, parent: Image) -> str:
@@ -99,7 +101,7 @@ class ClassicBuilder:
     engine: Engine
     name: str = "the classic builder"
     has_mounts: bool = False
-    has_own_cache = exports_cache = False
+    has_own_cache = exports_cache = inlines_cache = False
 
     def name_of(self, parent: Image) -> str:
         return parent.reference
@@ -229,6 +231,7 @@ def buildx_builder(engine: Engine, name: str, cache_from: Sequence[str], cache_t
         f"the builder {found[1]}",
         has_own_cache=True,
         exports_cache=bool(cache_to),
+        inlines_cache="type=inline" in cache_to,
         sees_engine=found[2] == "docker",
     )
 

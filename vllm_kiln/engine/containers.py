@@ -1,9 +1,10 @@
-"""Containers which, unless they are a kept server, have no network and end with the code that started them."""
+"""Containers which have no network unless they ask for one, and end with the code that started them."""
 
 import io
 import json
 import posixpath
 import re
+import shutil
 import tarfile
 import tempfile
 import threading
@@ -18,7 +19,9 @@ from typing import Any
 
 from docker.errors import APIError, NotFound
 
+from vllm_kiln._util.files import is_plain_path
 from vllm_kiln._util.remedies import remedies_for
+from vllm_kiln.engine.archives import opened
 from vllm_kiln.engine.client import Engine
 from vllm_kiln.engine.launch import Launch, host_settings
 from vllm_kiln.errors import UnavailableError
@@ -160,6 +163,18 @@ class Container:
                     if member.isfile() and (stream := archive.extractfile(member)):
                         stream.seek(max(0, member.size - _LONGEST_TAIL))
                         yield posixpath.join(posixpath.dirname(path.rstrip("/")), member.name), stream.read()
+
+    def copy_out(self, path: str, folder: Path) -> None:
+        """Write the regular files of that folder into `folder`, under its name. An absent one has none."""
+        with suppress(NotFound), tempfile.TemporaryFile(dir=folder) as spool:
+            spool.writelines(self._api.get_archive(self.name, path)[0])
+            spool.seek(0)
+            with tarfile.open(fileobj=spool) as archive:
+                for member in archive:
+                    if member.isfile() and is_plain_path(member.name):
+                        (folder / member.name).parent.mkdir(parents=True, exist_ok=True)
+                        with (folder / member.name).open("wb") as file:
+                            shutil.copyfileobj(opened(archive, member), file)
 
     def _state(self) -> dict[str, Any]:
         return dict(self._api.inspect_container(self.name)["State"])

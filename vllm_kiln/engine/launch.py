@@ -41,6 +41,7 @@ class Launch:
     published: Port | None = None
     user: str = ""
     platform: str = ""
+    network: str = "none"
 
     def with_copies(self) -> "Launch":
         """What this machine lacks is taken to be on the engine's host."""
@@ -94,7 +95,7 @@ def host_settings(launch: Launch, traits: Traits) -> dict[str, Any]:
     requests = [DeviceRequest(device_ids=list(access.gpus), capabilities=[["gpu"]])] if access.gpus else []
     requests += [DeviceRequest(driver="cdi", device_ids=list(access.cdi_names))] if access.cdi_names else []
     return {
-        "network_mode": "default" if published else "none",
+        "network_mode": "default" if published else launch.network,
         "port_bindings": published and {published.container_port: (published.address, published.port)},
         "mounts": [*mounts, *(Mount(target, volume) for target, volume in launch.volumes.items())],
         "binds": list(access.relabelled) or None,

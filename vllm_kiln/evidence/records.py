@@ -22,6 +22,7 @@ from vllm_kiln._util.files import write_atomically
 from vllm_kiln._util.masking import redact
 from vllm_kiln._util.tables import Record, first_problem
 from vllm_kiln.errors import UsageError
+from vllm_kiln.evidence.scans import Scan
 
 Level = Literal["none", "static", "cpu", "device"]
 LEVELS: tuple[Level, ...] = get_args(Level)
@@ -119,6 +120,15 @@ def describe_waivers(waivers: Sequence[Waiver]) -> str:
     )
 
 
+class BuildRun(Record):
+    """Who built an image, for its provenance."""
+
+    builder: str = "urn:vllm-kiln:builder:local"
+    repository: str = ""
+    job: str = ""
+    programs: dict[str, str] = {}
+
+
 def now() -> datetime:
     return datetime.now(timezone.utc).replace(microsecond=0)
 
@@ -144,6 +154,8 @@ class Evidence(Record):
     size: int = 0
     layers: list[LayerSize] = []
     platform: str = ""
+    emulated: bool = False
+    """The host has another architecture, so no real processor of this platform ran the image."""
     answer: Answer | None = None
     model: str = ""
     model_revision: str = ""
@@ -166,6 +178,10 @@ class Evidence(Record):
     """The version that its vLLM `asked` for and the `installed` one, where the tool chose it."""
     inputs: str = ""
     """The hash of all that the build was given."""
+    run: BuildRun | None = None
+    has_provenance: bool = False
+    """It was published with one, so `verify` asks for it."""
+    scan: Scan | None = None
     hotfix_of: str = ""
     top_evidence: Level = "device"
     release_platforms: list[str] = []
@@ -204,6 +220,14 @@ class Evidence(Record):
         return {key: value for key, value in serialize(self).items() if key not in absent}
 
 
+def describe_emulation(evidence: Evidence) -> str:
+    host = evidence.host.architecture if evidence.host else "another architecture"
+    return (
+        f"it ran under an emulator on {host}, and on no real {evidence.platform} processor"
+        * evidence.emulated
+    )
+
+
 class Report(Record):
     # pydantic's own `schema` attribute is in the way of a field of that name.
     schema_version: Literal[1] = Field(default=1, alias="schema")
@@ -226,7 +250,10 @@ def not_built(device: str, detail: str, *, rehearsal: bool = False) -> Evidence:
 
 
 def write_report(path: Path, report: Report) -> None:
-    text = report.model_dump_json(by_alias=True, indent=2) + "\n"
+    write_output(path, report.model_dump_json(by_alias=True, indent=2) + "\n", "--report")
+
+
+def write_output(path: Path, text: str, flag: str) -> None:
     try:
         if path.exists() and not path.is_file():
             path.write_text(text, encoding="utf-8")  # A pipe or /dev/stdout must not be replaced.
@@ -234,7 +261,7 @@ def write_report(path: Path, report: Report) -> None:
             write_atomically(path.resolve(), text)
     except OSError as error:
         problem = f"The report {path} cannot be written: {error.strerror}."
-        raise UsageError(problem, "Give --report a file in a folder that you can write to.") from None
+        raise UsageError(problem, f"Give {flag} a file in a folder that you can write to.") from None
 
 
 def read_report(path: Path) -> Report:

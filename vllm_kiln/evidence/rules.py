@@ -61,7 +61,12 @@ def judge(
     best = max(passes, key=_rank, default=None)
     if best:
         accepted = any(record.accepted for record in passes) and not best.reaches(best.top_evidence)
-        best = best.but(accepted=accepted, waivers=[waiver for _, waiver in waivers])
+        scans = sorted(
+            (it.scan for it in passes if it.scan), key=lambda it: (it.database_date, it.model_dump_json())
+        )
+        best = best.but(
+            accepted=accepted, waivers=[waiver for _, waiver in waivers], scan=scans[-1] if scans else None
+        )
     flaws = sorted(filter(None, map(_flaw, claimed)))
     return Verdict(best, tuple(unanswered), (*unreadable, *(PublishError(it, _PASS_AGAIN) for it in flaws)))
 

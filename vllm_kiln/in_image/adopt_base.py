@@ -13,6 +13,7 @@ import sysconfig
 from importlib import metadata
 from pathlib import Path
 
+from list_contents import BASE_PACKAGES, packages
 from probe_base import installed_packages
 from record_protected import file_sha256, record_protected
 
@@ -54,8 +55,9 @@ if __name__ == "__main__":
         register_vllm(packages_of_base["vllm"])
     shutil.rmtree(HOME, ignore_errors=True)
     (HOME / "installed").mkdir(parents=True)
-    for layer, packages in {"base": packages_of_base, "dependencies": {}, "vllm": {}}.items():
-        (HOME / "installed" / f"{layer}.json").write_text(json.dumps({"format": 1, "packages": packages}))
+    for layer, versions in {"base": packages_of_base, "dependencies": {}, "vllm": {}}.items():
+        (HOME / "installed" / f"{layer}.json").write_text(json.dumps({"format": 1, "packages": versions}))
+    BASE_PACKAGES.write_text(json.dumps(sorted([it["kind"], it["name"], it["version"]] for it in packages())))
     record_protected(sys.argv[1:], HOME / "protected.json")
     record_editable_sources(HOME / "protected.json")
     shutil.copyfile(Path(__file__).with_name("base-environment.sh"), HOME / "base-environment.sh")

@@ -4,20 +4,23 @@ Bytecode records the time of its source, so each source gets a time made from it
 the same from any builder, and an import need not read the source to check it.
 
 Usage: compile_bytecode.py FOLDER PATTERN_TO_SKIP...
+       compile_bytecode.py --files FILE...
 """
 
 import compileall
 import os
+import subprocess
 import sys
 import warnings
 import zlib
 from collections.abc import Iterable, Sequence
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from fnmatch import fnmatchcase
 from pathlib import Path
 from py_compile import PycInvalidationMode
 
 _EARLIEST_TIME, _TIME_SPAN = 1_000_000_000, 500_000_000
+_BATCH = 200
 _MEMORY_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
@@ -62,11 +65,17 @@ def compile_files(paths: Iterable[str], skipped: Sequence[str] = ()) -> list[str
     sources = {path for path in paths if path.endswith(".py")}
     wanted = {path for path in sources if not matches(path, skipped)}
     print(f"Compiling {len(wanted)} Python files", flush=True)
-    with ProcessPoolExecutor(jobs_here(300_000_000)) as pool:
-        list(pool.map(_compile, sorted(wanted), chunksize=64))
+    # What a process has compiled shows in the bytes of its next file, so each batch gets a new one.
+    files, command = sorted(wanted), [sys.executable, "-B", "-I", "-S", __file__, "--files"]
+    batches = [[*command, *files[start : start + _BATCH]] for start in range(0, len(files), _BATCH)]
+    with ThreadPoolExecutor(jobs_here(300_000_000)) as pool:
+        list(pool.map(subprocess.check_call, batches))
     return sorted(sources - wanted)
 
 
-if __name__ == "__main__":
+if __name__ == "__main__" and sys.argv[1] == "--files":
+    for file in sys.argv[2:]:
+        _compile(file)
+elif __name__ == "__main__":
     walked = os.walk(os.path.abspath(sys.argv[1]))
     compile_files((os.path.join(folder, name) for folder, _, names in walked for name in names), sys.argv[2:])

@@ -1,5 +1,7 @@
 """Install system packages with the base's own manager. Its settings, lists and caches live in a temporary folder.
 
+The locked files are installed where they are given. Otherwise the packages are fetched by their names.
+
 Usage: install_system.py apt=PACKAGE... dnf=PACKAGE...
 """
 
@@ -17,7 +19,7 @@ from typing import Any
 
 # BuildKit's secret, or a file in the stage that the classic builder throws away.
 _SITE_FILES = (Path("/kiln-site.json"), Path("/inputs/site.json"))
-_ETC = Path("/etc")
+_ETC, _LOCKED = Path("/etc"), Path("/kiln-downloads")
 # Hooks and helper programs write these, whatever the manager itself was told.
 _LEFTOVERS = (
     "cache/apt/**/*",
@@ -42,8 +44,10 @@ def mirrored_apt_sources(
     mirror = mirrors.get("ubuntu-ports" if system == "ubuntu" and machine != "x86_64" else system)
     if not mirror:
         return dict(sources)
-    components = "main universe" if system == "ubuntu" else "main"
-    return {**sources, "kiln-mirror.list": f"deb {mirror} {release['VERSION_CODENAME']} {components}\n"}
+    suite, components = release["VERSION_CODENAME"], "main universe" if system == "ubuntu" else "main"
+    security = mirrors["debian-security"] if system == "debian" else mirror
+    lines = f"deb {mirror} {suite} {components}\ndeb {security} {suite}-security {components}\n"
+    return {**sources, "kiln-mirror.list": lines}
 
 
 def mirrored_dnf_files(files: Mapping[str, str], mirrors: Mapping[str, str], system: str) -> dict[str, str]:
@@ -101,7 +105,8 @@ def with_apt(packages: Sequence[str], mirrors: Mapping[str, str], authorities: s
         settings["Dir::Etc::sourcelist"] = os.devnull
     apt = ["apt-get", "--quiet", "--yes", *(f"--option={name}={value}" for name, value in settings.items())]
     os.environ["DEBIAN_FRONTEND"] = "noninteractive"
-    subprocess.call([*apt, "update"])  # A vendor's base often lists a source that only the vendor can reach.
+    if not _LOCKED.joinpath("installed.json").exists():
+        subprocess.call([*apt, "update"])  # A vendor's base often lists a source that only it can reach.
     return subprocess.call([*apt, "install", "--no-install-recommends", *packages])
 
 
@@ -120,6 +125,7 @@ def with_dnf(packages: Sequence[str], mirrors: Mapping[str, str], authorities: s
         repositories = mirrored_dnf_files(files, mirrors, platform.freedesktop_os_release()["ID"].lower())
         settings["reposdir"] = str(_write_all(repositories, scratch / "repositories"))
     options = [f"--setopt={name}={value}" for name, value in settings.items()]
+    options += ["--disablerepo=*"] if _LOCKED.joinpath("installed.json").exists() else []
     program = "dnf" if shutil.which("dnf") else "yum"
     if program == "yum":  # It passes over a name that it does not know.
         options.append("--setopt=skip_missing_names_on_install=False")
@@ -140,6 +146,10 @@ def main(arguments: Sequence[str]) -> int:
     if not packages:
         print(f"The base uses {manager}, for which the device lists no system package.")
         return 0
+    if _LOCKED.joinpath("installed.json").exists():
+        if not (packages := sorted(map(str, _LOCKED.glob("packages/*")))):
+            return 0
+        os.environ["SOURCE_DATE_EPOCH"] = "1500000000"  # For the dates in /etc/shadow.
     site: dict[str, Any] = next((json.loads(file.read_text()) for file in _SITE_FILES if file.is_file()), {})
     mirrors = {"debian" if manager == "apt" else "dnf": site.get(manager), **site.get("system", {})}
     inherited = _leftovers()

@@ -11,17 +11,22 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from vllm_kiln_plugin.runtime import declarations, index
-
 HOME = Path("/opt/kiln")
+BASE_PACKAGES = HOME / "base-packages.json"
 Entry = dict[str, Any]
 _QUERIES = {
     "deb": [
         "dpkg-query",
         "--show",
-        "--showformat=${db:Status-Status}\t${Package}\t${Version}\t${Architecture}\t\n",
+        "--showformat=${db:Status-Status}\t${Package}\t${Version}\t${Architecture}\t"
+        "${source:Package}@${source:Version}\t\n",
     ],
-    "rpm": ["rpm", "--query", "--all", "--queryformat=installed\t%{NAME}\t%{EVR}\t%{ARCH}\t%{LICENSE}\n"],
+    "rpm": [
+        "rpm",
+        "--query",
+        "--all",
+        "--queryformat=installed\t%{NAME}\t%{EVR}\t%{ARCH}\t%{SOURCERPM}\t%{LICENSE}\n",
+    ],
 }
 
 
@@ -32,7 +37,7 @@ def system_packages() -> Iterator[Entry]:
             for line in subprocess.run(
                 command, capture_output=True, text=True, check=False
             ).stdout.splitlines():
-                status, name, version, architecture, licence = line.split("\t")
+                status, name, version, architecture, source, licence = line.split("\t")
                 if status == "installed":
                     yield {
                         "kind": kind,
@@ -40,6 +45,7 @@ def system_packages() -> Iterator[Entry]:
                         "version": version,
                         "licence": licence,
                         "arch": architecture,
+                        "upstream": source,  # Distributions name the source package in their advisories.
                     }
 
 
@@ -63,6 +69,10 @@ def python_packages() -> Iterator[Entry]:
             }
 
 
+def packages() -> list[Entry]:
+    return [*system_packages(), *conda_packages(), *python_packages()]
+
+
 def source_patches() -> Iterator[Entry]:
     record = HOME / "source-patches.json"
     for entry in json.loads(record.read_bytes())["patches"] if record.exists() else ():
@@ -74,6 +84,11 @@ def source_patches() -> Iterator[Entry]:
 
 
 def runtime_patches() -> Iterator[Entry]:
+    from vllm_kiln_plugin.runtime import (  # A base that is being adopted has no plugin yet.
+        declarations,
+        index,
+    )
+
     for entry in index.read(str(HOME))[0]:
         if not entry.skipped:
             path = declarations.path_of(entry.source(str(HOME)))
@@ -91,7 +106,8 @@ if __name__ == "__main__":
     release, lock = platform.freedesktop_os_release(), HOME / "lock.json"
     contents = {
         "os": {"name": release["ID"], "version": release.get("VERSION_ID", "")},
-        "packages": [*system_packages(), *conda_packages(), *python_packages()],
+        "packages": packages(),
+        "base": json.loads(BASE_PACKAGES.read_bytes()) if BASE_PACKAGES.exists() else [],
         "patches": [*source_patches(), *runtime_patches()],
         "lock": json.loads(lock.read_bytes()) if lock.exists() else {},
     }

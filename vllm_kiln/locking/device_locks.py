@@ -3,18 +3,17 @@
 import json
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 from pathlib import Path
-from typing import Annotated, Literal
 
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name, parse_wheel_filename
 from packaging.version import Version
-from pydantic import Field, ValidationError
+from pydantic import ValidationError
 
 from vllm_kiln._util import paths
 from vllm_kiln._util.files import file_sha256, value_sha256, write_atomically
 from vllm_kiln._util.platforms import Platform
-from vllm_kiln._util.tables import Frozen
 from vllm_kiln._util.user_files import read_text
 from vllm_kiln.devices.catalog import Device
 from vllm_kiln.devices.requirements import Direct, Requirements
@@ -35,10 +34,12 @@ from vllm_kiln.errors import BuildError, UsageError, suggestion
 from vllm_kiln.locking.direct_packages import direct_input, lock_direct, without_addresses
 from vllm_kiln.locking.lock_file import (
     BaseContents,
+    BasePin,
     DirectInput,
     Lock,
     LockedDirect,
     LockedModel,
+    LockedSystem,
     LockInputs,
     StepInput,
     lock_text,
@@ -50,7 +51,7 @@ from vllm_kiln.locking.vllm_source import fetch_tree, vllm_requirements
 from vllm_kiln.site.addresses import without_login
 from vllm_kiln.site.site import Site
 
-_Digest = Annotated[str, Field(pattern=r"^sha256:[0-9a-f]{64}$")]
+_FEW = 12
 
 
 @dataclass(frozen=True)
@@ -61,9 +62,17 @@ class LockState:
     lock: Lock | None
     """The lock that fits; failing that, the nearest one in the `extends` chain."""
     vendor_base: BaseContents | None = None
+    system: LockedSystem | None = None
+    """What the device asks of its system, if the lock is its own. One that it shares need not have that."""
+
+    @property
+    def is_own(self) -> bool:
+        return self.system is not None
 
     @property
     def is_fresh(self) -> bool:
+        if self._system_differences:
+            return False
         if self.inputs.adds_nothing:
             return True
         if self.lock is None or self.lock.inputs != self.inputs:
@@ -74,8 +83,27 @@ class LockState:
     def staleness(self) -> str:
         if self.lock is None:
             return f"{self.path} is missing"
-        changed = ", ".join(self.inputs.differences(self.lock.inputs)).replace("_", " ") or "the base"
+        differences = [*self.inputs.differences(self.lock.inputs), *self._system_differences]
+        changed = ", ".join(differences).replace("_", " ") or "the base"
         return f"{self.path} is {'stale' if self.path.exists() else 'missing'} (changed: {changed})"
+
+    @property
+    def _system_differences(self) -> list[str]:
+        if not (self.system and self.lock and (locked := self.lock.system)):
+            return []
+        differs = {
+            "OS image": locked.os_image != self.system.os_image,
+            "system packages": locked.wanted != self.system.wanted,
+        }
+        return [name for name, it in differs.items() if it]
+
+
+def system_inputs(device: Device) -> LockedSystem:
+    base, system = device.spec.base, device.spec.system
+    wanted = {f"apt={it}" for it in (*system.packages, *system.apt)} | {
+        f"dnf={it}" for it in (*system.packages, *system.dnf)
+    }
+    return LockedSystem(os_image="" if base.image else base.os_image, wanted=sorted(wanted))
 
 
 def local_files(device: Device) -> list[Path]:
@@ -145,16 +173,6 @@ def _local_wheel(path: Path) -> LockedFile:
     return LockedFile(name=name, version=str(version), file=path.name, sha256=file_sha256(path))
 
 
-class BasePin(Frozen):
-    """The digest that a vendor's base had when a device first used it. A tag can move; this does not."""
-
-    format: Literal[1] = 1
-    image: str
-    digest: _Digest
-    id: _Digest
-    """`docker save` loses the digest, but the image is still known by this."""
-
-
 @dataclass(frozen=True)
 class Locker:
     """Keeps the lock of one device for one platform."""
@@ -176,19 +194,24 @@ class Locker:
 
     def state(self, vendor_base: BaseContents | None = None) -> LockState:
         inputs, nearest = lock_inputs(self.device, self.platform, self.site), None
-        for path in [] if inputs.adds_nothing else filter(Path.exists, self.paths):
-            state = LockState(inputs, path, read_lock(path), vendor_base)
+        system = system_inputs(self.device)
+        for path in [] if inputs.adds_nothing and not system.wanted else filter(Path.exists, self.paths):
+            is_beside = path.parent == self.device.file.parent
+            state = LockState(inputs, path, read_lock(path), vendor_base, system if is_beside else None)
             if state.is_fresh:
                 return state
             nearest = nearest or state.lock
-            if path.parent == self.device.file.parent:
-                break  # Its own lock holds its choices, even when stale.
+            if is_beside:  # Its own lock holds its choices, even when stale.
+                return replace(
+                    state, path=self.paths[0], lock=nearest, system=system if nearest is state.lock else None
+                )
         return LockState(inputs, self.paths[0], nearest, vendor_base)
 
     def current(self, vendor_base: BaseContents | None = None, *, locked: bool) -> Lock:
         state = self.state(vendor_base)
-        if state.inputs.adds_nothing and vendor_base:
-            return Lock(inputs=state.inputs, base=vendor_base)
+        if state.inputs.adds_nothing and vendor_base and (state.is_fresh or not locked):
+            system = self._system(state) if system_inputs(self.device).wanted else None
+            return Lock(inputs=state.inputs, base=vendor_base, system=system)
         if state.lock and state.is_fresh:
             warn_of_unknown_extras(state.lock, Packages(self.site))
             return state.lock
@@ -203,22 +226,29 @@ class Locker:
             "changes a lock; --no-locked does.",
         )
 
-    def refresh(self, state: LockState, upgrade: Collection[str] = ()) -> Lock:
+    def refresh(self, state: LockState, upgrade: Collection[str] = (), *, afresh: bool = False) -> Lock:
         name, upgraded = self.device.name, frozenset(map(canonicalize_name, upgrade))
         before = state.lock.versions() if state.lock else {}
         for unknown in sorted(upgraded - {"vllm", *before}) if before else ():
             hint = suggestion(unknown, before)
             raise UsageError(f"--upgrade-package: {unknown} is not in the lock of {name}.{hint}")
-        lock = self.resolve(state, upgraded)
+        lock = self.resolve(state, upgraded, afresh=afresh)
         if lock != state.lock:
-            # An upgrade belongs to this device, not to the parent whose lock it shared.
-            write_atomically(self.paths[0], lock_text(lock))
-            self.site.progress.note(f"Wrote {self.paths[0]}: {_changes(before, lock.versions())}")
+            self.write(lock, state.lock)
         warn_of_unknown_extras(lock, Packages(self.site))
         return lock
 
-    def resolve(self, state: LockState, upgrade: frozenset[str] = frozenset()) -> Lock:
-        """A fresh lock, which is not written."""
+    def write(self, lock: Lock, earlier: Lock | None) -> Lock:
+        """An upgrade belongs to this device, not to the parent whose lock it shared."""
+        lock = lock.model_copy(update={"parent": self.device.parent})
+        write_atomically(self.paths[0], lock_text(lock))
+        self.site.progress.note(f"Wrote {self.paths[0]}: {_changes(earlier, lock)}")
+        return lock
+
+    def resolve(
+        self, state: LockState, upgrade: frozenset[str] = frozenset(), *, afresh: bool = False
+    ) -> Lock:
+        """A fresh lock, which is not written. With `afresh`, no earlier version is preferred."""
         from vllm_kiln.locking.resolving import Resolver  # rattler is slow to import.
 
         packages, model = Packages(self.site), self._model(state, upgrade)
@@ -230,8 +260,9 @@ class Locker:
             source = Path(tree.path) if tree and tree.path else None
             try:
                 direct, parents = self._direct(state, upgrade, packages), self._parents()
+                previous = None if afresh else state.lock
                 lock = Resolver(
-                    state.inputs, state.lock, upgrade, packages, state.vendor_base, source, direct, parents
+                    state.inputs, previous, upgrade, packages, state.vendor_base, source, direct, parents
                 ).resolve()
                 self._check_kernels(lock)
             except (BuildError, UsageError) as error:
@@ -241,7 +272,15 @@ class Locker:
                 f"vLLM {lock.inputs.vllm_version} asks for torch {lock.torch_asked}. "
                 f"{self.device.name} gets {lock.torch['installed']}, the nearest that base.conda can be solved with."
             )
-        return lock.model_copy(update={"parent": self.device.parent, "model": model})
+        return lock.model_copy(
+            update={"parent": self.device.parent, "model": model, "system": self._system(state)}
+        )
+
+    def _system(self, state: LockState) -> LockedSystem:
+        """What still holds of it. A lock that has none takes a parent's, so that their layers are shared."""
+        asked, locks = system_inputs(self.device), map(read_lock, filter(Path.exists, self.paths[1:]))
+        found = (lock.system for lock in chain([state.lock], locks) if lock and lock.system)
+        return next(found, asked).for_inputs(asked)
 
     def _model(self, state: LockState, upgrade: frozenset[str]) -> LockedModel | None:
         if state.lock and state.lock.inputs.model == state.inputs.model and "model" not in upgrade:
@@ -333,11 +372,16 @@ class Locker:
         self.site.progress.note(f"Wrote {path}: {pin.image} is pinned at {pin.digest}")
 
 
-def _changes(before: dict[str, str], after: dict[str, str]) -> str:
-    changes = [f"-{name}" for name in before.keys() - after.keys()]
-    for name, version in after.items():
-        if before.get(name) != version:
-            changes.append(f"{name} {before[name]} -> {version}" if name in before else f"+{name} {version}")
-    if len(changes) > 12:
-        return f"{len(changes)} packages changed"
-    return ", ".join(sorted(changes)) or "no version changed"
+def _changes(earlier: Lock | None, lock: Lock) -> str:
+    """What moved is always listed. What came and went is counted if it is much."""
+    before, after = (
+        {**it.versions(), **(it.system.versions() if it.system else {})} if it else {}
+        for it in (earlier, lock)
+    )
+    moved = [f"{name} {before[name]} -> {it}" for name, it in after.items() if before.get(name, it) != it]
+    others = [f"-{name}" for name in before.keys() - after.keys()]
+    others += [f"+{name} {after[name]}" for name in after.keys() - before.keys()]
+    if len(moved) + len(others) <= _FEW:
+        return ", ".join(sorted([*moved, *others])) or "no version changed"
+    lines = sorted([*moved, *(others if len(others) <= _FEW else ())])
+    return "\n  ".join([f"{len(moved) + len(others)} packages changed", *lines])

@@ -22,6 +22,7 @@ from vllm_kiln.errors import UsageError
 
 LOCK_NAME = re.compile(r"(rehearsal-)?linux-\w+\.(lock|base\.json)")
 """The files that the tool writes beside a device file."""
+_Digest = Annotated[str, Field(pattern=r"^sha256:[0-9a-f]{64}$")]
 
 
 class StepInput(Frozen):
@@ -71,6 +72,49 @@ class LockedModel(Frozen):
     model: str
     revision: str
     files: list[ModelFile]
+
+
+class BasePin(Frozen):
+    """The digest that somebody else's image had when a device first used it. A tag can move; this does not."""
+
+    format: Literal[1] = 1
+    image: str
+    digest: _Digest
+    id: _Digest
+    """`docker save` loses the digest, but the image is still known by this."""
+
+
+class SystemFile(LockedFile):
+    file: Annotated[str, Field(pattern=r"^(\w[\w.+~^%:-]*/)*\w[\w.+~^%:-]*\.(deb|rpm)$")]
+    """A .deb has its path in the archive, such as `pool/main/...`."""
+
+
+class SystemLayer(Frozen):
+    wanted: list[str]
+    packages: list[SystemFile]
+
+
+class LockedSystem(Frozen):
+    """The OS image and the system packages. The first two keys are its inputs; finding the rest needs an engine."""
+
+    os_image: str = ""
+    wanted: list[str] = []
+    os_pin: BasePin | None = None
+    os_packages: list[SystemFile] = []
+    base_id: str = ""
+    """The vendor's image for which `layers` were chosen."""
+    layers: list[SystemLayer] = []
+
+    def for_inputs(self, asked: LockedSystem) -> LockedSystem:
+        return self.model_copy(update={"wanted": asked.wanted}) if self.os_image == asked.os_image else asked
+
+    @property
+    def files(self) -> list[SystemFile]:
+        return [*self.os_packages, *(file for layer in self.layers for file in layer.packages)]
+
+    def versions(self) -> dict[str, str]:
+        pin = {self.os_image: self.os_pin.digest[:19]} if self.os_pin else {}
+        return pin | {f"{file.name} (system)": file.version for file in self.files}
 
 
 class Stacking(Frozen):
@@ -161,6 +205,8 @@ class Lock(Frozen):
     """For a release that has no source archive: its wheel's Python code is built with these requirements."""
     steps: list[LockedFile] = []
     """One for each step that names a package, in order."""
+    system: LockedSystem | None = None
+    """The first release's locks have none."""
 
     def step_files(self) -> list[tuple[StepInput, LockedFile | None]]:
         files = iter(self.steps)

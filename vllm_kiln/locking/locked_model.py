@@ -22,11 +22,14 @@ def lock_model(name: str, site: Site) -> LockedModel:
     return LockedModel(model=model.name, revision=model.revision, files=_files_in(model.folder, site))
 
 
-def model_folder(name: str, locked: LockedModel, site: Site) -> Path:
-    """Fetch the locked revision, even if its branch has moved on."""
+def locked_name(name: str, locked: LockedModel) -> str:
+    """It names the locked revision, even if its branch has moved on."""
     is_hugging_face = not (os.path.isabs(name) or hub_name(name)[0])
-    name = f"{locked.model}@{locked.revision}" if is_hugging_face else name
-    folder = fetch_model(name, site, beside_cwd=False).folder
+    return f"{locked.model}@{locked.revision}" if is_hugging_face else name
+
+
+def model_folder(name: str, locked: LockedModel, site: Site) -> Path:
+    folder = fetch_model(locked_name(name, locked), site, beside_cwd=False).folder
     found = _files_in(folder, site)
     for file in (file for file in locked.files if file not in found):
         raise BuildError(

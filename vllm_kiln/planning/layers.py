@@ -1,6 +1,7 @@
 """Which layers a device's image has, from slow-changing to fast-changing, and what each is made from."""
 
 import json
+import re
 import shlex
 import tempfile
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -13,6 +14,7 @@ from vllm_kiln._util import paths
 from vllm_kiln._util.files import source_files, value_sha256
 from vllm_kiln._util.platforms import Platform
 from vllm_kiln._util.source_trees import list_tree
+from vllm_kiln._util.user_files import encoding_of
 from vllm_kiln.devices.catalog import Device
 from vllm_kiln.devices.requirements import Direct
 from vllm_kiln.devices.schema import Base, Spec, Step
@@ -70,6 +72,8 @@ class Layer:
     downloads: Mapping[str, Download] = field(default_factory=dict, repr=False)
     """What it finds in /kiln-downloads: the part of the lock that `downloads_from` names."""
     model_files: Sequence[ModelFile] = ()
+    system: Sequence[str] = ()
+    """The system packages that it installs, as `apt=NAME` and `dnf=NAME`."""
     writes: Literal["", "python", "anywhere", "/opt"] = ""
     """Where a builder without mounts looks for its changes. Empty: its inputs are small, and are copied in."""
     before: str = ""
@@ -140,7 +144,10 @@ class Recipe:
         spec = self.device.spec
         if self.device.base_image(self.platform):
             command = ["bash", "-c", ON_BASE_PYTHON, *_python("adopt_base", *spec.python.protected)]
-            files = _scripts("adopt_base", "probe_base", "record_protected") | self._record_reader()
+            files = (
+                _scripts("adopt_base", "list_contents", "probe_base", "record_protected")
+                | self._record_reader()
+            )
             files["base-environment.sh"] = base_environment_script(spec.base).encode()
             return Layer("base", command, files, before=render_template("vendor_base.j2"))
         command = ["sh", "/inputs/install_conda.sh", *["--keep-headers"] * spec.base.keep_headers]
@@ -152,7 +159,9 @@ class Recipe:
         names = [f"apt={it}" for it in (*system.packages, *system.apt) if takes(it)]
         names += [f"dnf={it}" for it in (*system.packages, *system.dnf) if takes(it)]
         command, files = _python("install_system", *names), _scripts("install_system", "stage_changes")
-        layer = Layer(name, command, files, writes="anywhere", needs_network=True, reads_site=True)
+        layer = Layer(
+            name, command, files, system=names, writes="anywhere", needs_network=True, reads_site=True
+        )
         return layer if names else None
 
     def _kernels(self) -> Layer | None:
@@ -309,7 +318,7 @@ def _insert(layers: list[Layer], layer: Layer | None, before: Collection[str]) -
 def device_document(device: Device) -> dict[str, Any]:
     """What an image says about itself. It holds no path of this machine."""
     spec = device.spec
-    stored = spec.model_dump(mode="json", exclude={"ci", "size_budget", "trim"})
+    stored = spec.model_dump(mode="json", exclude={"ci", "reproducible", "size_budget", "trim"})
     if Path(spec.base.image).is_file():
         stored["base"]["image"] = Path(spec.base.image).name
     stored["kernels"]["patches"] = [Path(file).name for file in spec.kernels.patches]
@@ -333,8 +342,17 @@ def device_document(device: Device) -> dict[str, Any]:
         "rehearsal": device.rehearsal,
         "source_patches": list(map(patch_id, device.source_patches)),
         "runtime_patches": list(map(patch_id, device.runtime_patches)),
+        "patches": [_patch_record(entry, file) for entry in spec.vllm.patches for file in patch_files(entry)],
         "spec": stored,
     }
+
+
+def _patch_record(entry: str, file: Path) -> dict[str, Any]:
+    content = file_bytes(file)
+    above_the_diff = re.split(r"(?m)^(?:diff |--- )", content.decode(encoding_of(content), "replace"))[0]
+    lines = re.findall(r"(?im)^#? *(?:Fixes|CVE):(.*(?:\n[ \t].*)*)", above_the_diff)
+    fixes = sorted(set(re.findall(r"\b(?:CVE|GHSA|PYSEC)-[\w-]+", " ".join(lines), re.IGNORECASE)))
+    return {"id": patch_id(entry), "file": file.name, "sha256": identity(content), "fixes": fixes}
 
 
 def with_lock_recorded(files: Mapping[str, Input], lock: Lock) -> dict[str, Input]:
@@ -360,6 +378,10 @@ def base_environment_script(base: Base) -> str:
 def download_layout(lock: Lock) -> dict[str, dict[str, Download]]:
     """Which of a lock's files each layer takes, by the layer's `downloads_from`."""
     layout: dict[str, dict[str, Download]] = {}
+    for name, layer in zip(system_layer_names(lock), lock.system.layers if lock.system else (), strict=True):
+        # The listing keeps the folder from being empty, which a build context cannot hold.
+        layout[name] = {"installed.json": _installed({it.name: it.version for it in layer.packages})}
+        layout[name] |= {f"packages/{Path(it.file).name}": Download(it) for it in layer.packages}
     if lock.conda_installer:
         ordered = "".join(f"file:///kiln-downloads/{file.file}\n" for file in lock.conda)
         layout["base"] = {
@@ -381,6 +403,11 @@ def download_layout(lock: Lock) -> dict[str, dict[str, Download]]:
         layout[step_layer(step.number)] = package_layout([file] if file else [], lock)
         layout[step_layer(step.number)] |= {} if file and file.file.endswith(".whl") else tools
     return layout
+
+
+def system_layer_names(lock: Lock) -> list[str]:
+    """What `downloads_from` calls each of the lock's layers of system packages."""
+    return [f"system-{number}" for number, _ in enumerate(lock.system.layers if lock.system else (), 1)]
 
 
 def package_layer_names(lock: Lock) -> list[str]:

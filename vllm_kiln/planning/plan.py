@@ -117,7 +117,8 @@ def layer_inputs(layers: Sequence[Layer]) -> dict[str, str]:
 
 def input_hash(plan: Plan, wanted: LockInputs, lock: Lock | None, base: str) -> str:
     """One hash of all that a build is given, which is the same on every machine. `plan` has no lock yet."""
-    locked = lock.digest if lock and not wanted.adds_nothing else None
+    system = [file.sha256 for file in lock.system.files] if lock and lock.system else []
+    locked = lock.digest if lock and not wanted.adds_nothing else system
     start = [plan.base_image, plan.device.spec.base.os_image, base]
     return value_sha256([layer_inputs(plan.layers), wanted.model_dump(mode="json"), locked, start])
 

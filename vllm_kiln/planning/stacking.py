@@ -6,7 +6,14 @@ from dataclasses import replace
 from typing import Any, cast
 
 from vllm_kiln.locking.lock_file import Lock, ModelFile
-from vllm_kiln.planning.layers import MODEL, PACKAGES, TEAM_SYSTEM, Layer, package_layer_names
+from vllm_kiln.planning.layers import (
+    MODEL,
+    PACKAGES,
+    TEAM_SYSTEM,
+    Layer,
+    package_layer_names,
+    system_layer_names,
+)
 from vllm_kiln.planning.team_files import MODEL_FOLDER
 
 LAYER_LIMIT = 10_000_000_000
@@ -43,6 +50,13 @@ def _settled(layer: Layer, lock: Lock) -> Iterator[Layer]:
         yield _with_unstripped(
             layer, set(names) & set(lock.stacking.listed_below) if lock.stacking else names
         )
+    elif (
+        layer.system
+        and lock.system
+        and list(layer.system) in (lists := [it.wanted for it in lock.system.layers])
+    ):
+        name = system_layer_names(lock)[lists.index(list(layer.system))]
+        yield replace(layer, downloads_from=name, needs_network=False, reads_site=False)
     else:
         yield layer
 

@@ -19,7 +19,7 @@ from vllm_kiln.evidence.rules import Verdict, judge, waive
 
 _OUR_IMAGES = "vllm-kiln/"
 _UNREADABLE_REMEDY = (
-    "Build a new image with --no-cache. "
+    "Build a new image: use --no-cache, with another SOURCE_DATE_EPOCH. "
     "Or, if you know which test that was and it passes now, delete the file."
 )
 _Build = TypeVar("_Build", bound=Record)

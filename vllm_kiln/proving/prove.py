@@ -70,7 +70,7 @@ def prove(
         site.progress.note(f"--device is not used: {image.reference} carries its own, {manifest.device}.")
     machine = machine_of(engine, image, manifest.spec.hardware)
     setup = _smoke_setup(engine, image, manifest, loan, options, machine) if options else None
-    evidence = _blank_evidence(image, manifest, setup, machine)
+    evidence = _blank_evidence(engine, image, manifest, setup, machine)
     stored, verdict = _stored_path(evidence, setup, site), History(site.cache).verdict(image.id)
     if verdict.best and not verdict.is_held and (options is None or (reuse and not options.keep)):
         with suppress(OSError, ValidationError):
@@ -121,7 +121,9 @@ def _smoke_setup(
     return setup
 
 
-def _blank_evidence(image: Image, manifest: Manifest, setup: SmokeSetup | None, machine: Machine) -> Evidence:
+def _blank_evidence(
+    engine: Engine, image: Image, manifest: Manifest, setup: SmokeSetup | None, machine: Machine
+) -> Evidence:
     cpu, features = machine.cpu_name(), machine.cpu_features()
     labels = {} if manifest.lent else image.labels
     evidence = Evidence(
@@ -133,6 +135,7 @@ def _blank_evidence(image: Image, manifest: Manifest, setup: SmokeSetup | None, 
         simulated=simulated(manifest),
         size=image.size,
         platform=image.platform,
+        emulated=image.platform != engine.platform,
         host=Host(cpu=cpu, architecture=machine.architecture, cores=machine.cores, cpu_features=features),
         base_digest=labels.get("org.opencontainers.image.base.digest", ""),
         lock=labels.get("io.vllm-kiln.lock", ""),

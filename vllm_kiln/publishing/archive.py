@@ -24,9 +24,19 @@ from vllm_kiln.evidence.records import Evidence
 from vllm_kiln.evidence.rules import judge
 from vllm_kiln.host.wiring import container_port, fixed_flags, node_entries, sees_all_cards
 from vllm_kiln.planning.dockerfile import render_template
+from vllm_kiln.publishing import provenance
 from vllm_kiln.publishing.gate import Proved, rehearsal_error
-from vllm_kiln.publishing.published import EVIDENCE, SBOM, evidence_document, parse_evidence, sbom_image_id
+from vllm_kiln.publishing.published import (
+    EVIDENCE,
+    PROVENANCE,
+    SBOM,
+    VEX,
+    evidence_document,
+    parse_evidence,
+    sbom_image_id,
+)
 from vllm_kiln.publishing.tags import Tags
+from vllm_kiln.scanning.documents import openvex
 
 CHECKSUMS, ABOUT, FORMAT = "SHA256SUMS", "vllm-kiln.json", 1
 _LONGEST_DOCUMENT = 16 << 20
@@ -50,10 +60,12 @@ def export(engine: Engine, proved: Proved, target: Path) -> str:
         ours = {
             ABOUT: json.dumps({"format": FORMAT, "image": name}).encode() + b"\n",
             EVIDENCE.file_name: evidence_document(evidence),
-            SBOM.file_name: proved.sbom(engine),
+            SBOM.file_name: proved.sbom,
+            PROVENANCE.file_name: proved.provenance(image.id),
+            VEX.file_name: openvex(proved.sbom),
             "run.sh": run_script(name, proved.manifest).encode(),
         }
-        sums = {member: _add(archive, member, content) for member, content in ours.items()}
+        sums = {member: _add(archive, member, content) for member, content in ours.items() if content}
         sums |= _copy_image(saved(engine, image, name), archive)
         _add(archive, CHECKSUMS, "".join(f"{digest}  {member}\n" for member, digest in sums.items()).encode())
     return name
@@ -196,6 +208,9 @@ def _checked_evidence(contents: _Contents, path: Path) -> Evidence:
     evidence = parse_evidence(documents[EVIDENCE.file_name], f"of {path}")
     if not {evidence.id, sbom_image_id(documents[SBOM.file_name])} <= ids:
         raise PublishError(f"The evidence or the SBOM in {path} is about another image.", _DAMAGED)
+    if evidence.has_provenance:
+        labels = json.loads(documents[image["Config"]])["config"]["Labels"]
+        provenance.check(documents[PROVENANCE.file_name], ids, labels, str(path))
     if evidence.rehearsal:
         raise rehearsal_error(str(path))
     return judge([evidence]).evidence(str(path)).but(image=image["RepoTags"][0])

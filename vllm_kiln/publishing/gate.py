@@ -1,27 +1,31 @@
 """What may leave this machine at all."""
 
+import hashlib
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from vllm_kiln._util.platforms import parse_platform
-from vllm_kiln.building.manifest import DEVICE_FILE, Manifest, read_manifest
+from vllm_kiln.building.manifest import DEVICE_FILE, LOCK_FILE, Manifest, read_manifest
 from vllm_kiln.devices.catalog import Device
 from vllm_kiln.devices.variants import with_base_image, with_vllm_source
 from vllm_kiln.engine.client import Engine, Image
 from vllm_kiln.engine.containers import read_image_file
 from vllm_kiln.errors import KilnError, PublishError
-from vllm_kiln.evidence.records import Evidence, LayerSize
+from vllm_kiln.evidence.records import BuildRun, Evidence, LayerSize
 from vllm_kiln.evidence.rules import is_failure
 from vllm_kiln.locking.device_locks import Locker
 from vllm_kiln.planning.layers import device_document
 from vllm_kiln.planning.plan import current_input_hash, plan_image
 from vllm_kiln.proving.history import History, LastBuild
+from vllm_kiln.proving.lending import manifest_and_loan
+from vllm_kiln.publishing.provenance import statement
 from vllm_kiln.site.site import Site
 
 
-@dataclass(frozen=True)
+@dataclass
 class Proved:
     image: Image
     manifest: Manifest
@@ -29,10 +33,24 @@ class Proved:
     layers: list[LayerSize]
     """For the report only: how they changed differs from run to run, and attached evidence must not."""
 
-    def sbom(self, engine: Engine) -> bytes:
-        from vllm_kiln.publishing.sbom import make_sbom  # Its library is slow to import.
+    run: BuildRun | None
+    """For the provenance only, for the same reason."""
+    engine: Engine
 
-        return make_sbom(engine, self.image, self.manifest)
+    @cached_property
+    def sbom(self) -> bytes:
+        return sbom_of(self.engine, self.image)
+
+    def provenance(self, digest: str) -> bytes:
+        lock = read_image_file(self.engine, self.image.id, LOCK_FILE)
+        lock_sha256 = hashlib.sha256(lock).hexdigest() if lock else ""
+        return statement(digest, self.manifest, self.image.labels, self.image.platform, self.run, lock_sha256)
+
+
+def sbom_of(engine: Engine, image: Image, device: Device | None = None) -> bytes:
+    from vllm_kiln.publishing.sbom import make_sbom  # Its library is slow to import.
+
+    return make_sbom(engine, image, *manifest_and_loan(engine, image, device))
 
 
 def admitted(
@@ -65,7 +83,10 @@ def admitted(
         raise PublishError(f"{claim.image} is an image of {manifest.device}, not of {claim.device}.")
     check_licence(claim.device, manifest.spec.publish.redistributable or redistributes)
     facts = {**manifest.release_facts, "image": claim.image, "inputs": claim.inputs}
-    return Proved(image, manifest, evidence.unpublished().but(**facts, reused=False, layers=[]), claim.layers)
+    evidence = evidence.unpublished().but(**facts, reused=False, layers=[], run=None, has_provenance=True)
+    return Proved(
+        image, manifest, evidence.but(scan=claim.scan if attached else None), claim.layers, claim.run, engine
+    )
 
 
 def rehearsal_error(name: str) -> PublishError:

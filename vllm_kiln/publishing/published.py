@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from pydantic import ValidationError
@@ -16,16 +16,21 @@ from vllm_kiln.errors import PublishError, UnavailableError
 from vllm_kiln.evidence.records import Evidence, now
 from vllm_kiln.evidence.rules import Verdict, is_failure, judge, may_be_released, waive
 from vllm_kiln.proving.history import History
+from vllm_kiln.publishing import provenance
 from vllm_kiln.publishing.gate import rehearsal_error
 from vllm_kiln.publishing.signing import Signer, Trust, served
 from vllm_kiln.publishing.tags import Tags, looks_like_a_release
 from vllm_kiln.registry.attachments import attach, attached
-from vllm_kiln.registry.documents import Kind
+from vllm_kiln.registry.documents import Kind, content_of
 from vllm_kiln.registry.references import Reference
 from vllm_kiln.registry.repository import OciManifest, Repository
 
 EVIDENCE = Kind("application/vnd.vllm-kiln.evidence.v1+json", "evidence.json")
 SBOM = Kind("application/vnd.cyclonedx+json", "sbom.cdx.json")
+PROVENANCE = Kind(
+    "application/vnd.in-toto+json", "provenance.json", {"in-toto.io/predicate-type": provenance.PREDICATE}
+)
+VEX = Kind("application/vnd.openvex+json", "openvex.json")
 SBOM_IMAGE_ID = "vllm-kiln:image-id"
 MISMATCH = "Do not use this image. Build and publish it again."
 
@@ -39,6 +44,9 @@ class Published:
     trusted: Mapping[str, Evidence]
     """By the digest of the attachment."""
     failures: tuple[Evidence, ...]
+    provenance: Mapping[str, bytes] = field(default_factory=dict)
+    """By digest too. Each build that gave this very image has one."""
+    vex_digests: tuple[str, ...] = ()
 
     @property
     def name(self) -> str:
@@ -52,6 +60,9 @@ class Published:
     def evidence(self) -> Evidence:
         """A held image has none, and raises."""
         return self.verdict.evidence(self.name)
+
+    def sbom(self) -> bytes:
+        return content_of(self.repository, self.repository.manifest(self.sbom_digest))
 
     def with_record(self, record: Evidence, signer: Signer | None) -> Published:
         """Attach a record that this run made."""
@@ -71,7 +82,9 @@ class Published:
 
     def sign(self, signer: Signer) -> list[str]:
         """The documents too, or anyone who can push could attach better evidence to a signed image."""
-        signer.sign(self.repository, [self.sbom_digest, *self.trusted])
+        signer.sign(self.repository, [self.sbom_digest, *self.trusted, *self.provenance, *self.vex_digests])
+        for statement in self.provenance.values():
+            signer.attest(self.repository, self.manifest, statement)
         return signer.sign_image(self.repository, self.manifest)
 
 
@@ -107,12 +120,16 @@ def sbom_image_id(content: bytes) -> str:
 def read_published(repository: Repository, manifest: OciManifest, trust: Trust | None = None) -> Published:
     """Without `trust`, every attached document is believed."""
     name, config = f"{repository.name}@{manifest.digest}", repository.image_config(manifest)
-    records, sboms = {}, {}
-    for kind, digest, content in attached(repository, manifest, EVIDENCE, SBOM):
+    records, sboms, statements, vex = {}, {}, {}, []
+    for kind, digest, content in attached(repository, manifest, EVIDENCE, SBOM, PROVENANCE, VEX):
         if kind == EVIDENCE:
             records[digest] = parse_evidence(content, f"{digest} of {name}")
-        elif image_id := sbom_image_id(content):
+        elif kind == SBOM and (image_id := sbom_image_id(content)):
             sboms[digest] = image_id
+        elif kind == PROVENANCE and provenance.is_ours(content):
+            statements[digest] = content
+        elif kind == VEX:
+            vex.append(digest)
     if not records:
         raise PublishError(
             f"{name} has no evidence attached.",
@@ -129,16 +146,26 @@ def read_published(repository: Repository, manifest: OciManifest, trust: Trust |
             raise PublishError(f"{name} carries evidence of another image: {about}.", MISMATCH)
     if not all(map(manifest.is_image, sboms.values())):
         raise PublishError(f"{name} carries the SBOM of another image.", MISMATCH)
+    for statement in statements.values():
+        provenance.check(statement, {manifest.digest}, labels, name)
     failures = tuple(filter(is_failure, records.values()))
     passes = {digest: record for digest, record in records.items() if not is_failure(record)}
     if trust:
         trust.require(repository, manifest.digest)
         passes = {digest: record for digest, record in passes.items() if trust.accepts(repository, digest)}
+        statements = {digest: it for digest, it in statements.items() if trust.accepts(repository, digest)}
+        vex = [digest for digest in vex if trust.accepts(repository, digest)]
     sbom = next((it for it in reversed(sboms) if not trust or trust.accepts(repository, it)), "")
-    if not (sbom and (passes or failures)):
-        lacking = f"{'signed ' if trust else ''}{'evidence' if sbom else 'SBOM'}"
-        raise PublishError(f"{name} has no {lacking} attached.", "Run its `publish` again, to the end.")
-    return Published(repository, manifest, str(config), sbom, passes, failures)
+    has_provenance = statements or not any(record.has_provenance for record in passes.values())
+    for what, is_there in {
+        "SBOM": sbom,
+        "evidence": passes or failures,
+        "provenance": has_provenance,
+    }.items():
+        if not is_there:
+            problem = f"{name} has no {'signed ' if trust else ''}{what} attached."
+            raise PublishError(problem, "Run its `publish` again, to the end.")
+    return Published(repository, manifest, str(config), sbom, passes, failures, statements, tuple(vex))
 
 
 def verify(

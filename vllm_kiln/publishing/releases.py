@@ -15,7 +15,7 @@ from vllm_kiln.errors import PublishError
 from vllm_kiln.evidence.records import Evidence, Level
 from vllm_kiln.evidence.rules import may_be_released
 from vllm_kiln.publishing.gate import Proved
-from vllm_kiln.publishing.published import SBOM, Published, attach_evidence, read_published
+from vllm_kiln.publishing.published import PROVENANCE, SBOM, VEX, Published, attach_evidence, read_published
 from vllm_kiln.publishing.signing import Signer, Trust, served
 from vllm_kiln.publishing.tags import Tags
 from vllm_kiln.registry.attachments import attach
@@ -28,6 +28,7 @@ from vllm_kiln.registry.repository import (
     WithheldError,
 )
 from vllm_kiln.registry.transport import RefusedError
+from vllm_kiln.scanning.documents import openvex
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,8 @@ class Release:
     held_back: str = ""
     """Why it is only a candidate."""
     signature: str = ""
-    """What `verify` found."""
+    provenance: str = ""
+    """What `verify` found of each."""
 
     @property
     def tags(self) -> list[str]:
@@ -208,14 +210,19 @@ def publish(
     names = Tags(evidence.device, evidence.vllm_version)
     wanted = names.candidate(evidence.platform, evidence.inputs or evidence.id)
     with progress.step(f"Push {repository.name}:{wanted}", "push"), ThreadPoolExecutor(1) as beside:
-        listing = beside.submit(proved.sbom, engine)
+        listing = beside.submit(lambda: proved.sbom)
         manifest, tag = _candidate(engine, proved, repository, wanted, signer)
         sbom = listing.result()
-    with progress.step("Attach the evidence and the SBOM", "attach"):
+    with progress.step("Attach the evidence, SBOM and provenance", "attach"):
+        documents = {SBOM: sbom, PROVENANCE: proved.provenance(manifest.digest), VEX: openvex(sbom)}
         made = [
-            served(repository, attach(repository, manifest, SBOM, sbom, proved.image.created), signer).digest,
-            served(repository, attach_evidence(repository, manifest, evidence), signer).digest,
+            served(
+                repository, attach(repository, manifest, kind, content, proved.image.created), signer
+            ).digest
+            for kind, content in documents.items()
+            if content
         ]
+        made.append(served(repository, attach_evidence(repository, manifest, evidence), signer).digest)
         trust = Trust.of(None, signer, manifest.digest, *made)
         published = read_published(repository, manifest, trust).cleared(options.waiver, signer)
     record = published.evidence.at(repository.name, manifest.digest, [tag])
@@ -227,7 +234,9 @@ def publish(
         except NotReadyError as error:
             result = replace(result, held_back=str(error))
         left += published.sign(signer) if result.held_back and signer else result.left
-    own = result.images[0].but(image=evidence.image, inputs=evidence.inputs, layers=proved.layers, left=left)
+    own = result.images[0].but(
+        image=evidence.image, inputs=evidence.inputs, layers=proved.layers, run=proved.run, left=left
+    )
     return replace(result, images=(own,))
 
 

@@ -23,8 +23,11 @@ from vllm_kiln.engine.launch import Launch
 from vllm_kiln.errors import PublishError, last_lines
 from vllm_kiln.proving.lending import Loan
 from vllm_kiln.publishing.published import SBOM_IMAGE_ID
+from vllm_kiln.scanning.gate import FROM_BASE
 
 _Entry = Mapping[str, Any]
+_Key = tuple[str, ...]
+"""A package's kind, name and version."""
 # Some packages put the licence's whole text where its name belongs.
 _LONGEST_LICENCE = 200
 
@@ -52,13 +55,16 @@ def _document(contents: _Entry, image: Image, manifest: Manifest) -> bytes:
         bom_ref="image",
         properties=[Property(name=SBOM_IMAGE_ID, value=image.id)],
     )
-    components = (_component(entry, system, hashes) for entry in contents["packages"])
+    of_base = set(map(tuple, contents["base"]))
+    components = (_component(entry, system, hashes, of_base) for entry in contents["packages"])
     packages = {part.purl: part for part in components}
     python = {part.name: part for purl, part in reversed(packages.items()) if purl and purl.type == "pypi"}
     for entry in contents["patches"]:
         patched = python.get(canonicalize_name(entry["target"]), whole)
         patched.pedigree = patched.pedigree or Pedigree()
-        patched.pedigree.patches.add(_patch(entry))
+        patched.pedigree.patches.add(
+            _patch(entry, {fix for it in manifest.patches if it.id == entry["id"] for fix in it.fixes})
+        )
     parts = [Component(type=ComponentType.OPERATING_SYSTEM, bom_ref="os", **system), *packages.values()]
     bom = Bom(serial_number=uuid.uuid5(uuid.NAMESPACE_URL, image.id), components=parts)
     bom.metadata.timestamp, bom.metadata.component = image.created, whole
@@ -68,16 +74,22 @@ def _document(contents: _Entry, image: Image, manifest: Manifest) -> bytes:
     return JsonV1Dot6(bom).output_as_string(indent=1).encode() + b"\n"
 
 
-def _locked_hashes(lock: _Entry) -> dict[tuple[str, str, str], str]:
+def _locked_hashes(lock: _Entry) -> dict[_Key, str]:
     """The hash of the file that each package was installed from."""
     python = [*lock.get("python", ()), *lock.get("steps", ()), *filter(None, [lock.get("vllm")])]
     files = [*(("conda", file) for file in lock.get("conda", ())), *(("pypi", file) for file in python)]
+    system = lock.get("system", {})
+    for file in (
+        *system.get("os_packages", ()),
+        *(it for layer in system.get("layers", ()) for it in layer["packages"]),
+    ):
+        files.append((file["file"][-3:], file))
     return {(kind, file["name"], file["version"].partition("+")[0]): file["sha256"] for kind, file in files}
 
 
-def _component(entry: _Entry, system: _Entry, hashes: Mapping[tuple[str, str, str], str]) -> Component:
+def _component(entry: _Entry, system: _Entry, hashes: Mapping[_Key, str], of_base: set[_Key]) -> Component:
     kind, name, version = entry["kind"], entry["name"], entry["version"]
-    qualifiers = {key: entry[key] for key in ("arch", "build", "subdir") if entry.get(key)}
+    qualifiers = {key: entry[key] for key in ("arch", "build", "subdir", "upstream") if entry.get(key)}
     is_system = kind in ("deb", "rpm")
     if is_system and system["version"]:
         qualifiers["distro"] = f"{system['name']}-{system['version']}"
@@ -89,6 +101,7 @@ def _component(entry: _Entry, system: _Entry, hashes: Mapping[tuple[str, str, st
         purl=purl,
         bom_ref=purl.to_string(),
         hashes=[HashType(alg=HashAlgorithm.SHA_256, content=sha256)] if sha256 else [],
+        properties=[Property(**FROM_BASE)] if (kind, name, version) in of_base else [],
         licenses=[_licence(licence)] if 0 < len(licence) <= _LONGEST_LICENCE else [],
     )
 
@@ -100,7 +113,7 @@ def _licence(text: str) -> Any:
         return DisjunctiveLicense(name=text)
 
 
-def _patch(entry: _Entry) -> Patch:
+def _patch(entry: _Entry, fixes: set[str]) -> Patch:
     is_source = entry["kind"] == "source"
     links = [word for word in entry["upstream"].split() if word.startswith("https://")]
     issue = IssueType(
@@ -110,6 +123,7 @@ def _patch(entry: _Entry) -> Patch:
         description=entry["reason"] or None,
         references=[XsUri(link) for link in links if "#" not in link and "%" not in link],
     )
+    fixed = [IssueType(type=IssueClassification.SECURITY, id=it, name=entry["id"]) for it in fixes]
     text = AttachedText(content=entry["text"], content_type="text/x-diff" if is_source else "text/x-python")
     kind = PatchClassification.UNOFFICIAL if is_source else PatchClassification.MONKEY
-    return Patch(type=kind, diff=Diff(text=text), resolves=[issue])
+    return Patch(type=kind, diff=Diff(text=text), resolves=[issue, *fixed])

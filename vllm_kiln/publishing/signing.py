@@ -7,12 +7,14 @@ registry's policy, or a program that cannot find ours.
 
 from __future__ import annotations
 
+import base64
 import json
 import os
 import re
 import shutil
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from vllm_kiln.errors import PublishError, UnavailableError, UsageError, last_lines
@@ -84,13 +86,38 @@ class Signer:
             return [f"{image.digest} is signed, but only `verify` will find the signature. {error.problem}"]
         return []
 
+    def attest(self, repository: Repository, image: OciManifest, statement: bytes) -> None:
+        """Sign the statement itself, where `cosign verify-attestation` and admission controllers look for it."""
+        predicate = json.loads(statement)["predicateType"]
+        kind = replace(
+            SIGNATURE, annotations={**SIGNATURE.annotations, "dev.sigstore.bundle.predicateType": predicate}
+        )
+        for _, _, content in (
+            attached(repository, image, SIGNATURE, if_readable=True) if self.verifier else ()
+        ):
+            is_same = _is_bundle(content) and _payload(content) == json.loads(statement)
+            if is_same and self.verifier and not self.verifier.fault_in(content, predicate, image.digest):
+                return
+        with self.site.cache.scratch() as folder:
+            (folder / "statement").write_bytes(statement)
+            words = ["attest-blob", "--yes", f"--statement={folder}/statement", f"--bundle={folder}/bundle"]
+            self._succeed(self.site.run(["cosign", *words, f"--type={predicate}", *self._by_key]))
+            served(repository, attach(repository, image, kind, (folder / "bundle").read_bytes(), now()), self)
+
     def sign_under_tag(self, repository: Repository, digest: str) -> None:
         self._run(repository, digest, _UNDER_TAG, _OWN_SERVICES)
 
     def _run(self, repository: Repository, digest: str, *options: str) -> None:
-        # A signature made with a key tells no public log about a private image.
-        by_key = [f"--key={self.key}", _OWN_SERVICES, "--tlog-upload=false"] if self.key else []
-        exit_code, output = _cosign(["sign", "--yes", *by_key, *options], repository, digest)
+        self._succeed(_cosign(["sign", "--yes", *self._by_key, *options], repository, digest))
+
+    @property
+    def _by_key(self) -> list[str]:
+        """A signature made with a key tells no public log about a private image."""
+        return [f"--key={self.key}", _OWN_SERVICES, "--tlog-upload=false"] if self.key else []
+
+    @staticmethod
+    def _succeed(result: tuple[int, str]) -> None:
+        exit_code, output = result
         if exit_code:
             raise CosignError(
                 f"cosign could not sign:\n{last_lines(output, 1)}", "Correct that, and run this again."
@@ -125,24 +152,37 @@ class Verifier:
 
     def objection(self, repository: Repository, digest: str) -> str:
         """Empty if the signature is there, in any form."""
-        by_key = [f"--key={self.key}", "--insecure-ignore-tlog"]
-        by_identity = [f"--certificate-identity={self.identity}", f"--certificate-oidc-issuer={self.issuer}"]
-        who, variables = by_key if self.key else by_identity, {_PUBLIC_KEY: self.public_key}
         found = attached(repository, repository.manifest(digest), SIGNATURE, if_readable=True)
         bundles, reason = [content for _, _, content in found if _is_bundle(content)], ""
-        claim = [f"--type={_PREDICATE}", "--digestAlg=sha256", f"--digest={digest.removeprefix('sha256:')}"]
-        for bundle in bundles:
-            with self.site.cache.scratch() as folder:
-                (file := folder / SIGNATURE.file_name).write_bytes(bundle)
-                words = ["cosign", "verify-blob-attestation", f"--bundle={file}", *claim, *who]
-                exit_code, reason = self.site.run(words, **variables)
-            if not exit_code:
+        for bundle in (it for it in bundles if _payload(it).get("predicateType", _PREDICATE) == _PREDICATE):
+            if not (reason := self.fault_in(bundle, _PREDICATE, digest)):
                 return ""
         # Once cosign finds anybody's bundle, it looks under the tag only if it is told to.
-        words = ["verify", *who, *([_UNDER_TAG] if bundles else [])]
-        exit_code, output = _cosign(words, repository, digest, **variables)
+        words = ["verify", *self._who, *([_UNDER_TAG] if bundles else [])]
+        exit_code, output = _cosign(words, repository, digest, **{_PUBLIC_KEY: self.public_key})
         signer = self.identity or ("the signing key" if self.public_key else "that key")
         return f"is not signed by {signer}:\n{last_lines(reason or output, 2)}" if exit_code else ""
+
+    def fault_in(self, bundle: bytes, predicate: str, digest: str) -> str:
+        """Empty if the bundle is this signer's statement of that type about that digest."""
+        claim = [f"--type={predicate}", "--digestAlg=sha256", f"--digest={digest.removeprefix('sha256:')}"]
+        with self.site.cache.scratch() as folder:
+            (file := folder / SIGNATURE.file_name).write_bytes(bundle)
+            words = ["cosign", "verify-blob-attestation", f"--bundle={file}", *claim, *self._who]
+            exit_code, reason = self.site.run(words, **{_PUBLIC_KEY: self.public_key})
+        return (reason or "cosign gave no reason") if exit_code else ""
+
+    @property
+    def _who(self) -> list[str]:
+        by_identity = [f"--certificate-identity={self.identity}", f"--certificate-oidc-issuer={self.issuer}"]
+        return [f"--key={self.key}", "--insecure-ignore-tlog"] if self.key else by_identity
+
+
+def _payload(bundle: bytes) -> dict[str, object]:
+    """What a bundle claims. Nothing has checked that yet."""
+    with suppress(ValueError, LookupError, TypeError, RecursionError):
+        return dict(json.loads(base64.b64decode(json.loads(bundle)["dsseEnvelope"]["payload"])))
+    return {}
 
 
 def _is_bundle(content: bytes) -> bool:

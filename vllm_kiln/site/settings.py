@@ -96,6 +96,12 @@ class Settings:
     insecure_registries: tuple[str, ...] = ()
     build_network: str = "default"
     may_pull: bool = True
+    offline_archive: str = ""
+    """With it, nothing is fetched: the cache has been filled from that archive."""
+    offline_commit: tuple[str, int] | None = None
+    """The commit that the archive was written from, and its time, if the device is still as it was there."""
+    scan: tuple[str, Any] | None = None
+    """The file that has a `[scan]` table, and that table. The bootstrap lacks the library that checks it."""
 
     @property
     def python_sources(self) -> tuple[str, ...]:
@@ -235,6 +241,7 @@ def _read_kiln_toml(path: Path) -> dict[str, Any]:
     if document.pop("format", FORMAT) != FORMAT:
         raise UsageError(f"{path}: format: this vllm-kiln reads format {FORMAT}.", "Upgrade vllm-kiln.")
     values: dict[str, Any] = {"registries": document.pop("registries", {})}
+    values |= {"scan": (str(path), document.pop("scan"))} if "scan" in document else {}
     problems: list[tuple[str, str]] = []
     registries = values["registries"]
     if not isinstance(registries, dict) or not all(isinstance(to, str) for to in registries.values()):
@@ -263,7 +270,7 @@ def _read_kiln_toml(path: Path) -> dict[str, Any]:
 
 def _with_hint(problem: tuple[str, str]) -> str:
     key, text = problem
-    return f"{key}: {text}{'' if key in (*_KEYS, 'registries') else suggestion(key, _KEYS)}"
+    return f"{key}: {text}{'' if key in (*_KEYS, 'registries') else suggestion(key, [*_KEYS, 'scan'])}"
 
 
 def _problem_with(key: str, value: Any) -> str:

@@ -21,7 +21,7 @@ from vllm_kiln._util.files import value_sha256, write_atomically
 from vllm_kiln._util.masking import remember_environment_secrets
 from vllm_kiln._util.processes import run_captured
 from vllm_kiln._util.progress import Event, Progress
-from vllm_kiln.errors import KilnError, UsageError
+from vllm_kiln.errors import KilnError, UnavailableError, UsageError
 from vllm_kiln.site.settings import CA_VARIABLES, NO_PROXY_VARIABLES, PROXY_VARIABLES, Settings, load_settings
 
 Arguments = ParamSpec("Arguments")
@@ -48,6 +48,13 @@ class Site:
     @property
     def ca_file(self) -> str:
         return self.environment["SSL_CERT_FILE"] if self.settings.ca_bundles else ""
+
+    def refuse_if_offline(self, wanted: str) -> None:
+        if self.settings.offline_archive:
+            raise UnavailableError(
+                f"{self.settings.offline_archive} does not hold {wanted}, which this build needs.",
+                "Run `export --inputs` again with this device as it is now, on a machine that has a network.",
+            )
 
     def proxies_for(self, address: str) -> dict[str, str]:
         """By scheme. As for curl, a variable in lower case outranks one in capitals."""

@@ -9,6 +9,8 @@ from pathlib import Path
 from docker.errors import APIError
 
 from vllm_kiln._util.cache import Cache
+from vllm_kiln.building.manifest import LOCK_FILE
+from vllm_kiln.building.sealing import unsealed_tag
 from vllm_kiln.downloads.git import CLONES
 from vllm_kiln.engine.client import Engine, Image
 from vllm_kiln.engine.containers import read_image_file
@@ -18,7 +20,7 @@ _SHA256 = re.compile(r"[0-9a-f]{64}")
 # The tags that only a build gives: each ends in the hash of its inputs.
 _BUILD_TAG = re.compile(r"vllm-kiln/(?!loaded:)[\w.-]+:[\w.-]+-[0-9a-f]{12}")
 # All that is in these is fetched or made again when it is needed.
-_REMADE = ("conda-repodata", "layouts", "loans", "releases-1", "uv")
+_REMADE = ("conda-repodata", "layouts", "loans", "offline", "releases-1", "uv")
 
 
 @dataclass
@@ -36,6 +38,7 @@ def clean(engine: Engine, *, dry_run: bool) -> Cleaning:
     found = map(engine.find, dict.fromkeys(engine.api.images(quiet=True)))
     images, last = [it for it in found if it and it.tags], History(cache).last_built_ids()
     kept = [it for it in images if it.id in last or not all(_is_a_builds(tag, it) for tag in it.tags)]
+    kept += filter(None, [engine.find(unsealed_tag(it)) for it in kept])
     used = {it["ImageID"] for it in engine.api.containers(all=True)}
     # Children first, as the engine removes no image that another is built on.
     for image in sorted(images, key=lambda it: -len(it.layers)):
@@ -52,11 +55,7 @@ def clean(engine: Engine, *, dry_run: bool) -> Cleaning:
                 result.images.append(tag)
             except APIError:  # A container has taken it meanwhile.
                 result.in_use.append(tag)
-    locks = (
-        read_image_file(engine, it.id, "/opt/kiln/lock.json")
-        for it in kept
-        if "io.vllm-kiln.lock" in it.labels
-    )
+    locks = (read_image_file(engine, it.id, LOCK_FILE) for it in kept if "io.vllm-kiln.lock" in it.labels)
     needed = {word for lock in locks for word in re.findall(r"[0-9a-f]{40,64}", (lock or b"").decode())}
     counted: set[int] = set()
     for path in list(_unneeded(cache, needed)):

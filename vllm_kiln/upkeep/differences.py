@@ -1,9 +1,14 @@
 """What differs between two devices, local images or published ones."""
 
+import hashlib
 import json
+import re
+import tarfile
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +18,9 @@ from vllm_kiln._util.files import value_sha256
 from vllm_kiln._util.masking import MASK, SECRET_NAME, redact
 from vllm_kiln._util.tables import Record
 from vllm_kiln.building.manifest import DEVICE_FILE
+from vllm_kiln.building.sealing import timestamp
 from vllm_kiln.devices.values import patch_files
+from vllm_kiln.engine.archives import BLOCK, opened, unpack_saved
 from vllm_kiln.engine.client import Engine, Image
 from vllm_kiln.engine.containers import read_image_file
 from vllm_kiln.errors import PublishError
@@ -23,9 +30,8 @@ from vllm_kiln.planning.layers import image_variables
 from vllm_kiln.planning.plan import Plan
 from vllm_kiln.proving.history import History
 from vllm_kiln.proving.lending import manifest_and_loan
-from vllm_kiln.publishing.gate import is_current
+from vllm_kiln.publishing.gate import is_current, sbom_of
 from vllm_kiln.publishing.published import Published
-from vllm_kiln.registry.documents import content_of
 from vllm_kiln.site.site import Site
 
 _KINDS = {"pypi": "python", "conda": "conda", "deb": "system", "rpm": "system"}
@@ -45,6 +51,8 @@ class Contents:
     is_compressed: bool = False
     evidence: str = "none"
     notes: list[str] = field(default_factory=list)
+    image: Image | None = None
+    """If it is on the engine."""
 
 
 class Change(Record):
@@ -63,6 +71,9 @@ class Difference(Record):
     patches: list[Change]
     variables: list[Change]
     settings: list[Change]
+    files: list[Change] = []
+    """Of two images on the engine that have the same base and packages."""
+    labels: list[Change] = []
     size: dict[str, int | None]
     """In bytes, unpacked. A published image gives its compressed size, as `a_compressed` or `b_compressed`."""
     evidence: dict[str, str]
@@ -101,6 +112,43 @@ def difference(names: tuple[str, str], a: Contents, b: Contents) -> Difference:
             *[f"Only one side tells these: {', '.join(uncompared)}."] * bool(uncompared),
         ],
     )
+
+
+def with_files(result: Difference, engine: Engine, a: Image, b: Image) -> Difference:
+    """What is left to explain when two builds of the same packages are not the same image."""
+    with engine.site.progress.step("Compare the files", "diff"):
+        shared = sum(1 for _ in takewhile(lambda it: it[0] == it[1], zip(a.layers, b.layers, strict=False)))
+        files = [_files_above(engine, it, shared) if it.layers[shared:] else {} for it in (a, b)]
+    found = {}
+    for section, (one, other) in {"files": files, "labels": (a.labels, b.labels)}.items():
+        differing = sorted({name for name, _ in one.items() ^ other.items()})
+        found[section] = [
+            Change(name=it, a=_shown(section, it, one), b=_shown(section, it, other)) for it in differing
+        ]
+    return result.model_copy(update=found)
+
+
+def _files_above(engine: Engine, image: Image, count: int) -> dict[str, str]:
+    """What the layers above the lowest `count` say of each path."""
+    files = {}
+    with engine.site.cache.scratch() as folder:
+        for path in unpack_saved(engine, image, folder)[1][count:]:
+            with tarfile.open(path) as layer:
+                for it in layer:
+                    content = hashlib.sha256()
+                    for block in iter(partial(opened(layer, it).read, BLOCK), b"") if it.isfile() else ():
+                        content.update(block)
+                    what = (
+                        content.hexdigest()[:12]
+                        if it.isfile()
+                        else f"link to {it.linkname}"
+                        if it.linkname
+                        else "folder"
+                    )
+                    name, is_removed = re.subn(r"(^|/)\.wh\.(?!\.wh\.)", r"\1", it.name)
+                    about = f"{what} {it.mode:o} {it.uid}:{it.gid} {timestamp(it.mtime)}"
+                    files[f"/{name}"] = "removed" if is_removed else about
+    return files
 
 
 def _shown(section: str, name: str, values: Mapping[str, str]) -> str | None:
@@ -144,27 +192,19 @@ def of_device(plan: Plan, site: Site) -> Contents:
 
 
 def of_local_image(engine: Engine, image: Image) -> Contents:
-    from vllm_kiln.publishing.sbom import make_sbom  # Its library is slow to import.
-
-    manifest, loan = manifest_and_loan(engine, image)
-    sections, base = (
-        _listed(make_sbom(engine, image, manifest, loan), image.config.get("Env") or ()),
-        image.labels,
-    )
+    manifest, _ = manifest_and_loan(engine, image)
+    sections = _listed(sbom_of(engine, image), image.config.get("Env") or ())
     if not manifest.lent:
         sections["settings"] = _settings(json.loads(read_image_file(engine, image.id, DEVICE_FILE) or b""))
     evidence = _level(History(engine.site.cache).verdict(image.id))
-    return Contents(_base_of(base), sections, size=image.size, evidence=evidence)
+    return Contents(_base_of(image.labels), sections, size=image.size, evidence=evidence, image=image)
 
 
 def of_published_image(published: Published) -> Contents:
     """From its SBOM and its configuration. No layer is pulled."""
     repository, manifest = published.repository, published.manifest
-    config, sbom = repository.image_config(manifest).config, repository.manifest(published.sbom_digest)
-    sections, size = (
-        _listed(content_of(repository, sbom), config.variables),
-        sum(it.size for it in manifest.contents.layers),
-    )
+    config, size = repository.image_config(manifest).config, sum(it.size for it in manifest.contents.layers)
+    sections = _listed(published.sbom(), config.variables)
     return Contents(_base_of(config.labels), sections, frozenset(), size, True, _level(published.verdict))
 
 
@@ -175,7 +215,7 @@ def _listed(sbom: bytes, variables: Iterable[str]) -> dict[str, Mapping[str, str
         if kind := _KINDS.get(part.get("purl", "").removeprefix("pkg:").partition("/")[0]):
             sections[kind][part["name"]] = part["version"]
         for patch in part.get("pedigree", {}).get("patches", ()):
-            sections["patches"][patch["resolves"][0]["id"]] = _text_digest(patch["diff"]["text"]["content"])
+            sections["patches"][patch["resolves"][0]["name"]] = _text_digest(patch["diff"]["text"]["content"])
     sections["python"].pop("vllm-kiln-plugin", None)
     pairs = (entry.partition("=")[::2] for entry in variables)
     return {**sections, "python": _public(sections["python"]), "variables": dict(pairs)}

@@ -19,6 +19,8 @@ from .errors import PatchError
 from .hunks import decode, encode
 
 _KEYS = ("format", "id", "target", "versions", "reason", "remove-when", "upstream")
+# Commit messages have these too, so they alone do not make a header.
+_FOR_THE_TOOL = ("fixes", "cve")
 _NATIVE_FILE = re.compile(r"(\.(c|cc|cpp|cu|cuh|cxx|h|hip|hpp|pyx|rs|cmake)|CMakeLists\.txt)$")
 
 
@@ -83,8 +85,10 @@ def _read_header(text: str) -> dict[str, str]:
         return {}
     header: dict[str, str] = {}
     for key, colon, value in fields:
+        if colon and key.lower() in _FOR_THE_TOOL:
+            continue
         if not colon or key.lower() not in _KEYS:
-            known = ", ".join(name.title() for name in _KEYS)
+            known = ", ".join(name.title() for name in (*_KEYS, _FOR_THE_TOOL[0]))
             raise PatchError(f"{key!r} is not a header key. Use {known}, and indent a value's further lines.")
         if key.lower() in header:
             raise PatchError(f"the header gives {key} twice. Remove one.")

@@ -6,7 +6,7 @@ from docker.errors import ImageNotFound
 from support.fake_engine import FakeApi
 from support.site import this_site
 from vllm_kiln._util.platforms import parse_platform
-from vllm_kiln.building.bases import MissingBaseError, pinned_base
+from vllm_kiln.building.pins import MissingBaseError, pinned_base
 from vllm_kiln.devices.variants import with_base_image
 from vllm_kiln.engine.client import Engine
 from vllm_kiln.errors import UsageError

@@ -247,7 +247,7 @@ def test_locked_and_no_cache_reach_the_stand_in(images, monkeypatch):
 
     monkeypatch.setattr(ImageBuild, "run", stop)
     RecordingEngine().connected(monkeypatch)
-    monkeypatch.setattr("vllm_kiln.building.bases.ensure_os_image", lambda *_: BASE.image)
+    monkeypatch.setattr("vllm_kiln.building.system.System._root", lambda *_, **__: BASE.image)
     images.add("mine", 'extends = "mlu370"')
     with pytest.raises(BuildError, match=r"vllm-0.6, no_cache=True"):
         stand_in_build(locked=True, no_cache=True)

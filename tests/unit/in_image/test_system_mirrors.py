@@ -38,7 +38,8 @@ def test_the_mirror_of_another_archive_is_not_used(archive, other):
     [("debian", "aarch64", "debian one main"), ("ubuntu", "aarch64", "ubuntu-ports one main universe")],
 )
 def test_base_without_sources_gets_the_mirror(system, machine, expected):
-    assert list(apt_sources({}, ARCHIVES, system, machine).values()) == [f"deb {MIRROR}/{expected}\n"]
+    ((main, security),) = map(str.splitlines, apt_sources({}, ARCHIVES, system, machine).values())
+    assert (main, " one-security main" in security) == (f"deb {MIRROR}/{expected}", True)
 
 
 @pytest.mark.parametrize(

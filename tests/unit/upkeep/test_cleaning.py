@@ -2,6 +2,7 @@ import json
 import os
 
 import pytest
+from docker.errors import ImageNotFound
 
 from support.fake_engine import FakeApi
 from support.mirror import tarball
@@ -16,6 +17,9 @@ IMAGES = {
     "vllm-kiln/layer:base-000000000001": ("ob", OURS),
     "vllm-kiln/cpu:latest": ("obn", OURS | {"io.vllm-kiln.lock": "x"}),
     "vllm-kiln/layer:vllm-000000000002": ("obv", OURS),
+    # What the builder made, before `latest` was sealed from it.
+    "vllm-kiln/layer:unsealed-obn": ("oBN", OURS),
+    "vllm-kiln/layer:base-000000000009": ("oB", OURS),
     "vllm-kiln/cpu:0.1-000000000003": ("obvp", OURS),
     "vllm-kiln/cpu:0.1-000000000004": ("obr", OURS),
     "vllm-kiln/cpu:0.1-000000000005": ("obt", OURS),
@@ -35,9 +39,11 @@ class Images(FakeApi):
         return list(IMAGES)
 
     def inspect_image(self, name):
+        if name not in IMAGES:
+            raise ImageNotFound(name)
         layers, labels = IMAGES[name]
         found = {
-            "Id": layers,
+            "Id": f"sha256:{layers}",
             "RepoTags": [name],
             "RootFS": {"Layers": list(layers)},
             "Config": {"Labels": labels},
@@ -45,7 +51,7 @@ class Images(FakeApi):
         return found | {"Os": "linux", "Architecture": "amd64", "Size": 1}
 
     def containers(self, **_):
-        return [{"ImageID": "obr"}]
+        return [{"ImageID": "sha256:obr"}]
 
     def remove_image(self, name):
         self.removed.append(name)
@@ -69,7 +75,7 @@ def engine(monkeypatch):
         "logs/cpu",
     ):
         (cache_folder(name.split("/")[0]) / name.split("/")[1]).write_text("x")
-    (cache_folder("builds") / "failed.json").write_text('{"evidence":{"id":"obf"}}')
+    (cache_folder("builds") / "failed.json").write_text('{"evidence":{"id":"sha256:obf"}}')
     return Images().connected(monkeypatch)
 
 

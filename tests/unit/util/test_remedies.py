@@ -1,6 +1,6 @@
 import pytest
 
-from vllm_kiln._util.remedies import remedies_for, thread_remedy
+from vllm_kiln._util.remedies import remedies_for, host_remedy
 
 
 @pytest.mark.parametrize(
@@ -19,4 +19,4 @@ def test_a_log_is_explained(line, advice):
     (remedy,) = remedies_for(f"loading\n{line}\n")
     assert advice in remedy
     assert "privileged" not in remedy
-    assert bool(thread_remedy(line)) == (advice == "clone3")
+    assert bool(host_remedy(line)) == (advice == "clone3")

@@ -1,0 +1,145 @@
+"""The archive of a build's inputs: a tar file whose first member lists every other, with its hash."""
+
+import gzip
+import hashlib
+import io
+import posixpath
+import tarfile
+import zlib
+from collections.abc import Mapping
+from contextlib import nullcontext
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import AfterValidator, Field, ValidationError
+
+from vllm_kiln._util.files import file_sha256, is_plain_path, is_program
+from vllm_kiln._util.tables import Record, first_problem
+from vllm_kiln.engine.archives import BLOCK, opened
+from vllm_kiln.engine.assembling import FILE_TIME
+from vllm_kiln.errors import UsageError, first_few
+from vllm_kiln.site.site import Site
+
+LISTING = "vllm-kiln-inputs.json"
+_LONGEST_LISTING = 64 << 20
+_REMEDY = "Copy the archive again, or write it again with `export --inputs`. Nothing was built."
+
+
+def _plain(name: str) -> str:
+    if not is_plain_path(name):
+        raise ValueError(f"{name!r} reaches outside the archive")
+    return name
+
+
+_Member = Annotated[str, AfterValidator(_plain)]
+
+
+class HeldModel(Record):
+    name: str
+    revision: str
+    folder: _Member
+
+
+class Listing(Record):
+    format: Literal[1] = 1
+    device: str
+    platform: str
+    inputs: str = ""
+    """The hash of the build's inputs, and the commit that had them."""
+    commit: tuple[str, int] | None = None
+    device_folders: list[_Member] = []
+    base_image: str = ""
+    images: list[str] = []
+    """The tags in images.tar."""
+    vllm_commit: Annotated[str, Field(pattern=r"^[0-9a-f]*$")] = ""
+    test_model: str = ""
+    models: dict[str, HeldModel] = {}
+    """By the name under which a build asks for each."""
+    files: dict[_Member, str] = {}
+
+
+def write_archive(listing: Listing, files: Mapping[str, Path], target: Path, site: Site) -> None:
+    with site.progress.step(f"Write {target}", "export"):
+        listing = listing.model_copy(update={"files": {name: file_sha256(it) for name, it in files.items()}})
+        text, total, done = (
+            listing.model_dump_json(indent=1).encode(),
+            sum(it.stat().st_size for it in files.values()),
+            0,
+        )
+        with (
+            site.cache.replacing(target) as unfinished,
+            unfinished.open("wb") as file,
+            gzip.GzipFile("", "wb", 1, file, 0)
+            if target.name.endswith((".gz", ".tgz"))
+            else nullcontext(file) as output,
+            tarfile.open(fileobj=output, mode="w|", bufsize=BLOCK) as archive,
+        ):
+            archive.addfile(_entry(LISTING, len(text)), io.BytesIO(text))
+            for name, path in files.items():
+                with path.open("rb") as content:
+                    archive.addfile(entry := _entry(name, path.stat().st_size, is_program(path)), content)
+                site.progress.moved(done := done + entry.size, done / (total or 1))
+
+
+def _entry(name: str, size: int, is_executable: bool = False) -> tarfile.TarInfo:
+    entry = tarfile.TarInfo(name)
+    entry.size, entry.mtime, entry.mode = size, FILE_TIME, 0o755 if is_executable else 0o644
+    return entry
+
+
+def unpack_archive(path: Path, folder: Path, site: Site) -> Listing:
+    """Read it once. Its members may come in any order, as they do after `tar` has packed it again."""
+    if not path.is_file():
+        raise UsageError(
+            f"--offline {path}: there is no such file.", "Give the archive that `export --inputs` wrote."
+        )
+    found, name, fault = dict[str, str](), "its start", ""
+    with site.progress.step(f"Read {path}", "verify"), path.open("rb") as file:
+        try:
+            with tarfile.open(fileobj=file, mode="r|*", bufsize=BLOCK) as archive:
+                for member in filter(tarfile.TarInfo.isfile, archive):
+                    if not is_plain_path(name := posixpath.normpath(member.name)):
+                        raise UsageError(f"{path} holds {member.name!r}, which reaches outside it.", _REMEDY)
+                    found[name] = _unpack(archive, member, folder / name)
+                    site.progress.moved(file.tell(), file.tell() / path.stat().st_size)
+        except (tarfile.TarError, EOFError, zlib.error) as error:
+            fault = f" It cannot be read from {name} on: {error}."
+        listing = _read_listing(folder / LISTING if found.pop(LISTING, "") else None, path, fault)
+        problems = {
+            "are damaged": [it for it, sha256 in listing.files.items() if found.get(it, sha256) != sha256],
+            "are missing": [it for it in listing.files if it not in found],
+            "do not belong in it": [it for it in found if it not in listing.files],
+        }
+        if listed := "".join(
+            f" These files {what}: {first_few(it, 5)}." for what, it in problems.items() if it
+        ):
+            raise UsageError(f"{path} is not as it was written.{listed}{fault}", _REMEDY)
+    return listing
+
+
+def _unpack(archive: tarfile.TarFile, member: tarfile.TarInfo, target: Path) -> str:
+    digest = hashlib.sha256()
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with target.open("wb") as copy:
+        for block in iter(partial(opened(archive, member).read, BLOCK), b""):
+            digest.update(block)
+            copy.write(block)
+    target.chmod(0o755 if member.mode & 0o100 else 0o644)
+    return digest.hexdigest()
+
+
+def _read_listing(file: Path | None, archive: Path, fault: str) -> Listing:
+    if file is None or file.stat().st_size > _LONGEST_LISTING:
+        raise UsageError(
+            f"{archive} has no {LISTING}, so it is damaged or is no archive of inputs.{fault}",
+            "`export --inputs` writes one. Plain `export` writes an image, which `docker load` takes.",
+        )
+    try:
+        return Listing.model_validate_json(file.read_bytes())
+    except ValidationError as error:
+        if any(problem["loc"] == ("format",) for problem in error.errors()):
+            raise UsageError(
+                f"{archive} was written by a newer vllm-kiln.", "Use the one in its tool/ folder."
+            ) from None
+        raise UsageError(f"{LISTING} in {archive} is damaged: {first_problem(error)}.", _REMEDY) from None

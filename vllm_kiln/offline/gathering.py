@@ -1,0 +1,117 @@
+"""Collect all that a rebuild of one device needs, and put it where a build at another site looks for it."""
+
+import os
+import shutil
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from vllm_kiln._util.cache import seal
+from vllm_kiln._util.source_trees import list_tree
+from vllm_kiln.building.downloads import fetch_downloads
+from vllm_kiln.downloads import model_files
+from vllm_kiln.downloads.git import tree_of
+from vllm_kiln.downloads.models import Model, fetch_model, remember_model
+from vllm_kiln.downloads.packages import Packages
+from vllm_kiln.downloads.store import LockedFile, Store
+from vllm_kiln.engine.archives import load_images, save_images
+from vllm_kiln.engine.client import Engine
+from vllm_kiln.locking.lock_file import lock_text
+from vllm_kiln.locking.locked_model import locked_name
+from vllm_kiln.offline.archive import HeldModel, Listing
+from vllm_kiln.offline.tool_wheels import dependency_wheels, own_wheel
+from vllm_kiln.planning.plan import Plan
+
+LOCK, _IMAGES, _PACKAGES, _VLLM = "lock.json", "images.tar", "packages", "vllm"
+
+
+@dataclass
+class Gathering:
+    """Of a plan that has its lock. Large files stay where they are, and only the images are written to `folder`."""
+
+    engine: Engine
+    plan: Plan
+    folder: Path
+    files: dict[str, Path] = field(default_factory=dict)
+    models: dict[str, HeldModel] = field(default_factory=dict)
+
+    def add_tool(self) -> None:
+        packages = Packages(self.engine.site)
+        with packages.site.progress.step("Fetch the tool's own wheels", "download"):
+            wheels, own = dependency_wheels(self.plan.platform, packages), own_wheel(self.folder)
+            packages.fetch(wheels)
+        self.files |= {f"tool/{own.name}": own} | {
+            f"tool/{it.file}": packages.path(it.sha256) for it in wheels
+        }
+
+    def add_packages(self) -> None:
+        packages, lock = Packages(self.engine.site), self.plan.lock
+        assert lock is not None
+        fetch_downloads(self.plan, self.plan.layers, packages)
+        locked: list[LockedFile] = [
+            it.locked for layer in self.plan.layers for it in layer.downloads.values() if it.locked
+        ]
+        packages.fetch(lock.python_files)
+        locked += [*lock.python_files, *(lock.system.os_packages if lock.system else ())]
+        self.files |= {
+            f"{_PACKAGES}/{it.sha256[:12]}/{Path(it.file).name}": packages.path(it.sha256) for it in locked
+        }
+        (self.folder / LOCK).write_text(lock_text(lock), encoding="utf-8")
+        self.files[LOCK] = self.folder / LOCK
+
+    def add_vllm_source(self) -> str:
+        """For a vLLM that an address names. Return its commit, if it is a repository."""
+        tree, pin = self.plan.device.spec.vllm.tree, self.plan.device.source_pin.partition("@")[2]
+        if not (tree and pin):
+            return ""
+        if not os.path.isdir(tree.path):
+            self.files[f"{_PACKAGES}/{pin[:12]}/{Path(tree.path).name}"] = Path(tree.path)
+            return ""
+        self.files |= {
+            f"{_VLLM}/{name}": it for name, it in list_tree(Path(tree.path), fetched=True).files.items()
+        }
+        return pin
+
+    def add_models(self, tested: str) -> None:
+        spec, lock = self.plan.device.spec, self.plan.lock
+        own = (
+            locked_name(spec.serve.model, lock.model)
+            if lock and lock.model and not os.path.isabs(spec.serve.model)
+            else ""
+        )
+        for name in dict.fromkeys(filter(None, (own, tested, spec.smoke.model, spec.smoke.card_model))):
+            model = fetch_model(name, self.engine.site)
+            held = HeldModel(
+                name=model.name,
+                revision=model.revision,
+                folder=f"models/{len(self.models)}/{Path(model.name).name}",
+            )
+            self.models[held.folder if os.path.isdir(os.path.expanduser(name)) else name] = held
+            self.files |= {
+                f"{held.folder}/{it}": model.folder / it for it in model_files.needed_in(model.folder)
+            }
+
+    def add_images(self, tags: Sequence[str]) -> None:
+        if tags:
+            with self.engine.site.progress.step(f"Save {tags[0]}", "export"):
+                save_images(self.engine, tags, self.folder / _IMAGES)
+            self.files[_IMAGES] = self.folder / _IMAGES
+
+
+def spread(listing: Listing, folder: Path, engine: Engine) -> None:
+    """Fill the cache and the engine from an unpacked archive that has been checked. The models stay in `folder`."""
+    site, store = engine.site, Store(engine.site)
+    for name, sha256 in listing.files.items():
+        if name.startswith(f"{_PACKAGES}/") and not store.holds(sha256):
+            (folder / name).replace(store.path(sha256))
+    shutil.rmtree(folder / _PACKAGES, ignore_errors=True)
+    if listing.vllm_commit:
+        shutil.rmtree(tree := tree_of(listing.vllm_commit, site), ignore_errors=True)
+        tree.parent.mkdir(parents=True, exist_ok=True)
+        seal((folder / _VLLM).replace(tree))
+    for name, held in listing.models.items():
+        remember_model(name, Model(held.name, held.revision, folder / held.folder), site.cache)
+    if listing.images:
+        with site.progress.step(f"Load {listing.images[0]}", "base"):
+            load_images(engine, folder / _IMAGES)
+        (folder / _IMAGES).unlink()

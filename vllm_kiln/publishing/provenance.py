@@ -1,0 +1,92 @@
+"""SLSA v1 provenance: what an image was made from, as an in-toto statement."""
+
+import json
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from typing import Any
+
+from vllm_kiln.building.manifest import Manifest
+from vllm_kiln.errors import PublishError
+from vllm_kiln.evidence.records import BuildRun
+
+PREDICATE = "https://slsa.dev/provenance/v1"
+_BUILD_TYPE = "urn:vllm-kiln:build:v1"
+_OCI = "org.opencontainers.image"
+
+
+def statement(
+    digest: str,
+    manifest: Manifest,
+    labels: Mapping[str, str],
+    platform: str,
+    run: BuildRun | None,
+    lock_sha256: str,
+) -> bytes:
+    """All but `run` comes from the image itself, so the statement cannot describe files that changed later."""
+    run = run or BuildRun()
+    materials = [*_in_labels(labels), *([_material("lock", sha256=lock_sha256)] if lock_sha256 else [])]
+    materials += [_material(f"patch:{it.file}", sha256=it.sha256) for it in manifest.patches]
+    source = {"source": run.repository} if run.repository else {}
+    predicate = {
+        "buildDefinition": {
+            "buildType": _BUILD_TYPE,
+            "externalParameters": {"device": manifest.device, "platform": platform, **source},
+            "internalParameters": {"vllm": manifest.spec.vllm.version},
+            "resolvedDependencies": materials,
+        },
+        "runDetails": {
+            "builder": {
+                "id": run.builder,
+                "version": {"vllm-kiln": labels.get("io.vllm-kiln.version", ""), **run.programs},
+            },
+            "metadata": {"invocationId": run.job} if run.job else {},
+        },
+    }
+    document = {
+        "_type": "https://in-toto.io/Statement/v1",
+        "subject": [_material(f"vllm-kiln/{manifest.device}", sha256=digest.removeprefix("sha256:"))],
+        "predicateType": PREDICATE,
+        "predicate": predicate,
+    }
+    return json.dumps(document, indent=1).encode() + b"\n"
+
+
+def is_ours(content: bytes) -> bool:
+    """Other programs attach statements too."""
+    with suppress(ValueError, LookupError, TypeError, RecursionError):
+        return bool(json.loads(content)["predicate"]["buildDefinition"]["buildType"] == _BUILD_TYPE)
+    return False
+
+
+def check(content: bytes, digests: set[str], labels: Mapping[str, str], name: str) -> None:
+    """It must be about that image, and agree with what the image says of itself."""
+    with suppress(LookupError, TypeError, ValueError):
+        document = json.loads(content)
+        (subject,), listed = (
+            document["subject"],
+            document["predicate"]["buildDefinition"]["resolvedDependencies"],
+        )
+        if f"sha256:{subject['digest']['sha256']}" in digests and all(
+            it in listed for it in _in_labels(labels)
+        ):
+            return
+    raise PublishError(
+        f"{name} carries the provenance of another image.",
+        "Do not use this image. Build and publish it again.",
+    )
+
+
+def _in_labels(labels: Mapping[str, str]) -> Iterator[dict[str, Any]]:
+    if revision := labels.get(f"{_OCI}.revision"):
+        commit, is_dirty, _ = revision.partition("-dirty")
+        yield _material("source", gitCommit=commit) | {"annotations": {"uncommittedChanges": bool(is_dirty)}}
+    for file, sha256 in json.loads(labels.get("io.vllm-kiln.device-files", "{}")).items():
+        yield _material(f"device:{file}", sha256=sha256)
+    if digest := labels.get(f"{_OCI}.base.digest"):
+        yield _material(f"base:{labels.get(f'{_OCI}.base.name', '')}", sha256=digest.removeprefix("sha256:"))
+    if release := labels.get("io.vllm-kiln.hotfix-of"):
+        yield _material("hotfix-of", sha256=release.removeprefix("sha256:"))
+
+
+def _material(name: str, **digest: str) -> dict[str, Any]:
+    return {"name": name, "digest": digest}
