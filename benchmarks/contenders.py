@@ -103,7 +103,8 @@ class Pair:
         device.write_text(
             f"{device.read_text().partition('python.packages')[0]}python.packages = {json.dumps(added)}\n"
         )
-        step = f"RUN --mount=type=secret,id=site --mount=type=secret,id=ca . /run/secrets/site && pip install -q {added[-1]}"
+        mounts = "--mount=type=secret,id=site --mount=type=secret,id=ca"
+        step = f"RUN {mounts} . /run/secrets/site && pip install --quiet {added[-1]}"
         dockerfile.write_text(
             dockerfile.read_text().replace("ENV KILN_PORTABLE", f"{step}\nENV KILN_PORTABLE")
         )

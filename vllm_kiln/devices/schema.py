@@ -350,7 +350,7 @@ class Ci(Table):
     """The labels of the runner that builds the image."""
     card_runner: list[Line] = []
     """The labels of the runner that has the card."""
-    disk: Annotated[str, matching(r"[1-9][0-9]{0,4} ?GB", 'a whole size such as "30 GB"')] = "7 GB"
+    disk: Annotated[str, matching(r"[1-9][0-9]{0,4} ?GB", 'a whole size such as "30 GB"')] = "12 GB"
     """The free disk that a build needs, base included. A GitHub-hosted runner frees it or stops at once."""
 
 

@@ -116,6 +116,7 @@ def _smoke_setup(
         raise SmokeError(problem, "Build it again.")
     model, traits = inside or (fetch_model(options.model or small, site), None)
     setup = SmokeSetup(image.id, manifest, model, options, placement, loan, tuple(checks.values()), traits)
+    setup = replace(setup, is_emulated=image.platform != engine.platform)
     if (inside or options.model) and (why := setup.obstacle_to_reference(machine.free_memory())):
         return replace(setup, control=fetch_model(small, site), why_uncompared=why)
     return setup

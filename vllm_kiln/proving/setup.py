@@ -46,6 +46,7 @@ class SmokeSetup:
     control: Model | None = None
     """A small model, whose answers are compared with the reference where those of `model` cannot be."""
     why_uncompared: str = ""
+    is_emulated: bool = False
 
     @cached_property
     def traits(self) -> model_traits.Traits:
@@ -76,7 +77,9 @@ class SmokeSetup:
             arguments += ["--tensor-parallel-size=1", "--pipeline-parallel-size=1"]
         changes = {"vllm_arguments": (*self.options.vllm_arguments, *arguments), "keep": False}
         options = self.options.model_copy(update=changes)
-        return SmokeSetup(self.image_id, self.manifest, control, options, self.placement, self.loan)
+        return replace(
+            self, model=control, options=options, team_checks=(), traits_in_image=None, control=None
+        )
 
     @cached_property
     def arguments(self) -> list[str]:

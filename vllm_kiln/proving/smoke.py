@@ -167,7 +167,9 @@ class SmokeTest:
             return failed("shutdown", f"the server exited with code {code} before it was asked to")
         started = time.monotonic()
         self._container.signal("SIGTERM")
-        code = self._container.wait(Deadline(verdicts.STOP_SECONDS))
+        # How long an emulator takes says nothing about the image.
+        allowed = self._deadline.remaining if self._plan.is_emulated else 0
+        code = self._container.wait(Deadline(max(allowed, verdicts.STOP_SECONDS)))
         return verdicts.judge_stop(code, time.monotonic() - started)
 
 

@@ -19,7 +19,7 @@ def test_entries_name_runners_levels_and_candidates(kiln, images):
     assert (arm["runner"], arm["card_runner"]) == (["ubuntu-24.04-arm"], ["self-hosted", "npu", "arm64"])
     assert npu["candidates"].split()[1] == f"npu-0.23.0-candidate.arm64.{arm['inputs'][:12]}"
     assert (own["builds"][1]["runner"], own["builds"][1]["card_runner"]) == (["big-arm64"], ["lab"])
-    assert [entry["disk_gb"] for entry in (cpu, npu, own)] == [7, 30, 55]
+    assert [entry["disk_gb"] for entry in (cpu, npu, own)] == [12, 30, 55]
 
 
 def test_a_disk_size_needs_its_unit(kiln, images):

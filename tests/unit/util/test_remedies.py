@@ -1,6 +1,6 @@
 import pytest
 
-from vllm_kiln._util.remedies import remedies_for, host_remedy
+from vllm_kiln._util.remedies import host_remedy, remedies_for
 
 
 @pytest.mark.parametrize(
