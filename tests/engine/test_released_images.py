@@ -43,14 +43,14 @@ def test_an_image_that_its_own_code_built_is_audited_published_and_hotfixed(repo
     source = subprocess.run(["git", "archive", RELEASE], cwd=CHECKOUT, capture_output=True, check=True).stdout
     subprocess.run(["tar", "-x"], input=source, cwd=tmp_path / "old", check=True)
     images = DeviceFolder(tmp_path / "images")
-    images.add("veteran", FIXTURE_DEVICE)
+    images.add("veteran", device := FIXTURE_DEVICE.replace("reproducible = false", ""))  # A later key.
     old_tool = {"command": [sys.executable, "-m", "vllm_kiln"], "cwd": tmp_path / "old"}
     _, old = build(images, "veteran", "--no-smoke", **old_tool)
     push = ("--accept-evidence=static", "--report", tmp_path / "published.json")
     run_kiln("publish", "--images", images, "--device=veteran", "--repo", repo, *push)
     assert json.loads((tmp_path / "published.json").read_text())["images"][0]["id"] == old["id"]
 
-    patched = FIXTURE_DEVICE.replace('"stub" }', '"stub", patches = ["slow.patch"] }')
+    patched = device.replace('"stub" }', '"stub", patches = ["slow.patch"] }')
     images.add("veteran", patched, {"slow.patch": READ_PATCH.format(60)})
     options = ("--from", f"{repo}:veteran-latest", "--no-smoke", "--accept-evidence=static", "--push", repo)
     _, fixed = build(images, "veteran", *options, env={"KILN_PULL": "missing"})

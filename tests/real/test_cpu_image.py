@@ -51,7 +51,7 @@ print(*(os.path.exists(module.__cached__) for module in (rare, usual, own, share
 
 
 @pytest.mark.large
-def test_another_folder_cache_umask_and_time_give_the_same_image(cpu_build, tmp_path):
+def test_another_folder_cache_umask_and_time_give_the_same_image(tmp_path):
     checkout = shutil.copytree(CHECKOUT, tmp_path / "checkout", ignore=shutil.ignore_patterns(".venv*"))
     ids = []
     for folder, umask in ((CHECKOUT, 0o022), (checkout, 0o077)):
@@ -59,7 +59,6 @@ def test_another_folder_cache_umask_and_time_give_the_same_image(cpu_build, tmp_
         words = ("--device=cpu", "--no-cache", "--no-smoke", "--report", report := tmp_path / "report.json")
         run_kiln(*words, command=[sys.executable, "-m", "vllm_kiln"], **there)
         ids.append(json.loads(report.read_text())["images"][0]["id"])
-    docker("tag", cpu_build[1]["id"], "vllm-kiln/cpu:latest")
     assert ids[0] == ids[1], run_kiln("diff", *ids)
 
 
