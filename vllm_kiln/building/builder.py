@@ -39,6 +39,10 @@ from vllm_kiln.site.settings import NO_PROXY_VARIABLES, PROXY_VARIABLES
 from vllm_kiln.site.site import Site
 
 MIRRORS_REMEDY = "Check `proxy`, mirrors.system and mirrors.dnf in kiln.toml (docs/site-settings.md)."
+TRIES_HOST_NETWORK = (
+    "found no route out of Docker's network, so it now tries the host's. "
+    'build_network = "host" in kiln.toml goes there at once.'
+)
 _UNITS = {"MB": 10**6, "GB": 10**9}
 
 
@@ -233,10 +237,7 @@ def run_job(builder: Builder, job: BuildJob, device: str, layer: str) -> tuple[I
     job.context.seek(0)
     image = builder.engine.find(job.tag) if builder.build(job, log) else None
     if image is None and job.network == "default" and NO_ROUTE.search(log.text()):
-        site.progress.note(
-            f"The {layer} layer found no route out of Docker's network, so it now tries the host's. "
-            'build_network = "host" in kiln.toml goes there at once.'
-        )
+        site.progress.note(f"The {layer} layer {TRIES_HOST_NETWORK}")
         return run_job(builder, replace(job, network="host"), device, layer)
     return image, job, log
 

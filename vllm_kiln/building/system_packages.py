@@ -13,7 +13,7 @@ from vllm_kiln._util.files import file_sha256
 from vllm_kiln._util.paths import IN_IMAGE_SCRIPTS
 from vllm_kiln._util.platforms import Platform, parse_platform
 from vllm_kiln._util.remedies import NO_ROUTE
-from vllm_kiln.building.builder import MIRRORS_REMEDY, network_settings, no_route_remedy
+from vllm_kiln.building.builder import MIRRORS_REMEDY, TRIES_HOST_NETWORK, network_settings, no_route_remedy
 from vllm_kiln.downloads.packages import Packages
 from vllm_kiln.downloads.store import Store
 from vllm_kiln.engine.client import Engine, Image
@@ -109,6 +109,8 @@ class PackageManager:
         with site.cache.scratch() as folder:
             write_folder(files := self._settings(apt_settings), folder / "given")
             for tried in (network, *["host"] * (network == "default")):
+                if tried != network:
+                    site.progress.note(f"The package manager {TRIES_HOST_NETWORK}")
                 launch = Launch(
                     self.image.id,
                     "system",
