@@ -6,6 +6,7 @@ import os
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -43,6 +44,9 @@ def main() -> None:
     parser.add_argument(
         "--keep", type=Path, metavar="DIR", help="keep the work there, for more runs with --only"
     )
+    parser.add_argument(
+        "--rounds", type=int, choices=(1, 2, 3), default=3, help="how often to time each rebuild"
+    )
     arguments = parser.parse_args()
     os.environ.pop("CI", None)
     figures: dict[str, Any] = {}
@@ -51,7 +55,7 @@ def main() -> None:
         if arguments.current_docker:
             site = stack.enter_context(fresh_runner.empty_engine(site))
             os.environ.update(site.environment)
-        pair = stack.enter_context(made_pair(site, arguments.keep))
+        pair = replace(stack.enter_context(made_pair(site, arguments.keep)), rounds=arguments.rounds)
         # A fresh runner has a current Docker, which may not read the cache that an old one wrote.
         for name in arguments.only or [it for it in PARTS if it != "fresh" or arguments.current_docker]:
             print(f"Measuring: {name}", file=sys.stderr, flush=True)

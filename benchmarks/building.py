@@ -9,8 +9,6 @@ import uuid
 from benchmarks.contenders import OURS, Figures, Pair, run, timed
 from vllm_kiln.planning.context import write_folder
 
-_ROUNDS = 3
-
 
 def _both(pair: Pair) -> Figures:
     seconds: Figures = {}
@@ -35,7 +33,7 @@ def rebuilds(pair: Pair) -> Figures:
     }
     for name, edit in edits.items():
         rounds = []
-        for _ in range(_ROUNDS):
+        for _ in range(pair.rounds):
             edit()
             rounds.append(_both(pair))
         medians = {side: statistics.median(it[side] for it in rounds) for side in ("ours", "baseline")}

@@ -64,6 +64,7 @@ class Pair:
     folder: Path
     site: Site
     cache: Path | None = None
+    rounds: int = 3
 
     @property
     def tool(self) -> Path:
@@ -74,7 +75,7 @@ class Pair:
         return self.folder / "baseline"
 
     def kiln(self, *words: object) -> str:
-        variables = {**self.site.environment, "PYTHONPATH": str(self.tool), "KILN_PULL": "missing"}
+        variables = {**self.site.environment, "PYTHONPATH": str(self.tool)}
         variables["KILN_CACHE_DIR"] = str(self.cache or self.folder / "cache")
         return run(sys.executable, "-m", "vllm_kiln", *words, variables=variables, folder=self.tool)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 from benchmarks.contenders import BASELINE, OS_IMAGE, Figures, Pair, timed
@@ -37,7 +38,8 @@ def fresh_runner(pair: Pair) -> Figures:
         pair.edit_patch()
 
         with empty_engine(pair.site) as site, timed(seconds, "ours"):
-            runner = Pair(pair.folder, site, Path(folder, "cache"))
+            pulling = replace(site, environment={**site.environment, "KILN_PULL": "missing"})
+            runner = Pair(pair.folder, pulling, Path(folder, "cache"))
             runner.build_ours(f"--from={ours}:bench-latest", *_RELEASE, ours)
         with empty_engine(pair.site) as site, timed(seconds, "baseline"):
             runner = Pair(pair.folder, site)
