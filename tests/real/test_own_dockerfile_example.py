@@ -11,6 +11,7 @@ import pytest
 from support.containers import healthy, logs_of
 from support.devices import CHECKOUT, docker, run_kiln, run_python
 from support.site import this_site
+from vllm_kiln.building.sealing import unsealed_tag
 from vllm_kiln.engine.builders import choose_builder
 from vllm_kiln.engine.connecting import connect
 
@@ -56,7 +57,8 @@ def vendor(cpu_image):
         return json.loads(docker("inspect", "--format={{json .RootFS.Layers}}", name))
 
     names = docker("images", "vllm-kiln/layer:vllm-*", "--format={{.Repository}}:{{.Tag}}").split()
-    below = next(name for name in names if layers(cpu_image)[: len(layers(name))] == layers(name))
+    built = layers(unsealed_tag(connect(this_site()).find(cpu_image)))
+    below = next(name for name in names if built[: len(layers(name))] == layers(name))
     yield docker_build(VENDOR, "-", text=f"FROM {below}\nRUN rm -rf /opt/kiln\n")
     docker("rmi", VENDOR)
 
