@@ -18,10 +18,10 @@ from vllm_kiln.site.site import open_site
 
 PARTS: dict[str, Callable[[Pair], Figures]] = {
     "build": building.cold_build,
+    "fresh": fresh_runner.fresh_runner,
     "rebuild": building.rebuilds,
     "commands": commands.command_times,
     "publish": publishing.sizes_and_pushes,
-    "fresh": fresh_runner.fresh_runner,
     "start": serving.first_token,
     "load": serving.under_load,
 }

@@ -85,6 +85,18 @@ def test_a_build_with_no_cache_gives_the_same_image(engine, small, small_build, 
     assert again["id"] == small_build[1]["id"], run_kiln("diff", again["id"], small_build[1]["id"])
 
 
+def test_a_rebuilt_image_is_whole_and_is_pushed_compressed(engine, small, repo):
+    """Its lower layers are not sent to the engine again."""
+    patch = "--- /dev/null\n+++ b/vllm/team.py\n@@ -0,0 +1 @@\n+FIXED = True\n"
+    small.add("patched", 'extends = "small"\nvllm.patches = ["fix.patch"]', {"fix.patch": patch})
+    _, image = build(small, "patched", *PUSH, repo)
+    assert shell(image["id"], "python -c 'from vllm.team import FIXED; print(FIXED)'") == "True"
+    layers = json.loads(run("crane", "manifest", f"{repo}:patched-latest"))["layers"]
+    assert sum(it["size"] for it in layers) < image["size"] / 2
+    assert "PASS" in run("crane", "validate", "--remote", f"{repo}:patched-latest")
+    assert build(small, "patched", "--no-smoke", "--no-cache")[1]["id"] == image["id"]
+
+
 def test_a_failing_block_is_named_with_its_own_output(engine, small):
     block = "{% block after_vllm %}\nRUN echo fine\nRUN echo own words; false\n{% endblock %}"
     small.add("failing", 'extends = "small"\ntemplate = "team.j2"', {"team.j2": block})

@@ -105,4 +105,4 @@ def _load(engine: Engine, layer: Path, platform: Platform, tag: str) -> Image:
         "history": [{"created": timestamp(FILE_TIME), "created_by": "vllm-kiln: Debian's locked packages"}],
         "rootfs": {"type": "layers", "diff_ids": [f"sha256:{file_sha256(layer)}"]},
     }
-    return load_assembled(engine, config, [layer], tag)
+    return load_assembled(engine, config, [], [layer], tag)[0]

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from vllm_kiln._util.files import value_sha256, write_atomically
-from vllm_kiln.engine.archives import unpack_saved
+from vllm_kiln.engine.archives import Descriptor, unpack_saved
 from vllm_kiln.engine.assembling import FILE_TIME, load_assembled, write_timeless
 from vllm_kiln.engine.client import Engine, Image
 from vllm_kiln.errors import UsageError
@@ -50,38 +50,37 @@ class Sealing:
 
     def run(self, labels: Mapping[str, str], tag: str) -> Image:
         kept, latest = len(self.root.layers), min(self.created, FILE_TIME)
-        known = self._on_engine()
+        known, held = self._on_engine()
         with self.engine.site.cache.scratch() as folder:
-            config, files = unpack_saved(self.engine, self.built, folder)
-            digests, layers = list(self.built.layers), list[Path | None](files)
-            for number in range(kept, len(files)):
-                if number < len(known):
-                    digests[number] = known[number]
-                else:
-                    layers[number] = target = folder / f"sealed-{number}"
-                    digests[number] = write_timeless(files[number], target, latest)
-                if files[number] not in files[number + 1 :] + files[:kept]:
-                    files[number].unlink()
-            layers[: len(known)] = [None] * len(known)
-            image = load_assembled(self.engine, self._config(config, digests, labels), layers, tag)
+            config, saved = unpack_saved(self.engine, self.built, folder)
+            digests, files = [*known, *self.built.layers[len(known) :]], list(saved)
+            for number in range(max(kept, len(known)), len(saved)):
+                files[number] = folder / f"sealed-{number}"
+                digests[number] = write_timeless(saved[number], files[number], latest)
+                if saved[number] not in files:
+                    saved[number].unlink()
+            config = self._config(config, digests, labels)
+            image, layers = load_assembled(self.engine, config, held, files[len(held) :], tag)
         self.engine.tag(self.built.id, unsealed_tag(image))
         for count in range(kept + 1, len(digests) + 1):
-            write_atomically(self._memo(count), json.dumps({"image": image.id}))
+            write_atomically(self._memo(count), json.dumps({"image": image.id, "layers": layers}))
         return image
 
-    def _on_engine(self) -> tuple[str, ...]:
-        """The lowest layers of the result, as far as they need not be sent."""
-        if not self.engine.traits.has_dockers_own_store:
-            return ()
+    def _on_engine(self) -> tuple[tuple[str, ...], list[Descriptor]]:
+        """The lowest layers of the result, as far as they need not be sent: their digests, and how they are stored."""
         for count in range(len(self.built.layers), len(self.root.layers), -1):
             with suppress(OSError, ValueError, KeyError):
-                if earlier := self.engine.find(json.loads(self._memo(count).read_bytes())["image"]):
-                    return earlier.layers[:count]
-        return self.root.layers
+                memo = json.loads(self._memo(count).read_bytes())
+                if earlier := self.engine.find(memo["image"]):
+                    return earlier.layers[:count], memo["layers"][:count]
+        if self.engine.traits.has_containerd_store:
+            return (), []
+        return self.root.layers, [{"digest": it} for it in self.root.layers]
 
     def _memo(self, count: int) -> Path:
         """It names the last image that was sealed from those lowest layers."""
         key = [self.built.layers[:count], len(self.root.layers), min(self.created, FILE_TIME)]
+        key.append(self.engine.traits.has_containerd_store)
         return self.engine.site.cache.folder("sealed") / value_sha256(key)
 
     def _config(

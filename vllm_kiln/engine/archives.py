@@ -17,6 +17,10 @@ from vllm_kiln.errors import UnavailableError, UsageError
 from vllm_kiln.registry.repository import OCI_INDEX, OCI_MANIFEST, OciManifest
 
 BLOCK = 1 << 20
+Descriptor = dict[str, Any]
+OCI_CONFIG, OCI_LAYER = "application/vnd.oci.image.config.v1+json", "application/vnd.oci.image.layer.v1.tar"
+OCI_LAYOUT = b'{"imageLayoutVersion": "1.0.0"}'
+_COMPRESSIONS = {b"\x1f\x8b": "+gzip", b"\x28\xb5": "+zstd"}
 
 
 @dataclass
@@ -140,23 +144,33 @@ def _write_layout(path: Path, layout: Path) -> None:
     blobs.mkdir(parents=True)
     with tarfile.open(path) as archive:
 
-        def store(member: str, media_type: str) -> dict[str, object]:
+        def store(member: str, media_type: str) -> Descriptor:
             with (blobs / "new").open("wb") as target:
                 shutil.copyfileobj(opened(archive, member), target)
-            blob = (blobs / "new").rename(blobs / file_sha256(blobs / "new"))
-            with blob.open("rb") as start:
-                media_type += "+gzip" if start.read(2) == b"\x1f\x8b" else ""
-            return {"mediaType": media_type, "digest": f"sha256:{blob.name}", "size": blob.stat().st_size}
+            descriptor = described(blobs / "new", media_type)
+            (blobs / "new").rename(blobs / descriptor["digest"].removeprefix("sha256:"))
+            return descriptor
 
         (listing,) = json.load(opened(archive, "manifest.json"))
         manifest = OciManifest.of(
             OCI_MANIFEST,
-            config=store(listing["Config"], "application/vnd.oci.image.config.v1+json"),
-            layers=[store(layer, "application/vnd.oci.image.layer.v1.tar") for layer in listing["Layers"]],
+            config=store(listing["Config"], OCI_CONFIG),
+            layers=[store(layer, OCI_LAYER) for layer in listing["Layers"]],
         )
     (blobs / manifest.digest.removeprefix("sha256:")).write_bytes(manifest.content)
     (layout / "index.json").write_bytes(OciManifest.of(OCI_INDEX, manifests=[manifest.descriptor]).content)
-    (layout / "oci-layout").write_text('{"imageLayoutVersion": "1.0.0"}')
+    (layout / "oci-layout").write_bytes(OCI_LAYOUT)
+
+
+def compression_of(path: Path) -> str:
+    """As the end of a media type."""
+    with path.open("rb") as start:
+        return _COMPRESSIONS.get(start.read(2), "")
+
+
+def described(path: Path, media_type: str) -> Descriptor:
+    media_type += compression_of(path)
+    return {"mediaType": media_type, "digest": f"sha256:{file_sha256(path)}", "size": path.stat().st_size}
 
 
 def opened(archive: tarfile.TarFile, member: str | tarfile.TarInfo) -> IO[bytes]:
