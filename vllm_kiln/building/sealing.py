@@ -91,7 +91,9 @@ class Sealing:
         settings["Labels"] = {**(settings.get("Labels") or {}), **labels, CREATED: created}
         history, layers_below = [], 0
         for entry in config.get("history", ()):
-            history.append(entry if layers_below < len(self.root.layers) else {**entry, "created": created})
+            # Podman's comment names the image below.
+            own = {key: it for key, it in entry.items() if key != "comment"} | {"created": created}
+            history.append(entry if layers_below < len(self.root.layers) else own)
             layers_below += not entry.get("empty_layer")
         rootfs = {"type": "layers", "diff_ids": digests}
         return config | {"created": created, "config": settings, "history": history, "rootfs": rootfs}
