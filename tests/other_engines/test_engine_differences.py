@@ -18,6 +18,7 @@ from support.site import cache_folder, this_site
 from support.vendor_bases import saved_bytes
 from vllm_kiln._util.platforms import parse_platform
 from vllm_kiln.building.bases import pinned_base
+from vllm_kiln.building.sealing import unsealed_tag
 from vllm_kiln.devices.catalog import Catalog
 from vllm_kiln.engine.builders import BuildJob, choose_builder
 from vllm_kiln.engine.connecting import connect
@@ -260,7 +261,8 @@ def test_another_daemons_buildkit_builds_and_a_fresh_one_uses_its_registry_cache
                 output, image = build(small, "far", "--builder=far", option, *PUSH, repo)
                 assert ("with the builder far" in output, image["evidence"]) == (True, "static")
                 logs.append(max(cache_folder("logs", "far").glob("*-whole-*.log")).read_text())
-                docker("rmi", "--force", image["id"])
+                unsealed = connect(this_site()).find(unsealed_tag(connect(this_site()).find(image["id"])))
+                docker("rmi", "--force", image["id"], unsealed.id)
                 # The builder in use cannot see the engine's layers, so it is not the one for a plain build.
                 small.add("near", f'extends = "small"\nenv.RUN = "{len(logs)}"')
                 build(small, "near", "--no-smoke")
