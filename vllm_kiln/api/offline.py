@@ -17,7 +17,7 @@ from vllm_kiln.api.planning import AnyPath
 from vllm_kiln.api.publishing import Publishing, archive_path
 from vllm_kiln.building.bases import probed_base
 from vllm_kiln.building.builder import ImageBuild, commit_of
-from vllm_kiln.building.pins import MissingBaseError
+from vllm_kiln.building.pins import MissingBaseError, loaded_tag
 from vllm_kiln.building.system import System
 from vllm_kiln.devices.catalog import Catalog
 from vllm_kiln.downloads.packages import Packages
@@ -151,5 +151,5 @@ class Offline(Publishing):
 def _as_tag(name: str, image_id: str) -> str:
     """`docker save` keeps no digest."""
     if "@" in name:
-        return f"vllm-kiln/loaded:{image_id[7:19]}"
+        return loaded_tag(image_id)
     return name if ":" in name.rpartition("/")[2] else f"{name}:latest"

@@ -58,6 +58,11 @@ def image_at_pin(engine: Engine, plan: Plan, pin: BasePin, upgraded_as: str) -> 
         raise MissingBaseError(f"{error.problem}\nThat digest is pinned; {move}", error.remedy) from None
 
 
+def loaded_tag(image_id: str) -> str:
+    """For an image that came with no tag."""
+    return f"vllm-kiln/loaded:{image_id[7:19]}"
+
+
 def _repository_of(reference: str) -> str:
     folders, slash, last = reference.partition("@")[0].rpartition("/")
     return folders + slash + last.partition(":")[0]
@@ -71,7 +76,7 @@ def find_base(engine: Engine, plan: Plan, reference: str) -> Image:
         image = found
         if found.id.removeprefix("sha256:").startswith(reference.removeprefix("sha256:")):
             # BuildKit takes no id in FROM.
-            image = replace(found, reference=engine.tag(found.id, f"vllm-kiln/loaded:{found.id[7:19]}"))
+            image = replace(found, reference=engine.tag(found.id, loaded_tag(found.id)))
     elif not plan.device.spec.base.pull:
         raise MissingBaseError(f"{reference} is not on this engine, and no registry has it.")
     else:

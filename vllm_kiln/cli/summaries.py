@@ -20,6 +20,7 @@ from vllm_kiln.evidence.records import (
     describe_layers,
     describe_waivers,
 )
+from vllm_kiln.evidence.scans import by_origin
 from vllm_kiln.locking.device_locks import LockState
 from vllm_kiln.patching.checking import Description, PatchReport
 from vllm_kiln.patching.exporting import Export
@@ -124,9 +125,8 @@ def release(result: Release) -> str:
 def scanned(evidence: Evidence) -> str:
     assert evidence.scan is not None
     scan, lines = evidence.scan, []
-    for origin, title in (("ours", "In what the build added:"), ("base", "In what its base brought:")):
-        listed = [f"  {it.status:<9} {it}" for it in scan.findings if it.origin == origin]
-        lines += [title, *listed] if listed else []
+    for heading, group in by_origin(scan.findings):
+        lines += [heading, *(f"  {it.status:<9} {it}" for it in group)]
     gate = (
         "stopped"
         if scan.blocking

@@ -243,6 +243,12 @@ class System(Table):
     dnf: Annotated[list[SystemPackage], Adds()] = []
     """Packages to install only if the base has dnf."""
 
+    @property
+    def by_manager(self) -> list[tuple[str, str]]:
+        """Each package with the manager that installs it."""
+        lists = {"apt": self.apt, "dnf": self.dnf}
+        return [(manager, it) for manager, own in lists.items() for it in (*self.packages, *own)]
+
 
 class Step(Table):
     """Install steps, which run in order after vLLM's. Each has one of `package`, `source` and `script`."""

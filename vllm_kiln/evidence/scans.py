@@ -1,6 +1,7 @@
 """What a scanner found in an image, and what the policy made of it."""
 
 from collections import Counter
+from collections.abc import Iterator, Sequence
 from typing import Literal
 
 from pydantic import AwareDatetime
@@ -28,6 +29,13 @@ class Finding(Record):
             f"{self.id} ({self.severity}) in {self.package} {self.version}{fixed}"
             + f": {self.reason}" * bool(self.reason)
         )
+
+
+def by_origin(findings: Sequence[Finding]) -> Iterator[tuple[str, list[Finding]]]:
+    """Each group that has a finding, with its heading."""
+    for origin, heading in (("ours", "In what the build added:"), ("base", "In what its base brought:")):
+        if group := [it for it in findings if it.origin == origin]:
+            yield heading, group
 
 
 class Scan(Record):

@@ -99,10 +99,7 @@ class LockState:
 
 
 def system_inputs(device: Device) -> LockedSystem:
-    base, system = device.spec.base, device.spec.system
-    wanted = {f"apt={it}" for it in (*system.packages, *system.apt)} | {
-        f"dnf={it}" for it in (*system.packages, *system.dnf)
-    }
+    base, wanted = device.spec.base, {f"{manager}={it}" for manager, it in device.spec.system.by_manager}
     return LockedSystem(os_image="" if base.image else base.os_image, wanted=sorted(wanted))
 
 

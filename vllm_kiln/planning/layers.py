@@ -155,9 +155,7 @@ class Recipe:
         return Layer("base", command, files, "base", writes="/opt", before=render_template("Dockerfile.base"))
 
     def _system(self, name: str, takes: Callable[[str], bool]) -> Layer | None:
-        system = self.device.spec.system
-        names = [f"apt={it}" for it in (*system.packages, *system.apt) if takes(it)]
-        names += [f"dnf={it}" for it in (*system.packages, *system.dnf) if takes(it)]
+        names = [f"{manager}={it}" for manager, it in self.device.spec.system.by_manager if takes(it)]
         command, files = _python("install_system", *names), _scripts("install_system", "stage_changes")
         layer = Layer(
             name, command, files, system=names, writes="anywhere", needs_network=True, reads_site=True

@@ -9,7 +9,7 @@ from packaging.utils import canonicalize_name
 
 from vllm_kiln.errors import PublishError
 from vllm_kiln.evidence.records import now
-from vllm_kiln.evidence.scans import Finding, Scan
+from vllm_kiln.evidence.scans import Finding, Scan, by_origin
 from vllm_kiln.scanning.grype import run_grype
 from vllm_kiln.site.scan_policy import SEVERITIES, USUAL_AGE, ScanPolicy
 from vllm_kiln.site.site import Site
@@ -62,10 +62,9 @@ def fixes_in(part: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
 
 def refusal(name: str, findings: Sequence[Finding]) -> PublishError:
     lines = [f"{name} has vulnerabilities that the [scan] policy does not allow."]
-    for origin, title in (("ours", "In what the build added:"), ("base", "In what its base brought:")):
-        if listed := [f"  {it}" for it in findings if it.origin == origin]:
-            more = [f"  and {len(listed) - _MOST_SHOWN} more"] if listed[_MOST_SHOWN:] else []
-            lines += [title, *listed[:_MOST_SHOWN], *more]
+    for heading, group in by_origin(findings):
+        more = [f"  and {len(group) - _MOST_SHOWN} more"] if group[_MOST_SHOWN:] else []
+        lines += [heading, *(f"  {it}" for it in group[:_MOST_SHOWN]), *more]
     return PublishError(
         "\n".join(lines),
         "Run `lock --upgrade` and build again, add a patch with a `Fixes:` line, or list an exception with its "
