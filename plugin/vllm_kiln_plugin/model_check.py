@@ -33,7 +33,7 @@ class Fault(NamedTuple):
 def model_fault(model: str, command: Command, *, portable: bool) -> Fault | None:
     """`model` is a path or a hub's name. Only a path is looked at."""
     path = Path(model)
-    if portable and _is_gguf(model):
+    if portable and is_gguf(model):
         return Fault(
             f"{model} is a GGUF model, which the portable CPU kernels cannot load.",
             "Use the model's unquantised safetensors weights, or a card's device, such as cuda, "
@@ -49,7 +49,7 @@ def model_fault(model: str, command: Command, *, portable: bool) -> Fault | None
             return _folder_fault(path, command)
     except OSError as error:
         return _unreachable(path, error)
-    if _is_gguf(model) or file_fault(path):
+    if is_gguf(model) or file_fault(path):
         return file_fault(path)
     return Fault(f"{path} is a file, but a model is a folder.", "Give the folder that holds its config.json.")
 
@@ -127,7 +127,7 @@ def _unreachable(path: Path, error: OSError) -> Fault:
     return Fault(f"{path} cannot be read: {error.strerror}.", "Check that path, and the disk that it is on.")
 
 
-def _is_gguf(model: str) -> bool:
+def is_gguf(model: str) -> bool:
     with suppress(OSError):
         if os.path.isdir(model):
             names = os.listdir(model)

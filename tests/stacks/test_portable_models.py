@@ -46,7 +46,7 @@ def test_a_refused_model_gets_one_plain_message_that_names_a_device(tmp_path):
         text=True,
         timeout=300,
     )
-    assert result.returncode == 2, result.stdout
+    assert result.returncode == 69, result.stdout
     assert "Traceback" not in result.stdout
     assert result.stdout.splitlines()[-2:] == [
         "vllm-kiln: The portable CPU kernels do not support:",

@@ -7,7 +7,7 @@ import shutil
 import sys
 from pathlib import Path
 
-from .. import manifest, serve_flags
+from .. import last_words, manifest, serve_flags
 from . import StartError, home, launch, patches, preflight, scripts, state, supervisor
 from .limits import read_limits
 
@@ -45,10 +45,13 @@ def _as_vllm_arguments(arguments: list[str]) -> list[str]:
 
 def _serve(arguments: list[str]) -> None:
     limits = read_limits(Path("/"))
-    reports = os.path.join(manifest.state_folder(os.environ), "processes")
     is_back_from_scripts = bool(os.environ.pop(scripts.DONE, ""))
     if not is_back_from_scripts:
-        supervisor.fork_server(reports, limits.memory_events, limits.memory_limit_in_words)
+        folder = manifest.state_folder(os.environ)
+        reports = os.path.join(folder, "processes")
+        supervisor.fork_server(
+            reports, last_words.expect(folder), limits.memory_events, limits.memory_limit_in_words
+        )
     spec = manifest.spec(manifest.home())
     if (names := spec["serve"].get("start_scripts")) and not is_back_from_scripts:
         scripts.source_then_serve([manifest.home() / "start" / name for name in names], arguments)

@@ -10,9 +10,9 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from .. import portable
-from ..model_check import model_fault
+from ..model_check import is_gguf, model_fault
 from ..runtime import guards
-from . import StartError, UsageError
+from . import DeclinedError, StartError, UsageError
 from .launch import MIB, Launch
 
 SHARED_MEMORY = "/dev/shm"
@@ -39,8 +39,10 @@ def _check_model(launch: Launch) -> None:
             f"{model.split()[0]} and what follows it are one argument, with spaces inside. "
             'Split them into separate arguments, as in ["MODEL", "--max-model-len", "512"].'
         )
-    if fault := model_fault(model, launch.command, portable=environment.get(portable.SWITCH) == "1"):
-        raise UsageError(f"The model cannot be loaded. {fault.problem} {fault.remedy}")
+    is_portable = environment.get(portable.SWITCH) == "1"
+    if fault := model_fault(model, launch.command, portable=is_portable):
+        kind = DeclinedError if is_portable and is_gguf(model) else UsageError
+        raise kind(f"The model cannot be loaded. {fault.problem} {fault.remedy}")
 
 
 def _shared_memory(launch: Launch) -> Iterator[str]:

@@ -19,16 +19,17 @@ _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _LAST_WORDS_SECONDS = 2
 
 
-def fork_server(reports: str, memory_events: str, memory_limit: str) -> None:
+def fork_server(reports: str, last_words: str, memory_events: str, memory_limit: str) -> None:
     """Return in a child. This process exits when the child does.
 
-    `reports` is the folder in which the server's processes describe themselves, `memory_events` the file in
-    which the kernel counts those that it killed, and `memory_limit` the container's limit in words, if it has one.
+    `reports` is the folder in which the server's processes describe themselves, and `last_words` the file in
+    which one of them may say why the server cannot run. `memory_events` is the file in which the kernel counts
+    those that it killed, and `memory_limit` the container's limit in words, if it has one.
     """
     import ctypes
 
     prctl = ctypes.CDLL(None).prctl
-    facts = [reports, memory_events, memory_limit, str(_memory_kills(memory_events))]
+    facts = [reports, last_words, memory_events, memory_limit, str(_memory_kills(memory_events))]
     prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     # The kernel drops a signal that process 1 does not handle, but holds a blocked one, even across exec.
@@ -45,8 +46,14 @@ def fork_server(reports: str, memory_events: str, memory_limit: str) -> None:
     os._exit(_supervise(str(server), *facts))
 
 
-def _supervise(server: str, reports: str, memory_events: str, memory_limit: str, earlier_kills: str) -> int:
+def _supervise(
+    server: str, reports: str, last_words: str, memory_events: str, memory_limit: str, earlier_kills: str
+) -> int:
     exit_code, was_stopped = _wait(int(server))
+    stated_code, _, stated_cause = _first_line(last_words).partition(" ")
+    if stated_cause and not was_stopped:
+        _say_last(stated_cause)
+        return int(stated_code)
     # vLLM exits with 0 when its engine dies. So does `--help`, but there no process has reported.
     gave_up = exit_code == 0 and not was_stopped and os.path.isdir(reports) and bool(os.listdir(reports))
     if was_stopped or not (exit_code or gave_up):
@@ -64,9 +71,19 @@ def _supervise(server: str, reports: str, memory_events: str, memory_limit: str,
         cause = f"The server was ended by signal {exit_code - 128} ({_signal_name(exit_code - 128)})."
     else:
         return exit_code
+    _say_last(cause)
+    return exit_code or 1
+
+
+def _first_line(path: str) -> str:
+    with suppress(OSError), open(path, encoding="utf-8") as lines:
+        return lines.readline().strip()
+    return ""
+
+
+def _say_last(cause: str) -> None:
     _let_orphans_finish()
     print(f"vllm-kiln: {cause}", file=sys.stderr, flush=True)
-    return exit_code or 1
 
 
 def _wait(server: int) -> tuple[int, bool]:

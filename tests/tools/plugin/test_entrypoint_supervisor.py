@@ -46,6 +46,14 @@ sys.exit(0)
 SERVES = "os.makedirs(f'{state}/processes/1.json'); "
 OUT_OF_MEMORY = "open(f'{state}/memory.events', 'w').write('oom 3\\noom_kill 2\\n'); "
 LATE_ORPHAN = "os.fork() or (time.sleep(0.2), print('leaked', file=sys.stderr)); "
+# As in vLLM, the process that is refused catches the error, and the server only sees that it ended.
+DECLINED_IN_A_WORKER = """
+import subprocess
+worker = "from vllm_kiln_plugin.portable import errors; errors.{}"
+subprocess.run([sys.executable, "-c", worker])
+sys.exit({})
+"""
+AWQ = "refusal(['awq quantisation. Use other weights.', 'LoRA. Merge it.'])"
 
 
 @pytest.fixture(autouse=True)
@@ -81,6 +89,9 @@ def test_orphans_are_reaped_and_the_exit_code_is_the_servers(server, code):
         (SERVES + "signal.raise_signal(signal.SIGKILL)", 137, "SIGKILL"),
         (OUT_OF_MEMORY + LATE_ORPHAN + "sys.exit(1)", 1, "limit is 900 MiB"),
         (OUT_OF_MEMORY + SERVES + "sys.exit(0)", 1, "limit is 900 MiB"),
+        (DECLINED_IN_A_WORKER.format(AWQ, 1), 69, "support: awq quantisation. Use other weights. LoRA."),
+        (DECLINED_IN_A_WORKER.format(AWQ, 0), 69, "do not support: awq"),
+        (DECLINED_IN_A_WORKER.format("no_adapter('9.1', 'sdpa', ['x'])", 1), 69, "no adapter for vLLM 9.1."),
     ],
 )
 def test_the_last_line_says_how_the_server_ended(server, code, last_line):
@@ -88,6 +99,15 @@ def test_the_last_line_says_how_the_server_ended(server, code, last_line):
         lines = init.stderr.read().splitlines()
         assert init.wait(60) == code
     assert last_line in lines[-1] if last_line else not lines
+
+
+def test_a_restarted_container_does_not_repeat_its_last_refusal():
+    earlier_run = (
+        "import os; from vllm_kiln_plugin import last_words\n"
+        "last_words.expect(os.environ['KILN_STATE_DIR']); last_words.leave(69, 'No.')"
+    )
+    with started("sys.exit(7)", earlier_run) as init:
+        assert init.wait(60) == 7
 
 
 def test_a_killed_supervisor_takes_the_server_with_it():

@@ -17,7 +17,7 @@ def executed(tmp_path, monkeypatch):
     spec = {"serve": {"args": ["--port", "81"], "kv_cache_share": 0}, "vllm": {"version": "0.32.0"}}
     (tmp_path / "device.json").write_text(json.dumps({"format": 1, "spec": spec}))
     (tmp_path / "vllm").touch(0o755)
-    for name in ("KILN_HOME", "KILN_STATE_DIR", "HOME", "TMPDIR"):
+    for name in ("KILN_HOME", "KILN_STATE_DIR", "KILN_LAST_WORDS", "HOME", "TMPDIR"):
         monkeypatch.setenv(name, str(tmp_path))
     monkeypatch.delenv("KILN_PORTABLE", raising=False)
     monkeypatch.setattr("sys.executable", str(tmp_path / "python"))
@@ -39,6 +39,11 @@ def test_it_records_fresh_state_without_secrets_and_runs_vllm(tmp_path, executed
     server = json.loads((tmp_path / "server.json").read_text())
     assert server.pop("arguments") == ["m", "--port", "81", "--api_key", "***", "***", "--hf-token=***"]
     assert server == {"format": 1, "host": "0.0.0.0", "port": 81, "tls": False, "uds": None}
+
+
+def test_the_portable_kernels_decline_a_gguf_model(executed, monkeypatch):
+    monkeypatch.setenv("KILN_PORTABLE", "1")
+    assert entrypoint.main(["org/name:Q4_K_M"]) == 69
 
 
 def test_no_arguments_give_the_usage(executed, capsys):

@@ -15,7 +15,7 @@ from typing import Any
 
 from ...import_hooks import when_imported
 from ..eras import Era
-from ..errors import UnsupportedError
+from ..errors import no_adapter
 from ..fit import nearest_era
 
 
@@ -37,12 +37,7 @@ def installed_era() -> Era:
 
     fit = nearest_era(Path(vllm.__path__[0]))
     if fit.problems:
-        raise UnsupportedError(
-            f"The portable kernels have no adapter for vLLM {importlib.metadata.version('vllm')}. "
-            "Use another vLLM, a newer vllm-kiln, or an image with native kernels. "
-            f"It differs from what the nearest adapter, {fit.era.adapter}, relies on:\n- "
-            + "\n- ".join(fit.problems)
-        )
+        raise no_adapter(importlib.metadata.version("vllm"), fit.era.adapter, fit.problems)
     return fit.era
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from ..errors import CARD, NATIVE, omit_traceback, refusal
+from ..errors import CARD, NATIVE, refusal
 from . import model_layers
 
 # The kinds of quantised weights for which cpu-native has kernels.
@@ -20,7 +20,7 @@ def refuse_unsupported(config: Any, *checks: Callable[[Any], Iterator[str]]) -> 
         return
     problems = [line for check in (_model_problems, _setting_problems, *checks) for line in check(config)]
     if problems:
-        raise omit_traceback(refusal(problems))
+        raise refusal(problems)
 
 
 def _has(owner: Any, *features: str) -> bool:
