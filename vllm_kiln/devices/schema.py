@@ -311,7 +311,7 @@ class Smoke(Table):
     """Settings of the smoke test."""
 
     model: Line = "HuggingFaceTB/SmolLM2-135M-Instruct@12fd25f77366fa6b3b4b768ec3050bf629380bac"
-    """The model to test with, unless `serve.model` is set."""
+    """The model to test with, unless `serve.model` is set. The default one always runs too."""
     checks: Annotated[
         list[TeamCheck],
         BeforeValidator(team_checks.from_file, str | list[TeamCheck]),
@@ -331,6 +331,12 @@ class Smoke(Table):
     """Compiled torch operators that must run in the worker, such as `_C::rms_norm`."""
     logs: list[ImagePath] = []
     """Files and folders in the container to save with the test's log."""
+    skip: Annotated[
+        list[Literal["entrypoint", "metrics", "structured-output", "tool-calls", "reasoning"]], Adds()
+    ] = []
+    """Checks of features that this image does not offer. The evidence lists them as skipped."""
+    needs_card: bool = False
+    """This vLLM cannot start without its card. On a host with no card, the test is skipped and the evidence is `static`."""
 
 
 def _platform(text: str) -> str:
