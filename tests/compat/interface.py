@@ -5,7 +5,6 @@ To record a release, run this with that release's checkout and its `plugin` on P
     python tests/compat/interface.py tests/compat/COMMIT > tests/compat/COMMIT/interface.txt
 """
 
-import inspect
 import io
 import json
 import os
@@ -15,9 +14,10 @@ import tempfile
 from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
 
-import vllm_kiln_plugin
+from python_interface import python_facts
+
 from vllm_kiln.cli.main import main
-from vllm_kiln_plugin import runtime
+from vllm_kiln.upgrading.report import Upgrade
 
 # IMAGES and SAMPLES stand for the samples' folders. No engine is at hand, and port 9 has no registry.
 COMMANDS = """
@@ -43,12 +43,27 @@ verify absent.tar
 --device cpu
 smoke --image vllm-kiln/cpu
 patches check --images IMAGES --device misfit
+init mine --images OUT/mine --extends cpu
+init all --images OUT/mine
+show --schema
+show --device absent
+diff cpu cuda
+clean --dry-run
+serve --device cpu --model org/name --print compose
+serve --device cpu --model org/name --print podman
+upgrade --device absent
+publish --device cpu --repo 127.0.0.1:9/team
+export --device cpu --out OUT/cpu.tar
+export --device cpu --inputs --out OUT/inputs.tar
+scan
 """
 JSON_COMMANDS = {
     "list": "list --json",
     "patches list": "patches list --json",
     "patches check": "patches check --images IMAGES --device in-tree --json",
     "matrix": "matrix",
+    "show": "show --images IMAGES --device every-key --json",
+    "diff": "diff --images IMAGES cpu team --platform linux/amd64 --json",
 }
 
 
@@ -66,8 +81,8 @@ def facts(samples):
         yield from _keys("json report: ", json.loads(Path(out, "report.json").read_text()))
         ask("render --images IMAGES --device team,every-key,cpu --out OUT")
         yield from _rendered(Path(out))
-    yield from _runtime()
-    yield from _plugin_commands()
+    yield from (f"json upgrade: {key}" for key in _upgrade_keys())
+    yield from python_facts()
 
 
 def _run(*words):
@@ -105,6 +120,11 @@ def _keys(path, value):
             yield from _keys(f"{path}[]", item)
 
 
+def _upgrade_keys():
+    """An upgrade needs a package index, so its keys are read from the report's class."""
+    return Upgrade.model_json_schema(mode="serialization")["properties"]
+
+
 def _rendered(folder):
     for line in (folder / "team/Dockerfile").read_text().splitlines():
         if "from-a-block" in line:
@@ -112,33 +132,6 @@ def _rendered(folder):
     for line in (folder / "cpu/Dockerfile").read_text().splitlines():
         if line.startswith(("ENTRYPOINT ", "HEALTHCHECK ", "EXPOSE ", "CMD ", "USER 1")):
             yield f"image: {line}"
-
-
-def _runtime():
-    for name in runtime.__all__:
-        value = getattr(runtime, name)
-        members = {f"{name}.{key}": it for key, it in vars(value).items() if not key.startswith("_")}
-        for path, member in {name: value, **members}.items():
-            yield f"runtime {path}"
-            if callable(member) and not (inspect.isclass(member) and issubclass(member, Exception)):
-                yield from _parameters(f"runtime {path}", member)
-
-
-def _parameters(subject, function):
-    for place, (name, parameter) in enumerate(inspect.signature(function).parameters.items()):
-        if parameter.kind <= parameter.POSITIONAL_OR_KEYWORD:
-            yield f"{subject} takes {name} in place {place}"
-        if parameter.kind != parameter.POSITIONAL_ONLY:
-            yield f"{subject} takes {name}"
-        if parameter.default is not parameter.empty:
-            yield f"{subject} can do without {name}"
-
-
-def _plugin_commands():
-    root = Path(vllm_kiln_plugin.__file__).parent
-    for path in [*root.glob("*.py"), *root.glob("*/__main__.py")]:
-        if path.stem == "__main__" or '__name__ == "__main__"' in path.read_text():
-            yield f"command python -m {root.name}.{path.relative_to(root).parts[0].removesuffix('.py')}"
 
 
 if __name__ == "__main__":

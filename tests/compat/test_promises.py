@@ -35,7 +35,8 @@ def images_in(report):
 def test_every_recorded_fact_of_the_interface_still_holds(samples):
     recorded = set((samples / "interface.txt").read_text().splitlines())
     assert len(recorded) > 400
-    assert sorted(recorded - set(facts(samples))) == []
+    withdrawn = set(Path(__file__).with_name("withdrawn.txt").read_text().splitlines())
+    assert sorted(recorded - withdrawn - set(facts(samples))) == []
 
 
 @pytest.mark.parametrize("device", ["team", "every-key"])

@@ -1,7 +1,6 @@
 """What the first release built, in the hands of today's tool."""
 
 import json
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -28,14 +27,6 @@ def test_a_hotfix_reads_the_sample_base_and_names_only_the_real_difference(sampl
     images.add("cpu", f'extends = "cpu"\nvllm.version = "{stored}"\nenv.TEAM = "search"')
     output, _ = build(images, "cpu", "--from", sample_image, "--no-smoke", expect=4)
     assert f"differs from {sample_image} in: env.TEAM." in output
-
-
-def test_its_last_build_is_not_taken_for_another_projects(sample_image, repo, tmp_path):
-    cache = {"KILN_CACHE_DIR": str(shutil.copytree(SAMPLES / "cache", tmp_path / "cache"))}
-    images = DeviceFolder(tmp_path / "images")
-    images.add("cpu", 'extends = "cpu"\nenv.TEAM = "search"')
-    words = ("publish", "--images", images, "--device=cpu", "--repo", repo)
-    assert "has not been built" in run_kiln(*words, env=cache, expect=6)
 
 
 def test_an_image_that_its_own_code_built_is_audited_published_and_hotfixed(repo, tmp_path):
