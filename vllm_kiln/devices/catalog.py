@@ -40,7 +40,7 @@ class Device:
     chain: tuple[Path, ...]
     """Its own file, then each parent's."""
     own_patches: frozenset[str]
-    """The patch files that its own file lists. They must fit; any other patch may be out of range."""
+    """The patch files that its own file or any of the user's files lists. They must fit; others may be out of range."""
     overridden: bool = False
     """The command line changed its base or source, so its lock is the user's own affair."""
     base_given: bool = False
@@ -226,7 +226,9 @@ class Catalog:
 
     def _device(self, name: str, chain: list[Path], spec: Spec, parent: BuiltInParent | None) -> Device:
         specs = [self._read[file][0] for file in chain]
-        own_patches = frozenset(entry for entry in specs[0].vllm.patches if Path(entry).is_absolute())
+        own_files = [chain[0], *(file for file in chain if not file.is_relative_to(paths.BUILT_IN_DEVICES))]
+        listed = (entry for file in own_files for entry in self._read[file][0].vllm.patches)
+        own_patches = frozenset(entry for entry in listed if Path(entry).is_absolute())
         children = takewhile(lambda it: not it.trim.strip_symbols, specs)
         added = tuple(package_name(entry) for child in children for entry in child.python.packages)
         # A budget is not inherited: a child that adds packages is meant to be larger.

@@ -336,7 +336,7 @@ class Smoke(Table):
     ] = []
     """Checks of features that this image does not offer. The evidence lists them as skipped."""
     needs_card: bool = False
-    """This vLLM cannot start without its card. On a host with no card, the test is skipped and the evidence is `static`."""
+    """This vLLM cannot start without its card. With no card, the test is skipped and the evidence is `static`."""
 
 
 def _platform(text: str) -> str:
