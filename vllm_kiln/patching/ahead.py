@@ -6,7 +6,7 @@ from vllm_kiln.devices.catalog import Device
 from vllm_kiln.devices.reading import read_spec
 from vllm_kiln.errors import BuildError, UnavailableError, UsageError
 from vllm_kiln.locking.device_locks import Locker
-from vllm_kiln.patching.checking import MAKE_IT_FIT, PatchCheck
+from vllm_kiln.patching.checking import PatchCheck, PatchFinding, how_to_settle
 from vllm_kiln.patching.portable import portable_fit
 from vllm_kiln.patching.releases import Releases
 
@@ -14,7 +14,10 @@ from vllm_kiln.patching.releases import Releases
 def check_before_build(locker: Locker, inputs: str, *, fetches: bool = False) -> None:
     """A pass is remembered by the build's `inputs`. With `fetches`, vLLM's wheel is downloaded for the check."""
     passed = locker.site.cache.folder("patches-fit") / inputs
-    if not passed.exists() and all([_check_patches(locker, fetches=fetches), check_portable(locker)]):
+    if passed.exists():
+        return
+    _check_ranges(locker)
+    if all([_check_patches(locker, fetches=fetches), check_portable(locker)]):
         passed.touch()
 
 
@@ -40,6 +43,23 @@ def check_portable(locker: Locker) -> bool:
     return not (fit.doubts or error)
 
 
+def _check_ranges(locker: Locker) -> None:
+    """No step or vendor's base can bring a patch back into range: the build goes by `vllm.version`."""
+    device = locker.device
+    if not device.own_patches:
+        return
+    if failing := PatchCheck(locker, only_vllm=True).out_of_range():
+        raise _misfit(device, failing)
+
+
+def _misfit(device: Device, failing: list[PatchFinding]) -> BuildError:
+    details = "".join(textwrap.indent(f"\n{found.id}: {found.detail}", "  ") for found in failing)
+    return BuildError(
+        f"{device.file}: these patches do not fit vLLM {device.spec.vllm.version}:{details}",
+        how_to_settle(device, [found.id for found in failing]),
+    )
+
+
 def _check_patches(locker: Locker, *, fetches: bool) -> bool:
     """Only the very files that the build patches can show that a patch fits."""
     device, site, spec = locker.device, locker.site, locker.device.spec
@@ -55,15 +75,16 @@ def _check_patches(locker: Locker, *, fetches: bool) -> bool:
     except (UnavailableError, UsageError) as error:
         site.progress.note(f"The patches of {device.name} cannot be checked ahead. {error.problem}")
         return False
-    failing = "".join(textwrap.indent(f"\n{it.id}: {it.detail}", "  ") for it in findings if it.fails_build)
-    problem = f"{device.file}: these patches do not fit vLLM {spec.vllm.version}:{failing}"
-    if failing and not (spec.template or spec.steps or spec.files):
-        raise BuildError(problem, MAKE_IT_FIT)
-    if failing:
-        site.progress.note(
-            f"warning: {problem}\nThe build will fail, unless a step or a template changes vLLM first."
-        )
-    return not failing
+    failing = [found for found in findings if found.fails_build]
+    if not failing:
+        return True
+    error = _misfit(device, failing)
+    if not (spec.template or spec.steps or spec.files):
+        raise error
+    site.progress.note(
+        f"warning: {error.problem}\nThe build will fail, unless a step or a template changes vLLM first."
+    )
+    return False
 
 
 def _is_users_choice(device: Device) -> bool:

@@ -12,6 +12,8 @@ from pydantic import ConfigDict, Field
 
 from vllm_kiln._util.plugin import call_plugin
 from vllm_kiln._util.tables import Record
+from vllm_kiln.devices.catalog import Device
+from vllm_kiln.devices.reading import read_spec
 from vllm_kiln.devices.values import patch_files, patch_id
 from vllm_kiln.engine.connecting import connect
 from vllm_kiln.errors import BuildError, KilnError, UnavailableError, UsageError, suggestion
@@ -22,7 +24,7 @@ from vllm_kiln.patching.portable import PortableFit, portable_fit
 from vllm_kiln.patching.releases import PackageText, Releases
 
 LATEST = "latest"
-MAKE_IT_FIT = "Make each fit this release, or take it out of the device (docs/patches.md)."
+_ONLY_RANGES = "only ranges are checked"
 
 
 @dataclass(frozen=True)
@@ -92,13 +94,31 @@ class PatchReport(Record):
     """Only for a device that serves through the portable kernels."""
     outages: list[Any] = Field(default=[], exclude=True)
     """The errors that kept a package from being read, where trying again may help."""
+    checked: Any = Field(default=None, exclude=True, repr=False)
+    """The `Device`, whose file an error names."""
 
     @property
     def error(self) -> KilnError | None:
         if failing := [found.id for found in self.patches if found.fails_build]:
-            return BuildError(f"A build would fail on {', '.join(failing)}.", MAKE_IT_FIT)
+            return BuildError(
+                f"A build would fail on {', '.join(failing)}.", how_to_settle(self.checked, failing)
+            )
         misfit = self.portable and self.portable.error(self.versions["vllm"])
         return misfit or next(iter(self.outages), None)
+
+
+def how_to_settle(device: Device, failing: Sequence[str]) -> str:
+    """`remove_patches` takes only what a parent lists, so the edit depends on which file lists each patch."""
+    listed_here = set(map(patch_id, read_spec(device.file)[0].vllm.patches))
+    own = [name for name in failing if name in listed_here]
+    inherited = [name for name in failing if name not in listed_here]
+    lines = ["Update each patch and its range of versions (docs/patches.md), or build without it."]
+    if own:
+        lines.append(f"To leave out {', '.join(own)}, edit vllm.patches in {device.file}.")
+    if inherited:
+        lines.append(f"To leave out what a parent lists, add this under [vllm] in {device.file}:")
+        lines.append(f"  remove_patches = {json.dumps(inherited)}")
+    return "\n".join(lines)
 
 
 class PatchCheck:
@@ -151,6 +171,20 @@ class PatchCheck:
         for name, pin in pins.items():
             readings[name] = self._read_as_in_device(name, pin, live)
         return self._judge(readings)
+
+    def out_of_range(self) -> list[PatchFinding]:
+        """The patches that fail a build by their ranges alone. No package is read, so this works for any base."""
+        spec = self.device.spec
+        may_move_packages = spec.base.image or spec.template or any(not step.package for step in spec.steps)
+        is_certain = self._own.state.is_fresh and not may_move_packages
+        readings = {}
+        for name in self._packages:
+            pin = self._own.pin(name) if is_certain and name != "vllm" else None
+            readings[name] = Reading(pin.version if pin else "", unread=_ONLY_RANGES)
+        readings["vllm"] = Reading(spec.vllm.version, unread=_ONLY_RANGES)
+        failing = [found for found in self._judge(readings).patches if found.fails_build]
+        # The last line of a detail gives the range. Those before it only say that nothing was read.
+        return [found.model_copy(update={"detail": found.detail.splitlines()[-1]}) for found in failing]
 
     def against_image(self, reference: str) -> PatchReport:
         found = self._releases.in_image(connect(self.site), reference, self._packages)
@@ -238,4 +272,5 @@ class PatchCheck:
             patches=findings,
             portable=portable_fit(Path(vllm)) if vllm and not self._only_vllm else None,
             outages=self._outages,
+            checked=self.device,
         )

@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from .errors import MisfitError, MissingError
+from .errors import MisfitError, MissingError, how_to_remove
 from .installed import Contents, contents_to_write, find_folder, find_version
 from .patch_files import Patch, settled
 from .plans import PatchPlan, PlannedPatch
@@ -16,7 +16,7 @@ from .writing import replace_files
 
 
 def fails_build(status: str, in_range: bool, inherited: bool) -> bool:
-    """Only an inherited patch may be skipped, and only when it is out of range or already upstream."""
+    """Only a built-in (`inherited`) patch may be skipped, and only when it is out of range or already upstream."""
     if not in_range or status == "upstream":
         return not inherited
     return status in ("missing", "conflict")
@@ -29,10 +29,13 @@ def _settle(planned: PlannedPatch, patch: Patch | None, tree: Tree, version: str
         status, detail = try_patch(patch, tree)
     if fails_build(status, patch is not None, planned.inherited):
         remedy = {
-            "out-of-range": "Widen its Versions, add a file for this version, or remove it from the device.",
-            "upstream": "Remove it from the device.",
-        }.get(status, "Make the diff again from this version, or remove it from the device.")
-        raise MisfitError(f"Patch {planned.id} does not fit {planned.target} {version}: {detail}. {remedy}")
+            "out-of-range": "If it is still needed, widen its Versions.",
+            "upstream": "It is no longer needed.",
+        }.get(status, "Make the diff again from this version.")
+        raise MisfitError(
+            f"Patch {planned.id} does not fit {planned.target} {version}: {detail}. "
+            f"{remedy} {how_to_remove([planned.id])}"
+        )
     patch = patch or planned.variants[0]
     return Entry(
         **patch.header(),
@@ -97,7 +100,8 @@ def _in_memory(
         if entry is not sound.get(planned.id):
             entries.pop(planned.id, None)  # The record keeps the order in which patches went in.
             entries[planned.id] = entry
-            modes |= _new_modes(entry.patch(), tree)
+            if entry.status == "applied":
+                _set_modes(planned.variant_for(version), tree, modes)
     return entries, trees, modes
 
 
@@ -110,18 +114,23 @@ def apply_plan(plan: PatchPlan, home: Path) -> list[Entry]:
     contents: Contents = {}
     for tree in trees.values():
         contents |= contents_to_write(tree)
+    for file in modes.keys() - contents.keys():
+        if file.exists():  # Only its mode changes.
+            contents[file] = file.read_bytes()
     if not recorded or list(entries.values()) != recorded:
         contents[home / RECORD_NAME] = render_record(list(entries.values()))
     replace_files(contents, modes)
     return [entries[planned.id] for planned in plan.patches]
 
 
-def _new_modes(patch: Patch, tree: Tree) -> dict[Path, int]:
-    """A file that moves keeps its mode; a new one is executable if the diff says so."""
-    modes = {}
+def _set_modes(patch: Patch | None, tree: Tree, modes: dict[Path, int]) -> None:
+    """A file gets the mode that the diff gives it. Otherwise one that moves keeps its own."""
+    if patch is None:
+        return
     for change in patch.changes:
-        if change.new and change.old and tree.file(change.old).exists():
-            modes[tree.file(change.new)] = tree.file(change.old).stat().st_mode & 0o777
-        elif change.new and change.mode.endswith("755"):
-            modes[tree.file(change.new)] = 0o755
-    return modes
+        if change.old and change.new and change.old != change.new:
+            old = tree.file(change.old)
+            if old in modes or old.exists():
+                modes[tree.file(change.new)] = modes.get(old) or old.stat().st_mode & 0o777
+    for path, mode in patch.modes:
+        modes[tree.file(path)] = mode

@@ -8,6 +8,7 @@ import os
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
 
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
@@ -18,7 +19,7 @@ from .diffs import FileChange, parse_diff, write_diff
 from .errors import PatchError
 from .hunks import decode, encode
 
-_KEYS = ("format", "id", "target", "versions", "reason", "remove-when", "upstream")
+_KEYS = ("format", "id", "target", "versions", "reason", "remove-when", "upstream", "drop")
 # Commit messages have these too, so they alone do not make a header.
 _FOR_THE_TOOL = ("fixes", "cve")
 _NATIVE_FILE = re.compile(r"(\.(c|cc|cpp|cu|cuh|cxx|h|hip|hpp|pyx|rs|cmake)|CMakeLists\.txt)$")
@@ -34,9 +35,11 @@ class Patch:
     upstream: str
     text: str
     changes: tuple[FileChange, ...]  # Their paths start with the target's name.
+    modes: tuple[tuple[str, int], ...]  # The files that the diff gives a mode.
     notices: tuple[str, ...]
+    lost: tuple[str, ...]  # Changed files outside the target that matter to an image, and that `Drop` lacks.
     is_guess: bool  # Its paths name no package for certain, so only the installed ones can tell.
-    is_plain: bool  # Its paths are written as git writes them at the top of a checkout.
+    is_plain: bool  # Its paths are as git writes them at the top of a checkout, and it has no `Drop` line.
 
     @property
     def sha256(self) -> str:
@@ -116,25 +119,26 @@ def _check_path(path: str) -> None:
         )
 
 
-def _drop(path: str) -> str:
+def _refuse_native(path: str) -> None:
     top = PurePosixPath(path).parts[0]
     if top in roots.NATIVE_FOLDERS or (top not in roots.NEVER_INSTALLED and _NATIVE_FILE.search(path)):
         raise PatchError(
             f"{path} needs compiling, which a patch to an installed package cannot do. "
             "Build from a source tree that has the change."
         )
-    return f"Dropped {path}, which is outside the package."
 
 
 def _select(changes: list[FileChange], target: str) -> tuple[list[FileChange], list[str]]:
-    kept, notices = [], []
+    """The changes inside the package, and the paths outside it."""
+    inside = []
+    outside = []
     for change in changes:
-        inside = [path.startswith(f"{target}/") for path in change.paths]
-        if change.unsupported and "/__pycache__/" in change.paths[0]:
-            notices.append("Dropped the bytecode in __pycache__, which the build writes anew.")
-        elif not any(inside):
-            notices += [_drop(path) for path in change.paths]
-        elif not all(inside):
+        are_inside = [path.startswith(f"{target}/") for path in change.paths]
+        if _is_bytecode(change):
+            continue
+        if not any(are_inside):
+            outside += change.paths
+        elif not all(are_inside):
             raise PatchError(
                 f"it moves {change.old} to {change.new}, in or out of the package."
                 " Use `git diff --no-renames`."
@@ -144,16 +148,45 @@ def _select(changes: list[FileChange], target: str) -> tuple[list[FileChange], l
                 f"{change.paths[0]} is {change.unsupported}, which cannot be patched. Remove it."
             )
         else:
-            if change.mode and change.old:
-                notices.append(f"Ignored the new mode of {change.new}.")
-            if change.old != change.new or any(hunk.old != hunk.new for hunk in change.hunks):
-                kept.append(change)
-    if not kept:
+            inside.append(change)
+    return inside, list(dict.fromkeys(outside))
+
+
+def _is_bytecode(change: FileChange) -> bool:
+    return bool(change.unsupported) and "/__pycache__/" in change.paths[0]
+
+
+def _changes_text(change: FileChange) -> bool:
+    return change.old != change.new or any(hunk.old != hunk.new for hunk in change.hunks)
+
+
+def _modes(changes: list[FileChange]) -> tuple[tuple[str, int], ...]:
+    """git knows only two: executable and not."""
+    return tuple(
+        (change.new, 0o755 if change.mode.endswith("755") else 0o644)
+        for change in changes
+        if change.new and change.mode
+    )
+
+
+def _lost(outside: list[str], header: dict[str, str]) -> tuple[str, ...]:
+    patterns = [pattern.strip() for pattern in header.get("drop", "").split(",")]
+    return tuple(
+        path
+        for path in outside
+        if roots.may_reach_an_image(path)
+        if not any(path == pattern or fnmatchcase(path, pattern) for pattern in patterns)
+    )
+
+
+def _refuse_lost(patch: Patch) -> None:
+    if patch.lost:
+        paths = ", ".join(patch.lost)
         raise PatchError(
-            f"it changes nothing in {target}. It needs a changed line, in a path such as {target}/envs.py. "
-            "If its paths start inside a package, name that in a `Target:` line."
+            f"it also changes {paths}, outside the package {patch.target}, so the image would lack that part. "
+            "Put new requirements in python.packages, and another package's changes in a patch of their own. "
+            f"Then put this line at the top of the file: Drop: {paths}"
         )
-    return kept, list(dict.fromkeys(notices))
 
 
 def _read_paths(written: list[FileChange], named: str) -> tuple[str, list[FileChange], bool]:
@@ -181,7 +214,18 @@ def parse_patch(text: str, patch_id: str, target: str = "") -> Patch:
     target, changes, is_guess = _read_paths(written, target or header.get("target", ""))
     for path in roots.paths_of(changes):
         _check_path(path)
-    kept, notices = _select(changes, target)
+    inside, outside = _select(changes, target)
+    for path in outside:
+        _refuse_native(path)
+    kept = [change for change in inside if _changes_text(change)]
+    if not kept:
+        raise PatchError(
+            f"it changes nothing in {target}. It needs a changed line, in a path such as {target}/envs.py. "
+            "If its paths start inside a package, name that in a `Target:` line."
+        )
+    notices = [f"Dropped {path}, which is outside the package." for path in outside]
+    if any(map(_is_bytecode, changes)):
+        notices.append("Dropped the bytecode in __pycache__, which the build writes anew.")
     sides = [(c.old and c.old.removeprefix("a/"), c.new and c.new.removeprefix("b/")) for c in written]
     is_plain = sides == [(c.old, c.new) for c in changes] and not any(c.unsupported for c in changes)
     return Patch(
@@ -193,26 +237,36 @@ def parse_patch(text: str, patch_id: str, target: str = "") -> Patch:
         upstream=header.get("upstream", ""),
         text=text,
         changes=tuple(kept),
+        modes=_modes(inside),
         notices=tuple(notices),
+        lost=_lost(outside, header),
         is_guess=is_guess,
-        is_plain=is_plain,
+        is_plain=is_plain and "drop" not in header,
     )
 
 
 def settled(patch: Patch, vllm: Path | None, is_installed: Callable[[str], bool]) -> Patch:
     """Reads `v1/core.py` as vLLM's own, if vLLM has a `v1` and no package has that name."""
-    if not patch.is_guess or vllm is None or (patch.target != "vllm" and is_installed(patch.target)):
+    if not patch.is_guess or vllm is None:
+        return patch
+    try:
+        patch = _as_meant(patch, vllm, is_installed)
+        _refuse_lost(patch)
+    except PatchError as error:
+        raise PatchError(f"Patch {patch.id}: {error}") from None
+    return patch
+
+
+def _as_meant(patch: Patch, vllm: Path, is_installed: Callable[[str], bool]) -> Patch:
+    if patch.target != "vllm" and is_installed(patch.target):
         return patch
     _, changes, _ = _read_paths(parse_diff(patch.text), "vllm")
     starts = {path.split("/")[1] for path in roots.paths_of(changes) if path.startswith("vllm/")}
     if any(os.path.exists(vllm / start) for start in starts):
-        try:
-            return parse_patch(patch.text, patch.id, "vllm")
-        except PatchError as error:
-            raise PatchError(f"Patch {patch.id}: {error}") from None
+        return parse_patch(patch.text, patch.id, "vllm")
     if patch.target == "vllm":
         raise PatchError(
-            f"Patch {patch.id} changes {' and '.join(sorted(starts)[:5])}, which vLLM does not have. "
+            f"it changes {' and '.join(sorted(starts)[:5])}, which vLLM does not have. "
             "Split it by package, and name each in a `Target:` line."
         )
     return patch
@@ -225,7 +279,10 @@ def load_patch(path: Path, target: str = "") -> Patch:
         # PowerShell's `>` writes UTF-16.
         is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
         text = data.decode("utf-16", "replace") if is_wide else decode(data).removeprefix("\ufeff")
-        return parse_patch(text.replace("\r\n", "\n"), name.partition("@")[0], target)
+        patch = parse_patch(text.replace("\r\n", "\n"), name.partition("@")[0], target)
+        if not patch.is_guess:  # Otherwise only `settled` knows what is outside the package.
+            _refuse_lost(patch)
+        return patch
     except OSError as error:
         raise PatchError(f"{path}: cannot be read ({error.strerror}).") from None
     except PatchError as error:

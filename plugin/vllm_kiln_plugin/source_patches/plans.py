@@ -16,7 +16,7 @@ from .patch_files import Patch, load_patches
 class PlannedPatch:
     id: str
     variants: tuple[Patch, ...]  # One for each range of versions.
-    inherited: bool
+    inherited: bool  # It comes from the built-in devices, so it is skipped where it is out of range.
 
     @property
     def target(self) -> str:

@@ -13,7 +13,10 @@ from .diffs import FileChange
 
 NEVER_INSTALLED = {"benchmark", "benchmarks", "doc", "docs", "examples", "test", "tests"}
 NATIVE_FOLDERS = {"cmake", "csrc", "rust"}
-_NOT_PACKAGES = NEVER_INSTALLED | NATIVE_FOLDERS | {"ci", "docker", "requirements", "scripts", "tools"}
+_FOR_DEVELOPERS = NEVER_INSTALLED | {"ci", "docker", "scripts", "tools"}
+_NOT_PACKAGES = _FOR_DEVELOPERS | NATIVE_FOLDERS | {"requirements"}
+_DEVELOPERS_REQUIREMENTS = re.compile(r"requirements[/-](test|docs|lint|dev)\b")
+_CODE_OR_PACKAGING = (".py", ".pth", ".toml", ".cfg", ".in", ".txt")
 _INSTALLED = re.compile(r"(^|.*/)(site|dist)-packages/+")
 _Renaming = Callable[[str], str]
 
@@ -24,6 +27,16 @@ def paths_of(changes: Sequence[FileChange]) -> list[str]:
 
 def is_installed_path(name: str) -> bool:
     return _INSTALLED.match(name) is not None
+
+
+def may_reach_an_image(path: str) -> bool:
+    """Whether an installation from the changed tree could differ by this file, which is outside the package."""
+    top, slash, _ = path.partition("/")
+    if top in _FOR_DEVELOPERS or top.startswith(".") or _DEVELOPERS_REQUIREMENTS.match(path):
+        return False
+    if slash:
+        return not path.endswith((".md", ".rst"))
+    return path.endswith(_CODE_OR_PACKAGING)
 
 
 def plain(name: str) -> str:

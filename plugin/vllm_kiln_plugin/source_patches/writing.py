@@ -40,7 +40,8 @@ def replace_files(contents: Mapping[Path, bytes | None], new_modes: Mapping[Path
             if before and hasattr(os, "chown"):
                 with suppress(OSError):
                     os.chown(path, before.st_uid, before.st_gid)
-            path.chmod(stat.S_IMODE(before.st_mode) if before else new_modes.get(path, 0o644))
+            usual_mode = stat.S_IMODE(before.st_mode) if before else 0o644
+            path.chmod(new_modes.get(path, usual_mode))
         undo.pop_all()
     for backup in backups:
         backup.unlink()

@@ -14,12 +14,13 @@ from types import SimpleNamespace
 import pytest
 
 from vllm_kiln_plugin.source_patches import hunks, syntax
-from vllm_kiln_plugin.source_patches.__main__ import main
+from vllm_kiln_plugin.source_patches.__main__ import answer, main
 from vllm_kiln_plugin.source_patches.check import check_plan
 from vllm_kiln_plugin.source_patches.diffs import parse_diff
+from vllm_kiln_plugin.source_patches.errors import PatchError
 from vllm_kiln_plugin.source_patches.hunks import apply_hunks, is_applied, split_lines
 from vllm_kiln_plugin.source_patches.plans import load_plan
-from vllm_kiln_plugin.source_patches.record import patched_files, verify
+from vllm_kiln_plugin.source_patches.record import patched_files, read_record, verify
 
 OLD = "def f(x):\n    a = 0\n    b = 0\n    c = 0\n\n    y = g(x, 'k')\n    return y + 1\n\n\nZ = 1\n"
 NEW = OLD.replace("+ 1", "+ 2")
@@ -128,16 +129,17 @@ def test_each_form_applies_once(site, form):
         ("diff --git a/toy/l b/toy/l\nnew file mode 120000\n", "symlink"),
     ],
 )
-def test_describe_names_every_bad_file(site, capsys, text, message):
+def test_every_bad_file_is_named(site, text, message):
     site.plan({"p": text, "q": text})
-    assert main(["describe", str(site.root / "p.patch"), str(site.root / "q.patch")]) == 2
-    assert [message in line for line in capsys.readouterr().err.splitlines()] == [True, True]
+    with pytest.raises(PatchError) as raised:
+        answer(str(site.root / "p.patch"), str(site.root / "q.patch"))
+    assert raised.value.exit_code == 2
+    assert [message in line for line in str(raised.value).splitlines()] == [True, True]
 
 
-def test_describe_gives_header_and_notices(site, capsys):
+def test_a_description_gives_header_and_notices(site):
     site.plan({"p@1": "Reason: one\n  two\n\n" + diff() + outside("tests/t.py")})
-    assert main(["describe", str(site.root / "p@1.patch")]) == 0
-    [patch] = json.loads(capsys.readouterr().out)["patches"]
+    [patch] = answer(str(site.root / "p@1.patch"))["patches"]
     assert [patch[key] for key in ("id", "target", "reason", "paths")] == [
         "p",
         "toy",
@@ -145,6 +147,57 @@ def test_describe_gives_header_and_notices(site, capsys):
         ["toy/m.py"],
     ]
     assert "tests/t.py" in patch["notices"][0]
+
+
+@pytest.mark.parametrize(
+    "path", ["requirements/common.txt", "requirements-cpu.txt", "setup.py", "pyproject.toml", "other/x.py"]
+)
+def test_a_change_that_the_image_would_lack_stops_until_the_patch_drops_it(site, capsys, path):
+    body = "Target: toy\n\n" + diff() + outside(path)
+    assert site.apply({"p": body}) == 2
+    assert capsys.readouterr().err.endswith(f"Drop: {path}\n")
+    assert site.module.read_text() == OLD
+    assert site.apply({"p": f"Drop: {path}\n{body}"}) == 0
+    assert site.statuses() == ["applied"]
+
+
+def test_a_lost_change_is_found_where_only_the_image_can_tell_the_target(site, capsys):
+    vllm = site.package.with_name("vllm")
+    vllm.mkdir()
+    (vllm / "__init__.py").touch()
+    assert site.apply({"p": diff() + outside("six.py")}) == 2
+    assert "Drop: six.py" in capsys.readouterr().err
+
+
+def test_drop_takes_patterns_and_stays_out_of_the_record(site):
+    changes = diff() + outside("requirements/cpu.txt") + outside("setup.py")
+    assert site.apply({"p": "Drop: requirements/*, setup.py\n" + mail(changes)}) == 0
+    assert "Drop" not in read_record(site.home)[0].text
+
+
+@pytest.mark.parametrize(
+    "path", ["README.md", ".buildkite/x.py", "requirements/test.txt", "docker/Dockerfile"]
+)
+def test_a_change_that_no_installation_has_needs_no_drop(site, path):
+    assert site.apply({"p": diff() + outside(path)}) == 0
+
+
+def test_a_recorded_patch_is_verified_whatever_it_dropped(site):
+    site.apply({"p": diff()})
+    record = json.loads((site.home / "source-patches.json").read_text())
+    record["patches"][0]["text"] += outside("setup.py")
+    (site.home / "source-patches.json").write_text(json.dumps(record))
+    assert site.statuses() == ["applied"]
+
+
+def test_new_modes_are_applied(site):
+    def executable(path):
+        return f"diff --git a/{path} b/{path}\nold mode 100644\nnew mode 100755\n"
+
+    first = executable("toy/__init__.py") + executable("toy/m.py") + diff()
+    assert site.apply({"first": first, "second": diff(NEW, NEW + "Y = 2\n")}) == 0
+    assert site.module.stat().st_mode & 0o777 == 0o755
+    assert (site.package / "__init__.py").stat().st_mode & 0o777 == 0o755
 
 
 def test_files_are_made_renamed_and_deleted(site):
@@ -179,6 +232,7 @@ def test_a_misfit_changes_nothing(site, capsys, text, message):
     error = capsys.readouterr().err
     assert "Patch bad does not fit toy 1.0+cpu" in error
     assert message in error
+    assert 'remove_patches = ["bad"]' in error
     assert site.snapshot() == before
 
 
