@@ -23,6 +23,7 @@ from vllm_kiln._util.masking import redact
 from vllm_kiln._util.tables import Record, first_problem
 from vllm_kiln.errors import UsageError
 from vllm_kiln.evidence.scans import Scan
+from vllm_kiln.evidence.sources import Source
 
 Level = Literal["none", "static", "cpu", "device"]
 LEVELS: tuple[Level, ...] = get_args(Level)
@@ -66,6 +67,15 @@ def failures(checks: Sequence[Check]) -> list[Check]:
 class Answer(Record):
     prompt: str
     text: str
+
+
+class Witness(Record):
+    """What judged one model's answers, and found them right."""
+
+    model: str
+    witness: Literal["known-answers", "tokenizer", "transformers"]
+    """Only `transformers` is the image's own. The other two come from outside it."""
+    dtypes: list[str] = []
 
 
 class Host(Record):
@@ -149,7 +159,13 @@ class Evidence(Record):
     """Why the level is no higher, where the device has a higher one."""
     accelerator: Accelerator | None = None
     simulated: list[str] = []
+    lent_kernels: bool = False
+    """The portable kernels computed in place of the image's own."""
     patches_run: list[str] = []
+    patches_skipped: list[str] = []
+    """The built-in patches that are for other versions than the image has."""
+    patched_files_not_imported: list[str] = []
+    """No server process imported these, so the test says nothing about their patches."""
     checks: list[Check] = []
     size: int = 0
     layers: list[LayerSize] = []
@@ -161,6 +177,7 @@ class Evidence(Record):
     model_revision: str = ""
     compared_model: str = ""
     """Where the answers of `model` could not be compared with a reference: the model whose answers were."""
+    witnesses: list[Witness] = []
     serve_flags: list[str] = []
     platform_class: str = ""
     dtype: str = ""
@@ -170,6 +187,8 @@ class Evidence(Record):
     base_digest: str = ""
     lock: str = ""
     commit: str = ""
+    source: Source | None = None
+    """From `build`: the commit that was checked out, which puts releases in order."""
     time: AwareDatetime = Field(default_factory=now)
     timings: dict[str, float] = {}
     reused: bool = False
