@@ -199,3 +199,13 @@ def test_gitlab_is_asked_for_a_merge_request(weekly, tmp_path):
     weekly.gitlab("propose-upgrades", KILN_UPGRADE_TOKEN="token")
     assert "=merge_request.create\n" in (tmp_path / "options").read_text()
     assert weekly.git("log", "--format=%s", "main..kiln-upgrade/d-1.2") == "Upgrade `d`\n"
+
+
+def test_an_upgrade_stops_at_a_parents_patch_for_the_old_release(upgrade, images):
+    patches = {"fix.patch": diff(versions="<1.1"), "hook.py": hook("vllm", versions={"vllm": "<1.1"})}
+    images.add("d", f"{DEVICE}vllm.patches = {list(patches)}\n", patches)
+    images.add("child", 'extends = "d"')
+    line = 'remove_patches = ["fix", "hook"]'
+    assert line in upgrade("--vllm=1.2", device="child", expect=4).err
+    images.add("child", f'extends = "d"\n[vllm]\n{line}')
+    upgrade("--vllm=1.2", "--dry-run", device="child")

@@ -78,11 +78,11 @@ def _check_patches(locker: Locker, *, fetches: bool) -> bool:
     failing = [found for found in findings if found.fails_build]
     if not failing:
         return True
-    error = _misfit(device, failing)
+    misfit = _misfit(device, failing)
     if not (spec.template or spec.steps or spec.files):
-        raise error
+        raise misfit
     site.progress.note(
-        f"warning: {error.problem}\nThe build will fail, unless a step or a template changes vLLM first."
+        f"warning: {misfit.problem}\nThe build will fail, unless a step or a template changes vLLM first."
     )
     return False
 

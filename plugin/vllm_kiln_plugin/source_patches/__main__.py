@@ -1,9 +1,8 @@
-"""The command line: `apply PLAN.json` and `describe FILE...`."""
+"""The command line: `apply PLAN.json`."""
 
 from __future__ import annotations
 
 import argparse
-import json
 import os
 import sys
 from pathlib import Path
@@ -37,13 +36,9 @@ def main(arguments: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m vllm_kiln_plugin.source_patches")
     verbs = parser.add_subparsers(dest="verb", required=True)
     verbs.add_parser("apply", help="patch the installed packages").add_argument("plan", type=Path)
-    verbs.add_parser("describe", help="print what patch files hold, as JSON").add_argument("files", nargs="+")
     options = parser.parse_args(arguments)
     try:
-        if options.verb == "apply":
-            _apply(options.plan)
-        else:
-            print(json.dumps(answer(*options.files), indent=2))
+        _apply(options.plan)
     except ERRORS as error:
         print(error, file=sys.stderr)
         return error.exit_code

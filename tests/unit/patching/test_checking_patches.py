@@ -48,12 +48,12 @@ def test_both_kinds_are_judged(check, version, statuses, code):
     assert all(("a = 7" in found["detail"]) == (version == "1.2") for found in outcome.found)
 
 
-def test_out_of_range_fails_only_the_device_that_owns_the_patch(check, images):
+@pytest.mark.parametrize("device", ["d", "child"])
+def test_a_users_patch_out_of_range_fails_at_any_depth(check, images, device):
     images.add("child", 'extends = "d"')
-    for device, code in (("d", 4), ("child", 0)):
-        outcome = check({"fix.patch": diff()}, "--vllm", "latest", device=device)
-        assert (outcome.code, outcome.statuses, outcome.found[0]["in_range"]) == (code, ["conflict"], False)
-        assert json.loads(outcome.out)["versions"] == {"vllm": "2.0"}
+    outcome = check({"fix.patch": diff()}, "--vllm", "latest", device=device)
+    assert (outcome.code, outcome.statuses, outcome.found[0]["in_range"]) == (4, ["conflict"], False)
+    assert json.loads(outcome.out)["versions"] == {"vllm": "2.0"}
 
 
 def test_a_second_check_needs_no_index_and_no_archive_is_kept(check, mirror):
@@ -106,8 +106,8 @@ def test_torch_comes_from_the_locked_conda_package(check, images, mirror, tmp_pa
     (folder / f"linux-{platform.architecture}.lock").write_text(lock_text(lock))
 
     images.add("child", 'extends = "d"')
-    skipped = check({"hook.py": hook("torch", versions={"torch": ">=2"})}, device="child")
-    assert (skipped.code, skipped.found[0]["read"], skipped.found[0]["in_range"]) == (0, False, False)
+    unread = check({"hook.py": hook("torch", versions={"torch": ">=2"})}, device="child")
+    assert (unread.code, unread.found[0]["read"], unread.found[0]["in_range"]) == (4, False, False)
     assert not source_files(cache_folder("downloads"))
     assert check({"fix.patch": diff("torch")}).statuses == ["upstream"]
 
