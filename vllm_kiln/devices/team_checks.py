@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -10,6 +11,7 @@ from pydantic import AfterValidator, BeforeValidator, JsonValue, ValidationInfo,
 from vllm_kiln._util.files import value_sha256
 from vllm_kiln._util.tables import Table, matching
 from vllm_kiln._util.user_files import read_toml
+from vllm_kiln.devices.request_keys import describe_ignored, is_typo, keys_of_any_release
 from vllm_kiln.devices.values import own_file
 
 CHAT = "/v1/chat/completions"
@@ -26,13 +28,17 @@ def _pattern(text: str) -> str:
 
 
 def _schema(schema: dict[str, JsonValue]) -> dict[str, JsonValue]:
-    from jsonschema import SchemaError, validators  # It is slow to import.
+    from vllm_kiln.devices.answer_schemas import invalidity  # jsonschema is slow to import.
 
-    try:
-        validators.validator_for(schema).check_schema(schema)
-    except SchemaError as error:
-        raise ValueError(f"is not a JSON schema: {error.message}.") from None
+    if problem := invalidity(schema):
+        raise ValueError(problem)
     return schema
+
+
+def _inside(value: Any, *keys: str) -> Any:
+    for key in keys:
+        value = value.get(key) if isinstance(value, dict) else None
+    return value
 
 
 class TeamCheck(Table):
@@ -57,9 +63,19 @@ class TeamCheck(Table):
     """The answer must be JSON that fits this schema."""
     tool: str = ""
     """The answer must call this tool, with arguments that fit it. The three keys above then apply to the arguments."""
+    extra_keys: list[str] = []
+    """Keys in `request` that vLLM does not declare, and that code of your own reads, such as a middleware."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _marked_as_current(cls, keys: Any, info: ValidationInfo) -> Any:
+        """Only a user's file is read with a context. An image's own record of a check is read without one."""
+        if info.context and isinstance(keys, dict):
+            return {"extra_keys": [], **keys}
+        return keys
 
     @model_validator(mode="after")
-    def _can_fail(self) -> "TeamCheck":
+    def _can_fail(self, info: ValidationInfo) -> "TeamCheck":
         if not (self.contains or self.matches or self.json_schema or self.tool):
             raise ValueError("say what the answer must hold: contains, matches, json_schema or tool.")
         if self.path == CHAT and bool(self.prompt) == ("messages" in self.request):
@@ -68,7 +84,56 @@ class TeamCheck(Table):
             raise ValueError("a request may have up to 100 KB. Shorten it, or use a smaller picture.")
         if self.request.get("stream"):
             raise ValueError("a check reads the whole answer. Remove request.stream.")
+        if info.context and (flaws := list(self.flaws())):
+            raise ValueError("\n  ".join(flaws))
         return self
+
+    @property
+    def is_from_older_image(self) -> bool:
+        """An earlier vllm-kiln accepted it whatever its flaws, and the image that carries it cannot be edited."""
+        return "extra_keys" not in self.model_fields_set
+
+    @property
+    def route(self) -> str:
+        return self.path.partition("?")[0]
+
+    @property
+    def vllm_keys(self) -> list[str]:
+        """The keys of `request` that vLLM itself is to read."""
+        return [key for key in self.request if key not in self.extra_keys]
+
+    def flaws(self) -> Iterator[str]:
+        """Each reason why a pass would prove less than the check says."""
+        if self.matches and re.search(self.matches, ""):
+            yield (
+                f"matches: {self.matches!r} is found even in an empty answer. "
+                "Make it need at least one character: look for a stray |, * or ?."
+            )
+        for key in self.vllm_keys:
+            if is_typo(key, self.route):
+                yield describe_ignored(key, keys_of_any_release(self.route), "vLLM")
+        yield from self._flaws_of_schemas()
+
+    def _flaws_of_schemas(self) -> Iterator[str]:
+        schemas = {place: schema for place, schema in self._schemas() if schema and isinstance(schema, dict)}
+        if not schemas:
+            return
+        from vllm_kiln.devices import answer_schemas  # jsonschema is slow to import.
+
+        for place, schema in schemas.items():
+            invalidity = answer_schemas.invalidity(schema)
+            problems = [invalidity] if invalidity else list(answer_schemas.unknown_keywords(schema))
+            if place == "json_schema" and not problems and answer_schemas.accepts_everything(schema):
+                problems = ['any JSON fits this schema. Add a limit, such as type = "object" or required.']
+            yield from (f"{place}: {problem}" for problem in problems)
+
+    def _schemas(self) -> Iterator[tuple[str, Any]]:
+        yield "json_schema", self.json_schema
+        for keys in (("response_format", "json_schema", "schema"), ("structured_outputs", "json")):
+            yield ".".join(("request", *keys)), _inside(self.request, *keys)
+        tools = self.request.get("tools")
+        for index, tool in enumerate(tools if isinstance(tools, list) else ()):
+            yield f"request.tools[{index}].function.parameters", _inside(tool, "function", "parameters")
 
     def __hash__(self) -> int:
         return hash(self.name)

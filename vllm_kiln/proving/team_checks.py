@@ -2,14 +2,19 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from vllm_kiln.devices.request_keys import describe_ignored
 from vllm_kiln.devices.team_checks import CHAT, TeamCheck
+from vllm_kiln.errors import UsageError
 from vllm_kiln.evidence.records import Check, failed, passed
+from vllm_kiln.proving.ignored_keys import DESCRIPTION_REQUEST, ignored_keys
 from vllm_kiln.proving.questions import describe
 
 _COMPLETIONS = "/v1/completions"
+
+Send = Callable[[Sequence[dict[str, Any]]], list[dict[str, Any]]]
 
 
 def name_of(check: TeamCheck) -> str:
@@ -27,6 +32,33 @@ def request_of(check: TeamCheck, model: str) -> dict[str, Any]:
             else {"prompt": check.prompt}
         )
     return {"path": check.path, "body": body | check.request}
+
+
+def run_team_check(check: TeamCheck, model: str, send: Send) -> Check:
+    """A request key that this server ignores is the user's mistake, and says nothing about the image."""
+    requests = [request_of(check, model)]
+    if check.request:
+        requests.append(DESCRIPTION_REQUEST)
+    responses = send(requests)
+    verdict = judge_team_check(check, responses[0])
+    flaws = list(check.flaws())
+    if check.request:
+        ignored = ignored_keys(check.route, check.request, responses[1]["body"])
+        if ignored is None:
+            detail = f"{verdict.detail}; the server does not say which keys {check.route} reads"
+            verdict = verdict.model_copy(update={"detail": detail})
+        for key in ignored or ():
+            # Every request names the model, whether or not its route needs one.
+            if key.place != "model" and key.place.rpartition(".")[2] not in check.extra_keys:
+                flaws.append(describe_ignored(key.place, key.known, "This server"))
+    if flaws and not check.is_from_older_image:
+        raise UsageError(
+            f"The check {check.name!r} would prove less than it says:\n  " + "\n  ".join(flaws),
+            "Correct the check. If the image carries it, build the image again.",
+        )
+    if flaws and verdict.status == "passed":
+        return verdict.model_copy(update={"status": "skipped", "detail": f"it proves nothing: {flaws[0]}"})
+    return verdict
 
 
 def judge_team_check(check: TeamCheck, response: dict[str, Any]) -> Check:
