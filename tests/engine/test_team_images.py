@@ -101,6 +101,7 @@ def test_their_dockerfile_gets_its_arguments_secrets_and_dockerignore(images, fi
     text = f"""
         extends = "fixture"
         vllm = {{ source = "base", patches = ["a.patch"] }}
+        serve.start_scripts = []
         [base]
         dockerfile = "Dockerfile"
         target = "ours"
@@ -117,7 +118,7 @@ def test_their_dockerfile_gets_its_arguments_secrets_and_dockerignore(images, fi
     images.add("theirs", text, files)
     assert "the variable TEAM_KEY is not set" in build(images, "theirs", "--no-smoke", expect=3)[0]
     output, image = build(images, "theirs", "--no-smoke", env={"TEAM_KEY": PASSWORD})
-    assert (built_layers(output)[0], "its ENTRYPOINT is not run" in output) == ("Dockerfile", True)
+    assert built_layers(output)[0] == "Dockerfile"
     code = (
         "import os, vllm.timeouts as t; print(open('/made').read().strip(), t.READ, *os.listdir('/context'))"
     )
@@ -126,6 +127,21 @@ def test_their_dockerfile_gets_its_arguments_secrets_and_dockerignore(images, fi
     assert built_layers(build(images, "theirs", "--no-smoke")[0]) == []
     images.add("theirs", text.replace('target = "ours"', ""))
     assert "Dockerfile needs absent" in build(images, "theirs", "--no-smoke", expect=3)[0]
+
+
+def test_a_vllm_in_their_dockerfile_is_not_replaced_unasked(images, first_build):
+    dockerfile = f"FROM {first_build[1]['image']}\nLABEL team=ours\n"
+    images.add("undecided", 'extends = "fixture"\nbase.dockerfile = "Dockerfile"', {"Dockerfile": dockerfile})
+    output, _ = build(images, "undecided", "--no-smoke", expect=2)
+    assert 'write source = "base" and version = "0.32.0"' in " ".join(output.split())
+
+
+def test_portable_mode_is_not_inherited_onto_a_base_for_a_gpu(images, first_build):
+    images.add("portable", 'extends = "fixture"\nserve.portable = true')
+    text = 'extends = "portable"\nbase.dockerfile = "Dockerfile"\nvllm.source = "base"'
+    images.add("on-gpu", text, {"Dockerfile": f"FROM {first_build[1]['image']}\nENV CUDA_VERSION=13.0\n"})
+    output, _ = build(images, "on-gpu", "--no-smoke", expect=2)
+    assert "it sets CUDA_VERSION" in " ".join(output.split())
 
 
 def test_an_image_with_no_vllm_gets_a_clear_error(images):

@@ -16,6 +16,10 @@ _GIT_STATUS = (
 _WITHOUT_GIT = "or give a copy of the tree that lies outside any repository."
 
 
+class AllIgnoredError(UsageError):
+    """git ignores every file of the tree."""
+
+
 @dataclass
 class SourceTree:
     files: dict[str, Path] = field(default_factory=dict)
@@ -24,15 +28,18 @@ class SourceTree:
     """One for each entry that had to be left out."""
     ignored: list[str] = field(default_factory=list)
     """What git ignores."""
+    links_to_ignored: list[str] = field(default_factory=list)
+    """Links that git does not ignore, to something that it does."""
 
 
-def list_tree(root: Path, *, fetched: bool = False) -> SourceTree:
-    """Follow links, and leave out caches and what git ignores.
+def list_tree(root: Path, *, fetched: bool = False, with_ignored: bool = False) -> SourceTree:
+    """Follow links, and leave out caches and, unless `with_ignored`, what git ignores.
 
     A `fetched` tree holds only what was committed, and its links may not reach this machine's own files.
     """
     tree, top = SourceTree(), root.resolve()
-    ignored = set() if fetched else _ignored_by_git(top)
+    asks_git = not (fetched or with_ignored)
+    ignored = _ignored_by_git(top) if asks_git else set()
     pending: list[tuple[str, tuple[Path, ...]]] = [("", (top,))]
     while pending:
         prefix, trail = pending.pop()
@@ -45,21 +52,23 @@ def list_tree(root: Path, *, fetched: bool = False) -> SourceTree:
                 tree.ignored += [] if entry.name in SKIPPED_FOLDERS else [name]
                 continue
             target = Path(os.path.realpath(entry)) if is_link else entry
-            if is_link and (fault := _link_fault(target, trail, ignored, fetched)):
+            if is_link and os.path.exists(target) and ignored.intersection((target, *target.parents)):
+                tree.links_to_ignored.append(name)
+            elif is_link and (fault := _link_fault(target, trail, fetched)):
                 tree.notices.append(f"{root / name} is left out of the build: it links to {fault}.")
             elif os.path.isfile(target):
                 tree.files[name] = target
             elif os.path.isdir(target):
-                if not fetched and (is_link or os.path.exists(target / ".git")):
+                if asks_git and (is_link or os.path.exists(target / ".git")):
                     ignored |= _ignored_by_git(target)
                 pending.append((f"{name}/", (*trail, target)))
             else:
                 tree.notices.append(f"{root / name} is left out of the build: it is no file or folder.")
     if not tree.files and ignored:
-        raise UsageError(
+        raise AllIgnoredError(
             f"git ignores every file in {root}.", "What git ignores stays out. Correct the .gitignore."
         )
-    lists = map(sorted, (tree.empty_folders, tree.notices, tree.ignored))
+    lists = map(sorted, (tree.empty_folders, tree.notices, tree.ignored, tree.links_to_ignored))
     return SourceTree(dict(sorted(tree.files.items())), *lists)
 
 
@@ -72,13 +81,11 @@ def _entries(folder: Path) -> list[Path]:
         ) from None
 
 
-def _link_fault(target: Path, trail: tuple[Path, ...], ignored: set[Path], fetched: bool) -> str:
+def _link_fault(target: Path, trail: tuple[Path, ...], fetched: bool) -> str:
     if not os.path.exists(target):
         return "nothing"
     if any(folder.is_relative_to(target) for folder in trail):
         return "a folder that holds the link itself"
-    if ignored.intersection((target, *target.parents)):
-        return "something that git ignores"
     return "something outside the tree" if fetched and not target.is_relative_to(trail[0]) else ""
 
 

@@ -2,9 +2,10 @@
 
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from typing import Any
 
 from packaging.specifiers import SpecifierSet
 from packaging.version import InvalidVersion, Version
@@ -24,6 +25,7 @@ from vllm_kiln.engine.containers import run_to_end
 from vllm_kiln.engine.launch import Launch
 from vllm_kiln.errors import BuildError, UnavailableError, last_lines
 from vllm_kiln.locking.lock_file import BaseContents
+from vllm_kiln.planning import choices
 from vllm_kiln.planning.dockerfile import dockerfile_string
 from vllm_kiln.planning.layers import RUN_BASE_PYTHON, base_environment_script
 from vllm_kiln.planning.plan import Plan, input_hash
@@ -66,24 +68,14 @@ def probed_base(
     else:
         image, identity = pinned_base(engine, plan, locked=locked)
     probed = probe_base(engine, image, plan.device)
-    for warning in _what_is_replaced(probed, plan.device) if plan.team_dockerfile else ():
-        engine.site.progress.note(f"warning: {plan.device.spec.base.dockerfile}: {warning}")
-    return replace(probed, identity=identity)
-
-
-def _what_is_replaced(base: ProbedBase, device: Device) -> Iterator[str]:
-    vllm, serve = device.spec.vllm, device.spec.serve
-    if (
-        vllm.source != "base"
-        and "vllm.source" not in device.own_keys
-        and (has := base.contents.packages.get("vllm"))
-    ):
-        yield (
-            f"its vLLM {has} is replaced by a new {vllm.version}. To keep it, set "
-            f'source = "base" and version = "{has.partition("+")[0]}" under [vllm].'
+    entrypoint = image.config.get("Entrypoint") or []
+    is_settled = choices.says_how_to_start(plan.device) or choices.needs_no_carrying_over(entrypoint)
+    if plan.team_dockerfile and not is_settled:
+        engine.site.progress.note(
+            f"{plan.device.spec.base.dockerfile}: the ENTRYPOINT of the image in its FROM is not run. "
+            "If the server needs it, list it in serve.start_scripts."
         )
-    if base.image.config.get("Entrypoint") and not (serve.start_scripts or "serve.args" in device.own_keys):
-        yield "its ENTRYPOINT is not run. Put its flags in serve.args, and its set-up in serve.start_scripts."
+    return replace(probed, identity=identity)
 
 
 def base_to_lock_against(plan: Plan, site: Site) -> BaseContents | None:
@@ -117,28 +109,41 @@ def is_at_hand(plan: Plan, site: Site) -> bool:
 
 
 def probe_base(engine: Engine, image: Image, device: Device) -> ProbedBase:
-    base = device.spec.base
-    # A stand-in has none of the vendor's folders.
-    expected = [] if device.rehearsal else [it for it in (*base.env_scripts, base.venv) if it.startswith("/")]
-    script = f'for path in "${{@:3}}"; do [ -e "$path" ] || echo "{_ABSENT}$path"; done\n'
-    script += f'{base_environment_script(base)}set -- "$1" "$2"\n{RUN_BASE_PYTHON}'
-    # Interactive, because vendors set variables in a .bashrc that returns early otherwise.
-    arguments = ["-ic", script, "probe", "-c", in_image_script("probe_base"), *expected]
-    stored = (
-        engine.site.cache.folder("probes") / f"{value_sha256([image.id, image.platform, arguments])}.json"
-    )
-    if not stored.exists():
-        with engine.site.progress.step(f"Probe {image.reference}", "base"):
-            write_atomically(stored, _run_probe(engine, image, arguments))
-    facts = json.loads(stored.read_text())
+    facts = _probed(engine, image, device, "probe_base", _without_proxies)
     added = added_variables(image, facts.pop("environment"))
+    if not device.spec.serve.portable and "KILN_PORTABLE=1" in (image.config.get("Env") or ()):
+        added["KILN_PORTABLE"] = "0"  # The base is a portable image of ours, and this device is not portable.
     probed = ProbedBase(image, BaseContents.model_validate(facts), added)
+    if choices.inherits_portable_mode(device):
+        signs = _probed(engine, image, device, "probe_accelerator", list)
+        if signs:
+            raise choices.portable_on_accelerator(device, signs)
+    if "vllm" in probed.contents.packages:
+        choices.refuse_replacing_vllm(device, probed.contents.packages["vllm"])
     if misfits := "".join(f"\n  {line}" for line in _misfits(probed.contents, device)):
         raise BuildError(
             f"The base {device.spec.base.dockerfile or image.reference} does not fit {device.name}:{misfits}",
             "Supply the base that the device names, or extend the device and set the keys in brackets.",
         )
     return probed
+
+
+def _probed(engine: Engine, image: Image, device: Device, name: str, kept: Callable[[Any], Any]) -> Any:
+    """What is `kept` of the JSON that the script of that name prints in the image. It runs once for each image."""
+    base = device.spec.base
+    # A stand-in has none of the vendor's folders.
+    expected = [] if device.rehearsal else [it for it in (*base.env_scripts, base.venv) if it.startswith("/")]
+    script = f'for path in "${{@:3}}"; do [ -e "$path" ] || echo "{_ABSENT}$path"; done\n'
+    script += f'{base_environment_script(base)}set -- "$1" "$2"\n{RUN_BASE_PYTHON}'
+    # Interactive, because vendors set variables in a .bashrc that returns early otherwise.
+    arguments = ["-ic", script, "probe", "-c", in_image_script(name), *expected]
+    stored = (
+        engine.site.cache.folder("probes") / f"{value_sha256([image.id, image.platform, arguments])}.json"
+    )
+    if not stored.exists():
+        with engine.site.progress.step(f"Probe {image.reference}", "base"):
+            write_atomically(stored, json.dumps(kept(_run_probe(engine, image, arguments))))
+    return json.loads(stored.read_text())
 
 
 def added_variables(image: Image, found: Mapping[str, str]) -> dict[str, str]:
@@ -152,7 +157,7 @@ def added_variables(image: Image, found: Mapping[str, str]) -> dict[str, str]:
     }
 
 
-def _run_probe(engine: Engine, image: Image, arguments: list[str]) -> str:
+def _run_probe(engine: Engine, image: Image, arguments: list[str]) -> Any:
     output = run_to_end(engine, Launch(image.id, "probe", arguments, "bash", platform=image.platform), 300)
     lines = output.stdout.splitlines()
     if absent := [line.removeprefix(_ABSENT) for line in lines if line.startswith(_ABSENT)]:
@@ -165,10 +170,13 @@ def _run_probe(engine: Engine, image: Image, arguments: list[str]) -> str:
             f"The base {image.reference} has no bash, or no Python 3.10+ on its PATH:\n{last_lines(output.stderr, 3)}",
             "If its Python is in a venv, name that as base.venv in a device that extends this one.",
         )
-    facts = json.loads(lines[-1])
+    return json.loads(lines[-1])
+
+
+def _without_proxies(facts: dict[str, Any]) -> dict[str, Any]:
     # A proxy in a vendor's .bashrc belongs to the vendor's network, and may hold a password.
     facts["environment"] = {n: v for n, v in facts["environment"].items() if not n.lower().endswith("_proxy")}
-    return json.dumps(facts)
+    return facts
 
 
 def _misfits(contents: BaseContents, device: Device) -> Iterator[str]:

@@ -42,19 +42,19 @@ class System:
         """The lock, the image to build on, and the lock as far as the build follows it. The store has its files."""
         try:
             lock = lock if locked else self.locked(lock)
-            return lock, *self._ready(lock, no_cache=no_cache)
+            return lock, *self._ready(lock, locked=locked, no_cache=no_cache)
         except LeftTheMirrorError as error:
             if locked:
                 raise
             self.engine.site.progress.note(f"{error.problem} So the system is locked again.")
         lock = self.locked(lock, upgrade=True)
-        return lock, *self._ready(lock, no_cache=no_cache)
+        return lock, *self._ready(lock, locked=locked, no_cache=no_cache)
 
     def fetch_os(self, lock: Lock) -> None:
         """A build needs them only until the engine has their image."""
         self._fetch(lock.system.os_packages if lock.system else [], None)
 
-    def _ready(self, lock: Lock, *, no_cache: bool) -> tuple[Image, Lock]:
+    def _ready(self, lock: Lock, *, locked: bool, no_cache: bool) -> tuple[Image, Lock]:
         system, name, note = self._valid_part(lock), self.plan.device.name, self.engine.site.progress.note
         is_own = self.plan.locker(self.engine.site).state().is_own and not self.plan.device.built_in
         if is_own and lock.system and lock.system.base_id and not system.layers and self._lockable_lists():
@@ -67,6 +67,9 @@ class System:
         except NoMirrorError as error:
             if is_own:
                 raise
+            if locked:
+                unlocked = f"To start from {system.os_image} instead of the locked OS, give --no-locked."
+                raise NoMirrorError(error.problem, f"{error.remedy}\n{unlocked}") from None
             # A site may have a mirror of the registry, and none of Debian.
             note(f"warning: {error.problem}\nSo {name} starts from {system.os_image} as it is here.")
             system = system_inputs(self.plan.device)

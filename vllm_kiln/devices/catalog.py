@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import json
 import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -52,6 +53,10 @@ class Device:
     """The packages that were added after a parent asked for `trim.strip_symbols`. They stay as they are."""
     own_keys: frozenset[str] = frozenset()
     """The keys, such as `python.packages`, that the user's files set on top of the chain's first device."""
+    has_users_base: bool = False
+    """One of the user's files names its base image or Dockerfile."""
+    chosen_keys: frozenset[str] = frozenset()
+    """The keys that the user set knowing that base: in the file that names it, in a child, or by a flag."""
     own_system: frozenset[str] = frozenset()
     """The system packages that only those files list."""
     source_pin: str = ""
@@ -61,20 +66,38 @@ class Device:
     unheld: Device | None = None
     """Where its lock holds it on an earlier built-in parent: the device on today's parent."""
 
+    dropped_patches: frozenset[str] = frozenset()
+    """The ids in `vllm.remove_patches` of the user's files."""
+
     @property
     def notices(self) -> list[str]:
         if not (self.unheld and self.parent):
             return []
-        version, newer = self.spec.vllm.version, self.unheld.spec.vllm.version
-        stays = (
+        version = self.spec.vllm.version
+        newer = self.unheld.spec.vllm.version
+        if version == newer:
+            return []
+        return [
             f"{self.name} stays on vLLM {version}, as its lock has it. The built-in {self.parent.device} is now on "
             f"{newer}. To move, run `upgrade --device {self.name}`."
-        )
-        retired = (
-            f"warning: {self.name} was locked with the patch {patch_id(it)}, which vllm-kiln no longer has."
-            for it in self.parent.retired_patches
-        )
-        return [*([stays] if version != newer else []), *retired]
+        ]
+
+    def refuse_lost_patches(self) -> None:
+        """A device that stays on an earlier release may have been locked with a patch that has since been deleted."""
+        if not (self.unheld and self.parent) or self.spec.vllm.version == self.unheld.spec.vllm.version:
+            return
+        own = set(map(patch_id, self.spec.vllm.patches))
+        retired = set(map(patch_id, self.parent.retired_patches))
+        if lost := sorted(retired - own - self.dropped_patches):
+            raise UsageError(
+                f"{self.name} was locked with the patch {', '.join(lost)}, which vllm-kiln no longer has.",
+                f"Run `upgrade --device {self.name}`. To stay on vLLM {self.spec.vllm.version} without it, write "
+                f"remove_patches = {json.dumps(lost)} under [vllm] in {self.file}.",
+            )
+
+    def leaves_open(self, key: str) -> bool:
+        """The user brought a base, and the key still has a value that was chosen for another one."""
+        return (self.has_users_base or self.base_given) and not self.rehearsal and key not in self.chosen_keys
 
     @property
     def file(self) -> Path:
@@ -214,13 +237,16 @@ class Catalog:
         )
         if held is None:
             return device
-        spec = self._merged(held[1], own[::-1], problems)
+        spec = self._merged(held[1], own[::-1], problems, held[0].retired_patches)
         return replace(self._device(name, chain, spec, held[0]), unheld=device)
 
-    def _merged(self, spec: Spec, files: Sequence[Path], problems: list[str]) -> Spec:
+    def _merged(
+        self, spec: Spec, files: Sequence[Path], problems: list[str], retired: Sequence[str] = ()
+    ) -> Spec:
+        """A file may remove a `retired` patch, although there is nothing left to remove."""
         for file in files:
             found: list[str] = []
-            spec = merge(spec, self._read[file][0], found)
+            spec = merge(spec, _without_removals(self._read[file][0], retired), found)
             problems += first_problems(file, found)
         return spec
 
@@ -235,6 +261,9 @@ class Catalog:
         own = {"size_budget": specs[0].size_budget, "hardware": _with_kernels_needs(spec)}
         spec = spec.model_copy(update={**own, "base": _with_nearest_origin(spec.base, specs, name)})
         count = sum(not file.is_relative_to(paths.BUILT_IN_DEVICES) for file in chain[:-1])
+        users_specs = [
+            self._read[file][0] for file in chain if not file.is_relative_to(paths.BUILT_IN_DEVICES)
+        ]
         return Device(
             name,
             spec,
@@ -242,6 +271,11 @@ class Catalog:
             own_patches,
             unstripped=added,
             own_keys=frozenset(key for it in specs[:count] for key in _keys_set_by(it)),
+            has_users_base=any(map(_names_a_base, users_specs)),
+            chosen_keys=frozenset(_keys_chosen_for_base(users_specs)),
+            dropped_patches=frozenset(
+                patch_id(entry) for own in users_specs for entry in own.vllm.remove_patches
+            ),
             own_system=frozenset(_system_packages(specs[:count]) - _system_packages(specs[count:])),
             parent=parent,
         )
@@ -290,10 +324,30 @@ class Catalog:
             return chain, [*problems, f"{file}: extends: {problem}"]
 
 
+def _without_removals(spec: Spec, patches: Sequence[str]) -> Spec:
+    ids = set(map(patch_id, patches))
+    if ids.isdisjoint(map(patch_id, spec.vllm.remove_patches)):
+        return spec
+    removals = [entry for entry in spec.vllm.remove_patches if patch_id(entry) not in ids]
+    return spec.model_copy(update={"vllm": spec.vllm.model_copy(update={"remove_patches": removals})})
+
+
 def _keys_set_by(spec: Spec) -> Iterator[str]:
     for name in spec.model_fields_set:
         yield name
         yield from (f"{name}.{key}" for key in getattr(getattr(spec, name), "model_fields_set", ()))
+
+
+def _names_a_base(spec: Spec) -> bool:
+    return bool(spec.base.image or spec.base.arm64_image or spec.base.dockerfile)
+
+
+def _keys_chosen_for_base(users_specs: Sequence[Spec]) -> Iterator[str]:
+    """A parent of the file that names the base was written for another base."""
+    for spec in users_specs:
+        yield from _keys_set_by(spec)
+        if _names_a_base(spec):
+            return
 
 
 def _system_packages(specs: Sequence[Spec]) -> set[str]:

@@ -402,6 +402,8 @@ class Spec(Table):
     """The image's environment variables. `$` is not expanded. Secrets and `PATH` are refused."""
     files: dict[values.Target, values.OwnPath] = {}
     """Files and folders to copy into the image, as `"/path/in/image" = "source"`. `""` removes an inherited one."""
+    git_ignored: Literal["refuse", "copy", "skip"] = "refuse"
+    """What to do with the files that git ignores in a folder of `files`, such as weights or `.env`."""
     labels: values.Labels = {}
     """The image's labels, as `"com.example.team" = "search"`."""
     serve: Serve = Serve()

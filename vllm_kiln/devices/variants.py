@@ -51,7 +51,8 @@ def with_vllm_source(device: Device, source: str) -> Device:
         raise UsageError(f"--vllm-source: {problem}", _SOURCES) from None
     # The budget was set for the device's own vLLM.
     device = replace(device, spec=device.spec.model_copy(update={"size_budget": ""}))
-    return replace(with_keys(device, "vllm", source=tree), overridden=True)
+    device = with_keys(device, "vllm", source=tree)
+    return replace(device, overridden=True, chosen_keys=device.chosen_keys | {"vllm.source"})
 
 
 def with_base_image(device: Device, reference: str) -> Device:

@@ -21,6 +21,9 @@ def source_members(device: Device) -> tuple[dict[str, Path], list[str]]:
     folders = [file.parent for file in device.users_files]
     found = [path for folder in folders for path in _files_in(folder) if _INCLUDED.fullmatch(path.name)]
     found += [file for path in _named_by(device) for file in (_files_in(path) if path.is_dir() else [path])]
+    if device.spec.git_ignored == "copy":
+        copied = [Path(source) for source in device.spec.files.values() if os.path.isdir(source)]
+        found += [folder / name for folder in copied for name in list_tree(folder, with_ignored=True).files]
     if os.path.isabs(model := device.spec.serve.model):
         found += [Path(model, name) for name in model_files.needed_in(Path(model))]
     secrets = {entry.partition(",src=")[2] for entry in device.spec.base.secrets}

@@ -20,6 +20,7 @@ from vllm_kiln.devices.requirements import Direct
 from vllm_kiln.devices.schema import Base, Spec, Step
 from vllm_kiln.devices.values import conda_name, patch_files, patch_id
 from vllm_kiln.downloads.store import LockedFile
+from vllm_kiln.errors import UsageError, first_few
 from vllm_kiln.locking.lock_file import Lock, ModelFile, lock_text, step_layer
 from vllm_kiln.planning.context import (
     EmptyFolder,
@@ -34,7 +35,7 @@ from vllm_kiln.planning.context import (
 )
 from vllm_kiln.planning.dockerfile import render_template
 from vllm_kiln.planning.team_files import MODEL_FOLDER, team_files
-from vllm_kiln.planning.user_template import Block, UserTemplate
+from vllm_kiln.planning.user_template import Block, FinalSettings, UserTemplate
 
 # Run after the base's scripts: the first Python on its PATH that is not our own launcher.
 RUN_BASE_PYTHON = 'exec "$(type -aP python3 python | grep -vm1 ^/opt/kiln/)" "$@"'
@@ -205,7 +206,7 @@ class Recipe:
 
     @cached_property
     def _team_files(self) -> dict[str, Input]:
-        return team_files(self.device, self.notices)
+        return team_files(self.device)
 
     def _patches(self) -> Layer:
         command = ["env", "PYTHONPATH=/inputs", "python", "-B", "-m", "vllm_kiln_plugin.source_patches"]
@@ -230,7 +231,10 @@ class Recipe:
             return {}
         template = UserTemplate(Path(self.device.spec.template))
         blocks = template.render(self._values)
-        self.notices += template.notices({"HOME", *image_variables(self.device.spec)})
+        spec = self.device.spec
+        template.refuse_overridden(
+            FinalSettings({"HOME", *image_variables(spec)}, spec.labels, spec.serve.user)
+        )
         return {it.name: Layer(it.name, after=it.text, needs_network=True, block=it) for it in blocks}
 
     @property
@@ -279,6 +283,12 @@ class Recipe:
         if not source.is_dir():
             return {f"source/{source.name}": hashed_file(source)}
         tree = list_tree(source, fetched=fetched)
+        if tree.links_to_ignored:
+            raise UsageError(
+                f"{source}: git ignores what {first_few(tree.links_to_ignored, 5)} links to, "
+                "so the build would lack it.",
+                "To leave it out, add the link to .gitignore too. To build with it, `git add --force` its target.",
+            )
         self.notices += tree.notices
         files = {name: hashed_file(path) for name, path in tree.files.items()}
         return under("source/tree", {**files, **dict.fromkeys(tree.empty_folders, EmptyFolder())})
@@ -316,7 +326,9 @@ def _insert(layers: list[Layer], layer: Layer | None, before: Collection[str]) -
 def device_document(device: Device) -> dict[str, Any]:
     """What an image says about itself. It holds no path of this machine."""
     spec = device.spec
-    stored = spec.model_dump(mode="json", exclude={"ci", "reproducible", "size_budget", "trim"})
+    stored = spec.model_dump(
+        mode="json", exclude={"ci", "git_ignored", "reproducible", "size_budget", "trim"}
+    )
     if Path(spec.base.image).is_file():
         stored["base"]["image"] = Path(spec.base.image).name
     stored["kernels"]["patches"] = [Path(file).name for file in spec.kernels.patches]

@@ -10,6 +10,7 @@ from vllm_kiln._util.platforms import Platform
 from vllm_kiln.devices.catalog import Device
 from vllm_kiln.locking.device_locks import Locker
 from vllm_kiln.locking.lock_file import Lock, LockInputs
+from vllm_kiln.planning.choices import refuse_open_choices
 from vllm_kiln.planning.context import identity
 from vllm_kiln.planning.dockerfile import render_template
 from vllm_kiln.planning.layers import (
@@ -33,7 +34,7 @@ class Plan:
     platform: Platform
     layers: tuple[Layer, ...]
     notices: tuple[str, ...] = ()
-    """What the device asks for, and the image will not have."""
+    """What the user should know. Nothing that the device asks for is missing from the image."""
     stand_in: "Plan | None" = None
     """What a rehearsal builds as its base."""
     lock: Lock | None = None
@@ -90,6 +91,7 @@ def plan_image(device: Device, platform: Platform) -> Plan:
         names = [layer.name for layer in stand_in.layers]
         stand_in = replace(stand_in, layers=stand_in.layers[: names.index(end)])
     dockerfile = TeamDockerfile.of(device.spec.base) if device.spec.base.dockerfile else None
+    refuse_open_choices(device, device.base_image(platform), dockerfile)
     return Plan(device, platform, layers, (*device.notices, *recipe.notices), stand_in, None, dockerfile)
 
 

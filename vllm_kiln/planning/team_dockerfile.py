@@ -3,7 +3,7 @@
 import os
 import re
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from docker.utils.build import exclude_paths
@@ -17,6 +17,14 @@ from vllm_kiln.planning.context import hashed_file, identity
 from vllm_kiln.planning.user_template import Instruction, InstructionError, read_instructions
 
 _VARIABLE = re.compile(r"\$(?:(\w+)|\{(\w+)(?::?-([^}]*))?})")
+
+
+@dataclass
+class _Stage:
+    parent: str
+    """An image, or an earlier stage."""
+    instructions: list[Instruction] = field(default_factory=list)
+    copied_from: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -60,30 +68,62 @@ class TeamDockerfile:
     @property
     def parents(self) -> list[str]:
         """The images that the stages in use start from, as far as the text tells."""
-        values, stages, last = dict[str, str](), dict[str, str](), ""
-        copied_from: dict[str, list[str]] = {}
-        for it in self.instructions:
-            words = [_expanded(word, values) for word in it.words]
-            if it.keyword == "ARG" and not stages:
-                for name, _, default in (word.partition("=") for word in words):
-                    values[name] = self.base.build_args.get(name, default.strip("\"'"))
-            elif it.keyword == "FROM" and (named := [word for word in words if not word.startswith("--")]):
-                last = named[2].lower() if named[2:] else str(len(stages))
-                stages[last] = named[0].strip("\"'")
-            else:
-                options = " ".join(word for word in words if word.startswith("--"))
-                copied_from.setdefault(last, []).extend(re.findall(r"(?:--|[,=])from=([^\s,]+)", options))
+        stages = self._stages()
         numbered = {str(number): name for number, name in enumerate(stages)}
-        pending, seen, images = [self.base.target or last] * bool(stages), set[str](), []
+        pending = [self._final_stage(stages)] if stages else []
+        seen: set[str] = set()
+        images = []
         while pending:
             name = pending.pop()
             stage = numbered.get(name, name.lower())
             if stage in stages and stage not in seen:
                 seen.add(stage)
-                pending += [stages[stage], *copied_from.get(stage, [])]
+                pending += [stages[stage].parent, *stages[stage].copied_from]
             elif stage not in stages and name not in ("", "scratch", self.base.target) and "$" not in name:
                 images.append(name)
         return list(dict.fromkeys(images))
+
+    @property
+    def origin(self) -> str:
+        """The image at the bottom of the result, as far as the text tells."""
+        lineage = self._lineage()
+        return lineage[0].parent if lineage else ""
+
+    @property
+    def final_instructions(self) -> list[Instruction]:
+        """Those that make the result on top of `origin`, in order."""
+        return [instruction for stage in self._lineage() for instruction in stage.instructions]
+
+    def _lineage(self) -> list[_Stage]:
+        stages = self._stages()
+        name = self._final_stage(stages)
+        lineage: list[_Stage] = []
+        while name.lower() in stages:
+            lineage.insert(0, stages.pop(name.lower()))
+            name = lineage[0].parent
+        return lineage
+
+    def _final_stage(self, stages: dict[str, _Stage]) -> str:
+        return self.base.target or next(reversed(stages), "")
+
+    def _stages(self) -> dict[str, _Stage]:
+        values: dict[str, str] = {}
+        stages: dict[str, _Stage] = {}
+        stage = _Stage("")
+        for instruction in self.instructions:
+            words = [_expanded(word, values) for word in instruction.words]
+            named = [word for word in words if not word.startswith("--")]
+            if instruction.keyword == "ARG" and not stages:
+                for name, _, default in (word.partition("=") for word in words):
+                    values[name] = self.base.build_args.get(name, default.strip("\"'"))
+            elif instruction.keyword == "FROM" and named:
+                stage = _Stage(named[0].strip("\"'"))
+                stages[named[2].lower() if named[2:] else str(len(stages))] = stage
+            else:
+                options = " ".join(word for word in words if word.startswith("--"))
+                stage.instructions.append(instruction)
+                stage.copied_from += re.findall(r"(?:--|[,=])from=([^\s,]+)", options)
+        return stages
 
 
 def _expanded(word: str, values: dict[str, str]) -> str:

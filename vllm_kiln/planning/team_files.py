@@ -3,23 +3,27 @@
 import json
 import posixpath
 import re
+import stat
 from collections.abc import Iterator
 from pathlib import Path
 
 from packaging.utils import canonicalize_name
 
-from vllm_kiln._util.source_trees import list_tree
+from vllm_kiln._util.source_trees import AllIgnoredError, SourceTree, list_tree
 from vllm_kiln.devices.catalog import Device
 from vllm_kiln.devices.values import matches_any, refuse_links_out
 from vllm_kiln.errors import UsageError, first_few
-from vllm_kiln.planning.context import Input, hashed_file, user_script
+from vllm_kiln.planning.context import Input, hashed_file, reading, user_script
 
 MODEL_FOLDER = "/opt/model"
 _START_SCRIPTS = "/opt/kiln/start"
+# A umask decides who else may write, so those bits would make the same file differ between machines.
+_KEPT_BITS = 0o755
 _IN_A_PACKAGE = re.compile(r"/(?:site|dist)-packages/(\w+)")
+_LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 
 
-def team_files(device: Device, notices: list[str]) -> dict[str, Input]:
+def team_files(device: Device) -> dict[str, Input]:
     """The inputs of in_image/install_files.py. A user's names are only ever data in its JSON."""
     entries, contents = list[object](), dict[str, Input]()
 
@@ -28,34 +32,84 @@ def team_files(device: Device, notices: list[str]) -> dict[str, Input]:
         entries.append({"target": target, "mode": mode, "source": source})
         contents.update({source: content} if content else {})
 
-    for target, path in _pairs(device, notices):
+    for target, path in _pairs(device):
         _check_target(target, device)
-        # A umask decides who else may write, so those bits would make the same file differ between machines.
-        add(target, path.stat().st_mode & 0o755, None if path.is_dir() else hashed_file(path))
+        if path.is_dir():
+            add(target, _folder_mode(path), None)
+        else:
+            _check_file(path, device)
+            add(target, path.stat().st_mode & _KEPT_BITS, hashed_file(path))
     for script in map(Path, device.spec.serve.start_scripts):
         add(f"{_START_SCRIPTS}/{script.name}", 0o644, user_script(script))
     return {**contents, "files.json": json.dumps(entries, indent=1).encode()} if entries else {}
 
 
-def _pairs(device: Device, notices: list[str]) -> Iterator[tuple[str, Path]]:
-    for target, source in ((target, Path(source)) for target, source in device.spec.files.items() if source):
+def _pairs(device: Device) -> Iterator[tuple[str, Path]]:
+    for target, source in _entries(device):
         if source.is_file():
-            yield target + source.name * target.endswith("/"), source
+            yield target, source
             continue
         if not source.is_dir():
             raise UsageError(f"{device.file}: files: {source} is no file or folder.", "Name one that is.")
-        tree = list_tree(source)
+        tree = _listed(device, target, source)
         refuse_links_out(source, (*tree.files, *tree.empty_folders), device.chain)
         for notice in tree.notices:
             raise UsageError(f"{device.file}: files: {notice}", "Correct that entry, or remove it.")
-        if tree.ignored:
-            notices.append(
-                f"{source}: git ignores {first_few(tree.ignored, 5)}, which the image does not get. "
-                "To copy such a file, give it a line of its own under [files]."
-            )
-        yield target.rstrip("/"), source
+        yield target, source
         yield from (
             (posixpath.join(target, name), source / name) for name in (*tree.empty_folders, *tree.files)
+        )
+
+
+def _entries(device: Device) -> Iterator[tuple[str, Path]]:
+    """Each source, with the path that it gets in the image."""
+    for target, name in device.spec.files.items():
+        source = Path(name)
+        if source.is_file() and target.endswith("/"):
+            yield target + source.name, source
+        elif name:
+            yield target.rstrip("/"), source
+
+
+def _listed(device: Device, target: str, folder: Path) -> SourceTree:
+    """What git ignores may be the model's weights, or a secret. Only the user knows which."""
+    rule = device.spec.git_ignored
+    if rule != "refuse":
+        return list_tree(folder, with_ignored=rule == "copy")
+    remedy = (
+        'Above the first table of that file, write git_ignored = "copy" to put such files in the image, '
+        'or git_ignored = "skip" to leave them out.'
+    )
+    try:
+        tree = list_tree(folder)
+    except AllIgnoredError as error:
+        raise UsageError(f"{device.file}: files: {error.problem}", remedy) from None
+    listed_targets = {place for place, _ in _entries(device)}
+    ignored = [*tree.ignored, *tree.links_to_ignored]
+    if left_out := [name for name in ignored if posixpath.join(target, name) not in listed_targets]:
+        raise UsageError(f"{device.file}: files: git ignores {first_few(left_out, 5)} in {folder}.", remedy)
+    return tree
+
+
+def _folder_mode(folder: Path) -> int:
+    """A folder like /tmp was made so on purpose. Setgid is dropped, as folders inherit it from a shared parent."""
+    mode = folder.stat().st_mode
+    return mode & 0o1777 if mode & stat.S_ISVTX else mode & _KEPT_BITS
+
+
+def _check_file(file: Path, device: Device) -> None:
+    if file.stat().st_mode & (stat.S_ISUID | stat.S_ISGID):
+        raise UsageError(
+            f"{device.file}: files: {file} is setuid or setgid. In the image it would run as root, "
+            "so that bit is not copied.",
+            "Remove the bit with `chmod ug-s`. If the image needs it, set it there in a script step.",
+        )
+    with reading(file), file.open("rb") as stream:
+        start = stream.read(len(_LFS_POINTER))
+    if start == _LFS_POINTER:
+        raise UsageError(
+            f"{device.file}: files: {file} is a Git LFS pointer, and not the file that it stands for.",
+            "Run `git lfs pull`. In CI, check the repository out with LFS.",
         )
 
 

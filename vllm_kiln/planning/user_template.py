@@ -1,4 +1,4 @@
-"""A user's template: check it, render its blocks, and say which of their instructions do nothing."""
+"""A user's template: check it, render its blocks, and refuse instructions that the image would not keep."""
 
 import re
 import traceback
@@ -21,13 +21,15 @@ _KEYWORDS = re.compile(
 _CONTINUATION = re.compile(r"\\[ \t]*$")
 _WORD = re.compile(r"""(?:"(?:\\.|[^"\\])*"|'[^']*'|\\.|\S)+""")
 _HERE_DOCUMENT = re.compile(r"\d*<<(-?)([^<]+)")
+_ADDRESS = re.compile(r"://|^git@")
 _DEFINITIONS = (nodes.Block, nodes.Macro, nodes.Import, nodes.FromImport, nodes.Assign, nodes.AssignBlock)
 _OUR_LABELS = re.compile(
     r"io\.vllm-kiln\..*|org\.opencontainers\.image\.(title|description|version|created|revision|base\..*)"
 )
 _INSTEAD = {
-    "ENTRYPOINT": "To start something else, use `docker run --entrypoint`.",
-    "CMD": "Put default flags in serve.args.",
+    "ENTRYPOINT": "Remove it, and list your script in serve.start_scripts.",
+    "CMD": "Remove it, and put default flags in serve.args.",
+    "HEALTHCHECK": "Remove it. To use another one, give `docker run --health-cmd`.",
     "USER": "Set serve.user, and end the block as root, which the later steps need.",
 }
 
@@ -106,6 +108,15 @@ class Block:
         return -max(fitting)[1] if fitting else 0
 
 
+@dataclass(frozen=True)
+class FinalSettings:
+    """What the tool sets after the last block."""
+
+    variables: Collection[str]
+    labels: Collection[str]
+    user: str
+
+
 class UserTemplate:
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -141,14 +152,23 @@ class UserTemplate:
             raise self._explained(error) from None
         return blocks
 
-    def notices(self, variables: Collection[str]) -> list[str]:
-        """`variables` are those that the tool sets last."""
-        found = (
-            f"Warning: {self._path}: in the block {block}, {finding}"
-            for block, instructions in self._instructions.items()
-            for finding in _without_effect(instructions, variables)
-        )
-        return list(dict.fromkeys(found))
+    def refuse_overridden(self, settings: FinalSettings) -> None:
+        """Call it after `render`."""
+        problems = []
+        arguments: set[str] = set()
+        for block, instructions in self._instructions.items():
+            line = self._block_lines.get(block, 0)
+            is_last = block == self._known[-1]
+            findings = [
+                *_without_effect(instructions, settings),
+                *_lost_user(instructions, settings.user if is_last else ""),
+                *_lost_arguments(instructions, arguments),
+            ]
+            problems += [f"{self._path}, line {line}: in the block {block}, {text}" for text in findings]
+            arguments |= _names_set_by(instructions, "ARG")
+            arguments -= _names_set_by(instructions, "ENV")
+        if problems:
+            raise UsageError("\n".join(dict.fromkeys(problems)), "See Templates in docs/device-file.md.")
 
     def _compiled(self, tree: nodes.Template) -> jinja2.Template:
         blocks = f"The blocks are {', '.join(self._known)}."
@@ -212,25 +232,56 @@ def _outside_blocks(body: Sequence[nodes.Node]) -> Iterator[tuple[int, str]]:
             yield node.lineno, tag
 
 
-def _without_effect(theirs: Sequence[Instruction], variables: Collection[str]) -> Iterator[str]:
+def _without_effect(theirs: Sequence[Instruction], settings: FinalSettings) -> Iterator[str]:
     for instruction in theirs:
         keyword = instruction.keyword
-        if keyword in ("ENV", "LABEL"):
+        if keyword == "ENV":
+            for name in filter(settings.variables.__contains__, instruction.names):
+                yield _overridden(f"ENV {name}", "Set it under [env], or on the RUN line that needs it.")
+        elif keyword == "LABEL":
             for name in instruction.names:
-                if name in variables if keyword == "ENV" else _OUR_LABELS.fullmatch(name):
-                    yield _overridden(f"{keyword} {name}", "Set it under [env]." * (keyword == "ENV"))
+                if name in settings.labels or _OUR_LABELS.fullmatch(name):
+                    yield _overridden(f"LABEL {name}", "Remove it. Your own labels belong under [labels].")
         elif keyword in ("ENTRYPOINT", "CMD", "HEALTHCHECK"):
-            yield _overridden(keyword, _INSTEAD.get(keyword, ""))
-        elif keyword == "COPY" and not any(word.startswith(("--from", "<<")) for word in instruction.words):
-            yield "COPY will not find your files, which are not in the build context. List them under [files]."
+            yield _overridden(keyword, _INSTEAD[keyword])
+        elif keyword in ("COPY", "ADD") and _reads_context(instruction):
+            yield f"{keyword} cannot find your files, which are not in the build context. List them under [files]."
         elif keyword == "FROM":
-            yield "FROM starts another stage, so the image may lose what comes before or after it."
-    # To be another user for a few commands, and root again afterwards, is sound.
-    switches = [it for it in theirs if it.keyword in ("USER", "RUN")]
-    users = [" ".join(it.words).partition(":")[0] for it in switches if it.keyword == "USER"]
-    if users and (users[-1] not in ("root", "0") or (len(users) == 1 and switches[-1].keyword == "USER")):
+            yield "FROM starts another stage, which loses the earlier layers. Use base.dockerfile for stages."
+        elif keyword == "ONBUILD":
+            yield "ONBUILD would run in the next layer, and not in images made from this one. Remove it."
+
+
+def _reads_context(instruction: Instruction) -> bool:
+    if any(word.startswith(("--from", "<<")) for word in instruction.words):
+        return False
+    return not any(_ADDRESS.search(word) for word in instruction.words)
+
+
+def _lost_user(theirs: Sequence[Instruction], final_user: str) -> Iterator[str]:
+    """To be another user for a few commands, and root again afterwards, is sound."""
+    switches = [instruction for instruction in theirs if instruction.keyword in ("USER", "RUN")]
+    users = [" ".join(switch.words) for switch in switches if switch.keyword == "USER"]
+    if not users or users[-1] in (final_user, final_user.partition(":")[0]):
+        return
+    ends_as_root = users[-1].partition(":")[0] in ("root", "0")
+    is_for_the_server = len(users) == 1 and switches[-1].keyword == "USER"
+    if is_for_the_server or not ends_as_root:
         yield _overridden("USER", _INSTEAD["USER"])
 
 
+def _lost_arguments(theirs: Sequence[Instruction], earlier: set[str]) -> Iterator[str]:
+    """Each block is built by itself, so an ARG of an earlier block would be empty in it."""
+    text = " ".join(word for instruction in theirs for word in instruction.words)
+    used = set(re.findall(r"\$\{?(\w+)", text))
+    assigned = set(re.findall(r"(\w+)=", text)) | _names_set_by(theirs, "ENV")
+    for name in sorted((earlier & used) - assigned):
+        yield f"${name} would be empty, because an ARG ends with its block. Repeat the ARG, with its value."
+
+
+def _names_set_by(theirs: Sequence[Instruction], keyword: str) -> set[str]:
+    return {name for instruction in theirs if instruction.keyword == keyword for name in instruction.names}
+
+
 def _overridden(what: str, instead: str) -> str:
-    return f"{what} has no effect on the finished image, because vllm-kiln sets it later. {instead}".rstrip()
+    return f"{what} has no effect on the finished image, because vllm-kiln sets it later. {instead}"

@@ -96,8 +96,29 @@ def test_what_a_team_adds_lies_above_its_parent_and_below_what_may_need_it(image
 
 def test_a_template_that_copies_a_file_is_pointed_to_files(images):
     block = "{% block after_vllm %}\nCOPY entrypoint.sh /\nCOPY --from=other /a /b\n{% endblock %}"
-    (notice,) = plan(images, 'template = "t.j2"', {"t.j2": block}).notices
-    assert "List them under [files]" in notice
+    with pytest.raises(UsageError, match=r"List them under \[files]"):
+        plan(images, 'template = "t.j2"', {"t.j2": block})
+
+
+@pytest.mark.parametrize("mode", [0o4755, 0o2755])
+@pytest.mark.parametrize("source", ["bin/tool", "bin"])
+def test_a_setuid_file_is_refused(images, source, mode):
+    (images.add("team", "", {"bin/tool": ""}) / "bin/tool").chmod(mode)
+    with pytest.raises(UsageError, match="bin/tool is setuid or setgid"):
+        plan(images, f'files."/opt/team" = "{source}"')
+
+
+@pytest.mark.parametrize(("mode", "in_image"), [(0o1777, 0o1777), (0o2775, 0o755)])
+def test_a_folder_keeps_its_sticky_bit_and_no_inherited_one(images, mode, in_image):
+    (images.add("team", "", {"spool/a": ""}) / "spool").chmod(mode)
+    (layer,) = (layer for layer in plan(images, 'files."/spool" = "spool"').layers if layer.name == "files")
+    assert json.loads(layer.files["files.json"])[0]["mode"] == in_image
+
+
+def test_weights_that_git_lfs_has_not_fetched_are_refused(images):
+    pointer = "version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 9\n"
+    with pytest.raises(UsageError, match="git lfs pull"):
+        plan(images, 'files."/opt/lora" = "lora"', {"lora/adapter.safetensors": pointer})
 
 
 STAGES = """\ufeff# syntax=docker/dockerfile:1\r

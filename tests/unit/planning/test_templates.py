@@ -3,6 +3,7 @@
 import pytest
 
 from support.site import this_site
+from vllm_kiln import UsageError
 from vllm_kiln._util.platforms import parse_platform
 from vllm_kiln.planning.plan import current_input_hash, plan_image
 from vllm_kiln.planning.user_template import read_instructions
@@ -12,7 +13,9 @@ BLOCKS = ("after_base", "after_dependencies", "after_vllm", "before_user")
 
 
 def templated(images, template):
-    images.add("mine", 'extends = "cpu"\ntemplate = "x.j2"\nenv.TZ = "UTC"', {"x.j2": template})
+    images.add(
+        "mine", 'extends = "cpu"\ntemplate = "x.j2"\nenv.TZ = "UTC"\nlabels.owner = "us"', {"x.j2": template}
+    )
 
 
 def planned(images, template):
@@ -116,20 +119,48 @@ def test_a_bad_template_is_explained(kiln, images, template, expected):
         ("ENV TZ Asia/Tokyo", "ENV TZ"),
         ('LABEL "org.opencontainers.image.title"=a', "LABEL org.opencontainers.image.title"),
         ("LABEL org.opencontainers.image.revision=a", "LABEL org.opencontainers.image.revision"),
-        ("USER 1000\nRUN a\nUSER root\nENV A=1\nLABEL team=a\nEXPOSE 9000", None),
-        ("USER root\nRUN echo \\\n ENTRYPOINT", None),
+        ("LABEL owner=them", "LABEL owner"),
     ],
 )
-def test_only_an_instruction_that_is_overridden_gets_a_warning(images, text, named):
-    notices = planned(images, block(text)).notices
-    assert [f", {named} has no effect" in notice for notice in notices] == ([True] if named else [])
+def test_an_instruction_that_is_overridden_is_refused(images, text, named):
+    with pytest.raises(UsageError, match=f"line 1: in the block before_user, {named} has no effect"):
+        planned(images, block(text))
 
 
-def test_the_warning_is_printed(kiln, images, tmp_path):
+@pytest.mark.parametrize(
+    ("template", "message"),
+    [
+        (block("FROM other"), "starts another stage"),
+        (block("ADD a.tar /opt"), r"List them under \[files]"),
+        (block("ONBUILD RUN a", "after_vllm"), "would run in the next layer"),
+        (block("USER 10001", "after_vllm"), "end the block as root"),
+        (block("ARG TAG=1", "after_base") + block("ARG TAG\nRUN get ${TAG}"), r"\$TAG would be empty"),
+    ],
+)
+def test_an_instruction_that_would_not_do_what_it_says_is_refused(images, template, message):
+    with pytest.raises(UsageError, match=message):
+        planned(images, template)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "USER 1000\nRUN a\nUSER root\nENV A=1\nLABEL team=a\nEXPOSE 9000",
+        "USER root\nRUN echo \\\n ENTRYPOINT",
+        "USER root\nRUN a\nUSER 10001",
+        "ARG TAG=2\nRUN get $TAG",
+        "ADD https://files.example/a /a\nCOPY --from=other /b /b",
+    ],
+)
+def test_instructions_that_take_effect_are_kept(images, text):
+    assert text in planned(images, block("ARG TAG=1", "after_base") + block(text)).dockerfile
+
+
+@pytest.mark.parametrize("words", [["--dry-run"], ["render", "--out", "out"]])
+def test_an_overridden_instruction_is_a_usage_error(kiln, images, words, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     templated(images, block("ENTRYPOINT a", "after_base"))
-    for words in (["--dry-run"], ["render", "--out", tmp_path]):
-        outcome = kiln(*words, "--images", images, "--device", "mine")
-        assert (outcome.code, outcome.err.count("after_base, ENTRYPOINT has no effect")) == (0, 1)
+    assert kiln(*words, "--images", images, "--device", "mine").code == 2
 
 
 def scripted(images, script):
