@@ -20,6 +20,7 @@ from vllm_kiln._util.user_files import user_path
 from vllm_kiln.devices.holding import BuiltInParent, held_parent
 from vllm_kiln.devices.reading import inconsistencies, merge, read_spec
 from vllm_kiln.devices.schema import Base, Spec
+from vllm_kiln.devices.trimming import InheritedTrim, inherited_trims
 from vllm_kiln.devices.values import package_name, patch_files, patch_id
 from vllm_kiln.errors import UsageError, first_problems, suggestion
 from vllm_kiln.host.hardware import Hardware
@@ -51,6 +52,7 @@ class Device:
     """What a rehearsal builds as its base."""
     unstripped: tuple[str, ...] = ()
     """The packages that were added after a parent asked for `trim.strip_symbols`. They stay as they are."""
+    inherited_trims: tuple[InheritedTrim, ...] = ()
     own_keys: frozenset[str] = frozenset()
     """The keys, such as `python.packages`, that the user's files set on top of the chain's first device."""
     has_users_base: bool = False
@@ -270,6 +272,7 @@ class Catalog:
             tuple(chain),
             own_patches,
             unstripped=added,
+            inherited_trims=inherited_trims(specs),
             own_keys=frozenset(key for it in specs[:count] for key in _keys_set_by(it)),
             has_users_base=any(map(_names_a_base, users_specs)),
             chosen_keys=frozenset(_keys_chosen_for_base(users_specs)),

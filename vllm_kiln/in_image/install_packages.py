@@ -5,7 +5,7 @@ The files were checked against the lock when they were fetched.
 Usage: install_packages.py dependencies PROTECTED_PATTERN...
        install_packages.py vllm VERSION [NAME=VALUE]...
        install_packages.py step|script [NAME=VALUE]...
-       install_packages.py hotfix
+       install_packages.py hotfix|untrimmed
 """
 
 import json
@@ -15,7 +15,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from importlib import invalidate_caches, metadata
 from pathlib import Path
@@ -34,20 +34,65 @@ _UNPACKED_PER_PACKED_BYTE = 8
 
 
 def dependencies(*protected: str) -> None:
-    from strip_symbols import strip_files  # Only this layer is given it.
-
     if not (HOME / "protected.json").exists():  # A vendor's base was recorded as it was adopted.
         record_protected(protected, HOME / "protected.json")
     _install_downloads()
-    packages, trim = _read(DOWNLOADS / "installed.json")["packages"], _read(INPUTS / "trim.json")
-    dropped = {path for path in _files(packages) if matches(path, trim["drop"])}
+    packages = _read(DOWNLOADS / "installed.json")["packages"]
+    _record("dependencies", packages, trim_packages(packages, _read(INPUTS / "trim.json")))
+
+
+def untrimmed() -> None:
+    """A lower layer has these packages already. Install again those that an inherited pattern has trimmed."""
+    trim = _read(INPUTS / "trim.json")
+    packages = _read(DOWNLOADS / "installed.json")["packages"]
+    trimmed = [name for name in packages if is_trimmed_by_a_parent(name, trim)]
+    files = [file for file in DOWNLOADS.glob("packages/*") if _package_of(file) in trimmed]
+    with _scratch_folder() as scratch:
+        install(files, scratch, "--reinstall")
+    trim_packages(trimmed, trim)
+
+
+def trim_packages(packages: Collection[str], trim: Mapping[str, Any]) -> list[str]:
+    """Drop, strip and compile their files. Returns the sources that got no bytecode."""
+    from strip_symbols import strip_files  # Only these layers are given it.
+
+    dropped = _matching_files(packages, trim, "drop")
     for path in dropped:
         os.remove(path)
         with suppress(OSError):  # Python would import an empty folder as a package.
             os.removedirs(os.path.dirname(path))
     if trim["strip_symbols"]:
-        strip_files(_files(packages.keys() - with_requirements(trim["unstripped"], packages)) - dropped)
-    _record("dependencies", packages, _compile(packages, trim["skip_bytecode"]))
+        strip_files(_files(set(packages) - with_requirements(trim["unstripped"], packages)) - dropped)
+    skipped = _matching_files(packages, trim, "skip_bytecode")
+    compile_files(_files(packages) - skipped)
+    return sorted(path for path in skipped if path.endswith(".py"))
+
+
+def is_trimmed_by_a_parent(package: str, trim: Mapping[str, Any]) -> bool:
+    for kind in ("drop", "skip_bytecode"):
+        below = {path for path in _files([package]) if matches(path, trim[kind])}
+        if below != _matching_files([package], trim, kind):
+            return True
+    return False
+
+
+def _matching_files(packages: Collection[str], trim: Mapping[str, Any], kind: str) -> set[str]:
+    """Each entry of `spared` has a parent's patterns, and the packages that were added after it set them."""
+    not_for: dict[str, set[str]] = {name: set() for name in packages}
+    for parent in trim["spared"]:
+        for name in with_requirements(parent["packages"], packages):
+            not_for[name].update(parent[kind])
+    found = set()
+    for name in packages:
+        patterns = [pattern for pattern in trim[kind] if pattern not in not_for[name]]
+        found |= {path for path in _files([name]) if matches(path, patterns)}
+    return found
+
+
+def _package_of(file: Path) -> str:
+    if file.suffix == ".whl":
+        return normalised(file.name.partition("-")[0])
+    return normalised(file.name.rpartition("-")[0])
 
 
 def hotfix() -> None:

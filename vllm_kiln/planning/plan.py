@@ -19,10 +19,12 @@ from vllm_kiln.planning.layers import (
     Layer,
     Recipe,
     download_layout,
+    package_layout,
     with_lock_recorded,
 )
 from vllm_kiln.planning.stacking import stacked
 from vllm_kiln.planning.team_dockerfile import TeamDockerfile
+from vllm_kiln.planning.trimming import UNTRIMMED, named_below
 from vllm_kiln.site.site import Site
 
 
@@ -70,14 +72,16 @@ class Plan:
     def with_lock(self, lock: Lock, downloads: Mapping[str, Mapping[str, Download]] | None = None) -> "Plan":
         """Give each layer its packages. The image keeps the lock itself, for its SBOM and for hotfixes."""
         laid_out = lock if self.device.adds_packages else lock.model_copy(update={"stacking": None})
-        layout = downloads or download_layout(laid_out)
+        inherited = self.device.inherited_trims
+        restored = package_layout(named_below(laid_out, inherited), laid_out)
+        layout = downloads or {**download_layout(laid_out), UNTRIMMED: restored}
         layers = (
             replace(
                 layer,
                 downloads=layout.get(layer.downloads_from, {}),
                 files=with_lock_recorded(layer.files, lock) if layer.describes_image else layer.files,
             )
-            for layer in stacked(self.layers, laid_out)
+            for layer in stacked(self.layers, laid_out, inherited)
         )
         return replace(self, layers=tuple(layers), lock=lock)
 

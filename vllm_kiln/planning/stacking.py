@@ -1,10 +1,9 @@
 """Settle the layers whose number or place only the lock can tell."""
 
-import json
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any, cast
 
+from vllm_kiln.devices.trimming import InheritedTrim
 from vllm_kiln.locking.lock_file import Lock, ModelFile
 from vllm_kiln.planning.layers import (
     MODEL,
@@ -15,6 +14,7 @@ from vllm_kiln.planning.layers import (
     system_layer_names,
 )
 from vllm_kiln.planning.team_files import MODEL_FOLDER
+from vllm_kiln.planning.trimming import lowest_layer, restoring_layer, upper_layer
 
 LAYER_LIMIT = 10_000_000_000
 """GitHub's registry takes no larger layer."""
@@ -23,33 +23,29 @@ _USUAL_LAYER = 5_000_000_000
 _MOST_MODEL_LAYERS = 80
 
 
-def stacked(layers: Sequence[Layer], lock: Lock) -> list[Layer]:
+def stacked(layers: Sequence[Layer], lock: Lock, inherited: Sequence[InheritedTrim]) -> list[Layer]:
     names = [layer.name for layer in layers]
     builds_sources = any(not file.file.endswith(".whl") for file in lock.python)
     if {PACKAGES, TEAM_SYSTEM} <= set(names) and builds_sources and not lock.stacking:
         # The team's packages are among the dependencies, and one may need its compiler.
         layers = list(layers)
         layers.insert(names.index("dependencies"), layers.pop(names.index(TEAM_SYSTEM)))
-    return [settled for layer in layers for settled in _settled(layer, lock)]
+    return [settled for layer in layers for settled in _settled(layer, lock, inherited)]
 
 
-def _settled(layer: Layer, lock: Lock) -> Iterator[Layer]:
+def _settled(layer: Layer, lock: Lock, inherited: Sequence[InheritedTrim]) -> Iterator[Layer]:
     if layer.name == PACKAGES:
+        if restoring := restoring_layer(layer, lock, inherited):
+            yield restoring
         for name, added in zip(package_layer_names(lock), lock.python_layers[1:], strict=True):
-            # By the layer's own files, so that a child's names do not change it.
-            kept = _with_unstripped(
-                layer, [file.name for file in added] if _trim(layer)["unstripped"] else []
-            )
+            kept = upper_layer(layer, {file.name for file in added}, lock, inherited)
             yield replace(kept, name=name, downloads_from=name)
     elif layer.name == MODEL:
         for number, files in enumerate(model_groups(lock.model.files if lock.model else []), 1):
             name = f"{MODEL}-{number}"
             yield Layer(name, model_files=files, before=f"COPY {name} {MODEL_FOLDER}\n")
     elif layer.name == "dependencies":
-        names = _trim(layer)["unstripped"]
-        yield _with_unstripped(
-            layer, set(names) & set(lock.stacking.listed_below) if lock.stacking else names
-        )
+        yield lowest_layer(layer, lock, inherited)
     elif (
         layer.system
         and lock.system
@@ -59,16 +55,6 @@ def _settled(layer: Layer, lock: Lock) -> Iterator[Layer]:
         yield replace(layer, downloads_from=name, needs_network=False, reads_site=False)
     else:
         yield layer
-
-
-def _trim(layer: Layer) -> dict[str, Any]:
-    return dict(json.loads(cast(bytes, layer.files["trim.json"])))
-
-
-def _with_unstripped(layer: Layer, names: Iterable[str]) -> Layer:
-    trim = _trim(layer)
-    trim["unstripped"] = sorted(set(names)) if trim["strip_symbols"] else []
-    return replace(layer, files={**layer.files, "trim.json": json.dumps(trim).encode()})
 
 
 def model_groups(files: Sequence[ModelFile]) -> list[list[ModelFile]]:

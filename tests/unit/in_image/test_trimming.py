@@ -70,3 +70,48 @@ def test_jobs_follow_the_containers_memory(tmp_path):
         (tmp_path / name).write_text(text)
     assert job_count(3_000_000_000, 64, available_memory(tmp_path)) == 2
     assert job_count(3_000_000_000, 64, 1) == 1
+
+
+@pytest.fixture
+def packages(tmp_path, monkeypatch):
+    """`mine` requires `helper`. Each of the three has a test module and a main module."""
+    site = tmp_path / "site-packages"
+    for name, requires in (("theirs", ""), ("mine", "Requires-Dist: helper\n"), ("helper", "")):
+        files = [f"{name}/tests/data.py", f"{name}/main.py"]
+        for file in files:
+            (site / file).parent.mkdir(parents=True, exist_ok=True)
+            (site / file).write_text("VALUE = 1\n")
+        info = site / f"{name}-1.dist-info"
+        info.mkdir()
+        (info / "METADATA").write_text(f"Name: {name}\nVersion: 1\n{requires}")
+        (info / "RECORD").write_text("".join(f"{file},,\n" for file in files))
+    monkeypatch.syspath_prepend(site)
+    return site
+
+
+PARENTS_PATTERNS = {"drop": ["*/tests/*"], "skip_bytecode": ["*/main.py"]}
+TRIM = {**PARENTS_PATTERNS, "strip_symbols": False, "spared": [{"packages": ["mine"], **PARENTS_PATTERNS}]}
+
+
+def owners(site, pattern):
+    return {file.relative_to(site).parts[0] for file in site.rglob(pattern)}
+
+
+def test_an_inherited_pattern_spares_an_added_package_and_what_it_requires(script, packages):
+    script("install_packages").trim_packages(["theirs", "mine", "helper"], TRIM)
+    assert owners(packages, "data.py") == {"mine", "helper"}
+    assert owners(packages, "main.*.pyc") == {"mine", "helper"}
+
+
+def test_a_devices_own_pattern_trims_its_own_package(script, packages):
+    trim = TRIM | {"drop": ["*/tests/*", "mine/tests/*"]}
+    script("install_packages").trim_packages(["theirs", "mine", "helper"], trim)
+    assert owners(packages, "data.py") == {"helper"}
+
+
+def test_only_a_package_that_lost_something_is_installed_again(script, packages):
+    is_trimmed = script("install_packages").is_trimmed_by_a_parent
+    patterns = {"drop": ["mine/tests/*"], "skip_bytecode": []}
+    trim = {**patterns, "spared": [{"packages": ["mine", "theirs"], **patterns}]}
+    assert is_trimmed("mine", trim)
+    assert not is_trimmed("theirs", trim)
