@@ -77,6 +77,7 @@ class Pair:
     def kiln(self, *words: object) -> str:
         variables = {**self.site.environment, "PYTHONPATH": str(self.tool)}
         variables["KILN_CACHE_DIR"] = str(self.cache or self.folder / "cache")
+        variables["KILN_STATE_HOME"] = variables["KILN_CACHE_DIR"]  # A fresh runner has neither.
         return run(sys.executable, "-m", "vllm_kiln", *words, variables=variables, folder=self.tool)
 
     def build_ours(self, *options: object) -> None:

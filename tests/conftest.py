@@ -11,6 +11,23 @@ for name in ("CI", "GITHUB_STEP_SUMMARY"):
     os.environ.pop(name, None)
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _own_state(tmp_path_factory):
+    """The tests share the machine's cache, but the failures that they cause must not block the machine's images."""
+    from vllm_kiln._util.cache import find_cache
+    from vllm_kiln.proving.history import move_records_out_of
+
+    move_records_out_of(find_cache(os.environ))  # Or the first test would take them into its own folder.
+    os.environ.pop("KILN_STATE_HOME", None)
+    os.environ["XDG_STATE_HOME"] = str(tmp_path_factory.mktemp("state"))
+
+
+@pytest.fixture
+def another_machine(tmp_path):
+    """The variables of a machine that shares the engine, and has built and tested nothing."""
+    return {"KILN_CACHE_DIR": str(tmp_path / "other-cache"), "KILN_STATE_HOME": str(tmp_path / "other-state")}
+
+
 @pytest.fixture
 def images(tmp_path):
     from support.devices import DeviceFolder

@@ -19,8 +19,10 @@ def exported(fixture_images, first_build, tmp_path_factory):
     archive = tmp_path_factory.mktemp("export") / "for the customer.tar.gz"
     words = ("export", "--images", fixture_images, "--device", "licensed", "--out", archive)
     assert "--allow-redistribution" in run_kiln(*words, expect=6)
+    assert "--accept-evidence static" in run_kiln(*words, "--allow-redistribution", expect=6)
     assert not archive.exists()
-    run_kiln(*words, "--allow-redistribution")
+    run_kiln(*words, "--allow-redistribution", "--accept-evidence=static")
+    assert "by a flag" in run_kiln("verify", archive)
     docker("rmi", image["image"], "vllm-kiln/licensed:latest")
     return archive, image["id"]
 

@@ -10,10 +10,13 @@ import pytest
 from support.devices import CHECKOUT, KILN, DeviceFolder, docker, run_kiln
 from support.engine import FIXTURE_DEVICE, build
 from support.records import record
-from support.registry import releases_of
+from support.registry import releases_of, run, tags_of
 from support.site import this_site
+from vllm_kiln import Evidence, Kiln, PublishError
+from vllm_kiln.engine.connecting import connect
 from vllm_kiln.evidence.records import now
 from vllm_kiln.proving.history import History
+from vllm_kiln.publishing.registry_tags import image_to_test
 
 ACCEPT = "--accept-evidence=static"
 HOLDS_A_CONTAINER_AND_A_TAG = """
@@ -45,25 +48,26 @@ def publish(images, device, repo, *options, **run_options):
     )
 
 
-def test_wrong_answers_hold_every_way_out_until_they_are_waived(images, repo, tmp_path):
+def test_wrong_answers_hold_every_way_out_until_they_are_waived(images, repo, another_machine):
     images.add("wrong", 'extends = "fixture"')
     _, image = build(images, "wrong", "--no-smoke", "--push", repo)
     History(this_site().cache).remember(
         record("cpu", fails=True, id=image["id"], device="wrong", model="odd", time=now())
     )
 
-    output, held = build(images, "wrong", "--no-smoke")
+    output, held = build(images, "wrong", "--no-smoke", expect=5)
     assert ("wrong answers" in output, "wrong answers" in held["held"]) == (True, True)
     assert (id_of("vllm-kiln/wrong:latest"), id_of("vllm-kiln/wrong:held")) == ("", image["id"])
     publish(images, "wrong", repo, ACCEPT, expect=6)
     run_kiln("promote", f"{repo}@{image['digest']}", ACCEPT, expect=6)
-    elsewhere = {"KILN_CACHE_DIR": str(tmp_path / "cache")}
-    publish(images, "wrong", repo, ACCEPT, "--report", images.path / "report.json", env=elsewhere, expect=6)
+    publish(
+        images, "wrong", repo, ACCEPT, "--report", images.path / "report.json", env=another_machine, expect=6
+    )
     assert releases_of(repo) == {}
 
     build(images, "wrong", "--no-smoke", "--waive", "Nobody serves it", "--push", repo, ACCEPT)
     assert (id_of("vllm-kiln/wrong:latest"), id_of("vllm-kiln/wrong:held")) == (image["id"], "")
-    assert "Nobody serves it" in run_kiln("verify", f"{repo}:wrong-latest", env=elsewhere)
+    assert "Nobody serves it" in run_kiln("verify", f"{repo}:wrong-latest", env=another_machine)
 
 
 def test_publish_follows_one_device_file_through_edits_reverts_and_a_killed_build(images, repo, tmp_path):
@@ -73,8 +77,15 @@ def test_publish_follows_one_device_file_through_edits_reverts_and_a_killed_buil
     edit("first")
     _, first = build(images, "team", "--no-smoke", "--push", repo, ACCEPT)
     edit("second")
-    assert "have changed since" in publish(images, "team", repo)
+    assert "have changed since" in publish(images, "team", repo, expect=6)
+    export = ("export", "--images", images, "--device=team", ACCEPT, "--out", tmp_path / "team.tar")
+    assert "have changed since" in run_kiln(*export, expect=6)
     _, second = build(images, "team", "--no-smoke", "--push", repo, ACCEPT)
+    old_report = tmp_path / "old.json"
+    old_report.write_text(json.dumps({"schema": 1, "images": [first]}))
+    assert "have changed since" in publish(images, "team", f"{repo}-2", "--report", old_report, expect=6)
+    with pytest.raises(PublishError, match="have changed since"):
+        Kiln(images.path).publish(Evidence.model_validate(first), repo)
 
     other_project = DeviceFolder(tmp_path / "other")
     other_project.add("team", FIXTURE_DEVICE)
@@ -96,14 +107,41 @@ def test_publish_follows_one_device_file_through_edits_reverts_and_a_killed_buil
     assert "interrupted" in publish(images, "team", repo, "--report", report, expect=6)
 
 
-def test_an_acceptance_stays_with_its_repository(images, repo, tmp_path):
-    report, elsewhere = images.path / "report.json", {"KILN_CACHE_DIR": str(tmp_path / "cache")}
+def test_a_build_that_falls_short_is_neither_latest_nor_pushed(images, repo):
+    images.add(
+        "short", 'extends = "fixture"\nhardware = { name = "Fake card", card_nodes = ["/dev/fake{n}"] }'
+    )
+    output, _ = build(images, "short", "--require=device", "--push", repo, expect=5)
+    assert "drop --require device" in output
+    assert id_of("vllm-kiln/short:latest") == ""
+    assert tags_of(repo) == {}
+
+
+def test_smoke_pulls_what_a_tag_names_now(images, first_build, repo):
+    images.add("newer", 'extends = "fixture"\nenv.EDITION = "newer"')
+    _, newer = build(images, "newer", "--no-smoke", "--push", repo, ACCEPT)
+    name = f"{repo}:prod"
+    docker("tag", first_build[1]["id"], name)
+    try:
+        docker("push", name)
+        run("crane", "tag", "--insecure", f"{repo}@{newer['digest']}", "prod")
+        docker("rmi", newer["image"], "vllm-kiln/newer:latest")
+        engine = connect(this_site(may_pull=True))
+        assert image_to_test(engine, name, None).id == newer["id"]
+    finally:
+        docker("rmi", name, f"{repo}@{newer['digest']}", check=False)
+
+
+def test_an_acceptance_stays_with_its_repository(images, repo, tmp_path, another_machine):
+    report = images.path / "report.json"
     build(images, "fixture", "--no-smoke", "--push", repo, ACCEPT)
     assert json.loads(report.read_text())["images"][0]["accepted"]
-    run_kiln("export", "--image", f"{repo}:fixture-latest", "--out", tmp_path / "out.tar", env=elsewhere)
+    run_kiln(
+        "export", "--image", f"{repo}:fixture-latest", "--out", tmp_path / "out.tar", env=another_machine
+    )
     assert "by a flag" in run_kiln("verify", tmp_path / "out.tar")
     assert "a release needs `cpu`" in publish(
-        images, "fixture", f"{repo}-2", "--report", report, env=elsewhere
+        images, "fixture", f"{repo}-2", "--report", report, env=another_machine
     )
     assert releases_of(f"{repo}-2") == {}
 

@@ -162,7 +162,7 @@ def test_a_registry_that_refuses_everything_at_once(publish, shipped, first_buil
     run_kiln("export", "--image", image, "--out", tmp_path / "shipped.tar")
     assert "static" in run_kiln("verify", tmp_path / "shipped.tar")
     apart = {
-        "KILN_CACHE_DIR": str(tmp_path / "cache")
+        "KILN_STATE_HOME": str(tmp_path / "state")
     }  # The stub fails, which must not hold it for other tests.
     (model := tmp_path / "model").mkdir()
     for file, content in SERVABLE.items():
@@ -208,9 +208,11 @@ def test_failed_images_and_edited_reports_never_pass_the_gate(publish, shipped, 
     report.write_text(json.dumps({"schema": 1, "images": [shipped | forged]}))
     assert "a release needs `cpu`" in publish(repo, "--report", report)
 
-    monkeypatch.setenv("KILN_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setenv("KILN_STATE_HOME", str(tmp_path / "state"))
     untouched = f"{repo}-untouched"
-    assert "has not been built" in publish(untouched, expect=6)
+    assert "has not been built" in publish(
+        untouched, env={"KILN_CACHE_DIR": str(tmp_path / "cache")}, expect=6
+    )
     for edit, words in (({"evidence": "cpu"}, "do not bear out"), ({"rehearsal": True}, "rehearsal")):
         report.write_text(json.dumps({"schema": 1, "images": [shipped | edit]}))
         assert words in publish(untouched, "--report", report, ACCEPT, expect=6)
@@ -230,10 +232,12 @@ def test_build_pushes_only_what_passed_and_a_failure_hides_no_older_image(images
     elsewhere = f"{repo}-elsewhere"
     _, image = build(images, "flaky", "--push", elsewhere, ACCEPT, expect=5)
     assert "digest" not in image
-    build(images, "flaky", "--no-smoke", "--push", elsewhere, ACCEPT, expect=6)
+    build(images, "flaky", "--no-smoke", "--push", elsewhere, ACCEPT, expect=5)
     assert docker("images", "--quiet", "vllm-kiln/flaky:latest") == ""
     run_kiln("smoke", "--image", "vllm-kiln/flaky", expect=5)  # Its old name still finds it for a test.
-    run_kiln("export", "--images", images, "--device=flaky", "--out", tmp_path / "flaky.tar", expect=6)
+    run_kiln(
+        "export", "--images", images, "--device=flaky", ACCEPT, "--out", tmp_path / "flaky.tar", expect=6
+    )
     assert tags_of(elsewhere) == {}
 
 

@@ -44,7 +44,7 @@ def test_build_smoke_publish_serve_hotfix_and_export(engine, images, repo, tmp_p
     assert releases_of(repo)["team-latest"] == fixed["digest"]
     run_kiln("verify", f"{repo}:team-latest")
 
-    run_kiln("export", *words, "--out", tmp_path / "team.tar")
+    run_kiln("export", *words, "--accept-evidence=static", "--out", tmp_path / "team.tar")
     run_kiln("verify", tmp_path / "team.tar")
     docker("rmi", "--force", fixed["id"])
     docker("load", "--input", tmp_path / "team.tar")

@@ -47,9 +47,10 @@ def test_candidate_card_promotion_and_hotfix(images, secure_registry, tmp_path):
     with_card = {
         "KILN_HOST_ROOT": str(host.root),
         "KILN_CACHE_DIR": str(tmp_path / "card"),
+        "KILN_STATE_HOME": str(tmp_path / "card-state"),
         "KILN_PULL": "missing",
     }
-    no_engine = {"DOCKER_HOST": f"unix://{tmp_path}/absent", "KILN_CACHE_DIR": str(tmp_path / "promoter")}
+    no_engine = {"DOCKER_HOST": f"unix://{tmp_path}/absent", "KILN_STATE_HOME": str(tmp_path / "promoter")}
     try:
         run_github_job("device.yml", "build", context, {"KILN_HOST_ROOT": str(host.root)})
         assert "a release needs `device`" in run_github_job(

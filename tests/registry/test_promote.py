@@ -6,6 +6,7 @@ import pytest
 from support.records import record
 from support.registry import error_answer, releases_of, run
 from support.site import this_site
+from vllm_kiln.evidence.records import failed, passed
 from vllm_kiln.proving.history import History
 from vllm_kiln.publishing.published import read_published
 from vllm_kiln.registry.repository import OCI_INDEX, OciManifest
@@ -70,6 +71,20 @@ def test_a_failure_that_only_this_machine_knows_stops_promotion(kiln, candidate,
     assert (kiln("promote", image).code, releases_of(repo)) == (6, {})
     image.prove("device")
     assert kiln("promote", image).code == 0
+
+
+def test_a_declined_model_blocks_no_rollback(kiln, candidate, repo):
+    first = candidate()
+    kiln("promote", first)
+    kiln("promote", candidate())
+    checks = [passed("packages", ""), failed("health", "no kernel for AWQ", inconclusive=True)]
+    first.prove("cpu", fails=True, checks=checks)
+    History(this_site().cache).remember(
+        record("cpu", fails=True, checks=checks, id=first.manifest.config_digest)
+    )
+    assert kiln("promote", f"{repo}:card-0.32.0-r1").code == 0
+    assert releases_of(repo)["card-latest"] == first.digest
+    assert kiln("verify", f"{repo}:card-latest").code == 0
 
 
 def test_records_attached_at_once_are_all_kept_and_need_no_shared_list(kiln, candidate, repo):

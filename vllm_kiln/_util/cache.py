@@ -39,6 +39,8 @@ class Log:
 @dataclass(frozen=True)
 class Cache:
     root: Path
+    state: Path
+    """The folder for what cannot be made again, and so must outlive a purge of `root`."""
 
     def folder(self, *parts: str) -> Path:
         folder = self.root.joinpath(*parts)
@@ -123,8 +125,12 @@ class Cache:
 
 
 def find_cache(environment: Mapping[str, str]) -> Cache:
-    caches = environment.get("XDG_CACHE_HOME") or Path(environment.get("HOME") or Path.home(), ".cache")
-    return Cache(Path(environment.get("KILN_CACHE_DIR") or Path(caches, "vllm-kiln")).absolute())
+    home = Path(environment.get("HOME") or Path.home())
+    caches = environment.get("XDG_CACHE_HOME") or home / ".cache"
+    states = environment.get("XDG_STATE_HOME") or home / ".local/state"
+    root = Path(environment.get("KILN_CACHE_DIR") or Path(caches, "vllm-kiln"))
+    state = Path(environment.get("KILN_STATE_HOME") or Path(states, "vllm-kiln"))
+    return Cache(root.absolute(), state.absolute())
 
 
 def seal(path: Path) -> None:

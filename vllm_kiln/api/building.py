@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from vllm_kiln._util.masking import redact, redact_arguments
+from vllm_kiln.api.judging import judged
 from vllm_kiln.api.offline import Offline
 from vllm_kiln.api.options import BuildOptions, SmokeTestOptions
 from vllm_kiln.api.publishing import Destination
@@ -35,11 +36,12 @@ from vllm_kiln.planning.context import write_context
 from vllm_kiln.planning.plan import Plan, current_input_hash, input_hash
 from vllm_kiln.planning.stacking import LAYER_LIMIT
 from vllm_kiln.planning.team_files import MODEL_FOLDER
-from vllm_kiln.proving.history import History, LastBuild, held_image, with_history
+from vllm_kiln.proving.history import History, LastBuild
 from vllm_kiln.proving.placement import place
 from vllm_kiln.proving.prove import Proof, prove
 from vllm_kiln.publishing.gate import rehearsal_error, sbom_of
 from vllm_kiln.publishing.published import SBOM, attach_evidence, fetch_published
+from vllm_kiln.publishing.registry_tags import image_to_test
 from vllm_kiln.publishing.releases import Release
 from vllm_kiln.registry.attachments import attach
 from vllm_kiln.registry.references import names_a_registry, parse_image
@@ -104,9 +106,8 @@ class Building(Offline):
             if chosen.attach:
                 proof = self._proved_and_attached(engine, image, chosen, device)
             else:
-                found = engine.local(image) or held_image(engine, image)
-                found = found or pull_image(engine, image, engine.platform, login)
-                proof = _judged(engine, prove(engine, found, chosen, device=device), chosen)
+                proof = prove(engine, image_to_test(engine, image, login), chosen, device=device)
+                proof = judged(engine, proof, require=chosen.require, waiver=chosen.waive)
                 chosen.save_report([proof.evidence])
             if proof.error:
                 raise proof.error
@@ -183,9 +184,10 @@ class Building(Offline):
     def _build_and_prove(self, plan: Plan, builder: Builder, options: BuildOptions) -> Evidence:
         self._progress.timings.clear()
         build, error = self._proved(plan, builder, options)
-        self._make_last_build(builder.engine, plan.device, build)
         if error:
+            History(self._site.cache).remember_build(plan.device, build)
             raise error
+        self._make_last_build(builder.engine, plan.device, build)
         return build.evidence
 
     def _proved(
@@ -205,18 +207,14 @@ class Building(Offline):
         evidence = proof.evidence.but(inputs="" if options.hotfix_of else inputs, layers=built.layers)
         programs = {"engine": str(replace(engine.traits, is_remote=False)), "builder": builder.name}
         evidence = evidence.but(run=this_run(self._site.environment, programs))
-        proof = _judged(engine, replace(proof, evidence=evidence), options)
-        source = os.path.expanduser(options.vllm_source)
-        source = os.path.abspath(source) if os.path.exists(source) else redact(source)
-        build = LastBuild(
-            evidence=proof.evidence, inputs=inputs, base_image=options.base_image, vllm_source=source
+        proof = judged(
+            engine, replace(proof, evidence=evidence), require=options.require, waiver=options.waive
         )
-        return build, proof.error
+        return _last_build(proof.evidence, inputs, plan, options), proof.error
 
     def _make_last_build(self, engine: Engine, device: Device, build: LastBuild) -> None:
-        """It becomes what `publish` takes and, if it passed, what `latest` names."""
-        if build.evidence.evidence != "none" and not build.evidence.held:
-            engine.tag(build.evidence.id, f"{device.repository}:latest")
+        """A build that ended with no error becomes what `latest` names, and what `publish` takes."""
+        engine.tag(build.evidence.id, f"{device.repository}:latest")
         History(self._site.cache).remember_build(device, build)
 
     def _built(
@@ -263,8 +261,9 @@ class Building(Offline):
             placement = place(manifest, options, machine)
             model = model or placement.own_model(manifest)
             if options.require == "device" and placement.level != "device":
-                self._progress.note(
-                    f"warning: This host cannot give `device` evidence. {placement.limited_by}"
+                raise SmokeError(
+                    f"`device` is required, and this host cannot give that evidence. {placement.limited_by}".strip(),
+                    "Build on a host with the accelerator, or drop --require device.",
                 )
         if not own or options.model not in ("", own, MODEL_FOLDER):
             fetch_model(model or manifest.spec.smoke.model, self._site)
@@ -306,7 +305,8 @@ class Building(Offline):
         repository = options.repository(reference, self._site)
         repository.check_writable()
         manifest, image = fetch_published(engine, repository, reference)
-        proof = _judged(engine, prove(engine, image, options, device=device), options)
+        proof = prove(engine, image, options, device=device)
+        proof = judged(engine, proof, require=options.require, waiver=options.waive)
         options.save_report([proof.evidence])
         try:
             if proof.evidence.rehearsal:
@@ -333,15 +333,17 @@ class Building(Offline):
         return replace(proof, evidence=evidence)
 
 
-def _judged(engine: Engine, proof: Proof, options: BuildOptions | SmokeTestOptions) -> Proof:
-    """With the image's history, and with an error if it falls short of `require`."""
-    evidence, error = with_history(engine, proof.evidence, options.waive), proof.error
-    if not error and options.require and not evidence.reaches(options.require):
-        error = SmokeError(
-            f"{evidence.image} reached `{evidence.evidence}` evidence, but `{options.require}` is required.",
-            evidence.limited_by
-            or "`cpu` needs the smoke test. `device` needs an accelerator's image, tested on a machine with that card.",
-        )
-    if error:
-        error.evidence = evidence
-    return Proof(evidence, error)
+def _last_build(evidence: Evidence, inputs: str, plan: Plan, options: BuildOptions) -> LastBuild:
+    """With what took the place of the device file's base and vLLM, in a form that works from any folder."""
+    device = plan.device
+    source = os.path.expanduser(options.vllm_source)
+    is_changed_by_plan = device.overridden and not (options.vllm_source or options.base_image)
+    if is_changed_by_plan and device.spec.vllm.tree:
+        source = device.spec.vllm.tree.path
+    return LastBuild(
+        evidence=evidence,
+        inputs=inputs,
+        base_image=plan.base_image if device.base_given else "",
+        vllm_source=os.path.abspath(source) if os.path.exists(source) else redact(source),
+        source_pin=device.source_pin if is_changed_by_plan else "",
+    )

@@ -100,6 +100,8 @@ class _Gating(RegistryOptions):
 
 class ExportOptions(_Gating):
     allow_redistribution: bool = False
+    accept_evidence: Literal["static", "cpu"] | None = None
+    waive: str | None = Field(default=None, pattern=r"\S")
 
 
 class _Signing(RegistryOptions):

@@ -8,14 +8,22 @@ from typing import Any
 from vllm_kiln.api.options import ExportOptions, PromoteOptions, PublishOptions, VerifyOptions
 from vllm_kiln.api.planning import AnyPath
 from vllm_kiln.api.scanning import Scanning
-from vllm_kiln.devices.catalog import Device
+from vllm_kiln.devices.catalog import Catalog, Device
 from vllm_kiln.engine.client import Engine
 from vllm_kiln.engine.connecting import connect
 from vllm_kiln.errors import PublishError, UsageError
 from vllm_kiln.evidence.records import Evidence, read_report
 from vllm_kiln.proving.history import History
 from vllm_kiln.publishing.archive import export, verify_archive
-from vllm_kiln.publishing.gate import Proved, admitted, check_licence, last_built, rehearsal_error
+from vllm_kiln.publishing.gate import (
+    Proved,
+    accepted_for_export,
+    admitted,
+    check_current,
+    check_licence,
+    last_built,
+    rehearsal_error,
+)
 from vllm_kiln.publishing.published import Published, fetch_published, read_published, verify
 from vllm_kiln.publishing.releases import Release, ReleaseOptions, publish, release
 from vllm_kiln.publishing.signing import Trust
@@ -93,10 +101,17 @@ class Publishing(Scanning):
                 is_spent = entry and entry.repository == destination.repository.name
                 is_spent = is_spent and History(self._site.cache).last_build(device) is not None
                 build = entry if entry and not is_spent else last_built(engine, device)
+            self._check_current(build)
             result = destination.push(engine, build)
             place = next((n for n, it in enumerate(reported) if it.device == build.device), len(reported))
             chosen.save_report([*reported[:place], *result.images, *reported[place + 1 :]])
             return result
+
+    def _check_current(self, claim: Evidence) -> None:
+        """An `Evidence` may be of a device whose file this `Kiln` does not have."""
+        catalog = self._catalog
+        if any(Catalog.is_same_name(claim.device, name) for name in catalog.names()):
+            check_current(claim, catalog.one(claim.device), self._site)
 
     def promote(self, *candidates: str, **options: Any) -> Release:
         """Release candidates, one for each platform, by their attached evidence. Or go back to an earlier release."""
@@ -218,7 +233,16 @@ class Publishing(Scanning):
                 claim = last_built(engine, found)
             else:
                 claim = device
-            proved = admitted(engine, claim, redistributes=chosen.allow_redistribution, attached=attached)
+            if not image:
+                self._check_current(claim)
+            proved = admitted(
+                engine,
+                claim,
+                redistributes=chosen.allow_redistribution,
+                waiver=chosen.waive,
+                attached=attached,
+            )
+            proved.evidence = accepted_for_export(proved.evidence, chosen.accept_evidence)
             recorded = claim.scan.policy if claim.scan and attached else proved.manifest.spec.scan
             proved = _scanned(proved, self._policy(claim.device, recorded), chosen)
             images = (proved.evidence.but(image=export(engine, proved, target)),)

@@ -8,11 +8,11 @@ from vllm_kiln.api.planning import Planning
 from vllm_kiln.devices.catalog import Catalog, Device
 from vllm_kiln.devices.reading import site_policy
 from vllm_kiln.engine.connecting import connect
-from vllm_kiln.errors import UnavailableError, UsageError
+from vllm_kiln.errors import PublishError, UnavailableError, UsageError
 from vllm_kiln.evidence.records import Evidence
 from vllm_kiln.proving.history import History
 from vllm_kiln.proving.lending import manifest_and_loan
-from vllm_kiln.publishing.gate import last_built, sbom_of
+from vllm_kiln.publishing.gate import has_changed_since, last_built, sbom_of
 from vllm_kiln.publishing.published import verify
 from vllm_kiln.publishing.signing import Trust
 from vllm_kiln.registry.references import names_a_registry, parse_image
@@ -54,6 +54,11 @@ class Scanning(Planning):
     def _local_subject(self, name: str, device: Device | None) -> tuple[Evidence, bytes, ScanPolicy]:
         engine = connect(self._site)
         claim = last_built(engine, device) if device and not name else None
+        if claim and device and has_changed_since(claim, device, self._site):
+            raise PublishError(
+                f"The inputs of {device.name} have changed since {claim.image} was built.",
+                f"Run `build --device {device.name}` again, or scan that image with --image {claim.image}.",
+            )
         if (
             image := engine.local(name) if name else engine.find(claim.id) if claim and claim.id else None
         ) is None:

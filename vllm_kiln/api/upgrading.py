@@ -11,7 +11,7 @@ from vllm_kiln.api.patching import chosen_versions
 from vllm_kiln.engine.builders import choose_builder
 from vllm_kiln.engine.client import Engine
 from vllm_kiln.engine.connecting import connect
-from vllm_kiln.errors import KilnError, SmokeError
+from vllm_kiln.errors import KilnError
 from vllm_kiln.locking.lock_file import lock_text
 from vllm_kiln.planning.plan import plan_image
 from vllm_kiln.upgrading.editing import check_writable, content_of, with_version, written
@@ -82,10 +82,11 @@ class Upgrading(Building):
         build, error = self._proved(plan_image(device, platform), builder, options, locks[platform])
         yield {"evidence": build.evidence, "size": Size(before=size, after=build.evidence.size)}
         options.save_report([build.evidence])
-        if error and build.evidence.evidence != "none":
-            error.remedy += f"\nTo upgrade on that evidence, give --require {build.evidence.evidence}."
-        if error or build.evidence.held:
-            raise error or SmokeError(build.evidence.held)
+        if error and build.evidence.evidence != "none" and not build.evidence.held:
+            flag = "--require cpu" if build.evidence.reaches("cpu") else "--no-smoke"
+            error.remedy += f"\nTo upgrade on `{build.evidence.evidence}` evidence, give {flag}."
+        if error:
+            raise error
 
         files = {path: lock_text(locks[it]).encode() for it, path in lock_paths.items()} | {
             device.file: edited

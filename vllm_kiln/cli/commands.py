@@ -114,7 +114,7 @@ class Commands:
     def export(self, inputs: bool, **flags: Any) -> None:
         of_inputs, of_image = (
             ("platform", "base_image", "model"),
-            ("image", "sarif", "username", "password"),
+            ("image", "sarif", "username", "password", "accept_evidence", "waive"),
         )
         for name in (it for it in (of_image if inputs else of_inputs) if flags.pop(it, None)):
             raise UsageError(

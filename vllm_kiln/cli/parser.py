@@ -283,6 +283,8 @@ def _export(verb: Parser) -> None:
     _flag(source, "--device D", "export its last build")
     _flag(source, "--image REF", "export this published image, with its attached evidence")
     _flag(verb, "--out FILE", "a .tar or .tar.gz", type=Path, required=True)
+    _flag(verb, "--accept-evidence static|cpu", "export at this lower level; the evidence records it")
+    _waiver(verb)
     _redistribution(verb)
     _sarif(verb)
     _login(verb)

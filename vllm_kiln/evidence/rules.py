@@ -37,7 +37,9 @@ class Verdict:
         if error := self.hold(name):
             raise error
         if self.best is None:
-            raise PublishError(f"{name} has no evidence.", "Test it with `build` or `smoke`.")
+            raise PublishError(
+                f"{name} has no evidence: it has passed no test.", "Test it with `build` or `smoke`."
+            )
         return self.best
 
 
@@ -51,7 +53,7 @@ def judge(
     claimed = [record for record in trusted if not is_failure(record)]
     passes = [record for record in claimed if not _flaw(record)]
     waivers = sorted({waiver.model_dump_json(): waiver for it in passes for waiver in it.waivers}.items())
-    failed = {record.model_dump_json(): record for record in (*trusted, *untrusted) if is_failure(record)}
+    failed = {record.model_dump_json(): record for record in (*trusted, *untrusted) if blocks(record)}
     unanswered = [
         failure
         for _, failure in sorted(failed.items(), key=lambda entry: (entry[1].time, entry[0]))
@@ -73,6 +75,13 @@ def judge(
 
 def is_failure(record: Evidence) -> bool:
     return record.evidence == "none" or bool(failures(record.checks))
+
+
+def blocks(record: Evidence) -> bool:
+    """A run with only inconclusive failures, such as a timeout, counts neither for the image nor against it."""
+    failed = failures(record.checks)
+    is_inconclusive = bool(failed) and all(check.inconclusive for check in failed)
+    return is_failure(record) and not is_inconclusive
 
 
 def may_be_released(evidence: Evidence) -> bool:

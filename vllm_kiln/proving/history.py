@@ -2,14 +2,14 @@
 
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
 
 from pydantic import ValidationError
 
 from vllm_kiln._util.cache import Cache
-from vllm_kiln._util.files import value_sha256, write_atomically
+from vllm_kiln._util.files import replacing, value_sha256, write_atomically
 from vllm_kiln._util.tables import Record
 from vllm_kiln.devices.catalog import Device
 from vllm_kiln.engine.client import Engine, Image
@@ -22,7 +22,7 @@ _UNREADABLE_REMEDY = (
     "Build a new image: use --no-cache, with another SOURCE_DATE_EPOCH. "
     "Or, if you know which test that was and it passes now, delete the file."
 )
-_Build = TypeVar("_Build", bound=Record)
+_RECORD = re.compile(r"[0-9a-f]{32}/[0-9a-f]{16}\.json")
 
 
 class LastBuild(Record):
@@ -31,11 +31,18 @@ class LastBuild(Record):
     """The hash of its inputs, and the options that the hash depends on."""
     base_image: str = ""
     vllm_source: str = ""
+    source_pin: str = ""
+    """Where `vllm_source` is the local copy of an address: what that address was."""
 
 
 @dataclass(frozen=True)
 class History:
+    """Tests are state, because forgetting a failure would release the image. Builds are cache."""
+
     cache: Cache
+
+    def __post_init__(self) -> None:
+        move_records_out_of(self.cache)
 
     def remember(self, evidence: Evidence) -> None:
         """Each record has a file of its own, so none can overwrite another."""
@@ -57,64 +64,93 @@ class History:
         return judge(records, unreadable=unreadable)
 
     def remember_build(self, device: Device, build: LastBuild) -> None:
-        write_atomically(self._build_path(device, device.rehearsal), build.model_dump_json())
+        text = build.model_dump_json()
+        if build.evidence.id:
+            write_atomically(self._origin_path(build.evidence.id), text)
+        write_atomically(self._build_path(device, device.rehearsal), text)
 
     def last_build(self, device: Device, *, rehearsal: bool = False) -> LastBuild | None:
         """A failed or unfinished one too, so that an older image is never published in its place."""
-        return _read_build(LastBuild, self._build_path(device, rehearsal), device)
+        return _read_build(self._build_path(device, rehearsal), device)
+
+    def build_of(self, image_id: str, device: Device) -> LastBuild | None:
+        """The last build here that gave this image."""
+        last = self.last_build(device)
+        if last and last.evidence.id == image_id:
+            return last
+        return _read_build(self._origin_path(image_id), device)
 
     def has_builds(self) -> bool:
         return any(self.cache.root.glob("builds/*.json"))
 
     def last_built_ids(self) -> set[str]:
-        """Of every device and rehearsal. Read as text, so that a record of any release counts."""
-        records = (
-            path for kind in ("builds", "rehearsals") for path in self.cache.root.glob(f"{kind}/*.json")
-        )
-        return {
-            it
-            for path in records
-            for it in re.findall(r'"id": ?"([\w:]+)"', path.read_text(errors="replace"))
-        }
-
-    def last_build_by_name(self, device: Device) -> Evidence | None:
-        """The first release kept one build for each name, so this may be another project's."""
-        return _read_build(Evidence, self.cache.folder("builds") / f"{device.name}.json", device)
+        """Of every device and rehearsal."""
+        ids = set()
+        for kind in ("builds", "rehearsals"):
+            for path in self.cache.root.glob(f"{kind}/*.json"):
+                with suppress(ValidationError):  # Such a build cannot be published either.
+                    ids.add(LastBuild.model_validate_json(path.read_bytes()).evidence.id)
+        return ids
 
     def _folder(self, image_id: str) -> Path:
-        return self.cache.folder("records") / value_sha256(image_id)[:32]
+        return self.cache.state / "records" / value_sha256(image_id)[:32]
+
+    def _origin_path(self, image_id: str) -> Path:
+        return self.cache.root / "origins" / f"{value_sha256(image_id)[:32]}.json"
 
     def _build_path(self, device: Device, rehearsal: bool) -> Path:
         project = value_sha256(str(device.file))[:16]
         return self.cache.folder("rehearsals" if rehearsal else "builds") / f"{device.name}.{project}.json"
 
 
-def _read_build(kind: type[_Build], path: Path, device: Device) -> _Build | None:
+def move_records_out_of(cache: Cache) -> None:
+    """Earlier releases kept the records of tests in the cache. One that is damaged moves too, and still blocks."""
+    old_folder = cache.root / "records"
+    new_folder = cache.state / "records"
+    if old_folder.resolve() == new_folder.resolve():
+        return
+    for old in list(old_folder.glob("*/*.json")):
+        name = old.relative_to(old_folder).as_posix()
+        if not _RECORD.fullmatch(name):  # KILN_CACHE_DIR may hold a user's own files.
+            continue
+        try:
+            content = old.read_bytes()
+        except FileNotFoundError:  # Another run has just moved it.
+            continue
+        with replacing(new_folder / name) as partial:
+            partial.write_bytes(content)
+        old.unlink(missing_ok=True)
+        with suppress(OSError):  # The folder has more records.
+            old.parent.rmdir()
+
+
+def _read_build(path: Path, device: Device) -> LastBuild | None:
     try:
-        return kind.model_validate_json(path.read_bytes()) if path.exists() else None
+        return LastBuild.model_validate_json(path.read_bytes()) if path.exists() else None
     except (OSError, ValidationError):
         problem = f"{path}, the record of the last build of {device.name}, cannot be read."
         raise PublishError(problem, f"Run `build --device {device.name}` again.") from None
 
 
-def with_history(engine: Engine, evidence: Evidence, waiver: str | None) -> Evidence:
-    """Add what this machine's other records say of the image, and make the local `latest` tag agree.
+def mark_as_held(engine: Engine, image_id: str) -> None:
+    """The local `latest` tag never names a held image. While its image is held, the tag is called `held`."""
+    for repository in _repositories_with_tag(engine, image_id, "latest"):
+        engine.tag(image_id, f"{repository}:held")
+        engine.untag(f"{repository}:latest")
 
-    That tag never names a held image. While its image is held, it is called `held`.
-    """
-    verdict = History(engine.site.cache).verdict(evidence.id, waiver=waiver)
-    old, new = ("latest", "held") if verdict.is_held else ("held", "latest")
-    for name in image.tags if (image := engine.find(evidence.id)) else ():
-        repository, _, tag = name.rpartition(":")
-        is_ours = repository.startswith(_OUR_IMAGES) and tag == old
-        # A build since then has taken `latest`, and keeps it.
-        if is_ours and (verdict.is_held or not engine.find(f"{repository}:latest")):
-            engine.tag(evidence.id, f"{repository}:{new}")
-            engine.untag(name)
-    if evidence.evidence == "none":
-        return evidence
-    waivers = verdict.best.waivers if verdict.best else []
-    return evidence.but(held=str(verdict.hold("The image") or ""), waivers=waivers)
+
+def restore_latest(engine: Engine, image_id: str) -> None:
+    for repository in _repositories_with_tag(engine, image_id, "held"):
+        if not engine.find(f"{repository}:latest"):  # A build since then has taken `latest`, and keeps it.
+            engine.tag(image_id, f"{repository}:latest")
+            engine.untag(f"{repository}:held")
+
+
+def _repositories_with_tag(engine: Engine, image_id: str, tag: str) -> list[str]:
+    image = engine.find(image_id)
+    names = image.tags if image else ()
+    ours = [name for name in names if name.startswith(_OUR_IMAGES)]
+    return [name.removesuffix(f":{tag}") for name in ours if name.endswith(f":{tag}")]
 
 
 def held_image(engine: Engine, reference: str) -> Image | None:

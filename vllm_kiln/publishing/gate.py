@@ -1,23 +1,20 @@
 """What may leave this machine at all."""
 
 import hashlib
-import json
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
 
 from vllm_kiln._util.platforms import parse_platform
-from vllm_kiln.building.manifest import DEVICE_FILE, LOCK_FILE, Manifest, read_manifest
+from vllm_kiln.building.manifest import LOCK_FILE, Manifest, read_manifest
 from vllm_kiln.devices.catalog import Device
 from vllm_kiln.devices.variants import with_base_image, with_vllm_source
 from vllm_kiln.engine.client import Engine, Image
 from vllm_kiln.engine.containers import read_image_file
 from vllm_kiln.errors import KilnError, PublishError
-from vllm_kiln.evidence.records import BuildRun, Evidence, LayerSize
-from vllm_kiln.evidence.rules import is_failure
+from vllm_kiln.evidence.records import BuildRun, Evidence, LayerSize, Level
+from vllm_kiln.evidence.rules import is_failure, may_be_released
 from vllm_kiln.locking.device_locks import Locker
-from vllm_kiln.planning.layers import device_document
 from vllm_kiln.planning.plan import current_input_hash, plan_image
 from vllm_kiln.proving.history import History, LastBuild
 from vllm_kiln.proving.lending import manifest_and_loan
@@ -105,9 +102,9 @@ def check_licence(device: str, may_be_passed_on: bool) -> None:
 
 
 def last_built(engine: Engine, device: Device) -> Evidence:
-    """The last build of that device file, with a warning if the file's inputs have changed since."""
-    site, history = engine.site, History(engine.site.cache)
-    build = history.last_build(device) or _built_by_first_release(engine, device)
+    """The last build of that device file."""
+    history = History(engine.site.cache)
+    build = history.last_build(device)
     if build is None and history.last_build(device, rehearsal=True):
         raise rehearsal_error(f"The only build of {device.name} here")
     if build is None:
@@ -115,12 +112,40 @@ def last_built(engine: Engine, device: Device) -> Evidence:
             f"{device.name} has not been built and tested on this machine from {device.file}.",
             f"Run `build --device {device.name}` first, or give `publish` the --report of its `build` or `smoke`.",
         )
-    if build.evidence.id and not is_current(device, build, site):
-        site.progress.note(
-            f"warning: The inputs of {device.name} have changed since {build.evidence.image} was built. "
-            "That image does not have the changes; build again to include them."
-        )
     return build.evidence
+
+
+def has_changed_since(claim: Evidence, device: Device, site: Site) -> bool:
+    """Whether the device's inputs are no longer those of that image. A report of `smoke` does not name them."""
+    if not claim.id or claim.rehearsal:
+        return False
+    build = History(site.cache).build_of(claim.id, device)
+    if build is None and claim.inputs:
+        build = LastBuild(evidence=claim, inputs=claim.inputs)
+    return build is not None and not is_current(device, build, site)
+
+
+def check_current(claim: Evidence, device: Device, site: Site) -> None:
+    if has_changed_since(claim, device, site):
+        raise PublishError(
+            f"The inputs of {device.name} have changed since {claim.image} was built, so it lacks the changes.",
+            f"Run `build --device {device.name}` again, or undo the changes. "
+            "To go back to an earlier release, give its tag to `promote`.",
+        )
+
+
+def accepted_for_export(evidence: Evidence, accepts: Level | None) -> Evidence:
+    """An archive is ready to run and has no tag that could mark a candidate, so it must qualify as a release."""
+    if may_be_released(evidence):
+        return evidence
+    if accepts and evidence.reaches(accepts):
+        return evidence.but(accepted=True)
+    where = " on a machine with the card" if evidence.top_evidence == "device" else ""
+    raise PublishError(
+        f"{evidence.device} has `{evidence.evidence}` evidence, and an archive needs `{evidence.top_evidence}`.",
+        f"Run `smoke --image {evidence.image}`{where}. "
+        f"Or accept the lower level, on record: --accept-evidence {evidence.evidence}",
+    )
 
 
 def is_current(device: Device, build: LastBuild, site: Site) -> bool:
@@ -129,23 +154,8 @@ def is_current(device: Device, build: LastBuild, site: Site) -> bool:
         platform = parse_platform(build.evidence.platform)
         device = with_vllm_source(device, build.vllm_source) if build.vllm_source else device
         device = with_base_image(device, build.base_image) if build.base_image else device
+        device = replace(device, source_pin=build.source_pin) if build.source_pin else device
         device = Locker(device, platform, site).with_local_source()
         return current_input_hash(plan_image(device, platform), site) == build.inputs
     except KilnError:  # They could be read when it was built.
         return False
-
-
-def _built_by_first_release(engine: Engine, device: Device) -> LastBuild | None:
-    """Its record does not name the device file, so the image must show that it was made from this one."""
-    evidence = History(engine.site.cache).last_build_by_name(device)
-    if not (evidence and evidence.id and engine.find(evidence.id)):
-        return None
-    built = json.loads(read_image_file(engine, evidence.id, DEVICE_FILE) or b"null")
-    is_this_device = built and _is_subset(built["spec"], device_document(device)["spec"])
-    return LastBuild(evidence=evidence, inputs=evidence.inputs) if is_this_device else None
-
-
-def _is_subset(old: Any, new: Any) -> bool:
-    if isinstance(old, dict) and isinstance(new, dict):
-        return all(_is_subset(value, new.get(key)) for key, value in old.items())
-    return bool(old == new)

@@ -11,6 +11,7 @@ from vllm_kiln.proving.history import History
 
 TYPO = [passed("packages", ""), failed("health", "unrecognized arguments")]
 TOO_SLOW = [passed("packages", ""), passed("health", ""), failed("chat", "the deadline", inconclusive=True)]
+DECLINED = [passed("packages", ""), failed("health", "no kernel for AWQ", inconclusive=True)]
 
 
 def level(*records):
@@ -48,9 +49,30 @@ def test_wrong_answers_are_not_lifted_by_another_test_but_a_mistake_of_the_run_i
     test = {"model_revision": "a", "serve_flags": [], "host": host("avx2", "amx_tile")}
     assert level(record("cpu", fails=True, **test), record("cpu", **test | other)) == "held"
     assert level(record("cpu", fails=True, **test), record("cpu", **test)) == "cpu"
-    for checks in (TYPO, TOO_SLOW):
-        assert level(record("cpu", fails=True, checks=checks, **test), record("cpu", **test | other)) == "cpu"
-        assert level(record("cpu"), record("cpu", fails=True, checks=checks), record("static")) == "held"
+    assert level(record("cpu", fails=True, checks=TYPO, **test), record("cpu", **test | other)) == "cpu"
+    assert level(record("cpu"), record("cpu", fails=True, checks=TYPO), record("static")) == "held"
+
+
+@pytest.mark.parametrize("checks", [TOO_SLOW, DECLINED])
+def test_an_inconclusive_run_leaves_an_earlier_pass_standing(checks):
+    assert level(record("cpu"), record("cpu", fails=True, checks=checks)) == "cpu"
+
+
+@pytest.mark.parametrize("claimed", ["none", "cpu"])
+def test_an_inconclusive_run_is_no_pass(claimed):
+    with pytest.raises(PublishError, match="passed no test"):
+        judge([record("cpu", checks=TOO_SLOW, evidence=claimed)]).evidence("it")
+
+
+def test_an_inconclusive_run_lifts_no_failure():
+    assert (
+        level(record("cpu"), record("cpu", fails=True), record("cpu", fails=True, checks=TOO_SLOW)) == "held"
+    )
+
+
+def test_a_wrong_answer_blocks_although_the_run_then_timed_out():
+    checks = [*TOO_SLOW, failed("correctness", "wrong answers")]
+    assert level(record("cpu"), record("cpu", fails=True, checks=checks)) == "held"
 
 
 def test_a_run_that_skips_the_failed_check_does_not_lift_it():
@@ -83,7 +105,7 @@ def test_a_failure_can_neither_accept_nor_waive():
 
 @pytest.mark.parametrize("kept", [0, 0.5, 0.99])
 def test_a_record_that_is_cut_short_holds_the_image_and_is_named(kept, tmp_path, monkeypatch):
-    monkeypatch.setenv("KILN_CACHE_DIR", str(tmp_path))
+    monkeypatch.setenv("KILN_STATE_HOME", str(tmp_path))
     History(this_site().cache).remember(record("cpu", fails=True, id="sha256:1"))
     (path,) = tmp_path.rglob("*.json")
     path.write_bytes(path.read_bytes()[: int(path.stat().st_size * kept)])

@@ -75,7 +75,7 @@ def engine(monkeypatch):
         "logs/cpu",
     ):
         (cache_folder(name.split("/")[0]) / name.split("/")[1]).write_text("x")
-    (cache_folder("builds") / "failed.json").write_text('{"evidence":{"id":"sha256:obf"}}')
+    (cache_folder("builds") / "failed.json").write_text('{"evidence":{"device":"failed","id":"sha256:obf"}}')
     return Images().connected(monkeypatch)
 
 
