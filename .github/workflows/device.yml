@@ -39,6 +39,7 @@ jobs:
     steps:
       - uses: actions/checkout@v4
         with:
+          fetch-depth: 0  # The history puts releases in order.
           persist-credentials: false
       - name: Make room on the disk
         env:

@@ -1,4 +1,5 @@
-# Changed devices become candidates, and proved candidates become releases. docs/how-to/ci.md lists the settings.
+# Devices that differ from their last release become candidates, and proved candidates become releases.
+# docs/how-to/ci.md lists the settings.
 name: Images
 
 on:
@@ -15,23 +16,29 @@ env:
 jobs:
   matrix:
     if: vars.KILN_REPO != ''
-    runs-on: ubuntu-24.04
+    runs-on: ubuntu-24.04  # It must reach the registry.
+    permissions:
+      contents: read
+      packages: read
     outputs:
       matrix: ${{ steps.select.outputs.matrix }}
     steps:
       - uses: actions/checkout@v4
         with:
-          fetch-depth: 0
           persist-credentials: false
       - id: select
         env:
           KILN_DEVICES: ${{ vars.KILN_DEVICES }}
           KILN_IMAGES: ${{ vars.KILN_IMAGES }}
-          SINCE: ${{ github.event.before }}
+          KILN_REPO: ${{ vars.KILN_REPO }}
+          KILN_USERNAME: ${{ vars.KILN_USERNAME }}
+          KILN_PASSWORD: ${{ secrets.KILN_PASSWORD }}
+          JOB_TOKEN: ${{ github.token }}
         run: |
-          # A run by hand, or after a forced push, has nothing to compare with and builds all.
-          git cat-file -e "$SINCE^{commit}" 2>/dev/null || SINCE=
-          matrix=$(.ci/vllm-kiln matrix --device "${KILN_DEVICES:-cpu}" ${SINCE:+--since "$SINCE"} \
+          # A run by hand builds every device.
+          released_in=$KILN_REPO
+          [ "$GITHUB_EVENT_NAME" != workflow_dispatch ] || released_in=
+          matrix=$(KILN_SIGN='' .ci/kiln matrix --device "${KILN_DEVICES:-cpu}" ${released_in:+--repo "$released_in"} \
             ${KILN_IMAGES:+--images "$KILN_IMAGES"})
           echo "matrix=$matrix" >> "$GITHUB_OUTPUT"
 

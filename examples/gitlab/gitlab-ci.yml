@@ -71,13 +71,16 @@ propose-upgrades:
 select:
   extends: [.kiln-python, .on-main]
   stage: select
-  variables:
-    GIT_DEPTH: "0"
   script:
-    - git cat-file -e "$CI_COMMIT_BEFORE_SHA^{commit}" 2>/dev/null || CI_COMMIT_BEFORE_SHA=0
-    - >
-      .ci/vllm-kiln matrix --format gitlab --device "$KILN_DEVICES" --since "$CI_COMMIT_BEFORE_SHA"
-      ${KILN_IMAGES:+--images "$KILN_IMAGES"} > images.yml
+    - |
+      if [ -z "$KILN_PASSWORD" ] && [ "${KILN_REPO%%/*}" = "$CI_REGISTRY" ]; then
+        KILN_USERNAME=$CI_REGISTRY_USER KILN_PASSWORD=$CI_REGISTRY_PASSWORD
+      fi
+      set -- matrix --format gitlab --device "$KILN_DEVICES" ${KILN_IMAGES:+--images "$KILN_IMAGES"}
+      # A pipeline that is started by hand builds every device.
+      [ "$CI_PIPELINE_SOURCE" = web ] || set -- "$@" --repo "$KILN_REPO"
+      [ -z "$KILN_USERNAME" ] || set -- "$@" --username "$KILN_USERNAME" --password-stdin
+      printf %s "$KILN_PASSWORD" | .ci/vllm-kiln "$@" > images.yml
   artifacts:
     paths: [images.yml]
 

@@ -28,6 +28,8 @@
 # For jobs that also publish or sign it. The child pipeline's jobs extend it.
 .kiln:
   extends: .kiln-engine
+  variables:
+    GIT_DEPTH: "0"  # The history puts releases in order.
   id_tokens:
     SIGSTORE_ID_TOKEN:
       aud: sigstore

@@ -12,6 +12,7 @@ from support.engine import FIXTURE_DEVICE, build
 from support.records import record
 from support.registry import releases_of, run, tags_of
 from support.site import this_site
+from support.workflows import commit_all
 from vllm_kiln import Evidence, Kiln, PublishError
 from vllm_kiln.engine.connecting import connect
 from vllm_kiln.evidence.records import now
@@ -94,7 +95,9 @@ def test_publish_follows_one_device_file_through_edits_reverts_and_a_killed_buil
     edit("first")
     build(images, "team", "--no-smoke", "--push", repo, "--forward-only")
     assert releases_of(repo)["team-latest"] == second["digest"]
-    assert "have changed" not in publish(images, "team", repo)
+    assert f"promote {repo}:team-0.32.0-r1" in publish(images, "team", repo)
+    assert releases_of(repo)["team-latest"] == second["digest"]
+    run_kiln("promote", f"{repo}:team-0.32.0-r1")
     assert releases_of(repo)["team-latest"] == releases_of(repo)["team-0.32.0"] == first["digest"]
 
     edit("third")
@@ -105,6 +108,31 @@ def test_publish_follows_one_device_file_through_edits_reverts_and_a_killed_buil
         process.kill()
     assert "interrupted" in publish(images, "team", repo, expect=6)
     assert "interrupted" in publish(images, "team", repo, "--report", report, expect=6)
+
+
+def test_the_newer_commit_keeps_latest_and_a_revert_takes_it(first_build, repo, tmp_path):
+    folder = DeviceFolder(tmp_path / "images")
+
+    def commit(edition):
+        folder.add("raced", f'{FIXTURE_DEVICE}\nenv.EDITION = "{edition}"')
+        commit_all(folder.path)
+
+    def release():
+        return build(folder, "raced", "--no-smoke", "--engine=classic", "--push", repo, ACCEPT)[1]["digest"]
+
+    commit("older")
+    commit("newer")
+    newer = release()
+    assert json.loads(run_kiln("matrix", "--images", folder, "--device=raced", "--repo", repo)) == {
+        "include": []
+    }
+    run("git", "checkout", "-q", "--force", "HEAD~1", cwd=folder.path)
+    older = release()
+    assert releases_of(repo)["raced-latest"] == newer
+    run("git", "checkout", "-q", "--force", "-", cwd=folder.path)
+    commit("older")
+    assert release() == older
+    assert releases_of(repo)["raced-latest"] == older
 
 
 def test_a_build_that_falls_short_is_neither_latest_nor_pushed(images, repo):

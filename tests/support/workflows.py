@@ -13,6 +13,12 @@ WORKFLOWS = CHECKOUT / ".github/workflows"
 RUNNERS = CHECKOUT / "examples/gitlab/runners.yml"
 
 
+def commit_all(folder):
+    identity = ("-c", "user.name=test", "-c", "user.email=test@example.invalid")
+    for words in (["init", "-q"], ["add", "--all"], [*identity, "commit", "-qm", "change"]):
+        subprocess.run(["git", *words], cwd=folder, check=True, capture_output=True)
+
+
 def _value(expression, context):
     if found := re.fullmatch(r"fromJSON\((.+)\)\.(\w+)", expression):
         return json.loads(_value(found[1], context))[found[2]]

@@ -34,7 +34,8 @@ def test_only_the_jobs_that_publish_or_propose_may_write():
     writers = ["images device", "device build", "device card", "device promote"]
     assert [granted.pop(name) for name in writers] == [PUBLISHING] * 4
     assert granted.pop("upgrade propose") == {"contents": "write", "pull-requests": "write"}
-    assert list(granted.values()) == [{"contents": "read"}] * 5
+    assert granted.pop("images matrix") == {"contents": "read", "packages": "read"}
+    assert list(granted.values()) == [{"contents": "read"}] * 6
 
 
 @pytest.mark.parametrize("job", ["build", "card", "promote"])
@@ -90,7 +91,14 @@ def test_a_hosted_runner_makes_room_or_stops(
 
 @pytest.mark.parametrize(
     ("file", "job"),
-    [("tests.yml", "tests"), ("device.yml", "build"), ("device.yml", "card"), ("upgrade.yml", "upgrade")],
+    [
+        ("tests.yml", "tests"),
+        ("weekly.yml", "all"),
+        ("weekly.yml", "engines"),
+        ("device.yml", "build"),
+        ("device.yml", "card"),
+        ("upgrade.yml", "upgrade"),
+    ],
 )
 def test_a_job_that_holds_images_makes_room_first(file, job):
     commands = [step["run"] for step in read_workflow(file)["jobs"][job]["steps"] if "run" in step]
@@ -147,7 +155,7 @@ def test_gitlabs_token_goes_to_its_own_registry_alone(variables, login):
     assert after_set_up(job, "KILN_USERNAME KILN_PASSWORD", **variables) == login
 
 
-def test_gitlabs_own_jobs_get_no_login_or_token():
+def test_gitlabs_own_jobs_get_no_signing_token():
     pipeline = yaml.safe_load((CHECKOUT / "examples/gitlab/gitlab-ci.yml").read_text())
     parents = {name: pipeline[name].get("extends") for name in ("tests", "patches", "select")}
     assert parents == {"tests": None, "patches": ".kiln-python", "select": [".kiln-python", ".on-main"]}

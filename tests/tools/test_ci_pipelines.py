@@ -7,16 +7,12 @@ import yaml
 
 from support.devices import CHECKOUT, run_kiln
 from support.registry import run
-from support.workflows import RUNNERS, WORKFLOWS
+from support.site import this_site
+from support.workflows import RUNNERS, WORKFLOWS, commit_all
+from vllm_kiln.ci.this_job import this_source
 
 PATCH = "--- a/vllm/x.py\n+++ b/vllm/x.py\n@@ -1 +1 @@\n-a = 1\n+a = {}\n"
 BOTH = 'extends = "ascend910b"\npublish.platforms = ["amd64", "aarch64"]\n'
-
-
-def commit(folder):
-    identity = ("-c", "user.name=test", "-c", "user.email=test@example.invalid")
-    for words in (["init", "-q"], ["add", "--all"], [*identity, "commit", "-qm", "change"]):
-        run("git", *words, cwd=folder)
 
 
 def selected(output):
@@ -29,7 +25,7 @@ def test_since_follows_inputs_not_paths(kiln, images):
     )
     images.add("child", 'extends = "parent"')
     images.add("apart", 'extends = "cpu"')
-    commit(images.path)
+    commit_all(images.path)
     since = ("matrix", "--images", images, "--since")
     images.add("apart", '# Reworded.\nextends = "cpu"\nci.runner = ["other"]', {"notes.md": "unused"})
     assert selected(kiln(*since, "HEAD").out) == []
@@ -42,9 +38,19 @@ def test_since_follows_inputs_not_paths(kiln, images):
     assert run("git", "diff", "--cached", "--name-only", cwd=images) == ""
 
 
+def test_a_commit_comes_after_its_parent_whatever_the_clock_says(images, monkeypatch):
+    sources = []
+    for year in (2030, 2020):
+        monkeypatch.setenv("GIT_COMMITTER_DATE", f"{year}-01-01T00:00:00Z")
+        images.add("team", f'extends = "cpu"  # {year}')
+        commit_all(images.path)
+        sources.append(this_source(images.path, this_site()))
+    assert sources[0].position < sources[1].position
+
+
 def test_a_commit_that_cannot_be_read_selects_everything(kiln, images):
     images.add("team", "extends = ")
-    commit(images.path)
+    commit_all(images.path)
     images.add("team", 'extends = "cpu"')
     outcome = kiln("matrix", "--images", images, "--since=HEAD", "--device=cpu,team")
     assert (selected(outcome.out), "all count as changed" in outcome.err) == (["cpu", "team"], True)
@@ -55,7 +61,7 @@ def test_the_tools_own_code_is_an_input(tmp_path):
     for name in ("vllm_kiln", "images", "plugin", "templates"):
         shutil.copytree(CHECKOUT / name, clone / name, ignore=shutil.ignore_patterns("__pycache__"))
     shutil.copy(CHECKOUT / "Dockerfile.base", clone)
-    commit(clone)
+    commit_all(clone)
     with (clone / "vllm_kiln/in_image/install_conda.sh").open("a") as script:
         script.write("true\n")
     command = [CHECKOUT / ".venv-test/bin/python", "-m", "vllm_kiln"]
@@ -73,7 +79,7 @@ def schema_check(kind, *files):
 
 def test_gitlab_pipelines_fit_the_schema_and_chain_their_jobs(kiln, images, tmp_path):
     images.add("npu", BOTH)
-    commit(images.path)
+    commit_all(images.path)
     words = ("matrix", "--images", images, "--format=gitlab")
     (tmp_path / "all.yml").write_text(kiln(*words, "--device=cpu,npu").out)
     (tmp_path / "none.yml").write_text(kiln(*words, "--since=HEAD").out)

@@ -45,6 +45,7 @@ def test_the_github_pipeline_passes_actionlint_and_finds_the_device(team):
     Path("kiln.toml").unlink()
     assert run("actionlint") == run("shellcheck", *Path(".ci").iterdir()) == ""
     assert [path for path in Path().glob(".[cg]i*/**/*.yml") if "build.py" in path.read_text()] == []
+    assert sorted(os.listdir(".github/workflows")) == ["device.yml", "images.yml", "upgrade.yml"]
     step = yaml.safe_load(Path(".github/workflows/images.yml").read_text())["jobs"]["matrix"]["steps"][-1]
     run_script(step["run"], {"GITHUB_OUTPUT": "output"}, cwd=Path.cwd())
     assert [it["device"] for it in json.loads(Path("output").read_text()[7:])["include"]] == ["search"]
@@ -62,7 +63,9 @@ def test_the_gitlab_pipeline_leaves_the_teams_own_alone_and_its_child_runs_the_t
     )
     jobs = yaml.safe_load(Path(".ci/kiln.gitlab-ci.yml").read_text())
     assert ("tests" in jobs, Path(jobs["include"][0]["local"]).is_file()) == (False, True)
-    run_script("\n".join(jobs["select"]["script"]), jobs["variables"], cwd=Path.cwd())
+    run_script(
+        "\n".join(jobs["select"]["script"]), jobs["variables"] | {"CI_PIPELINE_SOURCE": "web"}, cwd=Path.cwd()
+    )
     script = yaml.safe_load(Path("images.yml").read_text())["build 123 linux/amd64"]["script"]
     output = run_script("\n".join(script), {"KILN_REPO": "127.0.0.1:9/team"}, expect=3, cwd=Path.cwd())
     assert "No Docker engine answers" in output

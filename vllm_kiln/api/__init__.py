@@ -1,6 +1,7 @@
 """`Kiln`: each method runs the steps of one command in order."""
 
 from vllm_kiln._util.progress import Event
+from vllm_kiln.api.ci import Ci
 from vllm_kiln.api.patching import Patching
 from vllm_kiln.api.serving import Serving
 from vllm_kiln.api.upgrading import Upgrading
@@ -15,7 +16,7 @@ from vllm_kiln.publishing.releases import Release
 __all__ = ["Device", "Event", "Evidence", "Image", "Kiln", "Lock", "Plan", "Release"]
 
 
-class Kiln(Upgrading, Serving, Patching, Upkeep):
+class Kiln(Upgrading, Serving, Patching, Upkeep, Ci):
     """All that the commands do. It prints nothing, returns values, and raises `KilnError`.
 
     A method's keywords are its command's flags: `--no-smoke` is `no_smoke=True`. See docs/python-api.md.

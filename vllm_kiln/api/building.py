@@ -19,7 +19,7 @@ from vllm_kiln.building.manifest import Manifest
 from vllm_kiln.building.pins import MissingBaseError
 from vllm_kiln.building.sealing import source_date
 from vllm_kiln.building.system import System
-from vllm_kiln.ci.this_job import this_run
+from vllm_kiln.ci.this_job import this_run, this_source
 from vllm_kiln.devices.catalog import Device
 from vllm_kiln.downloads.models import fetch_model
 from vllm_kiln.engine.builders import Builder, buildx_builder, choose_builder
@@ -195,6 +195,7 @@ class Building(Offline):
     ) -> tuple[LastBuild, KilnError | None]:
         """Build and test. A `lock` takes the place of the device's own, and its patches count as checked."""
         engine = builder.engine
+        source = this_source(plan.device.file.parent, self._site)
         with self._cache.held():
             try:
                 built, inputs = self._built(plan, builder, options, lock)
@@ -206,7 +207,7 @@ class Building(Offline):
         # A hotfix is not what these inputs would build, so it must not take their candidate's tag.
         evidence = proof.evidence.but(inputs="" if options.hotfix_of else inputs, layers=built.layers)
         programs = {"engine": str(replace(engine.traits, is_remote=False)), "builder": builder.name}
-        evidence = evidence.but(run=this_run(self._site.environment, programs))
+        evidence = evidence.but(run=this_run(self._site.environment, programs), source=source)
         proof = judged(
             engine, replace(proof, evidence=evidence), require=options.require, waiver=options.waive
         )

@@ -79,6 +79,10 @@ class DiffOptions(RegistryOptions):
     platform: str | None = None
 
 
+class MatrixOptions(RegistryOptions):
+    repo: str | None = None
+
+
 class _Gating(RegistryOptions):
     sarif: Path | None = None
 

@@ -1,7 +1,7 @@
 """From an image's evidence to a release, and back: publish, promote, verify and export."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -141,7 +141,8 @@ class Publishing(Scanning):
                     f"vllm-kiln did not build {image.name}, so it has no release tags to give it.",
                     "Tag it yourself, or build it through base.dockerfile (docs/how-to/move-a-dockerfile.md).",
                 )
-            goes_back = any(looks_like_a_release(it.tag) for it in references)
+            goes_back = all(looks_like_a_release(reference.tag) for reference in references)
+            releasing = replace(releasing, is_rollback=goes_back)
             # A rollback must not wait for a scanner.
             ready = (
                 list(images.values())

@@ -1,4 +1,4 @@
-"""The jobs that each device needs, and which devices have changed since another commit."""
+"""The jobs that each device needs, and which devices differ from their last release or from another commit."""
 
 import json
 import shutil
@@ -15,7 +15,9 @@ from vllm_kiln.errors import UnavailableError, UsageError, last_lines
 from vllm_kiln.evidence.records import Level, top_level
 from vllm_kiln.locking.device_locks import Locker
 from vllm_kiln.planning.plan import current_input_hash, plan_image
+from vllm_kiln.publishing.ordering import last_release
 from vllm_kiln.publishing.tags import Tags
+from vllm_kiln.registry.repository import Repository
 from vllm_kiln.site.site import Site
 
 _HOSTED_RUNNERS = {
@@ -76,6 +78,13 @@ def matrix_entry(device: Device, service: str, site: Site) -> Entry:
 
 def _labels(labels: Sequence[str], platform: Platform) -> list[str]:
     return [label.replace("{arch}", platform.architecture) for label in labels]
+
+
+def is_released(device: Device, entry: Entry, repository: Repository, tags: Sequence[str]) -> bool:
+    """Whether the device's last release was built from today's inputs. A candidate does not count."""
+    release = last_release(repository, Tags(device.name, device.spec.vllm.version), tags)
+    wanted = {(build.platform, build.inputs) for build in entry.builds}
+    return release is not None and wanted <= release.inputs
 
 
 def hashes_at(reference: str, images: Sequence[Path], site: Site) -> set[str]:

@@ -1,9 +1,26 @@
-"""Who runs this build, as the CI service's own variables say."""
+"""Who runs this build, as the CI service's own variables say, and on which commit."""
 
+import re
+import shutil
 from collections.abc import Mapping
+from pathlib import Path
 
 from vllm_kiln.evidence.records import BuildRun
+from vllm_kiln.evidence.sources import Source
 from vllm_kiln.site.addresses import without_login
+from vllm_kiln.site.site import Site
+
+
+def this_source(folder: Path, site: Site) -> Source | None:
+    """None if the folder is in no git repository."""
+    if not shutil.which("git"):
+        return None
+    exit_code, output = site.run(["git", "rev-list", "--timestamp", "HEAD", "--"], folder)
+    commits = re.findall(r"(?m)^(\d+) ([0-9a-f]{40,64})$", output)
+    if exit_code or not commits:
+        return None
+    latest = max(int(seconds) for seconds, _ in commits)
+    return Source(commit=commits[0][1], time=latest, depth=len(commits))
 
 
 def this_run(environment: Mapping[str, str], programs: dict[str, str]) -> BuildRun:

@@ -125,13 +125,12 @@ class Commands:
         else:
             _show(summaries.release(self._kiln.export(**flags)))
 
-    def matrix(self, device: Sequence[str], since: str | None, format: str) -> None:
+    def matrix(self, device: Sequence[str], format: str, **flags: Any) -> None:
         if format == "gitlab":
-            print(self._kiln.gitlab_pipeline(*device, since=since), end="", flush=True)
+            print(self._kiln.gitlab_pipeline(*device, **flags), end="", flush=True)
         else:  # One line, as a job's output must be.
-            print(
-                json.dumps({"include": [*map(asdict, self._kiln.matrix(*device, since=since))]}), flush=True
-            )
+            entries = self._kiln.matrix(*device, **flags)
+            print(json.dumps({"include": [asdict(entry) for entry in entries]}), flush=True)
 
     def serve(self, form: Any, **flags: Any) -> None:
         if form:

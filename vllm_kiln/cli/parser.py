@@ -298,8 +298,10 @@ def _export(verb: Parser) -> None:
 def _matrix(verb: Parser) -> None:
     """Say what CI must build, and on which runners"""
     _flag(verb, "--device D...", "only these (default: all)")
+    _flag(verb, "--repo REPO", "only devices whose inputs differ from their last release there")
     _flag(verb, "--since GITREF", "only devices whose inputs differ from that commit's")
     _flag(verb, "--format github|gitlab", "the CI service (default: github)", default="github")
+    _login(verb)
 
 
 def _devices(verb: Parser, required: bool = True) -> None:
@@ -347,7 +349,7 @@ def _releasing(verb: Parser) -> None:
     _sarif(verb)
     _flag(verb, "--accept-evidence static|cpu", "release at this lower level; the evidence records it")
     _flag(verb, "--revision N", "the release's number (default: the next free one)", type=_revision)
-    _flag(verb, "--forward-only", "never move an alias to an older release")
+    _flag(verb, "--forward-only", "never move an alias to an earlier release, even after a revert")
 
 
 def _waiver(verb: Parser) -> None:

@@ -79,7 +79,7 @@ def admitted(
     if manifest.device != claim.device:
         raise PublishError(f"{claim.image} is an image of {manifest.device}, not of {claim.device}.")
     check_licence(claim.device, manifest.spec.publish.redistributable or redistributes)
-    facts = {**manifest.release_facts, "image": claim.image, "inputs": claim.inputs}
+    facts = {**manifest.release_facts, "image": claim.image, "inputs": claim.inputs, "source": claim.source}
     evidence = evidence.unpublished().but(**facts, reused=False, layers=[], run=None, has_provenance=True)
     return Proved(
         image, manifest, evidence.but(scan=claim.scan if attached else None), claim.layers, claim.run, engine

@@ -15,6 +15,7 @@ from vllm_kiln.errors import PublishError
 from vllm_kiln.evidence.records import Evidence, Level
 from vllm_kiln.evidence.rules import may_be_released
 from vllm_kiln.publishing.gate import Proved
+from vllm_kiln.publishing.ordering import Origin, origin_at
 from vllm_kiln.publishing.published import PROVENANCE, SBOM, VEX, Published, attach_evidence, read_published
 from vllm_kiln.publishing.signing import Signer, Trust, served
 from vllm_kiln.publishing.tags import Tags
@@ -37,8 +38,10 @@ class ReleaseOptions:
     revision: int | None = None
     signer: Signer | None = None
     may_go_back: bool = False
-    """Whether the aliases follow an earlier release, as they must after a revert or a rollback."""
+    """Whether the aliases may return to an earlier release, after a revert or in a rollback."""
     waiver: str | None = None
+    is_rollback: bool = False
+    """The user named a release by its tag, so the aliases move to it however old it is."""
 
 
 @dataclass(frozen=True)
@@ -62,7 +65,7 @@ class Release:
 
     @property
     def left(self) -> list[str]:
-        """What the registry did not allow, such as moving an alias."""
+        """What was not done, such as moving an alias."""
         return self.images[0].left
 
 
@@ -88,11 +91,23 @@ def release(repository: Repository, images: Sequence[Published], options: Releas
     if not released:
         _write_once(repository, whole, tags[0])
 
-    goes_back = options.may_go_back and released
-    aliases = [names.series] if goes_back or revision >= max(revisions, default=0) else []
-    aliases += [names.latest] if goes_back or (aliases and names.is_newest_version(existing)) else []
-    for alias in aliases:
-        if not repository.points_at(alias, whole) and (reason := repository.move(alias, whole)):
+    origin = Origin.of([record for image in images for record in image.trusted.values()])
+    is_rollback = options.is_rollback and options.may_go_back and released is not None
+    is_earlier_revision = revision < max(revisions, default=0)
+    newer = ""
+    for alias in (names.series, names.latest):
+        if repository.points_at(alias, whole):
+            tags.append(alias)
+            continue
+        if not (is_rollback or newer):  # Where the version's own alias stays, `latest` stays too.
+            current = origin_at(repository, alias)
+            newer = _newer_than(origin, current, options, is_earlier_revision=is_earlier_revision)
+            if current is None and alias == names.latest and not names.is_newest_version(existing):
+                newer = "a newer vLLM"
+        if newer:
+            rollback = f"promote {repository.name}:{tags[0]}"
+            left.append(f"{alias} was not moved, because there is {newer}. To move it, run `{rollback}`.")
+        elif reason := repository.move(alias, whole):
             left.append(f"{alias} still names another image, so use {tags[0]}. {reason}")
         else:
             tags.append(alias)
@@ -100,6 +115,20 @@ def release(repository: Repository, images: Sequence[Published], options: Releas
     return Release(
         "already released" if released else "released", f"{repository.name}@{whole.digest}", records
     )
+
+
+def _newer_than(
+    own: Origin, current: Origin | None, options: ReleaseOptions, *, is_earlier_revision: bool
+) -> str:
+    """In words, what keeps an alias on its `current` release. Empty if the alias may move."""
+    if current and own.vllm_version < current.vllm_version:
+        return f"a newer vLLM, {current.vllm_version}"
+    if current and own.is_older_than(current):
+        if current.source and current.has_later_commit_than(own):
+            return f"a release of the later commit {current.source.commit[:12]}"
+        return "a release that was built later"
+    is_revert = options.may_go_back and current and own.has_later_commit_than(current)
+    return "a later revision" if is_earlier_revision and not is_revert else ""
 
 
 def _tags_of(images: Sequence[Published]) -> Tags:
