@@ -12,6 +12,7 @@
       alias: docker
   variables:
     DOCKER_TLS_CERTDIR: /certs
+    GIT_DEPTH: "0"  # The history puts releases in order.
   before_script:
     # A shell runner has its own programs and engine.
     - &programs |
@@ -28,8 +29,6 @@
 # For jobs that also publish or sign it. The child pipeline's jobs extend it.
 .kiln:
   extends: .kiln-engine
-  variables:
-    GIT_DEPTH: "0"  # The history puts releases in order.
   id_tokens:
     SIGSTORE_ID_TOKEN:
       aud: sigstore
