@@ -1,4 +1,4 @@
-"""What the build tool asks about patches of both kinds, answered as JSON. Packages are only read as text.
+"""What the build tool asks about patches of both kinds. Packages are only read as text.
 
 describe FILE...           what each patch says about itself
 settle FOLDER FILE...      the same, for diffs whose paths may start inside the vLLM in FOLDER
@@ -9,9 +9,6 @@ portable FOLDER            what has moved in the vLLM in FOLDER that portable mo
 
 from __future__ import annotations
 
-import argparse
-import json
-import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -177,22 +174,3 @@ def answer(verb: str, *words: str) -> dict[str, Any]:
     if verb == "check":
         return {"patches": check(read_document(Path(words[0])))}
     return {"files": result_of(Path(words[0]), Path(words[1]), words[2])}
-
-
-def main() -> int:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("verb", choices=("describe", "settle", "check", "try", "portable"))
-    parser.add_argument("words", nargs="+")
-    options = parser.parse_args()
-    try:
-        print(json.dumps({"format": 1, **answer(options.verb, *options.words)}))
-    except ERRORS as error:
-        print(error, file=sys.stderr)
-        return error.exit_code
-    return 0
-
-
-if __name__ == "__main__":
-    sys.exit(main())

@@ -8,6 +8,7 @@ from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
 from ..source_patches.check import Finding
+from ..source_patches.errors import how_to_remove
 from . import index
 from .check import check_declaration, installed_trees
 from .declarations import path_of, read_declaration
@@ -43,7 +44,8 @@ def install(
             files[f"{declared.id}.py"] = Path(source).read_bytes()
     if misfits := [finding for finding in findings if finding["fails_build"]]:
         problems = "".join(f"runtime patch {each['id']} does not fit: {each['detail']}\n" for each in misfits)
-        raise PatchError(f"{problems}Update the patch for these versions, or take it out of the device.")
+        removal = how_to_remove([each["id"] for each in misfits])
+        raise PatchError(f"{problems}Update the patch for these versions. {removal}")
     _replace(home / index.FOLDER, {**files, "index": index.text(entries, dict(versions)).encode()})
     return findings
 
