@@ -37,11 +37,11 @@ class Loader:
     def find(self, name: str, folders: Sequence[str] = ()) -> str | None:
         searched = (*folders, *self._python.rpath, *self._from_environment, *self._system)
         candidates = [*(os.path.join(folder, name) for folder in searched), *self._by_name.get(name, ())]
-        return next(filter(self._is_loadable, [name] if "/" in name else candidates), None)
+        return next(filter(self.is_loadable, [name] if "/" in name else candidates), None)
 
     def missing(self, libraries: Iterable[str]) -> dict[str, str]:
         """What these libraries need, directly or not, and cannot have; each with a file that asks for it."""
-        pending: list[tuple[str, list[str]]] = [(path, []) for path in filter(self._is_loadable, libraries)]
+        pending: list[tuple[str, list[str]]] = [(path, []) for path in filter(self.is_loadable, libraries)]
         askers: dict[str, str] = {}
         # The loader takes a name that is loaded already, wherever that came from.
         loaded = set(self._python.needed)
@@ -57,7 +57,7 @@ class Loader:
                     askers.setdefault(name, path)
         return {name: path for name, path in sorted(askers.items()) if name not in loaded}
 
-    def _is_loadable(self, path: str) -> bool:
+    def is_loadable(self, path: str) -> bool:
         """A card's own code comes as ELF files too, but for another machine."""
         elf = self._read(path)
         return elf is not None and elf.machine == self._python.machine

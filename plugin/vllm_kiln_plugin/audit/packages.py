@@ -112,6 +112,23 @@ def requirements(image: Image) -> Verdict:
     )
 
 
+def added_packages(image: Image) -> set[str]:
+    """Those that the device names, and all else that the build installed and vLLM does not require."""
+    installed = {name for layer, packages in image.layers.items() if layer != "base" for name in packages}
+    entries = image.spec["python"].get("packages", ())
+    named = {canonicalize_name(re.split(r"[^\w.-]", entry)[0]) for entry in entries}
+    return ((installed - _required_by_vllm(image)) | named) & image.installed.keys()
+
+
+def _required_by_vllm(image: Image) -> set[str]:
+    family = {"vllm"} & image.installed.keys()
+    while True:
+        required = {name for _, name, _ in _needs(image, family)} & image.installed.keys()
+        if required <= family:
+            return family
+        family |= required
+
+
 def _is_for_cuda(image: Image, name: str) -> bool:
     return bool(_own_label(image)) and not any(name in packages for packages in image.layers.values())
 
