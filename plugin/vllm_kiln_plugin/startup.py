@@ -1,13 +1,26 @@
-"""Imported by every Python start in an image. It only sets import hooks and portable mode's variables."""
+"""Imported by every Python start in an image. It only prepares later imports, and sets variables."""
 
 import os
 
+from . import fips
+from .import_hooks import when_imported
 from .runtime import registry
+
+
+def _guard_plugins(_: object) -> None:
+    from .vllm_plugins import stop_at_a_failed_import
+
+    stop_at_a_failed_import()
+
+
+if fips.turned_on_by():
+    fips.hide_aborting_packages()
 
 if os.environ.get("KILN_STATE_DIR") and os.environ.get("KILN_SERVER_PID"):
     from . import process_report
 
     process_report.install()
+    when_imported("vllm.plugins", _guard_plugins)
     if os.environ.get("KILN_WATCH_OPERATORS"):
         from . import operator_watch
 

@@ -9,6 +9,7 @@ from contextlib import suppress
 from ..manifest import ManifestError
 from ..runtime.errors import PatchError
 from . import files, gaps, hygiene, overlaps, packages
+from .added_plugins import added_plugins
 from .image import Image, Verdict
 
 CHECKS: dict[str, Callable[[Image], Verdict]] = {
@@ -22,18 +23,19 @@ CHECKS: dict[str, Callable[[Image], Verdict]] = {
     "source-patches": files.source_patches,
     "runtime-patches": files.runtime_patches,
     "plugin": files.plugin,
+    "added-plugins": added_plugins,
     "hygiene": hygiene.hygiene,
 }
-_NEEDING_NO_RECORD = ("vllm", "requirements", "overlaps", "run-time")
-_WAITING_FOR_THE_DISK = ("protected", "run-time", "hygiene")
+_NEEDING_NO_RECORD = ("vllm", "requirements", "overlaps", "run-time", "added-plugins")
+_MOSTLY_WAITING = ("protected", "run-time", "added-plugins", "hygiene")
 
 
 def run(image: Image) -> list[dict[str, str]]:
     # Read here, or each thread would read all the metadata for itself. The checks report what breaks.
     with suppress(Exception):
         _ = image.versions
-    with ThreadPoolExecutor(len(_WAITING_FOR_THE_DISK)) as pool:
-        beside = {name: pool.submit(_verdict, name, image) for name in _WAITING_FOR_THE_DISK}
+    with ThreadPoolExecutor(len(_MOSTLY_WAITING)) as pool:
+        beside = {name: pool.submit(_verdict, name, image) for name in _MOSTLY_WAITING}
         verdicts = {name: _verdict(name, image) for name in CHECKS if name not in beside}
     verdicts |= {name: future.result() for name, future in beside.items()}
     return [{"name": name, **verdicts[name]._asdict()} for name in CHECKS]

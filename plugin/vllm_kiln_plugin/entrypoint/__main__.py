@@ -7,7 +7,7 @@ import shutil
 import sys
 from pathlib import Path
 
-from .. import last_words, manifest, serve_flags
+from .. import fips, last_words, manifest, serve_flags
 from . import StartError, home, launch, patches, preflight, scripts, state, supervisor
 from .limits import read_limits
 
@@ -57,7 +57,7 @@ def _serve(arguments: list[str]) -> None:
         scripts.source_then_serve([manifest.home() / "start" / name for name in names], arguments)
     plan = launch.plan(arguments, os.environ, spec, limits, manifest.own_model(manifest.home()))
     vllm = _vllm_command()
-    for warning in home.misplaced_cache(plan.environment):
+    for warning in (*fips.warnings(), *home.misplaced_cache(plan.environment)):
         _say(warning)
     preflight.check(plan)
     plan.notes += patches.confirm(plan.environment, manifest.home())

@@ -8,9 +8,9 @@ from typing import Any
 
 from packaging.version import Version
 
-from .. import portable, serve_flags
+from .. import manifest, portable, serve_flags
 from ..portable import fast_start
-from ..runtime import guards
+from ..vllm_plugins import VARIABLE, Plugins
 from .limits import Limits
 
 GIB = 2**30
@@ -43,6 +43,7 @@ def plan(
             [f"--served-model-name={own_model['name']}"]
         )
     launch = Launch(command, dict(environment), spec)
+    _choose_plugins(launch)
     share = spec["serve"]["kv_cache_share"]
     if environment.get(portable.SWITCH) == "1":
         _make_portable(launch)
@@ -61,10 +62,17 @@ def plan(
 def _make_portable(launch: Launch) -> None:
     launch.command = launch.command.over(portable.SERVE_ARGUMENTS)
     launch.environment = portable.ENVIRONMENT | launch.environment
-    # The image may name its vendor's plugins. Any other that the user names, such as a model's, stays.
-    hidden = {"", *(point.name for point in (*guards.vendor_platforms(), *guards.vendor_plugins()))}
-    names = f"{launch.environment['VLLM_PLUGINS']},{portable.ENVIRONMENT['VLLM_PLUGINS']}".split(",")
-    launch.environment["VLLM_PLUGINS"] = ",".join(dict.fromkeys(name for name in names if name not in hidden))
+
+
+def _choose_plugins(launch: Launch) -> None:
+    environment = launch.environment
+    plugins = Plugins(manifest.home())
+    if left_out := plugins.left_out(environment):
+        launch.notes.append(f"WARNING: {VARIABLE} leaves out {', '.join(map(str, left_out))}.")
+    if environment.get(portable.SWITCH) == "1":
+        environment[VARIABLE] = plugins.portable_names(environment.get(VARIABLE))
+    elif names := plugins.names_with_endpoints():
+        environment.setdefault(VARIABLE, names)
 
 
 def _size_kv_cache(launch: Launch, share: float, limits: Limits) -> None:

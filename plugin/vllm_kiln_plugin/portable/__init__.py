@@ -23,8 +23,6 @@ ENVIRONMENT: dict[str, str] = {
     # oneDNN and PyTorch each keep a kernel for every batch size, by default until those fill some 600 MB.
     "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "32",
     "LRU_CACHE_CAPACITY": "32",
-    # Only ours: a vendor's plugins would claim the platform, and patch vLLM for their card.
-    "VLLM_PLUGINS": "kiln_portable,kiln_patches",
 }
 
 # The adapter settles eager mode and custom operators itself, so that the Python API gets them too.
@@ -35,6 +33,7 @@ def arm() -> None:
     """Run as Python starts in portable mode: torch and vLLM read the environment before they call a plugin."""
     _set_environment()
     when_imported("torch", _hide_torch_backends)
+    when_imported("vllm.plugins", lambda _: _hide_vendor_plugins())
     when_imported("vllm.platforms", _activate_without_plugins)
     when_imported("vllm", _watch_adapted_modules)
     # vLLM would launch Triton kernels on CPU tensors if a card is there, or CUDA_VISIBLE_DEVICES is empty.
@@ -44,6 +43,14 @@ def arm() -> None:
 def _set_environment() -> None:
     for name, value in ENVIRONMENT.items():
         os.environ.setdefault(name, value)
+
+
+def _hide_vendor_plugins() -> None:
+    from .. import manifest
+    from ..vllm_plugins import VARIABLE, Plugins
+
+    if VARIABLE not in os.environ:
+        os.environ[VARIABLE] = Plugins(manifest.home()).portable_names(None)
 
 
 def _watch_adapted_modules(vllm: object) -> None:
@@ -84,6 +91,7 @@ def platform() -> str | None:
     if os.environ.get(SWITCH) != "1":
         return _forced_platform()
     _set_environment()
+    _hide_vendor_plugins()
     try:
         from .adapters import activate
 

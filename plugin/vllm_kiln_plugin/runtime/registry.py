@@ -171,13 +171,21 @@ def _rewrite_report() -> None:
 
 def stop(problem: str) -> NoReturn:
     """End the process. vLLM logs a plugin's exception and carries on, so an ordinary one would not."""
-    message = (
-        f"vllm-kiln: {problem.rstrip('.')}. Stopping, so that vLLM does not run unpatched. "
+    end_server(
+        f"{problem.rstrip('.')}. Stopping, so that vLLM does not run unpatched. "
         "Correct the cause, or take the patch out of the device, and rebuild the image."
     )
+
+
+def end_server(cause: str) -> NoReturn:
+    """The container then ends with our exit code and `cause`, whichever of its processes this is."""
+    from .. import last_words
+
+    message = f"vllm-kiln: {cause}"
     if not os.environ.get("KILN_SERVER_PID"):
         raise SystemExit(message)
     try:
+        last_words.leave(PatchError.exit_code, cause)
         print(message, file=sys.stderr, flush=True)
         _rewrite_report()
         if multiprocessing := sys.modules.get("multiprocessing"):

@@ -57,7 +57,7 @@ def test_a_start_that_imports_no_target_loads_almost_nothing(site):
     site.hook.unlink()
     added = {name.removeprefix("vllm_kiln_plugin.") for name in hooked - set(site.output(script))}
     ours = {"startup", "import_hooks", "process_report", "runtime", "runtime.registry", "runtime.index"}
-    assert added - {"__future__"} == {"vllm_kiln_plugin", "runtime.errors", *ours}
+    assert added - {"__future__"} == {"vllm_kiln_plugin", "runtime.errors", "fips", *ours}
 
 
 def test_a_spawned_worker_is_patched_once_whatever_loads_twice(site):

@@ -123,10 +123,10 @@ def test_only_a_patch_may_change_the_record_of_a_protected_package(audit, tmp_pa
 
 def test_a_check_with_nothing_to_look_at_is_skipped(audit):
     assert audit(owning("vllm_kiln_plugin", {"vllm/_C.so": library()})) == {}
-    assert audit.skipped == {"runtime-patches"}
+    assert audit.skipped == {"runtime-patches", "added-plugins"}
     assert audit({}, patches=[("fix", "out-of-range")]) == {}
     assert (audit.skipped, audit.details["source-patches"]) == (
-        {"source-patches", "runtime-patches"},
+        {"source-patches", "runtime-patches", "added-plugins"},
         "fix: out-of-range",
     )
     bare = (
@@ -327,6 +327,64 @@ def test_libraries_are_found_as_the_loader_finds_them(audit, tmp_path):
     deeper = {"near/librun.so": library("libdeep.so"), "near/libdeep.so": library()}
     assert audit(deeper, **path)["run-time"] == "vllm cannot find libdeep.so (for librun.so)"
     assert "run-time" not in audit({"site/vllm/_C.so": library("librun.so", rpath="${ORIGIN}/../../near")})
+
+
+def added(contents):
+    layer = stored("installed/dependencies", packages={"torch": "2.0", "kit": "1"})
+    return owning("kit", {"kit/libsound.so": library(), **contents}) | layer
+
+
+BROKEN = library("libgone.so.2")
+TRY = "try:\n    from . import fast\nexcept ImportError:\n    {}\n"
+
+
+@pytest.mark.parametrize(
+    "contents",
+    [
+        {"kit/fast.abi3.so": BROKEN},
+        {"kit/fast.abi3.so": BROKEN, "kit/__init__.py": "from .fast import run"},
+        {"kit/fast.abi3.so": BROKEN, "kit/__init__.py": TRY.format("raise RuntimeError('Reinstall.')")},
+        {"kit/fast.abi3.so": BROKEN, "kit/__init__.py": TRY.format("pass"), "kit/b.py": "import kit.fast"},
+        {"kit/libfast.so": BROKEN, "kit/__init__.py": "load(here / 'libfast.so')"},
+        {"kit/libsound.so": BROKEN},
+    ],
+)
+def test_an_added_package_needs_its_libraries(audit, contents):
+    assert audit(added(contents))["run-time"].startswith("kit cannot find libgone.so.2")
+
+
+@pytest.mark.parametrize(
+    "contents",
+    [
+        {
+            "kit/fast.abi3.so": BROKEN,
+            "kit/__init__.py": TRY.format("pass"),
+            "kit/tests/a.py": "import kit.fast",
+        },
+        {"kit/libfast_12.so": BROKEN, "kit/__init__.py": "load(f'libfast_{version}.so')"},
+    ],
+)
+def test_a_library_for_an_absent_back_end_is_only_noted(audit, contents):
+    assert audit(added(contents)) == {}
+    assert "optional, and cannot be loaded: kit's " in audit.details["run-time"]
+
+
+def test_an_added_package_may_need_the_driver(audit):
+    hardware = {"driver_libraries": ["libgone.so*"]}
+    assert audit(added({"kit/fast.abi3.so": BROKEN}) | device(hardware=hardware)) == {}
+
+
+def test_a_dependency_of_vllm_is_followed_only_if_the_device_names_it(audit):
+    tree = added({"kit/fast.abi3.so": BROKEN}) | package("vllm", "0.32.0+cpu", "kit")
+    assert audit(tree) == {}
+    assert "run-time" in audit(device(python={"packages": ["Kit>=1"]}))
+
+
+def test_in_a_foreign_image_only_the_libraries_of_vllm_and_torch_must_load(audit):
+    lent = stored("device", lent=True, spec=SPEC | {"python": SPEC["python"] | {"protected": ["*"]}})
+    assert "run-time" not in audit(owning("kit", {"kit/fast.abi3.so": BROKEN}) | lent)
+    assert "kit cannot find libgone.so.2" in audit.details["run-time"]
+    assert audit({"site/vllm/_C.so": BROKEN})["run-time"].startswith("vllm cannot find libgone.so.2")
 
 
 def test_a_real_library_is_read():
