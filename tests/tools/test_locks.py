@@ -137,18 +137,6 @@ def test_wrong_build_fails_naming_who_asked(lock, images, mirror, needs, named):
     assert os.listdir(folder) == ["device.toml"]
 
 
-def test_a_misspelt_extra_is_warned_of_whenever_the_lock_is_used(lock, images, mirror):
-    mirror.publish(wheel("extra", "1.0", ['web; extra == "socks"', 'web; extra == "fast_io"']))
-    child(images, "extra[sokcs,Fast.IO]")
-    warning = "extra 1.0 has no extra 'sokcs', so it adds nothing. Did you mean 'socks'? "
-    warning += "Its extras are: fast-io, socks."
-    for said in (lock("child"), lock("child")):
-        assert (warning in said, said.count("warning")) == (True, 1)
-    events = []
-    locker(images.load("child"), listener=events.append).current(locked=True)
-    assert [event.text for event in events if event.kind == "note"] == [f"warning: {warning}"]
-
-
 def test_the_files_that_a_trees_requirements_include_are_inputs_of_the_lock(lock, images, mirror):
     for release in (wheel("extra", "1.0"), wheel("web", "2.0")):
         mirror.publish(release)

@@ -118,7 +118,7 @@ def test_a_hash_in_a_requirements_file_is_enforced(lock):
 
 
 def test_a_misspelt_extra_of_vllm_and_another_vllm_are_named(lock):
-    lock("vllm[audoi]")
+    lock("vllm[audoi]", expect=2)
     assert "Did you mean 'audio'?" in lock.said
     lock("vllm==0.31.0", expect=2)
     assert "chosen under [vllm], which has 0.32.0" in lock.said

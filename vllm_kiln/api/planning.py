@@ -1,4 +1,4 @@
-"""What every method starts from, and those that need no engine: devices, plans, locks and the CI matrix."""
+"""What every method starts from, and those that need no engine: devices, plans and locks."""
 
 import errno
 import os
@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from vllm_kiln._util.cache import find_cache
 from vllm_kiln._util.masking import redact
@@ -19,17 +19,13 @@ from vllm_kiln.building.bases import base_to_lock_against, is_at_hand, probed_ba
 from vllm_kiln.building.downloads import standalone_context
 from vllm_kiln.building.pins import pinned_base
 from vllm_kiln.building.system import System
-from vllm_kiln.ci.gitlab import child_pipeline
-from vllm_kiln.ci.matrix import Entry, hashes_at, matrix_entry
 from vllm_kiln.devices.catalog import Catalog, Device
 from vllm_kiln.devices.values import patch_files
 from vllm_kiln.devices.variants import as_rehearsal, with_base_image, with_vllm_source
-from vllm_kiln.downloads.packages import Packages
 from vllm_kiln.engine.client import ENGINE_ERRORS, explain_engine_error
 from vllm_kiln.engine.connecting import connect
-from vllm_kiln.errors import KilnError, UnavailableError, one_of
+from vllm_kiln.errors import KilnError, UnavailableError
 from vllm_kiln.locking.device_locks import Locker, LockState, system_inputs
-from vllm_kiln.locking.python_files import warn_of_unknown_extras
 from vllm_kiln.patching.ahead import check_portable
 from vllm_kiln.planning.context import write_context
 from vllm_kiln.planning.plan import Plan, plan_image
@@ -110,6 +106,7 @@ class Planning:
                     f"The lock {state.staleness}, so `docker build` will resolve the difference. "
                     f"For a repeatable build, run `lock --device {plan.device.name}` and render again."
                 )
+            locker.check_extras(state)
             if source := plan.device.spec.base.dockerfile:
                 self._progress.note(f"It starts from {plan.base_image}. Build {source} with that tag first.")
             write_context(
@@ -127,6 +124,8 @@ class Planning:
             if chosen.check and not state.is_fresh:
                 raise locker.stale_error(state)
             if chosen.check:
+                locker.check_extras(state)
+                locker.keep_release(state, writes=False)
                 return state
             upgrade.discard("os")
             moves_stack = chosen.upgrade or bool(upgrade)
@@ -138,9 +137,10 @@ class Planning:
                 check_portable(locker)
                 base = base_to_lock_against(plan, self._site)
                 locker.refresh(locker.state(base), sorted(upgrade), afresh=chosen.upgrade)
-            elif state.lock and not state.inputs.adds_nothing:
-                warn_of_unknown_extras(state.lock, Packages(self._site))
+            else:
+                locker.check_extras(state)
             self._lock_system(plan, upgrade=moves_system)
+            locker.keep_release(locker.state())
             return locker.state()
 
     def _lock_system(self, plan: Plan, *, upgrade: bool) -> None:
@@ -163,23 +163,6 @@ class Planning:
         base = probed_base(engine, plan) if plan.base_image else None
         lock = locker.current(base.contents if base else None, locked=False)
         System(engine, plan, base.image if base else None).locked(lock, upgrade=upgrade)
-
-    def matrix(
-        self, *selectors: str, since: str | None = None, format: Literal["github", "gitlab"] = "github"
-    ) -> list[Entry]:
-        """What CI must build, and on which runners. With `since`, only what has changed after that commit."""
-        with self._explaining():
-            one_of(format, ("github", "gitlab"), "format")
-            devices, earlier = self.devices(*selectors), hashes_at(since or "", self._images, self._site)
-            entries = [matrix_entry(device, format, self._site) for device in devices]
-            return [entry for entry in entries if any(build.inputs not in earlier for build in entry.builds)]
-
-    def gitlab_pipeline(self, *selectors: str, since: str | None = None) -> str:
-        entries = self.matrix(*selectors, since=since, format="gitlab")
-        program, _, script = self._site.command.partition(" ")
-        return child_pipeline(
-            entries, ["python3", script] if script else [program], list(map(str, self._images))
-        )
 
     def _plan(self, device: str | Plan, options: PlanOptions) -> Plan:
         if isinstance(device, Plan):
@@ -221,7 +204,9 @@ def explained(error: Exception, cache: Path) -> KilnError:
     problem = f"{error.filename or 'A file'} cannot be used: {error.strerror or error}."
     if error.errno not in (errno.ENOSPC, errno.EDQUOT):
         return UnavailableError(
-            problem, "Check that path and its permissions. KILN_CACHE_DIR moves the tool's cache."
+            problem,
+            "Check that path and its permissions. "
+            "KILN_CACHE_DIR moves the tool's cache, and KILN_STATE_HOME its test results.",
         )
     # Only temporary files have no name, and the large ones are in the cache.
     path = Path(error.filename or cache).absolute()

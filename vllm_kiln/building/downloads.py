@@ -19,6 +19,7 @@ from vllm_kiln.downloads.store import LockedFile, Store
 from vllm_kiln.errors import BuildError, KilnError
 from vllm_kiln.locking.device_locks import LockState, direct_packages, local_files
 from vllm_kiln.locking.direct_packages import store_direct
+from vllm_kiln.locking.extras import check_extras
 from vllm_kiln.locking.lock_file import BaseContents, Lock, LockInputs
 from vllm_kiln.locking.locked_model import model_folder
 from vllm_kiln.planning.context import Content, HashedFile, changed_meanwhile, under, write_folder
@@ -149,8 +150,10 @@ def download_all(request_folder: Path, target: Path) -> None:
     if not inputs.conda:
         probed = json.loads(Path("/base.json").read_text().splitlines()[-1])
         base = BaseContents(**{name: probed[name] for name in BaseContents.model_fields})
-    if not LockState(inputs, target, lock, base).is_fresh or lock is None:
-        lock = Resolver(inputs, lock, frozenset(), packages, base).resolve()
+    state = LockState(inputs, target, lock, base)
+    if not state.is_fresh or lock is None:
+        lock = Resolver(inputs, state.previous, frozenset(), packages, base).resolve()
+        check_extras(lock, packages)
     for folder, downloads in download_layout(lock).items():
         write_downloads(downloads, target / folder, packages)
 

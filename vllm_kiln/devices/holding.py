@@ -68,6 +68,7 @@ class _Inputs(Record):
 class _Lock(Record):
     inputs: _Inputs
     parent: BuiltInParent | None = None
+    copied: bool = False
     torch_asked: str = ""
 
 
@@ -75,10 +76,10 @@ def held_parent(
     today: BuiltInParent, spec: Spec, users_files: Sequence[Path], own_version: str
 ) -> tuple[BuiltInParent, Spec] | None:
     """The parent as the nearest lock has it, if that is not the parent of today, whose merged keys are `spec`."""
-    patterns = ("linux-*.lock", "rehearsal-linux-*.lock")
-    locks = (path for file in users_files for it in patterns for path in sorted(file.parent.glob(it)))
-    if (path := next(locks, None)) is None or (lock := _read(path)) is None:
+    nearest = _nearest_lock(users_files)
+    if nearest is None:
         return None
+    path, lock = nearest
     then = lock.parent or (None if lock.torch_asked else _in_first_release(today.device))
     if then is None or then.device != today.device:
         return None
@@ -93,6 +94,23 @@ def held_parent(
             f"{path}: its record of {then.device} cannot be used: {problem}",
             f"Restore the lock from version control, or delete it to move to vLLM {today.version}.",
         ) from None
+
+
+def _nearest_lock(users_files: Sequence[Path]) -> tuple[Path, _Lock] | None:
+    """A copy of a built-in lock counts only where the user's files have no other."""
+    patterns = ("linux-*.lock", "rehearsal-linux-*.lock")
+    files = (
+        path for file in users_files for pattern in patterns for path in sorted(file.parent.glob(pattern))
+    )
+    copies = []
+    for path in files:
+        lock = _read(path)
+        if lock is None:
+            return None
+        if not lock.copied:
+            return path, lock
+        copies.append((path, lock))
+    return copies[0] if copies else None
 
 
 def _read(path: Path) -> _Lock | None:

@@ -1,7 +1,8 @@
 """Find a device's lock and the pin of its base, tell whether the lock is stale, and refresh it."""
 
 import json
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
@@ -16,6 +17,7 @@ from vllm_kiln._util.files import file_sha256, value_sha256, write_atomically
 from vllm_kiln._util.platforms import Platform
 from vllm_kiln._util.user_files import read_text
 from vllm_kiln.devices.catalog import Device
+from vllm_kiln.devices.reading import read_spec
 from vllm_kiln.devices.requirements import Direct, Requirements
 from vllm_kiln.devices.schema import Step, VllmTree
 from vllm_kiln.devices.values import (
@@ -30,8 +32,9 @@ from vllm_kiln.devices.variants import with_keys
 from vllm_kiln.downloads.indexes import Indexes
 from vllm_kiln.downloads.packages import Packages
 from vllm_kiln.downloads.store import LockedFile
-from vllm_kiln.errors import BuildError, UsageError, suggestion
+from vllm_kiln.errors import BuildError, UnavailableError, UsageError, suggestion
 from vllm_kiln.locking.direct_packages import direct_input, lock_direct, without_addresses
+from vllm_kiln.locking.extras import check_extras, check_vllm_extras
 from vllm_kiln.locking.lock_file import (
     BaseContents,
     BasePin,
@@ -46,7 +49,6 @@ from vllm_kiln.locking.lock_file import (
     read_lock,
 )
 from vllm_kiln.locking.locked_model import lock_model, model_input
-from vllm_kiln.locking.python_files import warn_of_unknown_extras
 from vllm_kiln.locking.vllm_source import fetch_tree, vllm_requirements
 from vllm_kiln.site.addresses import without_login
 from vllm_kiln.site.site import Site
@@ -68,6 +70,11 @@ class LockState:
     @property
     def is_own(self) -> bool:
         return self.system is not None
+
+    @property
+    def previous(self) -> Lock | None:
+        """The lock whose choices a new one keeps. One that added no package has made none."""
+        return None if self.lock is None or self.lock.inputs.adds_nothing else self.lock
 
     @property
     def is_fresh(self) -> bool:
@@ -192,29 +199,108 @@ class Locker:
     def state(self, vendor_base: BaseContents | None = None) -> LockState:
         inputs, nearest = lock_inputs(self.device, self.platform, self.site), None
         system = system_inputs(self.device)
-        for path in [] if inputs.adds_nothing and not system.wanted else filter(Path.exists, self.paths):
-            is_beside = path.parent == self.device.file.parent
-            state = LockState(inputs, path, read_lock(path), vendor_base, system if is_beside else None)
+        for path, lock in [] if inputs.adds_nothing and not system.wanted else self._locks():
+            is_own = path.parent == self.device.file.parent and not lock.copied
+            state = LockState(inputs, path, lock, vendor_base, system if is_own else None)
             if state.is_fresh:
                 return state
             nearest = nearest or state.lock
-            if is_beside:  # Its own lock holds its choices, even when stale.
+            if is_own:  # Its own lock holds its choices, even when stale.
                 return replace(
                     state, path=self.paths[0], lock=nearest, system=system if nearest is state.lock else None
                 )
         return LockState(inputs, self.paths[0], nearest, vendor_base)
 
+    def _locks(self) -> Iterator[tuple[Path, Lock]]:
+        """In the order in which they count."""
+        yield from self._users_locks()
+        for path in filter(Path.exists, self.paths):
+            if path.is_relative_to(paths.BUILT_IN_DEVICES):
+                yield path, read_lock(path)
+
+    def _users_locks(self) -> list[tuple[Path, Lock]]:
+        files = [path for path in self.paths if not path.is_relative_to(paths.BUILT_IN_DEVICES)]
+        found = [(path, read_lock(path)) for path in files if path.exists()]
+        found = [(path, lock) for path, lock in found if not lock.copied or self._is_on_its_release(lock)]
+        return sorted(found, key=lambda pair: pair[1].copied)
+
+    def _is_on_its_release(self, lock: Lock) -> bool:
+        """Whether the device still has the built-in parent and the vLLM that this lock records."""
+        parent = self.device.parent
+        if parent is None or lock.parent is None or lock.parent.device != parent.device:
+            return False
+        return lock.parent.version == lock.inputs.vllm_version == self.device.spec.vllm.version
+
     def current(self, vendor_base: BaseContents | None = None, *, locked: bool) -> Lock:
         state = self.state(vendor_base)
         if state.inputs.adds_nothing and vendor_base and (state.is_fresh or not locked):
-            system = self._system(state) if system_inputs(self.device).wanted else None
-            return Lock(inputs=state.inputs, base=vendor_base, system=system)
+            self.keep_release(state, writes=not locked)
+            return self._without_packages(state, vendor_base)
         if state.lock and state.is_fresh:
-            warn_of_unknown_extras(state.lock, Packages(self.site))
-            return state.lock
+            self.check_extras(state)
+            return self.keep_release(state, writes=not locked) or state.lock
         if locked:
             raise self.stale_error(state)
         return self.refresh(state)
+
+    def _without_packages(self, state: LockState, base: BaseContents) -> Lock:
+        system = self._system(state) if system_inputs(self.device).wanted else None
+        return Lock(inputs=state.inputs, base=base, system=system)
+
+    def keep_release(self, state: LockState, *, writes: bool = True) -> Lock | None:
+        """Write a lock beside a device that a newer vllm-kiln would otherwise move to another vLLM. Return it."""
+        if not self._follows_the_tool():
+            return None
+        if state.inputs.adds_nothing:
+            lock = self._without_packages(state, BaseContents(python="", glibc="", packages={}))
+        elif state.lock and state.is_fresh:
+            lock = state.lock
+        else:
+            return None
+        device = self.device
+        lock = lock.model_copy(update={"parent": device.parent, "copied": not state.is_own})
+        version = device.spec.vllm.version
+        reason = "no lock of its own records that"
+        if writes:
+            try:
+                write_atomically(self.paths[0], lock_text(lock))
+            except OSError as error:
+                reason = f"{self.paths[0]} cannot be written: {error.strerror}"
+            else:
+                self.site.progress.note(
+                    f"Wrote {self.paths[0]}. Commit it: it keeps {device.name} on vLLM {version}."
+                )
+                return lock
+        self.site.progress.note(
+            f"{device.name} takes vLLM {version} from this vllm-kiln, and {reason}. A newer vllm-kiln may move it. "
+            f"To prevent that, run `lock --device {device.name}` where its folder can be written, and commit the lock."
+        )
+        return None
+
+    def _follows_the_tool(self) -> bool:
+        """Whether only the built-in parent of today says which vLLM the device has."""
+        device = self.device
+        if device.parent is None or device.unheld or device.overridden or device.rehearsal:
+            return False
+        if any(read_spec(file)[0].vllm.version for file in device.users_files):
+            return False
+        return not any(self._is_on_its_release(lock) for _, lock in self._users_locks())
+
+    def check_extras(self, state: LockState) -> None:
+        """Before a stale lock is resolved again, only the extras of vLLM itself can be known."""
+        packages = Packages(self.site)
+        try:
+            if state.lock and state.is_fresh and not state.inputs.adds_nothing:
+                check_extras(state.lock, packages, self._own_projects())
+            else:
+                with suppress(UnavailableError):  # Locking needs the same release, and says what is wrong.
+                    check_vllm_extras(state.inputs, _same_vllm(state), packages)
+        except UsageError as error:
+            raise UsageError(f"{self.device.file}: {error.problem}", error.remedy) from None
+
+    def _own_projects(self) -> set[str]:
+        found = direct_packages(self.device)
+        return {wanted.origin for wanted, direct in found if direct.is_local and Path(direct.place).is_dir()}
 
     def stale_error(self, state: LockState) -> UsageError:
         return UsageError(
@@ -232,12 +318,11 @@ class Locker:
         lock = self.resolve(state, upgraded, afresh=afresh)
         if lock != state.lock:
             self.write(lock, state.lock)
-        warn_of_unknown_extras(lock, Packages(self.site))
         return lock
 
     def write(self, lock: Lock, earlier: Lock | None) -> Lock:
         """An upgrade belongs to this device, not to the parent whose lock it shared."""
-        lock = lock.model_copy(update={"parent": self.device.parent})
+        lock = lock.model_copy(update={"parent": self.device.parent, "copied": False})
         write_atomically(self.paths[0], lock_text(lock))
         self.site.progress.note(f"Wrote {self.paths[0]}: {_changes(earlier, lock)}")
         return lock
@@ -257,11 +342,12 @@ class Locker:
             source = Path(tree.path) if tree and tree.path else None
             try:
                 direct, parents = self._direct(state, upgrade, packages), self._parents()
-                previous = None if afresh else state.lock
+                previous = None if afresh else state.previous
                 lock = Resolver(
                     state.inputs, previous, upgrade, packages, state.vendor_base, source, direct, parents
                 ).resolve()
                 self._check_kernels(lock)
+                check_extras(lock, packages, self._own_projects())
             except (BuildError, UsageError) as error:
                 raise type(error)(f"{self.device.file}: {error.problem}", error.remedy) from None
         if lock.torch and lock.torch["installed"] != lock.torch_asked:
@@ -288,13 +374,17 @@ class Locker:
         earlier = state.lock.direct if state.lock else []
         kept = {it.origin: it for it in earlier if it.file.name not in upgrade}
         tools = {it.file.name: it.build for it in kept.values()}
-        found = [
-            kept.get(wanted.origin) or lock_direct(direct, wanted.origin, packages)
-            for wanted, direct in direct_packages(self.device)
-        ]
+        found = []
+        for wanted, direct in direct_packages(self.device):
+            locked = kept.get(wanted.origin)
+            # A lock leaves out what an unused extra asks for by address, so other extras need another reading.
+            if locked is None or not (state.lock and wanted in state.lock.inputs.direct):
+                locked = lock_direct(direct, wanted.origin, packages, locked)
+            found.append(locked)
         # An edit to a project is no reason to move the tools that build it.
         return [
-            it.model_copy(update={"build": tools.get(it.file.name, [])}) for it in without_addresses(found)
+            it.model_copy(update={"build": tools.get(it.file.name, [])})
+            for it in without_addresses(found, state.inputs.direct)
         ]
 
     def _parents(self) -> list[Lock] | None:
@@ -367,6 +457,13 @@ class Locker:
         path = self.paths[0].with_suffix(".base.json")
         write_atomically(path, pin.model_dump_json(indent=2) + "\n")
         self.site.progress.note(f"Wrote {path}: {pin.image} is pinned at {pin.digest}")
+
+
+def _same_vllm(state: LockState) -> LockedFile | None:
+    """vLLM's file in a stale lock, if the device still has that release."""
+    if state.lock and state.lock.inputs.vllm_version == state.inputs.vllm_version:
+        return state.lock.vllm
+    return None
 
 
 def _changes(earlier: Lock | None, lock: Lock) -> str:

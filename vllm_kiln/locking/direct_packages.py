@@ -28,6 +28,7 @@ from vllm_kiln.downloads.git import fetch_commit, tree_of
 from vllm_kiln.downloads.packages import Packages
 from vllm_kiln.downloads.store import ARCHIVE_ERRORS, LockedFile
 from vllm_kiln.errors import BuildError, UnavailableError, UsageError, last_lines
+from vllm_kiln.locking.extras import extras_adding, with_implied
 from vllm_kiln.locking.lock_file import LOCK_NAME, DirectInput, LockedDirect
 from vllm_kiln.locking.python_versions import uv_runner
 from vllm_kiln.locking.vllm_source import wheel_metadata
@@ -51,9 +52,11 @@ def direct_input(direct: Direct, device_files: Sequence[Path]) -> DirectInput:
     )
 
 
-def lock_direct(direct: Direct, origin: str, packages: Packages) -> LockedDirect:
-    """As pip does, this runs the project's build backend to learn what it needs."""
-    sha256, commit = store_direct(direct, None, packages)
+def lock_direct(
+    direct: Direct, origin: str, packages: Packages, earlier: LockedDirect | None
+) -> LockedDirect:
+    """As pip does, this runs the project's build backend to learn what it needs. It stays on the `earlier` pin."""
+    sha256, commit = store_direct(direct, earlier, packages)
     path, tools = packages.path(sha256), list[str]()
     try:
         if direct.file_name.endswith(".whl"):
@@ -79,14 +82,16 @@ def lock_direct(direct: Direct, origin: str, packages: Packages) -> LockedDirect
     )
 
 
-def without_addresses(directs: Sequence[LockedDirect]) -> list[LockedDirect]:
+def without_addresses(directs: Sequence[LockedDirect], inputs: Sequence[DirectInput]) -> list[LockedDirect]:
     """A lock holds none, so what a project asks for by address must be one of the device's own entries."""
     listed = {direct.file.name for direct in directs}
 
-    def plain(lines: Iterable[str], asker: str, allowed: set[str]) -> list[str]:
+    def plain(lines: Iterable[str], asker: str, allowed: set[str], extras: Iterable[str] = ()) -> list[str]:
         requirements = list(map(Requirement, lines))
+        asked = with_implied(extras, asker, requirements)
         for it in (it for it in requirements if it.url):
-            if canonicalize_name(it.name) not in allowed and "extra" not in str(it.marker):
+            is_needed = not extras_adding(it) or extras_adding(it) & asked
+            if is_needed and canonicalize_name(it.name) not in allowed:
                 raise UsageError(
                     f"{asker} asks for {it.name} by its address, which a lock cannot hold.",
                     f'Add "{it.name} @ ADDRESS" to python.packages. A build tool must come from an index.',
@@ -99,11 +104,11 @@ def without_addresses(directs: Sequence[LockedDirect]) -> list[LockedDirect]:
     return [
         it.model_copy(
             update={
-                "requires": plain(it.requires, it.file.name, listed),
+                "requires": plain(it.requires, it.file.name, listed, wanted.extras),
                 "build_requires": plain(it.build_requires, it.file.name, set()),
             }
         )
-        for it in directs
+        for it, wanted in zip(directs, inputs, strict=True)
     ]
 
 

@@ -185,6 +185,8 @@ class Lock(Frozen):
     inputs: LockInputs
     parent: BuiltInParent | None = None
     """What a user's device inherited. The device stays on it when that parent moves to another vLLM."""
+    copied: bool = False
+    """It is the built-in parent's lock, kept for the day when that moves. Any other of the user's locks wins."""
     released_before: date | None = None
     torch_asked: str = ""
     """The PyTorch that the vLLM release asks for. `base` has the one that the conda channel could give."""

@@ -1,27 +1,20 @@
-"""Choose the one file of a release that an image installs, and check the extras that are asked of it."""
+"""Choose the one file of a release that an image installs."""
 
-import email
-import re
-import tarfile
 from bisect import bisect
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
-from email.message import Message
 from functools import cache
 
 from packaging import tags
-from packaging.requirements import Requirement
-from packaging.utils import InvalidWheelFilename, canonicalize_name, parse_wheel_filename
+from packaging.utils import InvalidWheelFilename, parse_wheel_filename
 from packaging.version import Version
 
 from vllm_kiln._util.platforms import parse_platform
-from vllm_kiln.devices.values import matches_any
 from vllm_kiln.downloads.indexes import OfferedFile
 from vllm_kiln.downloads.packages import Packages
-from vllm_kiln.downloads.store import ARCHIVE_ERRORS, LockedFile, Store
-from vllm_kiln.errors import KilnError, UsageError, suggestion
-from vllm_kiln.locking.lock_file import BaseContents, Lock
-from vllm_kiln.locking.vllm_source import text_in_archive, wheel_metadata
+from vllm_kiln.downloads.store import LockedFile
+from vllm_kiln.errors import UsageError
+from vllm_kiln.locking.lock_file import BaseContents
 
 _OLD_MANYLINUX_NAMES = {17: "manylinux2014", 12: "manylinux2010", 5: "manylinux1"}
 
@@ -81,51 +74,3 @@ def _platform_tags(glibc_minor: int, machine: str) -> Iterator[str]:
         if minor in _OLD_MANYLINUX_NAMES:
             yield f"{_OLD_MANYLINUX_NAMES[minor]}_{machine}"
     yield f"linux_{machine}"
-
-
-def warn_of_unknown_extras(lock: Lock, sources: Packages) -> None:
-    inputs = lock.inputs
-    lines = (*inputs.packages, *inputs.build_packages, *(step.requirement for step in inputs.steps))
-    for requirement in (Requirement(line) for line in lines if "[" in line):
-        # A file that cannot be had is reported by the step that needs it.
-        with suppress(KilnError, StopIteration, *ARCHIVE_ERRORS):
-            file = _fetch_file_of(canonicalize_name(requirement.name), lock, sources)
-            if file:
-                warn_unless_real(requirement.extras, file, sources)
-
-
-def warn_unless_real(extras: Iterable[str], file: LockedFile, store: Store) -> None:
-    if (real := _extras_of(file, store)) is None:
-        return
-    for extra in sorted(set(map(canonicalize_name, extras)) - real):
-        store.site.progress.note(
-            f"warning: {file.name} {file.version} has no extra {extra!r}, so it adds nothing."
-            f"{suggestion(extra, real)} Its extras are: {', '.join(sorted(real)) or 'none'}."
-        )
-
-
-def _fetch_file_of(name: str, lock: Lock, sources: Packages) -> LockedFile | None:
-    version = lock.base.packages.get(name)
-    file = next((file for file in (*lock.python, *lock.steps, *lock.vllm_build) if file.name == name), None)
-    # The base has it, so read the index's wheel. A protected one, such as torch, is too large to fetch for this.
-    if file is None and version and not matches_any(name, lock.inputs.protected):
-        wheel = best_wheel(release_files(name, version, sources), lock.base, lock.inputs.platform)
-        file = lock_offer(name, version, wheel, sources)
-    if file:
-        sources.fetch([file])
-    return file
-
-
-def metadata_of(file: LockedFile, store: Store) -> Message:
-    if file.file.endswith(".whl"):
-        return wheel_metadata(store.path(file.sha256))
-    with tarfile.open(store.path(file.sha256)) as release:
-        return email.message_from_string(text_in_archive(release, file.file, "PKG-INFO") or "")
-
-
-def _extras_of(file: LockedFile, store: Store) -> set[str] | None:
-    """None for a source release that does not say, since its `setup.py` may still have some."""
-    metadata, is_wheel = metadata_of(file, store), file.file.endswith(".whl")
-    needs = " ".join(metadata.get_all("Requires-Dist", []))
-    names = [*metadata.get_all("Provides-Extra", []), *re.findall(r"""extra == ["']([\w.-]+)""", needs)]
-    return set(map(canonicalize_name, names)) if names or is_wheel else None

@@ -9,21 +9,20 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 from packaging.version import Version
 
-from vllm_kiln._util.platforms import Platform, parse_platform
+from vllm_kiln._util.platforms import Platform
 from vllm_kiln._util.user_files import tomllib
 from vllm_kiln.devices.requirements import read_requirements
 from vllm_kiln.devices.values import package_name
 from vllm_kiln.downloads.packages import Packages
 from vllm_kiln.downloads.store import LockedFile
 from vllm_kiln.errors import UsageError
+from vllm_kiln.locking.extras import marker_values, vllm_release
 from vllm_kiln.locking.lock_file import BaseContents, LockInputs
 from vllm_kiln.locking.python_files import (
     lock_offer,
-    metadata_of,
-    release_files,
     source_release,
-    warn_unless_real,
 )
+from vllm_kiln.locking.requirements_of_files import requirements_in
 from vllm_kiln.locking.vllm_source import (
     common_requirements,
     reading_source,
@@ -86,16 +85,10 @@ def release_needs(source: Path, name: str) -> ReleaseNeeds:
 def requirements_of_extras(
     inputs: LockInputs, vllm: LockedFile | None, base: BaseContents, sources: Packages
 ) -> list[str]:
-    """What `vllm[EXTRA]` adds. A base or a tree is taken to have the extras of the release on the index."""
-    if vllm is None:
-        files = release_files("vllm", Version(inputs.vllm_version).public, sources)
-        vllm = lock_offer("vllm", inputs.vllm_version, source_release(files) or files[0], sources)
-    sources.fetch([vllm])
-    metadata, wanted = metadata_of(vllm, sources), []
-    warn_unless_real(inputs.vllm_extras, vllm, sources)
-    host = {"platform_machine": parse_platform(inputs.platform).machine, "platform_system": "Linux"}
-    host |= {"sys_platform": "linux", "python_version": ".".join(base.python.split(".")[:2])}
-    for line in map(Requirement, metadata.get_all("Requires-Dist", [])):
+    """What `vllm[EXTRA]` adds."""
+    wanted = []
+    host = marker_values(inputs.platform, base.python)
+    for line in map(Requirement, requirements_in(vllm_release(inputs, vllm, sources), sources)):
         marker, line.marker = line.marker, None
         if (
             marker

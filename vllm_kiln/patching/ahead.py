@@ -13,10 +13,12 @@ from vllm_kiln.patching.releases import Releases
 
 def check_before_build(locker: Locker, inputs: str, *, fetches: bool = False) -> None:
     """A pass is remembered by the build's `inputs`. With `fetches`, vLLM's wheel is downloaded for the check."""
+    locker.device.refuse_lost_patches()
     passed = locker.site.cache.folder("patches-fit") / inputs
     if passed.exists():
         return
     _check_ranges(locker)
+    locker.check_extras(locker.state())
     if all([_check_patches(locker, fetches=fetches), check_portable(locker)]):
         passed.touch()
 

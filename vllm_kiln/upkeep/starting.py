@@ -1,4 +1,4 @@
-"""The files that `init` writes: a device, the schema for editors, and a pipeline for the team's own repository."""
+"""The files that `init` writes: a device, its lock, the schema for editors, and the team's own pipeline."""
 
 import json
 import os
@@ -12,10 +12,12 @@ import tomlkit
 
 from vllm_kiln._util import paths
 from vllm_kiln._util.files import write_atomically
+from vllm_kiln._util.platforms import parse_platform
 from vllm_kiln._util.user_files import read_text, user_path
-from vllm_kiln.devices.catalog import FILE_NAME, Device
+from vllm_kiln.devices.catalog import FILE_NAME, Catalog, Device
 from vllm_kiln.devices.explaining import json_schema
 from vllm_kiln.errors import UsageError
+from vllm_kiln.locking.device_locks import Locker
 from vllm_kiln.planning.dockerfile import render_template
 from vllm_kiln.site.addresses import without_login
 from vllm_kiln.site.settings import kiln_toml_in_use
@@ -49,7 +51,17 @@ def start_device(name: str, folder: Path, parent: Device, service: str | None, s
         write_atomically(path.resolve(), text)
         if text.startswith("#!"):
             path.chmod(0o755)
-    return list(files)
+    return [*files, *_first_lock(name, folder, parent, site)]
+
+
+def _first_lock(name: str, folder: Path, parent: Device, site: Site) -> list[Path]:
+    """A device that only CI ever builds would get no lock, and so move with each newer vllm-kiln."""
+    folders = [file.parent.parent for file in reversed(parent.users_files)]
+    device = Catalog([*folders, folder]).one(name)
+    locker = Locker(device, parse_platform("amd64"), site)
+    if locker.keep_release(locker.state()):
+        return [folder / name / locker.paths[0].name]
+    return []
 
 
 def _naming_the_folder(folder: Path, site: Site) -> dict[Path, str]:
