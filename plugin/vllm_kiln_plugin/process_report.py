@@ -37,6 +37,10 @@ def install() -> None:
     for module in _WORKER_MODULES:
         after_call(module, "WorkerWrapperBase.init_worker", _worker_built)
         after_call(module, "WorkerWrapperBase.initialize_from_config", _worker_cache_ready)
+    if watched := os.environ.get("KILN_WATCH_MODULES"):
+        from . import module_watch
+
+        module_watch.install(watched.split(","))
 
 
 def add_section(name: str, content: Callable[[], object]) -> None:

@@ -19,6 +19,13 @@ def test_main_job_proves_the_image_and_shows_the_answer(cpu_build):
     others = {check["name"]: check["status"] for check in image["checks"] if check["status"] != "passed"}
     assert others == {"runtime-patches": "skipped"}  # Its one runtime patch is for another torch.
     assert "Paris" in output
+    assert [witness["witness"] for witness in image["witnesses"]] == [
+        "known-answers",
+        "tokenizer",
+        "transformers",
+    ]
+    assert image["witnesses"][0]["dtypes"] == ["bfloat16", "float32"]
+    assert "built-in patches for other versions: cpu-slot-mapping" in output
     assert re.search(rf"docker run .* {re.escape(image['image'])} ", output)
     assert image["size"] < 1.6e9
 

@@ -18,6 +18,7 @@ from vllm_kiln.engine.connecting import connect
 VENDOR, LEGACY = "vllm-kiln/test:vendor-vllm", "vllm-kiln/test:legacy"
 # Each server then starts once, and is still held to the sharpest limits.
 FLOAT32 = ("--", "--dtype", "float32")
+VENDORS_ENTRYPOINT = 'ENTRYPOINT ["tini", "--", "vllm", "serve"]\n'
 TEAM_CHECKS = {"team:capital", "team:our patch", "team:weather tool"}
 
 
@@ -59,7 +60,7 @@ def vendor(cpu_image):
     names = docker("images", "vllm-kiln/layer:vllm-*", "--format={{.Repository}}:{{.Tag}}").split()
     built = layers(unsealed_tag(connect(this_site()).find(cpu_image)))
     below = next(name for name in names if built[: len(layers(name))] == layers(name))
-    yield docker_build(VENDOR, "-", text=f"FROM {below}\nRUN rm -rf /opt/kiln\n")
+    yield docker_build(VENDOR, "-", text=f"FROM {below}\nRUN rm -rf /opt/kiln\n{VENDORS_ENTRYPOINT}")
     docker("rmi", VENDOR)
 
 
@@ -94,6 +95,29 @@ def test_an_image_that_we_did_not_build_is_scored_and_its_clashes_are_shown(kiln
         True,
     )
     assert ("needs triton" in output, "requirements" in having("skipped", image)) == (True, True)
+    assert having("passed", image) >= {"entrypoint", "known-answers", "shutdown"}
+    assert "with lent kernels" in output
+
+
+@pytest.mark.faults
+@pytest.mark.parametrize(
+    "entrypoint",
+    [
+        '["/opt/team/absent.sh"]',
+        '["tini", "--", "/opt/team/absent.sh"]',
+        "exec /opt/team/absent.sh --port 80",
+    ],
+)
+def test_an_image_whose_entrypoint_is_missing_fails(kiln, vendor, entrypoint):
+    broken = docker_build(
+        "vllm-kiln/test:no-entrypoint", "-", text=f"FROM {vendor}\nENTRYPOINT {entrypoint}\n"
+    )
+    try:
+        output, image = kiln("smoke", "--image", broken, expect=5)
+    finally:
+        docker("rmi", broken)
+    assert having("failed", image) == {"entrypoint"}
+    assert "/opt/team/absent.sh" in output
 
 
 @pytest.mark.large
@@ -109,7 +133,14 @@ def test_step_one_tests_their_image_and_leaves_it_as_it_is(kiln, legacy, repo):
     finally:
         docker("rmi", name)
     assert (image["evidence"], image["id"], image["built_by_kiln"]) == ("cpu", before, False)
-    assert having("passed", image) >= {"vllm", "overlaps", "platform", "correctness", *TEAM_CHECKS}
+    assert having("passed", image) >= {
+        "vllm",
+        "overlaps",
+        "entrypoint",
+        "platform",
+        "correctness",
+        *TEAM_CHECKS,
+    }
     assert having("skipped", image) >= {"packages", "protected", "plugin", "settings", "healthcheck"}
     assert run_python(legacy, "import importlib.util as u; print(u.find_spec('vllm_kiln_plugin'))") == "None"
     output, verified = kiln("verify", name, "--require=cpu")
@@ -154,7 +185,15 @@ def test_step_two_keeps_their_dockerfile_and_publishes(kiln, legacy, repo):
 def test_step_three_needs_no_dockerfile_and_serves_with_no_network(kiln, cpu_build, installed_tool, project):
     _, image = kiln("build", "--device=moved", *FLOAT32)
     assert (image["evidence"], image["model"]) == ("cpu", "HuggingFaceTB/SmolLM2-135M-Instruct")
-    assert having("passed", image) >= {"correctness", "healthcheck", "shutdown", *TEAM_CHECKS}
+    assert having("passed", image) >= {
+        "correctness",
+        "known-answers",
+        "tool-calls",
+        "patched-files",
+        "shutdown",
+        "healthcheck",
+        *TEAM_CHECKS,
+    }
     names = [layer["name"] for layer in image["layers"]]
     assert names == ["base", "dependencies", "vllm", "model-1", "packages", "files", "patches", "plugin"]
     assert [it["size"] for it in image["layers"][:3]] == [it["size"] for it in cpu_build[1]["layers"][:3]]

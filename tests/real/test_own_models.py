@@ -53,4 +53,5 @@ def test_a_model_that_is_too_large_for_the_reference_is_served_and_said_to_be_un
         "passed",
     )
     assert "the reference would need 0.4 GB of memory" in found["model-correctness"][1]
+    assert found["known-answers"][0] == "passed"
     assert "and not those of distilbert/distilgpt2" in output

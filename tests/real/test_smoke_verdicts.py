@@ -142,7 +142,7 @@ def test_a_wrong_answer_fails(smoke, fault):
     assert evidence.evidence == "none"
     assert "chat" in having("passed", evidence)
     assert "should be" in having("failed", evidence)["correctness"]
-    assert [check.name for check in faults(evidence)] == ["sampling", "correctness"]
+    assert [check.name for check in faults(evidence)] == ["sampling", "known-answers", "correctness"]
 
 
 def test_empty_text_fails(smoke):
@@ -211,10 +211,10 @@ def test_a_foreign_image_with_no_vllm_is_refused(client, image_of):
         proving.prove(client, image_of({"hello": ""}), None)
 
 
-@pytest.mark.large
+@pytest.mark.faults
 def test_an_error_of_2_percent_in_attention_fails_the_default_run(smoke):
     evidence = smoke("broken-kernel")
     assert ("Paris" in evidence.answer.text, evidence.dtype) == (True, "bfloat16")
     ((name, detail),) = having("failed", evidence).items()
     assert name in ("correctness", "float32")  # Whether bfloat16 alone shows it depends on the CPU.
-    assert "differ from float32 transformers" in detail
+    assert "log-probabilities differ" in detail

@@ -33,11 +33,14 @@ class Model:
         if FAULT not in FORCED_TEXT:
             self.network = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype="float32")
 
-    def answer(self, body):
+    def encode(self, body):
         text = body.get("prompt") or self.tokenizer.apply_chat_template(
             body["messages"], add_generation_prompt=True, tokenize=False
         )
-        prompt = self.tokenizer(text)["input_ids"]
+        return self.tokenizer(text)["input_ids"]
+
+    def answer(self, body):
+        prompt = self.encode(body)
         steps = list(self.forced(body) if FAULT in FORCED_TEXT else self.computed(prompt, body))
         return len(prompt), self.tokenizer.decode([t for t, _ in steps], skip_special_tokens=True), steps
 
@@ -77,6 +80,9 @@ def completion(body, prompt_tokens, text, steps):
 
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
+        if self.path == "/metrics":
+            self.reply(200, "vllm:num_requests_running 0.0")
+            return
         models = {"data": [{"id": flag("--served-model-name", MODEL)}]}
         self.reply(503 if FAULT == "always-503" else 200, json.dumps(models))
 
@@ -90,6 +96,15 @@ class Handler(BaseHTTPRequestHandler):
             self.reply(401, "{}")
         elif body["model"] != flag("--served-model-name", MODEL):
             self.reply(404, "{}")
+        elif "response_format" in body:
+            choice = {"message": {"content": '{"code": "qx7"}'}, "finish_reason": "stop"}
+            self.reply(200, json.dumps({"choices": [choice]}))
+        elif self.path.endswith("tokenize") and not self.server.model:
+            self.reply(404, "{}")
+        elif self.path == "/tokenize":
+            self.reply(200, json.dumps({"tokens": self.server.model.encode(body)}))
+        elif self.path == "/detokenize":
+            self.reply(200, json.dumps({"prompt": self.server.model.tokenizer.decode(body["tokens"])}))
         else:
             with ONE_AT_A_TIME:
                 answer = self.server.model.answer(body) if self.server.model else (5, "", [(1, -0.1)])

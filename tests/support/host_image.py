@@ -24,7 +24,8 @@ from vllm_kiln.evidence.records import Check
 from vllm_kiln.host.machine import Machine
 from vllm_kiln.planning.context import write_folder
 from vllm_kiln.planning.plan import plan_image
-from vllm_kiln.proving import smoke
+from vllm_kiln.proving import reference, smoke
+from vllm_kiln.proving.patched_files import PatchRecord
 from vllm_kiln.proving.placement import SmokeOptions, place
 from vllm_kiln.proving.setup import SmokeSetup
 
@@ -64,17 +65,23 @@ class HostImage:
     def audit(self):
         return [Check.model_validate(check) for check in json.loads(self._python("-c", _AUDIT))]
 
+    def setup(self, **options):
+        model = fetch_model(self.manifest.spec.smoke.model, this_site())
+        chosen = SmokeOptions(timeout=1200, **options)
+        patches = PatchRecord.model_validate_json((self.home / "source-patches.json").read_bytes())
+        placement = place(self.manifest, chosen, Machine())
+        return SmokeSetup(
+            "", self.manifest, model, chosen, placement, patched_files=tuple(patches.python_files)
+        )
+
     def smoke(self, log):
-        site = this_site()
-        model = fetch_model(self.manifest.spec.smoke.model, site)
-        options = SmokeOptions(timeout=1200)
-        setup = SmokeSetup("", self.manifest, model, options, place(self.manifest, options, Machine()))
-        stand_ins = {"created": self._created, "run_to_end": self._run_to_end}
+        setup = self.setup()
         with (
-            mock.patch.multiple(smoke, **stand_ins),
-            mock.patch("vllm_kiln.proving.setup.MODEL", str(model.folder)),
+            mock.patch.object(smoke, "created", self._created),
+            mock.patch.object(reference, "run_to_end", self._run_to_end),
+            mock.patch("vllm_kiln.proving.setup.MODEL", str(setup.model.folder)),
         ):
-            return smoke.run_smoke(SimpleNamespace(site=site), setup, log).checks
+            return smoke.run_smoke(SimpleNamespace(site=this_site()), setup, log).checks
 
     @contextmanager
     def _created(self, _engine, launch, keep=False):
@@ -147,6 +154,9 @@ class _Process:
 
     def logs(self):
         return self._log.read_text(errors="replace")
+
+    def read_file(self, path):
+        return Path(path).read_bytes()
 
     def health_command(self):
         return ["python", "-m", "vllm_kiln_plugin.healthcheck"]

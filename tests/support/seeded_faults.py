@@ -4,7 +4,8 @@ import dataclasses
 from pathlib import Path
 
 FAULT_FILE = Path("/tmp/fault")
-FAULTS = (
+# In code that only the server runs, so that the reference sees them too.
+OWN_FAULTS = (
     "attention-scale",
     "rotary-base",
     "norm-epsilon-small",
@@ -12,6 +13,8 @@ FAULTS = (
     "cache-block",
     "top-k",
 )
+# In transformers, which the reference shares with the server. Only a witness from outside can see them.
+SHARED_FAULTS = ("rotary-sign", "reversed-prompt", "lost-spaces")
 
 
 def fault():
@@ -75,6 +78,32 @@ def spoil_sampling(module):
     module.SamplingParams.from_optional = staticmethod(from_optional)
 
 
+def spoil_rotation(module):
+    rotate = module.rotate_half
+
+    def rotate_half(x):
+        if fault() != "rotary-sign":
+            return rotate(x)
+        first, second = x.chunk(2, dim=-1)
+        return module.torch.cat((second, first), dim=-1)
+
+    module.rotate_half = rotate_half
+
+
+def spoil_tokenizer(module):
+    encode = module.TokenizersBackend._encode_plus
+
+    def spoiled(text):
+        if not isinstance(text, str):
+            return [spoiled(each) for each in text]
+        return {"reversed-prompt": text[::-1], "lost-spaces": text.replace(" ", "")}.get(fault(), text)
+
+    def _encode_plus(tokenizer, text, *given, **named):
+        return encode(tokenizer, spoiled(text), *given, **named)
+
+    module.TokenizersBackend._encode_plus = _encode_plus
+
+
 if __name__ == "sitecustomize":
     from vllm_kiln_plugin.import_hooks import when_imported
 
@@ -82,3 +111,5 @@ if __name__ == "sitecustomize":
     when_imported("vllm_kiln_plugin.portable.batch", spoil_block_tables)
     when_imported("vllm.model_executor.layers.layernorm", lambda module: spoil_layers(module.torch))
     when_imported("vllm.sampling_params", spoil_sampling)
+    when_imported("transformers.models.llama.modeling_llama", spoil_rotation)
+    when_imported("transformers.tokenization_utils_tokenizers", spoil_tokenizer)

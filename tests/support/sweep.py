@@ -32,10 +32,11 @@ HEADER = (
     "torch installed",
     "bfloat16",
     "float32",
+    "Known answers",
     "Ran in",
     "Result",
 )
-_SCORED = ("correctness", "float32")
+_SCORED = ("correctness", "float32", "known-answers")
 OLDEST, OLDER_ONES = Version("0.11.0"), ["0.6.4", "0.6.4.post1"]
 
 
@@ -55,7 +56,7 @@ def try_release(version, *, in_image):
             checks, log = (_in_image if in_image else _on_host)(images)
             lock = locker(images.load("sweep")).current(locked=True)
         except (KilnError, AssertionError) as error:
-            return [version, *[""] * 6, place, "not installed"], [str(error)]
+            return [version, *[""] * 7, place, "not installed"], [str(error)]
     adapter = portable_fit(Releases(this_site()).locked("vllm", lock.vllm).folder).adapter
     found = {check.name: check for check in checks}
     faults = [f"{check.name}: {check.detail}" for check in failures(checks)]

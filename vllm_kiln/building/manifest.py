@@ -1,5 +1,6 @@
 """What an image says about itself. Only the keys in use are read, so that other releases' images work too."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Annotated, Any, Literal
 
@@ -51,6 +52,8 @@ class _Smoke(Record):
     operators: tuple[str, ...] = ()
     logs: tuple[str, ...] = ()
     checks: tuple[TeamCheck, ...] = ()
+    skip: tuple[str, ...] = ()
+    needs_card: bool = False
 
 
 class _Rehearsal(Record):
@@ -72,6 +75,16 @@ class _Vllm(Record):
     source: Any = "sdist"
 
 
+class _Python(Record):
+    packages: tuple[str, ...] = ()
+
+
+class _Step(Record):
+    package: str = ""
+    source: str = ""
+    script: str = ""
+
+
 def _known_keys(table: Any) -> Any:
     if not isinstance(table, dict):
         return table
@@ -82,6 +95,11 @@ class _Spec(Record):
     serve: _Serve
     smoke: _Smoke
     vllm: _Vllm = _Vllm()
+    python: _Python = _Python()
+    steps: tuple[_Step, ...] = ()
+    files: dict[str, str] = {}
+    env: dict[str, str] = {}
+    template: str = ""
     hardware: Annotated[Hardware, BeforeValidator(_known_keys)] = Hardware()
     rehearsal: _Rehearsal = _Rehearsal()
     scan: ScanPolicy = ScanPolicy()
@@ -99,6 +117,13 @@ class Manifest(Record):
     lent: bool = False
     """We did not build the image, and made this up from a look at it."""
     spec: _Spec
+
+    def with_arguments(self, *, serve: Sequence[str], smoke: Sequence[str]) -> "Manifest":
+        tables = {
+            "serve": self.spec.serve.model_copy(update={"args": tuple(serve)}),
+            "smoke": self.spec.smoke.model_copy(update={"args": tuple(smoke)}),
+        }
+        return self.model_copy(update={"spec": self.spec.model_copy(update=tables)})
 
     @property
     def release_facts(self) -> dict[str, Any]:

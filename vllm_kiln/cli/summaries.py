@@ -13,6 +13,7 @@ from vllm_kiln.api import Device, Evidence, Plan, Release
 from vllm_kiln.cli.terminal import duration
 from vllm_kiln.devices.values import patch_id
 from vllm_kiln.engine.traits import command_name
+from vllm_kiln.errors import first_few
 from vllm_kiln.evidence.records import (
     Accelerator,
     describe_checks,
@@ -34,6 +35,12 @@ _MEANINGS = {
     "cpu": "this image served correct answers over HTTP, computing on the CPU",
     "device": "this image served correct answers over HTTP on its accelerator",
 }
+_WITNESSES = {
+    "known-answers": "known answers",
+    "tokenizer": "tokenizer.json",
+    "transformers": "the image's transformers",
+}
+_MOST_FILES = 10
 
 
 def tested(evidence: Evidence, timings: Mapping[str, float], serving: str) -> str:
@@ -43,16 +50,19 @@ def tested(evidence: Evidence, timings: Mapping[str, float], serving: str) -> st
         "Built": _NOT_OURS * (not evidence.built_by_kiln),
         "Size": f"{evidence.size / 1e9:.2f} GB",
         "Layers": describe_layers(evidence.layers),
-        "Evidence": f"{evidence.evidence}: {_MEANINGS[evidence.evidence]}",
+        "Evidence": _verdict(evidence),
         "No higher": evidence.limited_by if evidence.evidence != "none" else "",
         "Card": _card(evidence.accelerator),
         "Emulated": describe_emulation(evidence),
         "Simulated": "; ".join(evidence.simulated),
         "Patches": f"{', '.join(evidence.patches_run)} ran" if evidence.patches_run else "",
+        "Skipped": _skipped_patches(evidence),
+        "Not run": _files_not_imported(evidence),
         "PyTorch": _torch_pair(evidence),
         "Checks": describe_checks(evidence.checks) + reused,
         "Model": f"{evidence.model} in {evidence.dtype}" if evidence.dtype else evidence.model,
         "Compared": _compared(evidence),
+        "Judged by": _witnesses(evidence),
         "Asked": evidence.answer.prompt if evidence.answer else "",
         "Answer": evidence.answer.text if evidence.answer else "",
         "Time": ", ".join(f"{phase} {duration(it)}" for phase, it in timings.items()) or "nothing to do",
@@ -62,6 +72,32 @@ def tested(evidence: Evidence, timings: Mapping[str, float], serving: str) -> st
     }
     title = evidence.device + " (rehearsal: not the vendor's stack)" * evidence.rehearsal
     return "\n".join(["", _block(title, rows), *(_row("Found", finding) for finding in evidence.findings)])
+
+
+def _verdict(evidence: Evidence) -> str:
+    verdict = f"{evidence.evidence}: {_MEANINGS[evidence.evidence]}"
+    if evidence.lent_kernels and evidence.evidence == "cpu":
+        verdict += " with lent kernels. Its own kernels did not run"
+    return verdict
+
+
+def _witnesses(evidence: Evidence) -> str:
+    by_model: dict[str, list[str]] = {}
+    for witness in evidence.witnesses:
+        by_model.setdefault(witness.model, []).append(_WITNESSES[witness.witness])
+    if len(by_model) == 1:
+        return ", ".join(*by_model.values())
+    return "; ".join(f"{', '.join(names)} for {model}" for model, names in by_model.items())
+
+
+def _skipped_patches(evidence: Evidence) -> str:
+    names = ", ".join(evidence.patches_skipped)
+    return f"built-in patches for other versions: {names}" if names else ""
+
+
+def _files_not_imported(evidence: Evidence) -> str:
+    files = first_few(evidence.patched_files_not_imported, _MOST_FILES)
+    return f"patched files that no server process imported: {files}" if files else ""
 
 
 def _compared(evidence: Evidence) -> str:
@@ -108,7 +144,7 @@ def release(result: Release) -> str:
             "Image": f"{evidence.repository}@{evidence.digest}" if evidence.digest else evidence.image,
             "Built": _NOT_OURS * (not evidence.built_by_kiln),
             "Tags": ", ".join(evidence.tags),
-            "Evidence": f"{evidence.evidence}: {_MEANINGS[evidence.evidence]}",
+            "Evidence": _verdict(evidence),
             "Accepted": f"by a flag, in place of `{evidence.top_evidence}`" if evidence.accepted else "",
             "Emulated": describe_emulation(evidence),
             "Scan": str(evidence.scan or ""),
@@ -117,6 +153,7 @@ def release(result: Release) -> str:
             "Tested": f"{evidence.time:%Y-%m-%d %H:%M} UTC"
             + f", with {evidence.model}" * bool(evidence.dtype),
             "Compared": _compared(evidence),
+            "Judged by": _witnesses(evidence),
         }
         blocks += ["", _block(f"{evidence.device} for {evidence.platform}: {result.status}", rows | more)]
     return "\n".join([*blocks, *(_row("Left", it) for it in result.left)])

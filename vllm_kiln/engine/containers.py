@@ -49,6 +49,8 @@ class Output:
     exit_code: int | None
     stdout: str = ""
     stderr: str = ""
+    started: bool = True
+    """False if the engine could not run the command at all."""
 
     def printed_json(self) -> Any:
         """The last JSON value that starts a line, or None. Libraries print their own lines around it."""
@@ -199,7 +201,7 @@ def created(engine: Engine, launch: Launch, *, keep: bool = False) -> Iterator[C
 def run_to_end(engine: Engine, launch: Launch, seconds: float) -> Output:
     with created(engine, launch) as container:
         if reason := container.start():
-            return Output(127, stderr=reason)
+            return Output(127, stderr=reason, started=False)
         code = container.wait(Deadline(seconds))
         return Output(code, container.logs(stderr=False), container.logs(stdout=False))
 

@@ -78,6 +78,14 @@ def read_processes(job: dict[str, Any]) -> list[Any]:
     return [{**report, "open_nodes": open_nodes(report.get("pid"))} for report in reports]
 
 
+def read_text(job: dict[str, Any]) -> list[str]:
+    """The file's text, in a list that is empty if there is no such file."""
+    if not os.path.isfile(job["path"]):
+        return []
+    with open(job["path"], encoding="utf-8") as stream:
+        return [stream.read()]
+
+
 def open_nodes(pid: int) -> list[str]:
     files = map(os.path.realpath, glob.glob(f"/proc/{pid}/fd/*"))
     return sorted({file for file in files if file.startswith("/dev/")})
@@ -85,5 +93,10 @@ def open_nodes(pid: int) -> list[str]:
 
 if __name__ == "__main__":
     given = json.loads(os.environ["KILN_JOB"])
-    actions = {"wait": wait_until_healthy, "send": send_together, "processes": read_processes}
+    actions = {
+        "wait": wait_until_healthy,
+        "send": send_together,
+        "processes": read_processes,
+        "read": read_text,
+    }
     print("\n" + json.dumps(actions[given["action"]](given)))

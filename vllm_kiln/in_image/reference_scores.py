@@ -62,6 +62,8 @@ def score(tokenizer: Any, model: Any, prompt: list[int], item: dict[str, Any]) -
     rows = log_probabilities(model, prompt, tokens)
     finite = rows.clamp(min=-1e4)
     entropy = -(rows.exp() * finite).sum(-1)
+    best = rows.argmax(-1).tolist()
+    agreed = next((position for position, token in enumerate(tokens) if token != best[position]), len(tokens))
     ends = model.generation_config.eos_token_id
     ended = tokens[-1] in [tokenizer.eos_token_id, *(ends if isinstance(ends, list) else [ends])]
     return {
@@ -71,7 +73,8 @@ def score(tokenizer: Any, model: Any, prompt: list[int], item: dict[str, Any]) -
         "ended": ended,
         "logprobs": pick(rows, item),
         "best": rows.max(-1).values.tolist(),
-        "best_text": [tokenizer.decode([token]) for token in rows.argmax(-1).tolist()],
+        "best_text": [tokenizer.decode([token]) for token in best],
+        "best_answer": decode(prompt + best[: agreed + 1])[len(decode(prompt)) :],
         "entropy": float(entropy.sum()),
         "entropy_variance": float((rows.exp() * (finite + entropy[:, None]) ** 2).sum()),
     }
@@ -100,10 +103,14 @@ def main(job: dict[str, Any]) -> list[dict[str, Any]]:
     torch.set_num_threads(min(cores, 1 + model.num_parameters() // PARAMETERS_PER_THREAD))
     work = [(tokenise(tokenizer, item), item) for item in job["items"]]
     scores = [score(tokenizer, model, prompt, item) for prompt, item in work]
-    if job["dtype"] in ("bfloat16", "float16"):
-        round_everything(model, getattr(torch, job["dtype"]))
-        for result, (prompt, item) in zip(scores, work, strict=True):
-            result["rounded_logprobs"] = pick(log_probabilities(model, prompt, item["tokens"]), item)
+    # Rounding cannot be undone, so the finer dtype goes first.
+    for dtype in ("float16", "bfloat16"):
+        chosen = [number for number, (_, item) in enumerate(work) if item["dtype"] == dtype]
+        if chosen:
+            round_everything(model, getattr(torch, dtype))
+        for number in chosen:
+            prompt, item = work[number]
+            scores[number]["rounded_logprobs"] = pick(log_probabilities(model, prompt, item["tokens"]), item)
     return scores
 
 

@@ -21,6 +21,7 @@ from vllm_kiln.locking.locked_model import locked_name
 from vllm_kiln.offline.archive import HeldModel, Listing
 from vllm_kiln.offline.tool_wheels import dependency_wheels, own_wheel
 from vllm_kiln.planning.plan import Plan
+from vllm_kiln.proving.known_answers import known_answers
 
 LOCK, _IMAGES, _PACKAGES, _VLLM = "lock.json", "images.tar", "packages", "vllm"
 
@@ -79,7 +80,10 @@ class Gathering:
             if lock and lock.model and not os.path.isabs(spec.serve.model)
             else ""
         )
-        for name in dict.fromkeys(filter(None, (own, tested, spec.smoke.model, spec.smoke.card_model))):
+        names = [own, tested, spec.smoke.model, spec.smoke.card_model]
+        if not known_answers().are_of(fetch_model(spec.smoke.model, self.engine.site)):
+            names.append(known_answers().pinned_name)
+        for name in dict.fromkeys(filter(None, names)):
             model = fetch_model(name, self.engine.site)
             held = HeldModel(
                 name=model.name,

@@ -29,6 +29,8 @@ class Score(Record):
     rounded_logprobs: tuple[dict[int, float], ...] = ()
     best: list[float]
     best_text: list[str]
+    best_answer: str
+    """The reference's greedy answer, up to the first token in which the reply differs from it."""
     entropy: float
     entropy_variance: float
 
@@ -39,23 +41,45 @@ class Tolerance:
     worst: float
 
 
-def tolerance(dtype: str, scores: Sequence[Score]) -> Tolerance:
+class Noise(Record):
+    """How far rounding to a dtype moves the log-probabilities of plain transformers."""
+
+    mean: float = 0.0
+    worst: float = 0.0
+
+
+def rounding_noise(scores: Sequence[Score]) -> Noise:
+    rounded = [score for score in scores if score.rounded_logprobs]
+    errors = [error for score in rounded for error in _errors(score.rounded_logprobs, score)]
+    errors = [error for error in errors if math.isfinite(error)]
+    return Noise(mean=fmean(errors), worst=max(errors)) if errors else Noise()
+
+
+def tolerance(dtype: str, noise: Noise, mean_headroom: float = _MEAN_HEADROOM) -> Tolerance:
     """Allow a multiple of what rounding to the server's dtype does to the reference itself.
 
     No one figure would do: bfloat16 moves GPT-2's log-probabilities several times as far as SmolLM2's.
     """
     mean, worst = _FLOORS.get(dtype, _HALF_PRECISION_FLOOR)
-    noise = [e for score in scores if score.rounded_logprobs for e in _errors(score.rounded_logprobs, score)]
-    noise = [error for error in noise if math.isfinite(error)] or [0.0]
-    worst = min(worst + _WORST_HEADROOM * max(noise), _WORST_CEILING)
-    return Tolerance(mean + _MEAN_HEADROOM * fmean(noise), worst)
+    worst = min(worst + _WORST_HEADROOM * noise.worst, _WORST_CEILING)
+    return Tolerance(mean + mean_headroom * noise.mean, worst)
+
+
+def wrong_answer(reply: Reply, expected: str, problem: str) -> str:
+    """The prompt and both answers. A sample has no one answer to expect."""
+    given = f"{_shorten(reply.question.prompt)} was answered {_shorten(reply.text or reply.reasoning)}"
+    if reply.question.sampled:
+        return f"{given}: {problem}"
+    if is_decoded_text(reply, expected):
+        return f"{given}, as expected, but {problem}"
+    return f"{given}, where {_shorten(expected)} is expected: {problem}"
 
 
 def judge_correctness(replies: Sequence[Reply], scores: Sequence[Score], dtype: str) -> Check:
-    limit = tolerance(dtype, scores)
+    limit = tolerance(dtype, rounding_noise(scores))
     pairs = list(zip(replies, scores, strict=True))
     problems = [
-        f"{_shorten(reply.question.prompt)} was answered {_shorten(reply.text)}: {problem}"
+        wrong_answer(reply, score.best_answer, problem)
         for reply, score in pairs
         if (problem := next(_reply_problems(reply, score, limit), ""))
     ]
@@ -82,7 +106,7 @@ def _errors(logprobs: Sequence[dict[int, float]], score: Score) -> list[float]:
 def _reply_problems(reply: Reply, score: Score, limit: Tolerance) -> Iterator[str]:
     if reply.prompt_tokens != score.prompt_tokens:
         yield f"the server read {reply.prompt_tokens} prompt tokens, the reference {score.prompt_tokens}"
-    if not _is_decoded_text(reply, score.text):
+    if not is_decoded_text(reply, score.text):
         yield f"its tokens decode to {_shorten(score.text)}"
     if len(reply.steps) < reply.question.max_tokens and not score.ended:
         yield f"it stops after {len(reply.steps)} tokens, and the last does not end a text"
@@ -112,7 +136,7 @@ def _filter_problems(reply: Reply, score: Score, limit: Tolerance) -> Iterator[s
             yield f"token {position} is outside top_p {question.top_p}"
 
 
-def _is_decoded_text(reply: Reply, decoded: str) -> bool:
+def is_decoded_text(reply: Reply, decoded: str) -> bool:
     if reply.reasoning:  # A reasoning parser has split the text, and dropped the markers.
         return all(_plain(part) in _plain(decoded) for part in (reply.reasoning, reply.text))
     return _plain(reply.text) == _plain(decoded)

@@ -3,7 +3,7 @@
 import io
 import json
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -15,17 +15,18 @@ from vllm_kiln._util.files import value_sha256
 from vllm_kiln._util.paths import in_image_script
 from vllm_kiln.building.bases import added_variables
 from vllm_kiln.building.manifest import Manifest, NotOursError, read_manifest
-from vllm_kiln.devices.catalog import Device
+from vllm_kiln.devices.catalog import Catalog, Device
 from vllm_kiln.devices.schema import Base, Python, Serve, Spec, Vllm
 from vllm_kiln.engine.client import Engine, Image
 from vllm_kiln.engine.containers import run_to_end
 from vllm_kiln.engine.launch import Launch
 from vllm_kiln.errors import UnavailableError, UsageError
+from vllm_kiln.host.hardware import Hardware
 from vllm_kiln.planning.context import write_folder
 from vllm_kiln.planning.layers import base_environment_script, device_document, plugin_sources, plugin_wheel
 from vllm_kiln.proving.verdicts import CPU_PLATFORM
 
-_RECORDS = "/opt/kiln-lent"
+LENT_HOME = "/opt/kiln-lent"
 UNNAMED = "external"
 # Those on PATH come first. The rest are where images keep a venv that only their entrypoint turns on.
 _TRY_EACH_PYTHON = """
@@ -44,21 +45,32 @@ class Loan:
     python: str = "python"
     files: Mapping[str, Path] = field(default_factory=dict)
     environment: Mapping[str, str] = field(default_factory=dict)
+    uses_own_entrypoint: bool = False
+    """The image's entrypoint is known to start vLLM's server, so the test's server is started through it."""
 
     def given_to(self, launch: Launch) -> Launch:
         """The files go into the container, which is thrown away. The image never has them."""
         if not self.files:
             return launch
-        return replace(
+        arguments = list(launch.arguments)
+        if not launch.entrypoint:
+            arguments = ["-m", "vllm_kiln_plugin.entrypoint", *arguments]
+        lent = replace(
             launch,
             entrypoint=self.python,
-            arguments=[
-                *([] if launch.entrypoint else ["-m", "vllm_kiln_plugin.entrypoint"]),
-                *launch.arguments,
-            ],
+            arguments=arguments,
             copies={**launch.copies, **self.files},
             environment={**self.environment, **launch.environment},
         )
+        if self.uses_own_entrypoint and not launch.entrypoint:
+            return self.through_own_entrypoint(lent, [self.python, *arguments])
+        return lent
+
+    @staticmethod
+    def through_own_entrypoint(launch: Launch, command: Sequence[str]) -> Launch:
+        """`command` takes the place of the server that the entrypoint starts, so the arguments need only lead there."""
+        environment = {**launch.environment, "KILN_TAKE_OVER": json.dumps(command)}
+        return replace(launch, entrypoint="", arguments=["vllm", "serve"], environment=environment)
 
 
 def manifest_and_loan(engine: Engine, image: Image, device: Device | None = None) -> tuple[Manifest, Loan]:
@@ -74,9 +86,9 @@ def manifest_and_loan(engine: Engine, image: Image, device: Device | None = None
     if not folder.exists():
         with cache.filling(folder) as filled:
             write_folder(records, filled)
-    variables = added_variables(image, facts["environment"]) | {"KILN_HOME": _RECORDS}
+    variables = added_variables(image, facts["environment"]) | {"KILN_HOME": LENT_HOME}
     variables |= {"KILN_PORTABLE": "1"} if document["spec"]["serve"]["portable"] else {}
-    files = {facts["site_packages"]: _unpacked_plugin(cache), _RECORDS: folder}
+    files = {facts["site_packages"]: _unpacked_plugin(cache), LENT_HOME: folder}
     return Manifest.model_validate(document), Loan(facts["python"], files, variables)
 
 
@@ -111,10 +123,11 @@ def _document(facts: Mapping[str, Any], device: Device | None) -> dict[str, Any]
             f"The image's vLLM has no valid version: {facts['vllm']!r}.", "Install it again."
         ) from None
     lent = device.spec if device else Spec(serve=Serve(portable=True, platform_class=CPU_PLATFORM))
+    hardware = lent.hardware if device else Hardware(driver_libraries=_known_driver_libraries())
     tables = {
         "vllm": Vllm(version=version, source="base"),
         "python": Python(protected=["*"]),  # The audit follows the libraries of protected packages.
-        "hardware": lent.hardware,
+        "hardware": hardware,
         "serve": lent.serve.model_copy(update={"model": "", "start_scripts": [], "user": facts["user"]}),
         "smoke": lent.smoke,
         "rehearsal": lent.rehearsal,
@@ -123,10 +136,22 @@ def _document(facts: Mapping[str, Any], device: Device | None) -> dict[str, Any]
     return device_document(stand_in) | {"lent": True}
 
 
+def _known_driver_libraries() -> list[str]:
+    """Nothing says which card the image is for, so it may leave any vendor's driver to the host."""
+    devices = Catalog().select(["all"])
+    return sorted({name for device in devices for name in device.spec.hardware.driver_libraries})
+
+
 def _unpacked_plugin(cache: Cache) -> Path:
     sources = plugin_sources()
-    folder = cache.folder("loans") / value_sha256({name: it.hex() for name, it in sources.items()})[:16]
+    hook = {
+        "vllm_kiln_take_over.py": in_image_script("take_over_server").encode(),
+        "vllm_kiln_take_over.pth": b"import vllm_kiln_take_over\n",
+    }
+    contents = {name: content.hex() for name, content in (sources | hook).items()}
+    folder = cache.folder("loans") / value_sha256(contents)[:16]
     if not folder.exists():
         with cache.filling(folder) as filled, zipfile.ZipFile(io.BytesIO(plugin_wheel(sources))) as wheel:
             wheel.extractall(filled)
+            write_folder(hook, filled)
     return folder

@@ -1,6 +1,5 @@
 """Choose the highest level at which this host can test an image, and say why it is no higher."""
 
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,7 +8,6 @@ from pydantic import NonNegativeInt, PositiveFloat
 
 from vllm_kiln._util.masking import redact_arguments
 from vllm_kiln._util.plugin import worker_count
-from vllm_kiln._util.remedies import blames_the_run
 from vllm_kiln._util.tables import Options, PathText
 from vllm_kiln.building.manifest import Manifest
 from vllm_kiln.devices.catalog import Catalog
@@ -20,13 +18,7 @@ from vllm_kiln.host.fit import blockers, examine, refusal
 from vllm_kiln.host.hardware import Hardware
 from vllm_kiln.host.machine import Machine
 from vllm_kiln.host.wiring import Wiring, choose_cards, parallel_arguments, wire
-from vllm_kiln.proving.server import ServerLostError
 from vllm_kiln.proving.verdicts import CPU_PLATFORM
-
-# The image may be of any release, and its log is all that it leaves when it cannot start.
-_NO_ADAPTER = re.compile(r"The portable kernels have no adapter for vLLM \S+(?=\.\s)")
-_OUR_LAYER_FAILED = re.compile(r"vllm-kiln: .*(does not run unpatched|Rebuild the image)")
-_EXCEPTION = re.compile(r"\b\w+(?:Error|Exception): .*|vllm-kiln: portable mode .*")
 
 
 class SmokeOptions(Options):
@@ -59,6 +51,8 @@ class Placement:
     wiring: Wiring = field(default_factory=Wiring)
     arguments: tuple[str, ...] = ()
     accelerator: Accelerator | None = None
+    is_declared: bool = False
+    """The device itself says that the test is to be skipped on such a host."""
     falls_back: bool = False
     """An accelerator's image, switched to portable mode."""
     environment: Mapping[str, str] = field(default_factory=dict)
@@ -83,14 +77,10 @@ def place(manifest: Manifest, options: SmokeOptions, machine: Machine) -> Placem
         return _on_processor(manifest, machine, reason, wire(hardware, (), machine, serve.user, workers))
     if obstacles and (not wants_card or obstacles[0].topic == "cpu"):
         return Placement("static", reason)
+    if obstacles and manifest.spec.smoke.needs_card:
+        return Placement("static", f"{reason} The device sets smoke.needs_card.", is_declared=True)
     if obstacles:
-        wiring = wire(Hardware(), (), machine, serve.user, workers)
-        if cpu_mode := manifest.spec.rehearsal.cpu_mode:
-            reason += " The vendor's plugin ran in its CPU mode."
-            return Placement("cpu", reason, serve.platform_class, wiring=wiring, environment=cpu_mode)
-        return Placement(
-            "cpu", reason, CPU_PLATFORM, wiring=wiring, falls_back=True, environment={"KILN_PORTABLE": "1"}
-        )
+        return on_the_cpu(manifest, machine, reason, workers)
     wiring = wire(hardware, cards, machine, serve.user, workers)
     if not wants_card:
         reason = "A rehearsal proves the recipe on a stand-in base, and uses no card." * manifest.rehearsal
@@ -103,6 +93,18 @@ def place(manifest: Manifest, options: SmokeOptions, machine: Machine) -> Placem
     )
     spread = tuple(parallel_arguments(cards, arguments))
     return Placement("device", "", serve.platform_class, hardware, wiring, spread, accelerator)
+
+
+def on_the_cpu(manifest: Manifest, machine: Machine, reason: str = "", workers: int = 1) -> Placement:
+    """For an accelerator's image that runs without its card."""
+    serve = manifest.spec.serve
+    wiring = wire(Hardware(), (), machine, serve.user, workers)
+    if cpu_mode := manifest.spec.rehearsal.cpu_mode:
+        reason += " The vendor's plugin ran in its CPU mode."
+        return Placement("cpu", reason, serve.platform_class, wiring=wiring, environment=cpu_mode)
+    return Placement(
+        "cpu", reason, CPU_PLATFORM, wiring=wiring, falls_back=True, environment={"KILN_PORTABLE": "1"}
+    )
 
 
 def _on_processor(manifest: Manifest, machine: Machine, obstacle: str, wiring: Wiring) -> Placement:
@@ -119,29 +121,10 @@ def _on_processor(manifest: Manifest, machine: Machine, obstacle: str, wiring: W
     )
 
 
-def why_not_portable(manifest: Manifest, death: ServerLostError, log: str) -> str:
-    """Why a fallback to portable mode could not start, if that is no fault of the image or of the run."""
-    if _OUR_LAYER_FAILED.search(log):
-        return ""
-    if found := _NO_ADAPTER.search(log):
-        return f"{found[0]}."
-    # An adapter is written for vLLM's own release, so there a death is a fault. So it is in an unknown image.
-    if (
-        manifest.lent
-        or manifest.spec.vllm.source in ("wheel", "sdist")
-        or death.remedy
-        or blames_the_run(log)
-    ):
-        return ""
-    causes = [line for line in _EXCEPTION.findall(log) if "See root cause above" not in line]
-    cause = [str(death), *causes][-1].strip()[:300]
-    return f"The vendor's vLLM does not start in portable mode ({cause})."
-
-
 def simulated(manifest: Manifest) -> list[str]:
     """Where the test differs from the image in use."""
     if manifest.lent:
-        return ["our plugin and entrypoint were lent to its containers, and its own entrypoint did not run"]
+        return ["our plugin was lent to its containers, and the server had the test's flags, not the image's"]
     plan = manifest.spec.rehearsal
     differences = [
         f"the base is the stand-in {plan.stand_in}",

@@ -15,7 +15,7 @@ from vllm_kiln._util import paths
 from vllm_kiln._util.cache import Log
 from vllm_kiln._util.files import file_sha256, value_sha256, write_atomically
 from vllm_kiln._util.masking import redact_arguments
-from vllm_kiln._util.remedies import remedies_for
+from vllm_kiln._util.remedies import blames_the_run
 from vllm_kiln._util.tables import Record
 from vllm_kiln.building.manifest import DEVICE_FILE, Manifest
 from vllm_kiln.devices.catalog import Device
@@ -24,20 +24,35 @@ from vllm_kiln.engine.client import Engine, Image
 from vllm_kiln.engine.containers import read_image_file, run_to_end
 from vllm_kiln.engine.launch import Launch
 from vllm_kiln.engine.machine import machine_of
-from vllm_kiln.errors import BuildError, KilnError, SmokeError, last_lines
+from vllm_kiln.errors import BuildError, KilnError, SmokeError
 from vllm_kiln.evidence.records import Check, Evidence, Host, failed, failures, level_of, passed, skipped
 from vllm_kiln.host.machine import Machine
+from vllm_kiln.proving import known_answers, own_entrypoint
+from vllm_kiln.proving.companions import with_companions
+from vllm_kiln.proving.explaining import device_changes, explanation
 from vllm_kiln.proving.history import History
 from vllm_kiln.proving.lending import UNNAMED, Loan, manifest_and_loan
-from vllm_kiln.proving.placement import SmokeOptions, place, simulated, why_not_portable
+from vllm_kiln.proving.patched_files import not_imported, read_patch_record
+from vllm_kiln.proving.placement import SmokeOptions, place, simulated
 from vllm_kiln.proving.setup import OFFLINE, SmokeSetup, model_in_image
-from vllm_kiln.proving.smoke import CHECKS, run_smoke
+from vllm_kiln.proving.smoke import CHECKS, SmokeResult, run_smoke
 from vllm_kiln.proving.verdicts import applied_patches
 from vllm_kiln.site.site import Site
 
 _AUDIT = ("-m", "vllm_kiln_plugin.audit")
 _AUDIT_SECONDS = 900
+_LIBRARIES = "run-time"
+_ADD_LIBRARY = (
+    "Install that library in the image. If a script or the host's driver supplies it, set base.env_scripts or "
+    "hardware.driver_libraries in a device, and give that with --device."
+)
 _NEEDS_ITS_CARD = "If this vLLM cannot start without its card, test it on a host that has one, with --device."
+_DECLARE_THE_CARD = (
+    "If this vLLM cannot start without its card, test it on a host that has one. To build it on other hosts with "
+    "the audit alone, set smoke.needs_card = true in the device file."
+)
+# The failure of one of these comes from what the server computes, and not from how it runs.
+_OF_THE_ANSWERS = {"known-answers", "prompts", "correctness", "float32", "float16", "patched-files"}
 _ENTRYPOINT = ["python", "-m", "vllm_kiln_plugin.entrypoint"]
 
 
@@ -77,19 +92,24 @@ def prove(
             earlier = Evidence.model_validate_json(stored.read_bytes())
             return Proof(earlier.but(image=image.reference, reused=True))
 
+    patches = read_patch_record(engine, image.id)
+    evidence = evidence.but(patches_skipped=patches.out_of_range)
     proof = _audited_with_loan(engine, loan, evidence) if manifest.lent else _audited(engine, image, evidence)
     if proof.error:
         proof = Proof(_smoke_skipped(proof.evidence, "the audit failed"), proof.error)
-    elif setup and setup.placement.level != "static":
-        proof = _smoked(engine, proof.evidence, setup)
+    elif setup is None:
+        proof = Proof(_smoke_skipped(proof.evidence, "--no-smoke was given"))
+    elif setup.placement.level == "static":
+        proof = _not_served(proof.evidence, setup)
+    elif manifest.lent:
+        proof = _smoked_with_loan(engine, image, proof.evidence, setup)
     else:
-        reason = setup.placement.limited_by if setup else "--no-smoke was given"
-        proof = Proof(_smoke_skipped(proof.evidence, reason))
+        proof = _smoked(engine, proof.evidence, replace(setup, patched_files=tuple(patches.python_files)))
 
     timings = {phase: round(seconds, 1) for phase, seconds in site.progress.timings.items()}
     evidence = proof.evidence.but(timings=timings)
     History(site.cache).remember(evidence)
-    if evidence.evidence == "none":
+    if proof.error:
         stored.unlink(missing_ok=True)  # An earlier pass no longer counts.
     else:
         write_atomically(stored, evidence.model_dump_json())
@@ -117,9 +137,7 @@ def _smoke_setup(
     model, traits = inside or (fetch_model(options.model or small, site), None)
     setup = SmokeSetup(image.id, manifest, model, options, placement, loan, tuple(checks.values()), traits)
     setup = replace(setup, is_emulated=image.platform != engine.platform)
-    if (inside or options.model) and (why := setup.obstacle_to_reference(machine.free_memory())):
-        return replace(setup, control=fetch_model(small, site), why_uncompared=why)
-    return setup
+    return setup if placement.level == "static" else with_companions(engine, setup, machine)
 
 
 def _blank_evidence(
@@ -160,15 +178,26 @@ def _smoke_skipped(evidence: Evidence, reason: str) -> Evidence:
     return evidence.but(checks=checks, limited_by=reason, accelerator=None)
 
 
+def _not_served(evidence: Evidence, setup: SmokeSetup) -> Proof:
+    reason = setup.placement.limited_by
+    evidence = _smoke_skipped(evidence, reason)
+    if setup.placement.is_declared:
+        return Proof(evidence)
+    problem = f"{evidence.image} passed the audit, but this host cannot run its smoke test. {reason}"
+    return Proof(evidence, SmokeError(problem, "Test it on another host, or build it with --no-smoke."))
+
+
 def _stored_path(evidence: Evidence, setup: SmokeSetup | None, site: Site) -> Path:
     test = {"id", "model", "model_revision", "serve_flags", "host", "accelerator", "limited_by"}
     # In a checkout the checks change while the version stays.
-    sources = sorted([*Path(__file__).parent.glob("*.py"), *paths.IN_IMAGE_SCRIPTS.glob("*.py")])
+    sources = sorted(
+        [*Path(__file__).parent.glob("*.py"), *paths.IN_IMAGE_SCRIPTS.glob("*.py"), known_answers.FILE]
+    )
     tool = [__version__, *map(file_sha256, sources)]
     asked = setup and [
         float(setup.options.timeout),
         [it.digest for it in setup.team_checks],
-        bool(setup.control),
+        bool(setup.why_uncompared),
     ]
     key = value_sha256([evidence.model_dump(include=test), asked, tool])
     return site.cache.folder("evidence") / f"{key}.json"
@@ -192,11 +221,14 @@ def _audited(engine: Engine, image: Image, evidence: Evidence) -> Proof:
         return Proof(evidence)
     command = shlex.join([engine.command, "run", "--rm", "--entrypoint", "python", evidence.image, *_AUDIT])
     # An audit that ran says everything in its checks.
-    return Proof(evidence, BuildError(*_explanation(evidence, "audit", log, command, shows_log=crashed)))
+    return Proof(evidence, BuildError(*explanation(evidence, "audit", log, command, shows_log=crashed)))
 
 
 def _audited_with_loan(engine: Engine, loan: Loan, evidence: Evidence) -> Proof:
-    """Working images have clashes too, and nothing says which were meant. So they are shown, and not judged."""
+    """Working images have clashes too, and nothing says which were meant. So they are shown, and not judged.
+
+    A library that vLLM or torch lacks is judged, because the lent kernels would hide its absence.
+    """
     with engine.site.progress.step("Audit the image", "audit"):
         output = run_to_end(
             engine, loan.given_to(Launch(evidence.id, "audit", _AUDIT, "python", OFFLINE)), _AUDIT_SECONDS
@@ -209,72 +241,94 @@ def _audited_with_loan(engine: Engine, loan: Loan, evidence: Evidence) -> Proof:
                 f"{evidence.image}: {problem}", "The image's Python must be able to import `packaging`."
             )
             return Proof(evidence.but(checks=[failed("audit", problem)]), error)
+    unjudged = [check for check in failures(found) if check.name != _LIBRARIES]
     checks = [
-        skipped(it.name, f"seen, and not judged: {it.detail}") if it.status == "failed" else it
-        for it in found
+        skipped(check.name, f"seen, and not judged: {check.detail}") if check in unjudged else check
+        for check in found
     ]
     checks.append(skipped("settings", "vllm-kiln did not build the image, so nothing was declared"))
-    findings = [f"{check.name}: {check.detail}" for check in failures(found)]
-    return Proof(evidence.but(checks=checks, findings=findings, evidence=level_of(checks, [])))
+    findings = [f"{check.name}: {check.detail}" for check in unjudged]
+    evidence = evidence.but(checks=checks, findings=findings, evidence=level_of(checks, []))
+    if not failures(checks):
+        return Proof(evidence)
+    problem = f"{evidence.image} failed the audit:\n  {_LIBRARIES}: {failures(checks)[0].detail}"
+    return Proof(evidence, BuildError(problem, _ADD_LIBRARY))
+
+
+def _smoked_with_loan(engine: Engine, image: Image, evidence: Evidence, setup: SmokeSetup) -> Proof:
+    with engine.site.progress.step("Try the image's own entrypoint", "smoke") as step:
+        check = own_entrypoint.check_entrypoint(engine, image, setup)
+        step.failed = check.status == "failed"
+    evidence = evidence.but(checks=[*evidence.checks, check])
+    if check.status == "passed":
+        return _smoked(engine, evidence, setup.through_own_entrypoint())
+    if check.status == "skipped":
+        simulated = [*evidence.simulated, f"ours took the place of its entrypoint, because {check.detail}"]
+        return _smoked(engine, evidence.but(simulated=simulated), setup)
+    problem = f"{evidence.image} failed the smoke test:\n  {check.name}: {check.detail}"
+    error = SmokeError(
+        problem, "`docker run` cannot start this image. Correct its ENTRYPOINT, or add that file."
+    )
+    return Proof(_smoke_skipped(evidence, "the entrypoint cannot be run").but(evidence="none"), error)
 
 
 def _smoked(engine: Engine, evidence: Evidence, setup: SmokeSetup) -> Proof:
-    site, log = engine.site, engine.site.cache.new_log(evidence.device, "smoke")
+    site = engine.site
+    log = site.cache.new_log(evidence.device, "smoke")
     with site.progress.step(f"Smoke-test with {setup.model.name}", "smoke") as step:
-        test = run_smoke(engine, setup, log)
-        step.failed = bool(failures(test.checks))
-    death = test.death_at_start
-    is_lent_kernels = setup.manifest.lent and not setup.placement.accelerator
-    if (
-        (setup.placement.falls_back or is_lent_kernels)
-        and death
-        and (why := why_not_portable(setup.manifest, death, log.text()))
-    ):
-        site.progress.note(f"Stopping at `static` evidence. {why} Log: {log.path}")
-        return Proof(_smoke_skipped(evidence, f"{why} {setup.placement.limited_by}"))
+        result = run_smoke(engine, setup, log)
+        checks = _with_blame_settled(result, log.text())
+        step.failed = bool(failures(checks))
+    server = result.server
     evidence = evidence.but(
-        checks=[*evidence.checks, *test.checks],
-        evidence=level_of(evidence.checks, test.checks, setup.placement.level),
-        patches_run=applied_patches(test.processes),
-        answer=test.answer,
-        platform_class=next((p.platform or "" for p in test.processes if "worker" in p.roles), ""),
-        dtype=test.config.dtype or "",
-        tensor_parallel_size=test.config.tensor_parallel_size,
+        checks=[*evidence.checks, *checks],
+        evidence=level_of(evidence.checks, checks, setup.placement.level),
+        lent_kernels=setup.has_lent_kernels,
+        patches_run=applied_patches(server.processes),
+        patched_files_not_imported=not_imported(setup.patched_files, server.processes),
+        answer=server.answer,
+        platform_class=next((p.platform or "" for p in server.processes if "worker" in p.roles), ""),
+        dtype=server.config.dtype or "",
+        tensor_parallel_size=server.config.tensor_parallel_size,
     )
-    if setup.control:
-        scored = next(check for check in test.checks if check.name == "correctness")
-        is_unscored = scored.status == "skipped"
-        changes = (
-            {"limited_by": f"No answer was compared: {scored.detail}"}
-            if is_unscored
-            else {"compared_model": setup.control.name}
-        )
-        evidence = evidence.but(**changes)
-    if not step.failed:
-        return Proof(evidence)
-    test.remedies += [_NEEDS_ITS_CARD] if is_lent_kernels and death else []
-    lender = (
-        ["--device", setup.manifest.device]
-        if setup.manifest.lent and setup.manifest.device != UNNAMED
-        else []
-    )
-    command = (
-        f"{site.command} {shlex.join(['smoke', '--image', evidence.image, *lender, *setup.options.flags()])}"
-    )
-    return Proof(evidence, SmokeError(*_explanation(evidence, "smoke test", log, command, *test.remedies)))
+    if step.failed:
+        return Proof(evidence, _smoke_error(evidence, result, log, site))
+    scored = [witness.model for witness in result.witnesses if witness.witness == "transformers"]
+    compared_model = scored[0] if setup.why_uncompared else ""
+    return Proof(evidence.but(witnesses=result.witnesses, compared_model=compared_model))
 
 
-def _explanation(
-    evidence: Evidence, stage: str, log: Log, command: str, *remedies: str, shows_log: bool = True
-) -> tuple[str, str]:
-    listed = "\n".join(f"  {check.name}: {check.detail}" for check in failures(evidence.checks))
-    problem = f"{evidence.image} failed the {stage}:\n{listed}"
-    if shows_log and log.text().strip():
-        problem += f"\nThe log ends:\n{last_lines(log.text())}"
-    advice = [*remedies, *remedies_for(f"{listed}\n{log.text()}"), f"Log: {log.path}"]
-    if (collected := log.path.with_suffix("")).is_dir():
-        advice.append(f"The container's own logs: {collected}")
-    return problem, "\n".join(dict.fromkeys(filter(None, [*advice, f"Reproduce: {command}"])))
+def _with_blame_settled(result: SmokeResult, log: str) -> list[Check]:
+    """A server may refuse to start for a reason that says nothing about the image. That must not block it."""
+    setup = result.server.setup
+    if not result.server.died_at_start:
+        return result.checks
+    is_portable = setup.has_lent_kernels or setup.manifest.spec.serve.portable
+    is_declined = is_portable and setup.traits["is_quantised"]
+    is_vendors_fork = setup.placement.falls_back and setup.manifest.spec.vllm.source == "base"
+    is_users_choice = bool(setup.options.model or setup.options.vllm_arguments) and blames_the_run(log)
+    if not (is_declined or is_vendors_fork or is_users_choice):
+        return result.checks
+    health, *others = result.checks
+    return [health.model_copy(update={"inconclusive": True}), *others]
+
+
+def _smoke_error(evidence: Evidence, result: SmokeResult, log: Log, site: Site) -> SmokeError:
+    setup = result.server.setup
+    manifest = setup.manifest
+    remedies = list(result.remedies)
+    if setup.has_lent_kernels and result.server.died_at_start:
+        remedies.append(_NEEDS_ITS_CARD if manifest.lent else _DECLARE_THE_CARD)
+    problems = failures(evidence.checks)
+    is_wrong_answer = any(check.name in _OF_THE_ANSWERS and not check.inconclusive for check in problems)
+    if is_wrong_answer:
+        remedies.append(device_changes(manifest, evidence.patches_skipped))
+    words = ["smoke", "--image", evidence.image]
+    if manifest.lent and manifest.device != UNNAMED:
+        words += ["--device", manifest.device]
+    command = f"{site.command} {shlex.join([*words, *setup.options.flags()])}"
+    has_broken_down = result.has_lost_a_server or not is_wrong_answer
+    return SmokeError(*explanation(evidence, "smoke test", log, command, remedies, shows_log=has_broken_down))
 
 
 def check_settings(spec: Mapping[str, Any], config: Mapping[str, Any]) -> Check:

@@ -1,6 +1,7 @@
 """Talk to a server from inside its container, which may have no network."""
 
 import json
+import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -61,11 +62,24 @@ class Server:
                 raise self._lost_error(describe(response))
         return responses
 
+    def field_of(self, path: str, request: dict[str, Any], key: str) -> Any:
+        """One key of the JSON that a route answers."""
+        (response,) = self.send([{"path": path, "body": {"model": self.model_name, **request}}])
+        try:
+            return json.loads(response["body"])[key]
+        except (ValueError, LookupError, TypeError):
+            raise BadReplyError(f"{path} gave {describe(response)}") from None
+
     def processes(self) -> list[ProcessReport]:
         try:
             return [ProcessReport.model_validate(report) for report in self._call("processes")]
         except ValidationError as error:
             raise BadReplyError(f"a process's report is malformed: {first_problem(error)}") from None
+
+    def read_file(self, path: str) -> bytes | None:
+        """A text file as the server sees it, through links and from its working folder."""
+        found = self._call("read", path=path)
+        return str(found[0]).encode() if found else None
 
     def run_healthcheck(self) -> Output | None:
         command = self._container.health_command()
@@ -91,7 +105,9 @@ class Server:
             cause = ", killed for lack of memory" if starved else ""
             detail = f"the server exited with code {code}{cause}"
             remedy = BY_EXIT_CODE.get(137 if starved else code, "")
-            return ServerLostError(detail, remedy, inconclusive=starved, died=True)
+            # With EX_UNAVAILABLE, the portable kernels decline a model or a flag.
+            is_no_fault = starved or code == os.EX_UNAVAILABLE
+            return ServerLostError(detail, remedy, inconclusive=is_no_fault, died=True)
         late = f"the deadline of {self._deadline.seconds:g} s passed" if timed_out else ""
         detail = "; ".join(filter(None, (late, seen)))
         return ServerLostError(detail, RAISE_TIMEOUT if timed_out else "", inconclusive=timed_out)

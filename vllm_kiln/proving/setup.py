@@ -1,15 +1,13 @@
 """What one smoke test is given: its model, flags and checks, and how its containers are started."""
 
-import json
 import os
 import stat
-from collections.abc import Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
-from vllm_kiln._util.paths import in_image_script
-from vllm_kiln._util.plugin import flag_value, is_on, model_traits, worker_count
+from vllm_kiln._util.plugin import flag_value, model_traits
 from vllm_kiln.building.manifest import Manifest
 from vllm_kiln.devices.team_checks import TeamCheck
 from vllm_kiln.downloads import model_files
@@ -18,12 +16,12 @@ from vllm_kiln.engine.client import Engine
 from vllm_kiln.engine.containers import run_to_end
 from vllm_kiln.engine.launch import Launch
 from vllm_kiln.proving import questions
+from vllm_kiln.proving.known_answers import known_answers
 from vllm_kiln.proving.lending import Loan
+from vllm_kiln.proving.patched_files import PatchedFile
 from vllm_kiln.proving.placement import Placement, SmokeOptions
-from vllm_kiln.proving.questions import Reply
 
 OFFLINE = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "HF_HUB_OFFLINE": "1"}
-_NO_PLUGINS = {"VLLM_PLUGINS": "", "KILN_PATCHES": "off", "TORCH_DEVICE_BACKEND_AUTOLOAD": "0"}
 MODEL = "/model"
 _READ_TRAITS = (
     "import json, pathlib, sys; from vllm_kiln_plugin.model_traits import traits_of; "
@@ -43,9 +41,13 @@ class SmokeSetup:
     loan: Loan = field(default_factory=Loan)
     team_checks: tuple[TeamCheck, ...] = ()
     traits_in_image: model_traits.Traits | None = None
-    control: Model | None = None
-    """A small model, whose answers are compared with the reference where those of `model` cannot be."""
+    patched_files: tuple[PatchedFile, ...] = ()
+    replaced_files: Mapping[str, Path] = field(default_factory=dict)
+    """Files of the image that the server's container gets other contents for."""
+    companion: "SmokeSetup | None" = None
+    """The test of a smaller model, which has the witnesses that `model` lacks."""
     why_uncompared: str = ""
+    """Why the reference cannot score `model`."""
     is_emulated: bool = False
 
     @cached_property
@@ -69,17 +71,22 @@ class SmokeSetup:
             return f"the reference would need {needed / 1e9:.1f} GB of memory, and {free_memory / 1e9:.1f} GB are free"
         return ""
 
-    def for_model(self, control: Model) -> "SmokeSetup":
-        """The same test with the small model, without the settings that only the other one can take."""
-        neutral = {"--max-model-len": "512", "--runner": "auto", "--convert": "auto"}
-        arguments = [f"{flag}={it}" for flag, it in neutral.items() if flag_value(self.all_arguments, flag)]
-        if worker_count(self.all_arguments) > 1:
-            arguments += ["--tensor-parallel-size=1", "--pipeline-parallel-size=1"]
-        changes = {"vllm_arguments": (*self.options.vllm_arguments, *arguments), "keep": False}
-        options = self.options.model_copy(update=changes)
-        return replace(
-            self, model=control, options=options, team_checks=(), traits_in_image=None, control=None
-        )
+    @property
+    def has_known_answers(self) -> bool:
+        return known_answers().are_of(self.model)
+
+    @property
+    def has_lent_kernels(self) -> bool:
+        return self.placement.falls_back or (self.manifest.lent and self.manifest.spec.serve.portable)
+
+    def through_own_entrypoint(self) -> "SmokeSetup":
+        """For an image that we did not build. Its entrypoint may set what every one of its servers needs."""
+        companion = self.companion.through_own_entrypoint() if self.companion else None
+        return replace(self, loan=replace(self.loan, uses_own_entrypoint=True), companion=companion)
+
+    def in_dtype(self, dtype: str) -> "SmokeSetup":
+        changes = {"vllm_arguments": (*self.options.vllm_arguments, "--dtype", dtype), "keep": False}
+        return replace(self, options=self.options.model_copy(update=changes))
 
     @cached_property
     def arguments(self) -> list[str]:
@@ -95,9 +102,14 @@ class SmokeSetup:
         return [*self.manifest.spec.serve.args, *self.arguments]
 
     @property
-    def may_try_float32(self) -> bool:
-        """Not on a card, whose float32 is no more exact than float16; and not against a dtype that was chosen."""
-        return not self.placement.wiring.cards and flag_value(self.all_arguments, "--dtype") in (None, "auto")
+    def finer_dtype(self) -> str:
+        """The dtype in which to serve again after bfloat16, unless one was chosen."""
+        if flag_value(self.all_arguments, "--dtype") not in (None, "auto"):
+            return ""
+        if not self.placement.wiring.cards:
+            return "float32"
+        # A card's float32 is no more exact than float16. Some models overflow in float16, but the pinned one does not.
+        return "float16" if self.has_known_answers else ""
 
     @property
     def operators(self) -> tuple[str, ...]:
@@ -115,7 +127,7 @@ class SmokeSetup:
         return [entry.removeprefix("?") for entry in entries if self.manifest.spec.rehearsal.cpu_mode]
 
     @property
-    def _path(self) -> str:
+    def model_path(self) -> str:
         return str(self.model.folder) if self.model.in_image else MODEL
 
     def with_model(self, launch: Launch) -> Launch:
@@ -132,35 +144,21 @@ class SmokeSetup:
         return replace(launch, mounts=public, copies={**launch.copies, **private})
 
     def server_launch(self) -> Launch:
-        watched = {"KILN_WATCH_OPERATORS": ",".join(self.operators)} if self.operators else {}
-        environment, wiring = OFFLINE | watched | dict(self.placement.environment), self.placement.wiring
-        # The image's own model is not named, as with `docker run IMAGE`.
-        is_default = self.model.in_image and self.manifest.model and self.manifest.model.folder == self._path
-        arguments = [*([] if is_default else [self._path]), *self.arguments]
-        return self.with_model(
-            Launch(self.image_id, "smoke", arguments, environment=environment, wiring=wiring)
+        environment = OFFLINE | dict(self.placement.environment)
+        if self.operators:
+            environment["KILN_WATCH_OPERATORS"] = ",".join(self.operators)
+        if self.patched_files:
+            environment["KILN_WATCH_MODULES"] = ",".join(sorted({file.module for file in self.patched_files}))
+        own_model = self.manifest.model
+        if self.model.in_image and own_model and own_model.folder == self.model_path:
+            arguments = self.arguments  # The image's own model is not named, as with `docker run IMAGE`.
+        else:
+            arguments = [self.model_path, *self.arguments]
+        launch = Launch(
+            self.image_id, "smoke", arguments, environment=environment, wiring=self.placement.wiring
         )
-
-    def reference_launch(self, replies: Sequence[Reply], dtype: str) -> Launch:
-        job = {
-            "model": self._path,
-            "dtype": dtype,
-            "chat_template": flag_value(self.all_arguments, "--chat-template"),
-            "trust_remote_code": is_on(self.all_arguments, "--trust-remote-code"),
-            "items": [
-                {
-                    "prompt": reply.question.prompt,
-                    "chat": reply.question.chat,
-                    "tokens": [step.token for step in reply.steps],
-                    "asked": [list(step.logprobs) for step in reply.steps],
-                }
-                for reply in replies
-            ],
-        }
-        environment = {**OFFLINE, **_NO_PLUGINS, "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
-        environment["KILN_JOB"] = json.dumps(job)
-        script = in_image_script("reference_scores")
-        return self.with_model(Launch(self.image_id, "reference", ["-c", script], "python", environment))
+        launch = self.with_model(launch)
+        return replace(launch, copies={**launch.copies, **self.replaced_files})
 
 
 def model_in_image(

@@ -34,6 +34,14 @@ class OperatorUse(Record):
     library: str = ""
 
 
+class ServedModel(Record):
+    architectures: list[str]
+    served_by: str
+    """The class that vLLM chose."""
+    modules: list[str]
+    """Those that define the classes of its layers."""
+
+
 class ProcessReport(Record):
     pid: int
     roles: list[str]
@@ -43,6 +51,8 @@ class ProcessReport(Record):
     patch_processes: dict[str, list[str]] = {}  # The roles that need each patch.
     operators: dict[str, OperatorUse] = {}
     open_nodes: list[str] = []
+    imported: list[str] | None = None  # Those of the watched modules that the process has imported.
+    model: ServedModel | None = None
 
 
 def engine_config(processes: Sequence[ProcessReport]) -> EngineConfig:

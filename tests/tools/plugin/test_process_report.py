@@ -82,3 +82,16 @@ def test_an_alias_of_the_v1_client_is_no_core(reports):
 def test_nothing_is_loaded_outside_a_server(reports):
     script = f"{START_V0}; assert not hasattr(vllm_kiln_plugin, 'process_report')"
     assert not reports({"engine/llm_engine": V0_ENGINE}, script, server_pid="")
+
+
+def test_a_watched_module_is_reported_even_if_it_is_imported_late(reports):
+    modules = {"entrypoints/openai/api_server": "def build_app(args): pass", "late": "", "never": ""}
+    script = """
+from vllm_kiln_plugin import module_watch
+module_watch.install(["vllm.late", "vllm.never"])
+from vllm.entrypoints.openai.api_server import build_app
+build_app(None)
+import vllm.late
+"""
+    (report,) = reports(modules, script)
+    assert report["imported"] == ["vllm.late"]

@@ -20,7 +20,7 @@ def reply(tokens=(1, 2), rows=ROWS, **changes):
 
 def score(**changes):
     values = {"prompt_tokens": 5, "text": " Paris.", "ended": False, "logprobs": ROWS, "best": [-0.1, -0.7]}
-    values |= {"best_text": [" Paris", "."], "entropy": 2, "entropy_variance": 1}
+    values |= {"best_text": [" Paris", "."], "best_answer": " Paris.", "entropy": 2, "entropy_variance": 1}
     return Score(**values | changes)
 
 

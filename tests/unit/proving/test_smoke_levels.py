@@ -3,6 +3,7 @@
 import json
 import tempfile
 import threading
+import time
 
 import pytest
 from docker import APIClient
@@ -10,6 +11,7 @@ from docker import APIClient
 from support.fake_engine import FakeApi
 from support.mirror import tarball
 from support.site import cache_folder
+from vllm_kiln._util.plugin import flag_value
 from vllm_kiln._util.progress import Progress
 from vllm_kiln.devices.catalog import Catalog
 from vllm_kiln.devices.variants import as_rehearsal
@@ -17,21 +19,23 @@ from vllm_kiln.downloads.models import Model
 from vllm_kiln.engine.client import Engine, Image
 from vllm_kiln.evidence.records import passed
 from vllm_kiln.host.wiring import holding_cards
+from vllm_kiln.proving import companions, server_checks, verdicts
 from vllm_kiln.proving import prove as proving
-from vllm_kiln.proving import smoke as run
-from vllm_kiln.proving import verdicts
+from vllm_kiln.proving.known_answers import known_answers
 from vllm_kiln.proving.questions import Reply, Step
 from vllm_kiln.proving.server import ServerLostError
 
 NPU = "vllm_ascend.platform.NPUPlatform"
-NO_ADAPTER = "The portable kernels have no adapter for vLLM 0.25.1. Use vLLM 0.6.x"
+PINNED = known_answers().model
 
 
 class FakeEngine(FakeApi):
     """Stands for the engine's API and for the server in it, and records what they were asked."""
 
     def __init__(self):
-        self.created, self.jobs, self.texts, self.files = [], [], [], {}
+        self.created, self.jobs, self.replies, self.files = [], [], [], {}
+        self.shared_error = 0.0  # The reference makes it too.
+        self.model_name = "served"
         self.dtype, self.open_nodes = "float32", []
         self.platform, self.death, self.error = verdicts.CPU_PLATFORM, "", 0.0
         self.create_host_config = APIClient("unix:///absent.sock", version="1.41").create_host_config
@@ -41,6 +45,9 @@ class FakeEngine(FakeApi):
             self.created.append({"command": command, **settings, **settings["host_config"]})
         self.job = json.loads(settings["environment"].get("KILN_JOB", "null"))
         self.running = not self.job
+
+    def put_archive(self, name, path, chunks):
+        self.created[-1]["copied"] = b"".join(chunks)
 
     def get_archive(self, name, path):
         return [tarball(self.files.get(path, {}), "")], {}
@@ -55,29 +62,62 @@ class FakeEngine(FakeApi):
         if not self.job:
             return self.death.encode()
         self.jobs.append(self.job)
-        score = {"prompt_tokens": 99, "ended": True, "best": [-0.1], "best_text": ["x"], "entropy": 1}
-        score |= {"logprobs": [{1: -0.1 - self.error}], "entropy_variance": 1}
-        return json.dumps([score | {"text": text} for text in self.texts]).encode()
+        by_tokens = {
+            (*(step.token for step in reply.steps), reply.question.prompt): reply for reply in self.replies
+        }
+        scores = [self.score(by_tokens[(*item["tokens"], item["prompt"])]) for item in self.job["items"]]
+        return json.dumps(scores).encode()
+
+    def score(self, reply):
+        rows = [{step.token: step.logprobs[step.token] - self.error} for step in reply.steps]
+        best = [value for row in rows for value in row.values()]
+        score = {"prompt_tokens": reply.prompt_tokens, "text": reply.text, "ended": True, "logprobs": rows}
+        return score | {"best": best, "best_text": [], "best_answer": "", "entropy": 1, "entropy_variance": 1}
 
     def start(self, name=None):
         """The engine starts a container by name; a server is started with none."""
-        self.texts = self.texts if name else []
-        if self.death:
+        if self.death and not name:
             raise ServerLostError("the server exited with code 1", died=True)
 
     def ask(self, questions):
-        self.texts += [str(len(self.texts) + index) for index in range(len(questions))]
-        texts = self.texts[-len(questions) :]
-        return [Reply(q, text, (Step(1, {1: -0.1}),), 99) for q, text in zip(questions, texts, strict=True)]
+        for question in questions:
+            self.replies.append(self.reply(question))
+        return self.replies[-len(questions) :]
+
+    def reply(self, question):
+        known = known_answers().answer_to(question.prompt, chat=question.chat)
+        if known is None:
+            token = len(self.replies)
+            return Reply(question, str(token), (Step(token, {token: -0.1}),), 99)
+        rows = zip(known.tokens, known.logprobs, strict=True)
+        steps = tuple(Step(token, {token: row[token] - self.shared_error}) for token, row in rows)
+        return Reply(question, known.text, steps, len(known.prompt_ids))
+
+    def send(self, requests):
+        if requests[0]["path"] == "/metrics":
+            return [{"status": 200, "body": "vllm:num_requests_running 0"}]
+        choice = {"message": {"content": '{"code": "qx7"}'}, "finish_reason": "stop"}
+        return [{"status": 200, "body": json.dumps({"choices": [choice]})}]
+
+    def field_of(self, path, request, key):
+        if path == "/detokenize":
+            return self.encoded
+        self.encoded = request.get("prompt") or request["messages"][0]["content"]
+        return known_answers().answers[0].prompt_ids
+
+    def read_file(self, path):
+        return None
 
     def processes(self):
         config = {
-            "dtype": "float32" if "float32" in self.created[-1]["command"] else self.dtype,
+            "dtype": flag_value(self.created[-1]["command"], "--dtype") or self.dtype,
             "block_size": 16,
             "max_model_len": 512,
         }
         patches = {"ran": {"state": "applied"}, "idle": {"state": "not-needed"}}
-        report = {"platform": self.platform, "config": config, "patch_processes": dict.fromkeys(patches, ())}
+        is_portable = "KILN_PORTABLE" in self.created[-1]["environment"]
+        platform = verdicts.CPU_PLATFORM if is_portable else self.platform
+        report = {"platform": platform, "config": config, "patch_processes": dict.fromkeys(patches, ())}
         report["open_nodes"] = self.open_nodes
         return [verdicts.ProcessReport(pid=1, roles=verdicts.ROLES, patches=patches, **report)]
 
@@ -97,8 +137,14 @@ def engine(monkeypatch, tmp_path, host):
     fake.connected(monkeypatch)
     monkeypatch.setattr(Engine, "local", lambda *_: Image("it", "sha256:1", 1, "linux/amd64", {}, ()))
     monkeypatch.setattr(proving, "_audited", lambda _, __, found: proving.Proof(found.but(**audited)))
-    monkeypatch.setattr(proving, "fetch_model", lambda name, _: Model(name, "1", tmp_path / "model"))
-    monkeypatch.setattr(run, "Server", lambda *_: fake)
+
+    def fetch_model(name, _):
+        name, _, revision = name.partition("@")
+        return Model(name, revision or name, tmp_path / "model")
+
+    monkeypatch.setattr(proving, "fetch_model", fetch_model)
+    monkeypatch.setattr(companions, "fetch_model", fetch_model)
+    monkeypatch.setattr(server_checks, "Server", lambda *_: fake)
     return fake
 
 
@@ -121,6 +167,10 @@ def smoke(kiln, engine, tmp_path, images):
     return test
 
 
+def statuses(evidence):
+    return {check["name"]: check["status"] for check in evidence["checks"]}
+
+
 def test_with_its_card_an_image_runs_there(smoke, engine, host):
     host.install("ascend910b", "19e5:d802")
     engine.platform, engine.error = NPU, 0.003  # Too much for float32's limits.
@@ -135,7 +185,7 @@ def test_with_its_card_an_image_runs_there(smoke, engine, host):
     assert (server["NetworkMode"], server.get("Privileged"), server["ShmSize"]) == ("none", None, 2**30)
     assert "/usr/local/dcmi" in [mount["Source"] for mount in server["Mounts"]]
     assert server["command"][1:3] == ["--tensor-parallel-size", "2"]
-    assert engine.jobs[0]["dtype"] == "float16"
+    assert engine.jobs[0]["items"][0]["dtype"] == "float16"
 
 
 @pytest.mark.parametrize(("error", "status"), [(0, "passed"), (0.003, "failed")])
@@ -157,12 +207,76 @@ def test_an_image_that_cannot_start_in_float32_is_not_blamed(smoke, engine, monk
     engine.dtype, start = "bfloat16", engine.start
 
     def start_only_once(name=None):
-        engine.death = "no such kernel" if len(engine.created) > 1 else ""
+        engine.death = "no such kernel" if len(engine.created) > 1 and not name else ""
         start(name)
 
     monkeypatch.setattr(engine, "start", start_only_once)
     _, found = smoke("cpu")
-    assert (found["checks"][-1]["name"], found["checks"][-1]["status"]) == ("float32", "skipped")
+    assert statuses(found)["float32"] == "skipped"
+
+
+def test_on_a_card_the_second_run_is_in_float16(smoke, engine, host):
+    host.install("ascend910b", "19e5:d802")
+    engine.platform = NPU
+    engine.dtype = "bfloat16"
+    engine.shared_error = 0.025  # As much as a 2% error in attention.
+    _, found = smoke("ascend910b", expect=5)
+    assert statuses(found)["known-answers"] == "passed"
+    assert statuses(found)["float16"] == "failed"
+
+
+def test_a_fault_that_the_reference_shares_fails_and_names_what_the_device_changed(smoke, engine, images):
+    images.add("team", 'extends = "cpu"\npython.packages = ["transformers<5"]')
+    engine.shared_error = 0.5
+    outcome, found = smoke("team", expect=5)
+    assert statuses(found)["correctness"] == "passed"
+    assert statuses(found)["known-answers"] == "failed"
+    assert "'The three primary colours are red,' was answered" in outcome.err
+    assert "packages: transformers<5" in outcome.err
+    assert "The log ends" not in outcome.err
+
+
+def test_the_pinned_model_runs_beside_another_without_that_models_flags(smoke, engine, images):
+    flags = '["--enforce-eager", "--hf-overrides", "{}", "--max-model-len", "99999"]'
+    images.add("team", f'extends = "cpu"\nserve.args = {flags}')
+    outcome, found = smoke("team", "--model", "team/own", "--", "--tokenizer-mode=mistral", "--dtype=float32")
+    _, beside = engine.created
+    assert beside["command"][1] == "--dtype=float32"
+    assert "--tokenizer-mode=mistral" not in beside["command"]
+    assert b'"args": ["--enforce-eager", "--max-model-len", "512"]' in beside["copied"]
+    assert [(witness["model"], witness["witness"]) for witness in found["witnesses"]] == [
+        ("team/own", "transformers"),
+        (PINNED, "known-answers"),
+        (PINNED, "transformers"),
+    ]
+    assert "the image's transformers for team/own; known answers" in outcome.out
+
+
+def test_another_model_does_not_pass_where_the_pinned_one_fails(smoke, engine):
+    engine.shared_error = 0.5
+    outcome, _ = smoke("cpu", "--model", "team/own", expect=5)
+    assert f"known-answers: with {PINNED}" in outcome.err
+
+
+def test_a_model_that_the_reference_cannot_score_is_said_to_be_uncompared(
+    smoke, engine, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(
+        "vllm_kiln.proving.setup.SmokeSetup.obstacle_to_reference",
+        lambda setup, _: "" if setup.has_known_answers else "it is too large",
+    )
+    _, found = smoke("cpu", "--model", "team/large")
+    assert found["compared_model"] == PINNED
+    assert statuses(found)["model-correctness"] == "skipped"
+    assert statuses(found)["correctness"] == "passed"
+
+
+def test_a_quantised_model_that_the_portable_kernels_decline_blocks_nothing(smoke, engine, tmp_path):
+    smoke("cpu")
+    (tmp_path / "model/config.json").write_text('{"quantization_config": {"quant_method": "awq"}}')
+    engine.death = "The portable CPU kernels do not support awq"
+    _, found = smoke("cpu", "--model", "team/awq", expect=5)
+    assert [check.get("inconclusive") for check in found["checks"] if check["status"] == "failed"] == [True]
 
 
 def test_a_platform_class_is_a_glob_and_gpus_are_requested(smoke, engine, host):
@@ -187,6 +301,7 @@ def test_a_plugin_with_a_cpu_mode_must_open_its_card(smoke, engine, host):
     engine.open_nodes = ["/dev/null", "/dev/vfio-other"]
     assert "a worker has not opened /dev/vfio" in smoke("spyre", expect=5)[0].err
     engine.open_nodes = ["/dev/vfio/17"]
+    time.sleep(1)  # Only a later pass lifts the failure.
     assert smoke("spyre")[1]["evidence"] == "device"
 
 
@@ -204,6 +319,8 @@ def test_the_card_model_is_for_the_card_alone(smoke, engine, host):
     host.install("vacc", "1ec6:0100:0022")
     engine.platform = "vllm_vacc.platform.VaccPlatform"
     assert smoke("vacc")[1]["model"] == "Qwen/Qwen3-0.6B"
+    assert "KILN_PORTABLE" not in engine.created[-2]["environment"]
+    assert engine.created[-1]["environment"]["KILN_PORTABLE"] == "1"  # The card cannot run the pinned model.
 
 
 def test_with_no_card_it_runs_in_portable_mode_and_says_why(smoke, engine):
@@ -211,6 +328,7 @@ def test_with_no_card_it_runs_in_portable_mode_and_says_why(smoke, engine):
     assert (found["evidence"], found["accelerator"]) == ("cpu", None)
     assert "this host has none" in found["limited_by"]
     assert found["limited_by"] in outcome.out
+    assert "with lent kernels" in outcome.out
     assert engine.created[0]["environment"]["KILN_PORTABLE"] == "1"
     assert not engine.created[0].get("Devices")
     assert "this host has none" in smoke("ascend910b", "--require", "device", expect=5)[0].err
@@ -227,41 +345,30 @@ def test_a_card_that_cannot_be_wired_lowers_the_level_unless_it_was_asked_for(sm
 
 def test_a_cpu_without_the_images_instructions_starts_no_server(smoke, engine, images):
     images.add("wide", 'extends = "cpu"\nhardware.cpu_flags = ["avx512f"]')
-    _, found = smoke("wide")
+    _, found = smoke("wide", expect=5)
     assert (found["evidence"], engine.created) == ("static", [])
     assert "needs avx512f; Old Xeon" in found["limited_by"]
 
 
-@pytest.mark.parametrize(
-    ("device", "log", "reason"),
-    [
-        ("mlu590", NO_ADAPTER, "no adapter for vLLM 0.25.1"),
-        ("cuda", NO_ADAPTER, "no adapter for vLLM 0.25.1"),
-        ("mlu370", "ImportError: libcndrv.so is absent", "ImportError: libcndrv.so"),
-    ],
-)
-def test_a_vllm_that_cannot_be_portable_stops_at_static(smoke, engine, device, log, reason):
-    engine.death = log
-    _, found = smoke(device)
+def test_a_vendors_server_that_dies_without_its_card_fails(smoke, engine):
+    engine.death = "ImportError: libcndrv.so is absent"
+    outcome, found = smoke("mlu370", expect=5)
+    assert found["evidence"] == "none"
+    assert "smoke.needs_card = true" in outcome.err
+
+
+def test_a_device_may_say_that_it_needs_its_card(smoke, engine, images):
+    images.add("declared", 'extends = "mlu370"\nsmoke.needs_card = true')
+    _, found = smoke("declared")
     assert found["evidence"] == "static"
-    assert {check["status"] for check in found["checks"][1:]} == {"skipped"}
-    assert reason in found["checks"][-1]["detail"]
-    assert reason in smoke(device, "--require", "cpu", expect=5)[0].err
+    assert engine.created == []
 
 
-@pytest.mark.parametrize(
-    ("device", "rehearse", "log"),
-    [
-        ("cuda", False, "ImportError: no"),
-        ("cpu", False, NO_ADAPTER),
-        ("mlu370", True, "ImportError: no"),
-        ("mlu370", False, "error: unrecognized arguments: --x"),
-        ("mlu370", False, "vllm-kiln: x failed. Stopping, so that vLLM does not run unpatched."),
-    ],
-)
-def test_any_other_death_fails(smoke, engine, device, rehearse, log):
-    engine.death = log
-    assert smoke(device, rehearse=rehearse, expect=5)[1]["evidence"] == "none"
+@pytest.mark.parametrize(("device", "rehearse"), [("cuda", False), ("cpu", False), ("mlu370", True)])
+def test_any_other_death_counts_against_the_image(smoke, engine, device, rehearse):
+    engine.death = "ImportError: no"
+    _, found = smoke(device, rehearse=rehearse, expect=5)
+    assert [check.get("inconclusive") for check in found["checks"] if check["status"] == "failed"] == [None]
 
 
 def test_a_failure_has_its_log_remedy_and_command(smoke, engine):

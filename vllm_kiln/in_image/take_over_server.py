@@ -1,0 +1,19 @@
+"""Lent to an image that we did not build, whose own entrypoint is running. Python imports it as it starts.
+
+When that entrypoint starts vLLM's server, the command in KILN_TAKE_OVER runs in the server's place.
+"""
+
+import json
+import os
+import sys
+
+
+def starts_the_server(words: list[str]) -> bool:
+    if any(word.startswith("vllm.entrypoints.") for word in words):
+        return True
+    return "serve" in words and any(os.path.basename(word) == "vllm" for word in words)
+
+
+if "KILN_TAKE_OVER" in os.environ and starts_the_server(sys.orig_argv[:4]):
+    command = json.loads(os.environ.pop("KILN_TAKE_OVER"))
+    os.execv(command[0], command)
