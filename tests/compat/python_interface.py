@@ -28,13 +28,13 @@ KEYWORDS = {
 }
 # The attributes that the manual shows, of a method's result and of a class. `*` stands for the keys of its JSON.
 RESULTS = {
-    "check_patches": "* error",
+    "check_patches": "format device versions patches portable error",
     "clean": "images files file_bytes",
     "diff": "*",
     "doctor": "topic status detail remedy",
     "export_patches": "file changed",
     "lock": "path lock",
-    "patches": "*",
+    "patches": "id kind file reason remove_when upstream versions targets packages processes devices",
     "serve": "url model container",
     "show": "key value file",
     "states": "state evidence image",

@@ -9,14 +9,29 @@ from pathlib import Path
 import pytest
 from interface import facts
 
-from vllm_kiln._util.paths import BUILT_IN_DEVICES
+from support.registry import Registry
+from support.vulnerabilities import made_up_database
+from vllm_kiln import Kiln
+from vllm_kiln._util import paths
+from vllm_kiln._util.user_files import read_toml
 from vllm_kiln.devices.catalog import Catalog
+from vllm_kiln.devices.reading import site_policy
+from vllm_kiln.evidence.records import read_report, write_report
+from vllm_kiln.locking.lock_file import Lock, lock_text
+from vllm_kiln.offline.archive import LISTING, unpack_archive
 from vllm_kiln.site.settings import load_settings
 
+HERE = Path(__file__).parent
+RELEASES = sorted(path.parent.name for path in HERE.glob("*/interface.txt"))
+every_release = pytest.mark.parametrize("release", RELEASES)
+# 7c88a46 had no scans, provenance, checks or archives of inputs.
+later_releases = pytest.mark.parametrize("release", [name for name in RELEASES if name != "7c88a46"])
 
-@pytest.fixture(params=[path.parent.name for path in Path(__file__).parent.glob("*/interface.txt")])
-def samples(request, tmp_path):
-    return shutil.copytree(Path(__file__).with_name(request.param), tmp_path / "samples")
+
+def every_file(pattern):
+    return pytest.mark.parametrize(
+        ("release", "name"), [(path.parent.name, path.name) for path in sorted(HERE.glob(f"*/{pattern}"))]
+    )
 
 
 def lost(stored, read, path=""):
@@ -28,51 +43,125 @@ def lost(stored, read, path=""):
     return [] if stored == read else [f"{path}: {stored!r} became {read!r}"]
 
 
-def images_in(report):
-    return json.loads(report.read_text())["images"]
+def read_json(path):
+    return json.loads(path.read_text())
 
 
+def json_member(archive, name):
+    with tarfile.open(archive) as members:
+        return json.load(members.extractfile(name))
+
+
+def archived_evidence(samples):
+    """The registry's release has the same evidence. Only the image's name differs."""
+    evidence = json_member(samples / "export.tar.gz", "evidence.json")
+    del evidence["image"]
+    return evidence
+
+
+@pytest.fixture
+def stored_registry(samples, tmp_path):
+    """The host of a registry that serves what the release pushed."""
+    shutil.unpack_archive(samples / "registry.tar.gz", tmp_path / "data")
+    with Registry(tmp_path) as registry:
+        yield registry.host
+
+
+@every_release
 def test_every_recorded_fact_of_the_interface_still_holds(samples):
     recorded = set((samples / "interface.txt").read_text().splitlines())
+    withdrawn = set((HERE / "withdrawn.txt").read_text().splitlines())
     assert len(recorded) > 400
-    withdrawn = set(Path(__file__).with_name("withdrawn.txt").read_text().splitlines())
     assert sorted(recorded - withdrawn - set(facts(samples))) == []
 
 
-@pytest.mark.parametrize("device", ["team", "every-key"])
-def test_a_device_file_means_what_it_meant(kiln, samples, device, tmp_path):
-    assert kiln("render", "--images", samples / "images", "--device", device, "--out", tmp_path).code == 0
+@every_file("*.spec.json")
+def test_a_device_file_opens_whole(samples, name):
+    (device,) = Kiln(images=samples / "images").devices(name.removesuffix(".spec.json"))
+    read = json.loads(device.spec.model_dump_json().replace(str(samples), "SAMPLES"))
+    assert lost(read_json(samples / name), read) == []
+
+
+@every_file("*.device.json")
+def test_a_device_file_describes_the_same_image(kiln, samples, name, tmp_path):
+    device = name.removesuffix(".device.json")
+    outcome = kiln("render", "--images", samples / "images", "--device", device, "--out", tmp_path)
+    assert outcome.code == 0, outcome.err
     (document,) = (tmp_path / device).rglob("device.json")
-    stored = json.loads((samples / f"{device}.device.json").read_text())
-    read = json.loads(document.read_text())
-    if not list(
-        (samples / "images" / device).glob("*.lock")
-    ):  # It follows its parent, so only its own part stays.
-        then = json.loads((BUILT_IN_DEVICES / "first-release.json").read_text())["cpu"]
-        for record, parent in ((stored, then), (read, Catalog().load("cpu").spec.model_dump())):
-            for table, key in (("base", "conda"), ("python", "exclude")):
-                entries = record["spec"][table]
-                entries[key] = [it for it in entries[key] if it not in parent[table][key]]
+    stored = read_json(samples / name)
+    read = read_json(document)
+    if not (samples / "images" / device / "linux-amd64.lock").exists():
+        # A device with no lock follows its parent, so only its own entries must stay.
+        drop_inherited(stored, read_json(paths.BUILT_IN_DEVICES / "first-release.json")["cpu"])
+        drop_inherited(read, Catalog().load("cpu").spec.model_dump())
     assert lost(stored, read) == []
 
 
-def test_a_locked_device_stays_on_its_vllm_as_long_as_it_keeps_its_lock(kiln, samples):
-    words = ("--images", samples / "images", "--device=team", "--platform=amd64", "--dry-run")
-    assert Catalog().load("cpu").spec.vllm.version != "0.32.0"
-    assert "team: would build vLLM 0.32.0" in kiln(*words, "--locked").out
-    (samples / "images/team/linux-amd64.lock").unlink()
-    assert Catalog([samples / "images"]).load("team").spec.vllm.version != "0.32.0"
+def drop_inherited(document, parent):
+    for table, key in (("base", "conda"), ("python", "exclude")):
+        entries = document["spec"][table]
+        entries[key] = [entry for entry in entries[key] if entry not in parent[table][key]]
 
 
+@later_releases
+def test_a_checks_file_opens_whole(samples):
+    (device,) = Kiln(images=samples / "images").devices("team")
+    stored = read_toml(samples / "images/team/checks.toml")["checks"]
+    stored[0]["contains"] = [stored[0]["contains"]]  # One text stands for a list of one.
+    assert lost(stored, [check.model_dump() for check in device.spec.smoke.checks]) == []
+
+
+@later_releases
+def test_a_check_keeps_the_digest_that_its_evidence_has(samples):
+    """With another digest, passing the same check would not answer its recorded failure."""
+    (device,) = Kiln(images=samples / "images").devices("team")
+    digests = {f"team:{check.name}": check.digest for check in device.spec.smoke.checks}
+    (evidence,) = read_json(samples / "failed-report.json")["images"]
+    passed = [check for check in evidence["checks"] if "digest" in check and check["status"] == "passed"]
+    assert passed
+    assert lost({check["name"]: check["digest"] for check in passed}, digests) == []
+
+
+@every_release
+def test_a_lock_opens_whole(samples):
+    text = (samples / "images/team/linux-amd64.lock").read_text()
+    assert lost(json.loads(text), json.loads(lock_text(Lock.model_validate_json(text)))) == []
+
+
+@every_release
 def test_a_lock_stays_fresh_and_is_not_rewritten(kiln, samples):
     lock = samples / "images/team/linux-amd64.lock"
     stored = lock.read_bytes()
     outcome = kiln("lock", "--images", samples / "images", "--device=team", "--platform=amd64")
-    assert (outcome.code, f"{lock} is up to date" in outcome.out, lock.read_bytes()) == (0, True, stored)
+    assert outcome.code == 0, outcome.err
+    assert f"{lock} is up to date" in outcome.out
+    assert lock.read_bytes() == stored
 
 
+@every_release
+def test_a_locked_device_stays_on_its_vllm_as_long_as_it_keeps_its_lock(kiln, samples, tmp_path, monkeypatch):
+    today = Catalog().load("cpu").spec.vllm.version
+    built_in = shutil.copytree(paths.BUILT_IN_DEVICES, tmp_path / "built-in")
+    parent = built_in / "cpu/device.toml"
+    parent.write_text(parent.read_text().replace(f'version = "{today}"', 'version = "0.99.0"'))
+    monkeypatch.setattr(paths, "BUILT_IN_DEVICES", built_in)
+    lock = samples / "images/team/linux-amd64.lock"
+    locked = read_json(lock)["inputs"]["vllm_version"]
+
+    outcome = kiln(
+        "--images", samples / "images", "--device=team", "--platform=amd64", "--dry-run", "--locked"
+    )
+    assert f"team: would build vLLM {locked}" in outcome.out
+    lock.unlink()
+    assert Catalog([samples / "images"]).load("team").spec.vllm.version == "0.99.0"
+
+
+def settings_in(samples):
+    return load_settings({"KILN_CONFIG": str(samples / "kiln.toml"), "HOME": os.environ["HOME"]}, samples)
+
+
+@every_release
 def test_kiln_toml_opens_whole(samples):
-    site = load_settings({"KILN_CONFIG": str(samples / "kiln.toml"), "HOME": os.environ["HOME"]}, samples)
     stored = {
         "proxy": "http://proxy.example:3128",
         "no_proxy": "mirror.example",
@@ -84,38 +173,99 @@ def test_kiln_toml_opens_whole(samples):
         "apt_mirror": "https://mirror.example/debian",
         "dnf_mirror": "https://mirror.example/openeuler",
         "huggingface": "https://mirror.example/hf",
-        "registries": {"docker.io": "mirror.example/hub"},
+        "registries": read_toml(samples / "kiln.toml")["registries"],
     }
-    assert lost(stored, vars(site)) == []
-    assert str(samples / "company-ca.pem") in site.ca_bundles
+    settings = settings_in(samples)
+    assert lost(stored, vars(settings)) == []
+    assert str(samples / "company-ca.pem") in settings.ca_bundles
 
 
-@pytest.mark.parametrize("name", ["report.json", "failed-report.json"])
+@later_releases
+def test_the_later_keys_of_kiln_toml_open_whole(samples):
+    settings = settings_in(samples)
+    stored = {
+        "images": (str(samples / "images"),),
+        "index_strategy": "unsafe-best-match",
+        "package_indexes": {"acme-*": "https://mirror.example/acme/simple"},
+        "system_mirrors": {"ubuntu": "https://mirror.example/ubuntu"},
+    }
+    assert lost(stored, vars(settings)) == []
+    assert lost(read_toml(samples / "kiln.toml")["scan"], site_policy(settings).model_dump()) == []
+
+
+@every_file("*report.json")
 def test_a_report_opens_whole(samples, name, tmp_path):
-    from vllm_kiln.evidence.records import read_report, write_report
-
     write_report(tmp_path / name, read_report(samples / name))
-    assert lost(json.loads((samples / name).read_text()), json.loads((tmp_path / name).read_text())) == []
+    assert lost(read_json(samples / name), read_json(tmp_path / name)) == []
 
 
-def archived_evidence(samples):
-    with tarfile.open(samples / "export.tar.gz") as archive:
-        evidence = json.load(archive.extractfile("evidence.json"))
-    del evidence["image"]
-    return evidence
-
-
+@every_release
 def test_an_export_archive_verifies_with_all_its_evidence(kiln, samples, tmp_path):
-    assert kiln("verify", samples / "export.tar.gz", "--report", tmp_path / "read.json").code == 0
-    assert lost([archived_evidence(samples)], images_in(tmp_path / "read.json")) == []
+    outcome = kiln("verify", samples / "export.tar.gz", "--report", tmp_path / "read.json")
+    assert outcome.code == 0, outcome.err
+    assert lost([archived_evidence(samples)], read_json(tmp_path / "read.json")["images"]) == []
 
 
+@later_releases
+def test_an_archive_of_inputs_opens_whole_and_its_device_is_still_locked(kiln, samples, tmp_path):
+    archive = samples / "inputs.tar.gz"
+    listing = unpack_archive(archive, tmp_path / "inputs", Kiln()._site)
+    assert lost(json_member(archive, LISTING), listing.model_dump(mode="json")) == []
+    images = tmp_path / "inputs" / listing.device_folders[0]
+    outcome = kiln("lock", "--check", "--images", images, "--device", listing.device, "--platform=amd64")
+    assert outcome.code == 0, outcome.err
+
+
+@every_release
 def test_a_signed_release_whose_failure_was_lifted_verifies_and_can_be_promoted(
-    kiln, samples, registry, tmp_path
+    kiln, samples, stored_registry, tmp_path
 ):
-    shutil.unpack_archive(samples / "registry.tar.gz", registry.folder / "data")
-    repo, key = f"{registry.host}/released/vllm", ("--key", samples / "cosign.pub")
+    repo = f"{stored_registry}/released/vllm"
+    key = ("--key", samples / "cosign.pub")
+    evidence = archived_evidence(samples)
     outcome = kiln("verify", f"{repo}:cpu-latest", "--require=cpu", *key, "--report", tmp_path / "read.json")
     assert outcome.code == 0, outcome.err
-    assert lost([archived_evidence(samples)], images_in(tmp_path / "read.json")) == []
-    assert "already released" in kiln("promote", f"{repo}:cpu-0.32.0-r1", *key).out
+    assert lost([evidence], read_json(tmp_path / "read.json")["images"]) == []
+    assert "already released" in kiln("promote", f"{repo}:cpu-{evidence['vllm_version']}-r1", *key).out
+
+
+@later_releases
+def test_provenance_is_found_and_belongs_to_its_image(samples, stored_registry):
+    for subject in (samples / "export.tar.gz", f"{stored_registry}/released/vllm:cpu-latest"):
+        assert Kiln().verify(subject).provenance == "belongs to the image"
+
+
+@later_releases
+def test_a_release_is_scanned_again_by_its_own_sbom_and_policy(samples, stored_registry, tmp_path):
+    environment = {**os.environ, **made_up_database(tmp_path)}
+    (image,) = Kiln(environment=environment).scan(image=f"{stored_registry}/released/vllm:cpu-latest")
+    stored = archived_evidence(samples)["scan"]
+    assert stored["findings"]
+    for part in ("policy", "findings"):
+        assert lost(stored[part], image.scan.model_dump(mode="json")[part]) == []
+
+
+def candidate_in(repository, samples):
+    """Every repository of the stored registry holds the same image."""
+    return f"{repository}@{read_json(samples / 'published-report.json')['images'][0]['digest']}"
+
+
+@later_releases
+def test_a_candidate_can_be_released(kiln, samples, stored_registry):
+    outcome = kiln("promote", candidate_in(f"{stored_registry}/candidate/vllm", samples))
+    assert outcome.code == 0, outcome.err
+
+
+@later_releases
+def test_a_failure_in_the_registry_still_blocks_the_candidate(kiln, samples, stored_registry):
+    outcome = kiln("promote", candidate_in(f"{stored_registry}/failed/vllm", samples))
+    assert outcome.code == 6
+    assert "team:our greeting" in outcome.err
+
+
+@later_releases
+def test_a_failure_in_the_cache_still_blocks_the_candidate(kiln, samples, stored_registry, monkeypatch):
+    monkeypatch.setenv("KILN_CACHE_DIR", str(samples / "cache"))
+    outcome = kiln("promote", candidate_in(f"{stored_registry}/candidate/vllm", samples))
+    assert outcome.code == 6
+    assert "team:our greeting" in outcome.err

@@ -1,8 +1,9 @@
-"""What the first release built, in the hands of today's tool."""
+"""What each release built, in the hands of today's tool."""
 
 import json
 import subprocess
 import sys
+import tarfile
 from pathlib import Path
 
 import pytest
@@ -10,41 +11,76 @@ import pytest
 from support.devices import CHECKOUT, DeviceFolder, docker, run_kiln, run_python
 from support.engine import FIXTURE_DEVICE, READ_PATCH, build
 
-RELEASE = "7c88a46"
-SAMPLES = Path(__file__).parents[1] / "compat" / RELEASE
+COMPAT = Path(__file__).parents[1] / "compat"
+RELEASES = sorted(path.parent.name for path in COMPAT.glob("*/interface.txt"))
+# The stub cannot serve. For a device whose card this host lacks, `smoke` stops after the audit.
+ABSENT_CARD = 'hardware = { name = "Absent card", pci_ids = ["1234:5678"], card_nodes = ["/dev/absent{n}"] }'
 
 
 @pytest.fixture
-def sample_image():
-    name = docker("load", "--input", SAMPLES / "export.tar.gz").split()[-1]
+def sample_image(release):
+    name = docker("load", "--input", COMPAT / release / "export.tar.gz").split()[-1]
     yield name
     docker("rmi", name)
 
 
-def test_a_hotfix_reads_the_sample_base_and_names_only_the_real_difference(sample_image, tmp_path):
+@pytest.fixture
+def old_tool(release, tmp_path):
+    """The options of `run_kiln` that run the release's own code, taken from git."""
+    folder = tmp_path / "old"
+    folder.mkdir()
+    source = subprocess.run(["git", "archive", release], cwd=CHECKOUT, capture_output=True, check=True).stdout
+    subprocess.run(["tar", "-x"], input=source, cwd=folder, check=True)
+    return {"command": [sys.executable, "-m", "vllm_kiln"], "cwd": folder}
+
+
+@pytest.mark.parametrize("release", RELEASES)
+def test_a_hotfix_reads_the_sample_base_and_names_only_the_real_difference(release, sample_image, tmp_path):
+    with tarfile.open(COMPAT / release / "export.tar.gz") as archive:
+        version = json.load(archive.extractfile("evidence.json"))["vllm_version"]
     images = DeviceFolder(tmp_path / "images")
-    stored = json.loads((SAMPLES / "team.device.json").read_text())["spec"]["vllm"]["version"]
-    images.add("cpu", f'extends = "cpu"\nvllm.version = "{stored}"\nenv.TEAM = "search"')
+    images.add("cpu", f'extends = "cpu"\nvllm.version = "{version}"\nenv.TEAM = "search"')
     output, _ = build(images, "cpu", "--from", sample_image, "--no-smoke", expect=4)
     assert f"differs from {sample_image} in: env.TEAM." in output
 
 
-def test_an_image_that_its_own_code_built_is_audited_published_and_hotfixed(repo, tmp_path):
-    (tmp_path / "old").mkdir()
-    source = subprocess.run(["git", "archive", RELEASE], cwd=CHECKOUT, capture_output=True, check=True).stdout
-    subprocess.run(["tar", "-x"], input=source, cwd=tmp_path / "old", check=True)
+@pytest.mark.parametrize("release", RELEASES)
+def test_an_image_that_its_own_code_built_is_tested_published_and_hotfixed(release, old_tool, repo, tmp_path):
+    device = f"{FIXTURE_DEVICE}    {ABSENT_CARD}"
+    if release == "7c88a46":
+        device = device.replace("reproducible = false", "")  # It had no such key.
     images = DeviceFolder(tmp_path / "images")
-    images.add("veteran", device := FIXTURE_DEVICE.replace("reproducible = false", ""))  # A later key.
-    old_tool = {"command": [sys.executable, "-m", "vllm_kiln"], "cwd": tmp_path / "old"}
+    images.add("veteran", device)
     _, old = build(images, "veteran", "--no-smoke", **old_tool)
-    push = ("--accept-evidence=static", "--report", tmp_path / "published.json")
-    run_kiln("publish", "--images", images, "--device=veteran", "--repo", repo, *push)
-    assert json.loads((tmp_path / "published.json").read_text())["images"][0]["id"] == old["id"]
+
+    report = tmp_path / "tested.json"
+    run_kiln("smoke", "--image", old["image"], "--require=static", "--report", report)
+    push = ("--repo", repo, "--accept-evidence=static", "--report", report)
+    run_kiln("publish", "--images", images, "--device=veteran", *push)
+    (published,) = json.loads(report.read_text())["images"]
+    assert published["id"] == old["id"]
+    assert "veteran-0.32.0-r1" in published["tags"]
 
     patched = device.replace('"stub" }', '"stub", patches = ["slow.patch"] }')
     images.add("veteran", patched, {"slow.patch": READ_PATCH.format(60)})
     options = ("--from", f"{repo}:veteran-latest", "--no-smoke", "--accept-evidence=static", "--push", repo)
     _, fixed = build(images, "veteran", *options, env={"KILN_PULL": "missing"})
-    assert (fixed["hotfix_of"], fixed["tags"][0]) == (old["id"], "veteran-0.32.0-r2")
+    assert fixed["hotfix_of"] == old["id"]
+    assert fixed["tags"][0] == "veteran-0.32.0-r2"
     assert run_python(fixed["id"], "from vllm.timeouts import READ; print(READ)") == "60"
     run_kiln("verify", f"{repo}:veteran-latest", **old_tool)
+
+
+@pytest.mark.parametrize("release", [name for name in RELEASES if name != "7c88a46"])
+def test_an_archive_of_inputs_that_its_own_code_wrote_builds(old_tool, tmp_path):
+    images = DeviceFolder(tmp_path / "images")
+    images.add("veteran", FIXTURE_DEVICE)
+    archive = tmp_path / "inputs.tar"
+    run_kiln("export", "--inputs", "--images", images, "--device=veteran", "--out", archive, **old_tool)
+
+    report = tmp_path / "report.json"
+    run_kiln(
+        "--offline", archive, "--no-smoke", "--report", report, env={"KILN_CACHE_DIR": f"{tmp_path}/cache"}
+    )
+    (built,) = json.loads(report.read_text())["images"]
+    assert built["evidence"] == "static"

@@ -1,0 +1,1 @@
+"""Stands for a tracked vLLM tree."""

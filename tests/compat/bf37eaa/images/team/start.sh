@@ -1,0 +1,1 @@
+export TEAM_STARTED=1
