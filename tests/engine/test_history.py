@@ -135,6 +135,21 @@ def test_the_newer_commit_keeps_latest_and_a_revert_takes_it(first_build, repo, 
     assert releases_of(repo)["raced-latest"] == older
 
 
+def test_a_new_scan_exception_is_no_changed_input(images, repo):
+    images.add("excepted", 'extends = "fixture"')
+    build(images, "excepted", "--no-smoke")
+    exception = '{ id = "CVE-2026-1", reason = "Not reachable", expires = 2099-01-01 }'
+    images.add("excepted", f'extends = "fixture"\nscan.exceptions = [{exception}]')
+    assert "candidate" in publish(images, "excepted", repo)
+
+
+def test_a_plan_on_another_base_can_be_published(images, first_build, repo):
+    images.add("planned", 'extends = "fixture"\nvllm.source = "base"')
+    kiln = Kiln(images.path)
+    evidence = kiln.build(kiln.plan("planned", base_image=first_build[1]["image"]), no_smoke=True)
+    assert kiln.publish(evidence, repo).status == "candidate"
+
+
 def test_a_build_that_falls_short_is_neither_latest_nor_pushed(images, repo):
     images.add(
         "short", 'extends = "fixture"\nhardware = { name = "Fake card", card_nodes = ["/dev/fake{n}"] }'

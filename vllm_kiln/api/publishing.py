@@ -101,17 +101,17 @@ class Publishing(Scanning):
                 is_spent = entry and entry.repository == destination.repository.name
                 is_spent = is_spent and History(self._site.cache).last_build(device) is not None
                 build = entry if entry and not is_spent else last_built(engine, device)
-            self._check_current(build)
+            self._check_current(engine, build)
             result = destination.push(engine, build)
             place = next((n for n, it in enumerate(reported) if it.device == build.device), len(reported))
             chosen.save_report([*reported[:place], *result.images, *reported[place + 1 :]])
             return result
 
-    def _check_current(self, claim: Evidence) -> None:
+    def _check_current(self, engine: Engine, claim: Evidence) -> None:
         """An `Evidence` may be of a device whose file this `Kiln` does not have."""
         catalog = self._catalog
         if any(Catalog.is_same_name(claim.device, name) for name in catalog.names()):
-            check_current(claim, catalog.one(claim.device), self._site)
+            check_current(engine, claim, catalog.one(claim.device))
 
     def promote(self, *candidates: str, **options: Any) -> Release:
         """Release candidates, one for each platform, by their attached evidence. Or go back to an earlier release."""
@@ -235,7 +235,7 @@ class Publishing(Scanning):
             else:
                 claim = device
             if not image:
-                self._check_current(claim)
+                self._check_current(engine, claim)
             proved = admitted(
                 engine,
                 claim,

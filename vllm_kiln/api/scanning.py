@@ -54,7 +54,7 @@ class Scanning(Planning):
     def _local_subject(self, name: str, device: Device | None) -> tuple[Evidence, bytes, ScanPolicy]:
         engine = connect(self._site)
         claim = last_built(engine, device) if device and not name else None
-        if claim and device and has_changed_since(claim, device, self._site):
+        if claim and device and has_changed_since(engine, claim, device):
             raise PublishError(
                 f"The inputs of {device.name} have changed since {claim.image} was built.",
                 f"Run `build --device {device.name}` again, or scan that image with --image {claim.image}.",

@@ -86,8 +86,10 @@ class Commands:
             except KilnError as error:
                 self._report(error)
                 continue
-            needless = "it adds no package to its base, so it needs no lock"
-            _show(f"{plan.device.name}: {needless if state.lock is None else f'{state.path} is up to date'}")
+            if state.lock is None and not state.path.exists():
+                _show(f"{plan.device.name}: it adds no package to its base, so it needs no lock")
+            else:
+                _show(f"{plan.device.name}: {state.path} is up to date")
 
     def publish(self, device: Sequence[str], **flags: Any) -> None:
         for each in self._kiln.devices(*device):

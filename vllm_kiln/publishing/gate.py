@@ -115,18 +115,25 @@ def last_built(engine: Engine, device: Device) -> Evidence:
     return build.evidence
 
 
-def has_changed_since(claim: Evidence, device: Device, site: Site) -> bool:
+def has_changed_since(engine: Engine, claim: Evidence, device: Device) -> bool:
     """Whether the device's inputs are no longer those of that image. A report of `smoke` does not name them."""
     if not claim.id or claim.rehearsal:
         return False
-    build = History(site.cache).build_of(claim.id, device)
+    build = History(engine.site.cache).build_of(claim.id, device)
     if build is None and claim.inputs:
         build = LastBuild(evidence=claim, inputs=claim.inputs)
-    return build is not None and not is_current(device, build, site)
+    if build is None or is_current(device, build, engine.site):
+        return False
+    image = engine.find(claim.id)
+    if image is None:
+        return True
+    # Today's scan policy judges the image anyway, so a new exception needs no new build.
+    spec = device.spec.model_copy(update={"scan": read_manifest(engine, image).spec.scan})
+    return not is_current(replace(device, spec=spec), build, engine.site)
 
 
-def check_current(claim: Evidence, device: Device, site: Site) -> None:
-    if has_changed_since(claim, device, site):
+def check_current(engine: Engine, claim: Evidence, device: Device) -> None:
+    if has_changed_since(engine, claim, device):
         raise PublishError(
             f"The inputs of {device.name} have changed since {claim.image} was built, so it lacks the changes.",
             f"Run `build --device {device.name}` again, or undo the changes. "
