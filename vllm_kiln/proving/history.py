@@ -75,9 +75,6 @@ class History:
 
     def build_of(self, image_id: str, device: Device) -> LastBuild | None:
         """The last build here that gave this image."""
-        last = self.last_build(device)
-        if last and last.evidence.id == image_id:
-            return last
         return _read_build(self._origin_path(image_id), device)
 
     def has_builds(self) -> bool:

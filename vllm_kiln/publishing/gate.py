@@ -137,7 +137,9 @@ def check_current(engine: Engine, claim: Evidence, device: Device) -> None:
         raise PublishError(
             f"The inputs of {device.name} have changed since {claim.image} was built, so it lacks the changes.",
             f"Run `build --device {device.name}` again, or undo the changes. "
-            "To go back to an earlier release, give its tag to `promote`.",
+            "To go back to an earlier release, give its tag to `promote`.\n"
+            f"If only vllm-kiln was upgraded, run `smoke --image {claim.image} --report FILE`, "
+            "and give `publish` that --report.",
         )
 
 
