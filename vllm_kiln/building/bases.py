@@ -111,8 +111,6 @@ def is_at_hand(plan: Plan, site: Site) -> bool:
 def probe_base(engine: Engine, image: Image, device: Device) -> ProbedBase:
     facts = _probed(engine, image, device, "probe_base", _without_proxies)
     added = added_variables(image, facts.pop("environment"))
-    if not device.spec.serve.portable and "KILN_PORTABLE=1" in (image.config.get("Env") or ()):
-        added["KILN_PORTABLE"] = "0"  # The base is a portable image of ours, and this device is not portable.
     probed = ProbedBase(image, BaseContents.model_validate(facts), added)
     if choices.inherits_portable_mode(device):
         signs = _probed(engine, image, device, "probe_accelerator", list)
@@ -134,6 +132,9 @@ def _probed(engine: Engine, image: Image, device: Device, name: str, kept: Calla
     # A stand-in has none of the vendor's folders.
     expected = [] if device.rehearsal else [it for it in (*base.env_scripts, base.venv) if it.startswith("/")]
     script = f'for path in "${{@:3}}"; do [ -e "$path" ] || echo "{_ABSENT}$path"; done\n'
+    # On a portable image of ours, Python would start with that mode's variables, which are not the base's own.
+    # The new image turns the mode on again if its device is portable.
+    script += '[ -z "$KILN_PORTABLE" ] || export KILN_PORTABLE=0\n'
     script += f'{base_environment_script(base)}set -- "$1" "$2"\n{RUN_BASE_PYTHON}'
     # Interactive, because vendors set variables in a .bashrc that returns early otherwise.
     arguments = ["-ic", script, "probe", "-c", in_image_script(name), *expected]
