@@ -17,7 +17,8 @@ def test_main_job_proves_the_image_and_shows_the_answer(cpu_build):
     output, image = cpu_build
     assert image["evidence"] == "cpu"
     others = {check["name"]: check["status"] for check in image["checks"] if check["status"] != "passed"}
-    assert others == {"runtime-patches": "skipped"}  # Its one runtime patch is for another torch.
+    # Its one runtime patch is for another torch, and it adds no vLLM plugin.
+    assert others == {"runtime-patches": "skipped", "added-plugins": "skipped"}
     assert "Paris" in output
     assert [witness["witness"] for witness in image["witnesses"]] == [
         "known-answers",

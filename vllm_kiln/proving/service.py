@@ -12,11 +12,11 @@ from vllm_kiln.proving.server import Server
 _SAMPLE = re.compile(r"^([a-zA-Z_:][\w:]*)(?:\{.*\})? [-+\w.]+", re.MULTILINE)
 # No model would write this by itself, so only a constraint that works can give it.
 _FORCED = {"code": "qx7"}
+# It has no `additionalProperties`, which a backend of vLLM 0.6 cannot read.
 _SCHEMA = {
     "type": "object",
     "properties": {"code": {"type": "string", "enum": ["qx7"]}},
     "required": ["code"],
-    "additionalProperties": False,
 }
 _TOOL = {"name": "look_up", "description": "Look a code up.", "parameters": _SCHEMA, "strict": True}
 _STILL_REASONING = "the request was accepted, but the model was still reasoning when its tokens ran out"
@@ -52,7 +52,7 @@ def check_structured_output(server: Server) -> Check:
         return skipped("structured-output", _STILL_REASONING)
     if not _is_forced(choice.text, was_cut_short=choice.was_cut_short):
         return failed(
-            "structured-output", f"{choice.text!r} does not fit a schema that allows only {_FORCED}"
+            "structured-output", f"{choice.text!r} does not fit a schema that requires {_FORCED}"
         )
     return passed("structured-output", f"{choice.text!r} fits its JSON schema")
 
@@ -89,10 +89,10 @@ def check_reasoning(server: Server, parser: str) -> Check:
 def _is_forced(text: str, *, was_cut_short: bool) -> bool:
     """JSON allows any amount of white space, and a small model may spend its tokens on that."""
     written = "".join(text.split())
-    expected = json.dumps(_FORCED, separators=(",", ":"))
+    start = json.dumps(_FORCED, separators=(",", ":")).removesuffix("}")
     if was_cut_short:
-        return bool(written) and expected.startswith(written)
-    return written == expected
+        return bool(written) and (start.startswith(written) or written.startswith(start))
+    return written.startswith(start) and written.endswith("}")
 
 
 def _chat(server: Server, **request: Any) -> _Choice:
