@@ -113,10 +113,7 @@ def apply_plan(plan: PatchPlan, home: Path) -> list[Entry]:
         entries, trees, modes = _in_memory(plan, home, compiles_each=True)  # Names the patch at fault.
     contents: Contents = {}
     for tree in trees.values():
-        contents |= contents_to_write(tree)
-    for file in modes.keys() - contents.keys():
-        if file.exists():  # Only its mode changes.
-            contents[file] = file.read_bytes()
+        contents |= contents_to_write(tree, modes)
     if not recorded or list(entries.values()) != recorded:
         contents[home / RECORD_NAME] = render_record(list(entries.values()))
     replace_files(contents, modes)

@@ -12,6 +12,7 @@ import io
 import marshal
 import os
 import sys
+from collections.abc import Collection
 from contextlib import suppress
 from importlib.machinery import PathFinder
 from pathlib import Path
@@ -89,7 +90,7 @@ def _distribution_records(folder: Path, contents: Contents) -> Contents:
     return updated
 
 
-def contents_to_write(tree: Tree) -> Contents:
+def contents_to_write(tree: Tree, with_new_modes: Collection[Path]) -> Contents:
     """The tree's edited files, their bytecode and their distribution's RECORD."""
     contents: Contents = {}
     for path, text in sorted(tree.edits.items()):
@@ -97,4 +98,11 @@ def contents_to_write(tree: Tree) -> Contents:
             contents[tree.file(path)] = None if text is None else encode(text)
             if path.endswith(".py"):
                 contents |= _bytecode(tree.file(path), text)
+    # A file that only gets a mode is written anew too. That changes its time, which its old bytecode goes by.
+    for file in sorted(set(with_new_modes) - contents.keys()):
+        if file.is_relative_to(tree.folder) and file.exists():
+            data = file.read_bytes()
+            contents[file] = data
+            if file.suffix == ".py":
+                contents |= _bytecode(file, decode(data))
     return contents | _distribution_records(tree.folder, contents) if contents else {}

@@ -198,6 +198,7 @@ def test_new_modes_are_applied(site):
     assert site.apply({"first": first, "second": diff(NEW, NEW + "Y = 2\n")}) == 0
     assert site.module.stat().st_mode & 0o777 == 0o755
     assert (site.package / "__init__.py").stat().st_mode & 0o777 == 0o755
+    assert Path(cache_from_source(site.package / "__init__.py")).exists()
 
 
 def test_files_are_made_renamed_and_deleted(site):
