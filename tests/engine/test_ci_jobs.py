@@ -9,10 +9,11 @@ from support.devices import run_kiln
 from support.registry import PASSWORD, USER, key_pair
 from support.workflows import run_github_job, run_script
 
-# The stub cannot serve. On a CPU that lacks this flag the smoke test is not tried, and evidence is `static`.
+# The stub cannot serve. With no card its smoke test is not tried, and evidence is `static`.
 UNSERVED = """
 extends = "fixture"
-hardware = { name = "Fake card", card_nodes = ["/dev/fake{n}"], cpu_flags = ["absent"] }
+hardware = { name = "Fake card", card_nodes = ["/dev/fake{n}"] }
+smoke.needs_card = true
 """
 
 

@@ -110,6 +110,7 @@ def test_publish_follows_one_device_file_through_edits_reverts_and_a_killed_buil
     assert "interrupted" in publish(images, "team", repo, "--report", report, expect=6)
 
 
+@pytest.mark.large
 def test_the_newer_commit_keeps_latest_and_a_revert_takes_it(first_build, repo, tmp_path):
     folder = DeviceFolder(tmp_path / "images")
 
@@ -141,13 +142,6 @@ def test_a_new_scan_exception_is_no_changed_input(images, repo):
     exception = '{ id = "CVE-2026-1", reason = "Not reachable", expires = 2099-01-01 }'
     images.add("excepted", f'extends = "fixture"\nscan.exceptions = [{exception}]')
     assert "candidate" in publish(images, "excepted", repo)
-
-
-def test_a_plan_on_another_base_can_be_published(images, first_build, repo):
-    images.add("planned", 'extends = "fixture"\nvllm.source = "base"')
-    kiln = Kiln(images.path)
-    evidence = kiln.build(kiln.plan("planned", base_image=first_build[1]["image"]), no_smoke=True)
-    assert kiln.publish(evidence, repo).status == "candidate"
 
 
 def test_a_build_that_falls_short_is_neither_latest_nor_pushed(images, repo):

@@ -13,11 +13,12 @@ from support.upgrades import Weekly
 from vllm_kiln import Kiln, SmokeError
 from vllm_kiln.proving.history import History
 
-# On a CPU that lacks this flag the smoke test is not tried, and evidence is `static`.
+# With no card its smoke test is not tried, and evidence is `static`.
 DEVICE = """\ufeff# Ours.\r
 extends = "fixture"\r
 vllm.version  = '0.32.0'  # Kept.\r
-hardware = { name = "Fake card", card_nodes = ["/dev/fake{n}"], cpu_flags = ["absent"] }\r
+hardware = { name = "Fake card", card_nodes = ["/dev/fake{n}"] }\r
+smoke.needs_card = true\r
 """.encode()
 TO = ("--vllm", "0.32.1")
 

@@ -22,6 +22,7 @@ from support.vendor_bases import (
     repository_files,
     saved_bytes,
 )
+from vllm_kiln import Kiln
 from vllm_kiln._util.platforms import parse_platform
 
 VENDOR = f"""
@@ -104,6 +105,12 @@ def test_base_is_adopted_offline_with_its_variables_and_protected_files(images, 
         docker("rm", "--force", container)
     for listing in seen:
         assert dict(line.split("=", 1) for line in listing.splitlines()).items() >= VARIABLES.items()
+
+
+def test_a_plan_on_a_given_base_can_be_published(images, base, repo):
+    kiln = Kiln(images.path)
+    evidence = kiln.build(kiln.plan("vendor", base_image=base), no_smoke=True)
+    assert kiln.publish(evidence, repo).status == "candidate"
 
 
 def test_saved_archive_is_a_base(images, base, tmp_path):
