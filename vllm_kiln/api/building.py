@@ -1,5 +1,6 @@
 """From a plan to an image and its evidence: build and smoke. Whatever can be known first is checked first."""
 
+import json
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -256,7 +257,8 @@ class Building(Offline):
         if options.no_smoke:
             return
         document, model = plan.document, options.model
-        manifest, own = Manifest.model_validate(document), document["spec"]["serve"]["model"]
+        manifest = Manifest.model_validate_json(json.dumps(document))  # Its dates are text, as in any JSON.
+        own = document["spec"]["serve"]["model"]
         options.team_checks()
         if machine := visible_machine(engine, manifest.spec.hardware):
             placement = place(manifest, options, machine)

@@ -51,9 +51,7 @@ def check_structured_output(server: Server) -> Check:
     if choice.is_still_reasoning:
         return skipped("structured-output", _STILL_REASONING)
     if not _is_forced(choice.text, was_cut_short=choice.was_cut_short):
-        return failed(
-            "structured-output", f"{choice.text!r} does not fit a schema that requires {_FORCED}"
-        )
+        return failed("structured-output", f"{choice.text!r} does not fit a schema that requires {_FORCED}")
     return passed("structured-output", f"{choice.text!r} fits its JSON schema")
 
 
