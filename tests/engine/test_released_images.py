@@ -13,8 +13,8 @@ from support.engine import FIXTURE_DEVICE, READ_PATCH, build
 
 COMPAT = Path(__file__).parents[1] / "compat"
 RELEASES = sorted(path.parent.name for path in COMPAT.glob("*/interface.txt"))
-# The stub cannot serve. For a device whose card this host lacks, `smoke` stops after the audit.
-ABSENT_CARD = 'hardware = { name = "Absent card", pci_ids = ["1234:5678"], card_nodes = ["/dev/absent{n}"] }'
+# The stub cannot serve. On a host that lacks a CPU flag of the device, `smoke` stops after the audit.
+ABSENT_FLAG = 'hardware.cpu_flags = ["absent_flag"]'
 
 
 @pytest.fixture
@@ -46,7 +46,7 @@ def test_a_hotfix_reads_the_sample_base_and_names_only_the_real_difference(relea
 
 @pytest.mark.parametrize("release", RELEASES)
 def test_an_image_that_its_own_code_built_is_tested_published_and_hotfixed(release, old_tool, repo, tmp_path):
-    device = f"{FIXTURE_DEVICE}    {ABSENT_CARD}"
+    device = f"{FIXTURE_DEVICE}    {ABSENT_FLAG}"
     if release == "7c88a46":
         device = device.replace("reproducible = false", "")  # It had no such key.
     images = DeviceFolder(tmp_path / "images")
@@ -54,7 +54,8 @@ def test_an_image_that_its_own_code_built_is_tested_published_and_hotfixed(relea
     _, old = build(images, "veteran", "--no-smoke", **old_tool)
 
     report = tmp_path / "tested.json"
-    run_kiln("smoke", "--image", old["image"], "--require=static", "--report", report)
+    output = run_kiln("smoke", "--image", old["image"], "--report", report, expect=5)
+    assert "passed the audit" in output
     push = ("--repo", repo, "--accept-evidence=static", "--report", report)
     run_kiln("publish", "--images", images, "--device=veteran", *push)
     (published,) = json.loads(report.read_text())["images"]
