@@ -12,9 +12,10 @@ import tempfile
 import time
 import uuid
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import IO
 
 from vllm_kiln._util.files import file_sha256, replacing, value_sha256, write_atomically
 from vllm_kiln._util.masking import redact
@@ -41,6 +42,13 @@ class Cache:
     root: Path
     state: Path
     """The folder for what cannot be made again, and so must outlive a purge of `root`."""
+    parent: Path | None = None
+    """The user's folder that KILN_CACHE_DIR names. Only `root`, inside it, is the tool's."""
+
+    @property
+    def earlier_root(self) -> Path:
+        """Where the first release kept its cache. The user's own files may be there too."""
+        return self.parent or self.root
 
     def folder(self, *parts: str) -> Path:
         folder = self.root.joinpath(*parts)
@@ -66,21 +74,25 @@ class Cache:
 
     @contextmanager
     def held(self) -> Iterator[None]:
-        """Any number of builds may hold the cache. They wait while it is being cleaned."""
-        with (self.folder("guards") / "in-use").open("w") as guard:
-            fcntl.flock(guard, fcntl.LOCK_SH)
+        """Any number of commands may hold the cache. They wait while it is being cleaned."""
+        with ExitStack() as stack:
+            with suppress(OSError):  # A command that stores nothing must work without a writable cache.
+                fcntl.flock(stack.enter_context(self._open_guard()), fcntl.LOCK_SH)
             yield
 
     @contextmanager
     def held_alone(self) -> Iterator[None]:
-        with (self.folder("guards") / "in-use").open("w") as guard:
+        with self._open_guard() as guard:
             try:
                 fcntl.flock(guard, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
                 raise UnavailableError(
-                    "A build is using the cache.", "Run this again when it has ended."
+                    "Another command is using the cache.", "Run this again when it has ended."
                 ) from None
             yield
+
+    def _open_guard(self) -> IO[str]:
+        return (self.folder("guards") / "in-use").open("w")
 
     def sweep(self, kind: str = "path", remove: Callable[[str], object] | None = None) -> None:
         for path in self.root.glob("leftovers/*"):

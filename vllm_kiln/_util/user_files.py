@@ -1,6 +1,6 @@
 """Find and read the files that users name. This is the one place where their bytes become text."""
 
-import codecs
+import json
 import os
 import re
 import sys
@@ -28,19 +28,24 @@ def read_text(path: Path) -> str:
 
 
 def encoding_of(content: bytes) -> str:
-    return "utf-16" if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+    return json.detect_encoding(content)
+
+
+def as_text(content: bytes, name: str) -> str:
+    """UTF-8, or the UTF-16 that PowerShell writes. Despite its module, the library's call suits any text."""
+    try:
+        return content.decode(json.detect_encoding(content))
+    except UnicodeDecodeError as error:
+        line = error.object[: error.start].decode(error.encoding).count("\n") + 1
+        problem = f"{name}: line {line} is not {error.encoding.upper()} text."
+        raise UsageError(problem, "Save the file as UTF-8.") from None
 
 
 def decode_text(content: bytes, name: str) -> str:
-    """UTF-8, or the UTF-16 that PowerShell writes. Every line ends in a line feed."""
+    """The text of a file that people edit. Every line ends in a line feed."""
     if len(content) > LARGEST_FILE:
         raise UsageError(f"{name}: larger than 1 MB.", "Is it the right file?")
-    try:
-        text = content.decode(encoding_of(content))
-    except UnicodeDecodeError as error:
-        line = content.count(b"\n", 0, error.start) + 1
-        raise UsageError(f"{name}: line {line} is not UTF-8 text.", "Save the file as UTF-8.") from None
-    return re.sub(r"\r\n?", "\n", text)
+    return re.sub(r"\r\n?", "\n", as_text(content, name))
 
 
 def without_long_gaps(text: str) -> str:

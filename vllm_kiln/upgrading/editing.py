@@ -1,6 +1,6 @@
 """Set the version in a device file, and write it together with its locks or not at all."""
 
-import codecs
+import json
 import os
 import re
 import shutil
@@ -17,22 +17,18 @@ from vllm_kiln._util.files import replacing
 from vllm_kiln._util.user_files import decode_text, user_path
 from vllm_kiln.errors import UsageError
 
-# These codecs read a byte order mark as a character, and so write it back.
-_ENCODINGS = {codecs.BOM_UTF16_LE: "utf-16-le", codecs.BOM_UTF16_BE: "utf-16-be"}
 _LINE = re.compile(r"[^\r\n]*(?:\r\n?|\n)|[^\r\n]+")
 
 
 def with_version(content: bytes, version: str, name: str) -> bytes:
-    """The device file with that `vllm.version`. Its other lines keep their bytes."""
-    text, encoding = decode_text(content, name), _ENCODINGS.get(content[:2], "utf-8")
+    """The device file with that `vllm.version`. It keeps its encoding, and each line keeps its ending."""
     try:
-        edited = _edited(text, version)
+        edited = _edited(decode_text(content, name), version)
     except TOMLKitError as error:
         remedy = f'Set version = "{version}" under [vllm] yourself, and build.'
         raise UsageError(f"{name} cannot be edited: {error}", remedy) from None
-    typed = content.decode(encoding)
-    mark = "\ufeff" if typed.startswith("\ufeff") else ""
-    return (mark + _with_line_endings_of(typed.removeprefix(mark), edited)).encode(encoding)
+    encoding = json.detect_encoding(content)
+    return _with_line_endings_of(content.decode(encoding), edited).encode(encoding)
 
 
 def _edited(text: str, version: str) -> str:

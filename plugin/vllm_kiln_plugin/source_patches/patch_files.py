@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import codecs
 import hashlib
+import json
 import os
 import re
 from collections.abc import Callable
@@ -17,7 +17,7 @@ from packaging.version import InvalidVersion, Version
 from . import roots
 from .diffs import FileChange, parse_diff, write_diff
 from .errors import PatchError
-from .hunks import decode, encode
+from .hunks import encode
 
 _KEYS = ("format", "id", "target", "versions", "reason", "remove-when", "upstream", "drop")
 # Commit messages have these too, so they alone do not make a header.
@@ -276,15 +276,19 @@ def load_patch(path: Path, target: str = "") -> Patch:
     name = path.stem if path.suffix in (".patch", ".diff") else path.name
     try:
         data = path.read_bytes()
-        # PowerShell's `>` writes UTF-16.
-        is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        text = data.decode("utf-16", "replace") if is_wide else decode(data).removeprefix("\ufeff")
+        # A diff carries the bytes of the files that it changes, and those need not be UTF-8.
+        text = data.decode(json.detect_encoding(data), "surrogateescape")
         patch = parse_patch(text.replace("\r\n", "\n"), name.partition("@")[0], target)
         if not patch.is_guess:  # Otherwise only `settled` knows what is outside the package.
             _refuse_lost(patch)
         return patch
     except OSError as error:
         raise PatchError(f"{path}: cannot be read ({error.strerror}).") from None
+    except UnicodeDecodeError as error:
+        raise PatchError(
+            f"{path}: byte {error.start} is not {error.encoding.upper()} text. "
+            "Write the patch again with `git diff --output=FILE`."
+        ) from None
     except PatchError as error:
         raise PatchError(f"{path}: {error}") from None
 
