@@ -1,5 +1,6 @@
-"""Models in the image whose answers the reference cannot score."""
+"""A team's own models, which have no known answers."""
 
+import shutil
 import subprocess
 
 import openai
@@ -38,6 +39,25 @@ def test_with_the_audio_extra_whisper_transcribes(images, tmp_path):
         speech = spoken("The capital of France is Paris.", tmp_path)
         answer = client.audio.transcriptions.create(model="openai/whisper-tiny", file=speech, language="en")
     assert "capital of france is paris" in answer.text.lower()
+
+
+def test_a_reasoning_model_is_tested_with_its_parser_and_the_pinned_model_without(
+    images, smoke_model, tmp_path
+):
+    """The parser refuses to start on a tokenizer that lacks its two markers, as the pinned model's does."""
+    folder = shutil.copytree(smoke_model.folder, tmp_path / "thinker")
+    for file in folder.glob("*.json"):
+        file.write_text(
+            file.read_text().replace("<jupyter_start>", "<think>").replace("<jupyter_text>", "</think>")
+        )
+    images.add(
+        "thinker", 'extends = "cpu"\nreproducible = false\nserve.args = ["--reasoning-parser", "qwen3"]'
+    )
+    _, image = build(images, "thinker", "--model", folder, "--", "--dtype", "float32")
+    found = details(image)
+    assert found["reasoning"][0] == "passed"
+    assert found["known-answers"][0] == "passed"
+    assert {witness["model"] for witness in image["witnesses"]} == {"thinker", smoke_model.name}
 
 
 def test_a_model_that_is_too_large_for_the_reference_is_served_and_said_to_be_uncompared(images, tmp_path):

@@ -65,7 +65,7 @@ def test_a_broken_service_fails_for_each_of_its_faults(cpu_image, images, tmp_pa
     assert failed.keys() == {"prompts", "tool-calls", "metrics", "patched-files"}
     assert "the user asked 'What is the capital of France?'" in failed["prompts"]
     assert "HTTP 400" in failed["tool-calls"]
-    assert "HTTP 500" in failed["metrics"]
+    assert "/metrics gave HTTP" in failed["metrics"]
     assert "no-scaling changes LlamaForCausalLM" in failed["patched-files"]
     assert "vllm/model_executor/models/gpt2.py" in image["patched_files_not_imported"]
     assert "patches: unused, dead-metrics, no-scaling" in output

@@ -21,6 +21,7 @@ from vllm_kiln import __version__
 from vllm_kiln._util.files import write_atomically
 from vllm_kiln._util.masking import redact
 from vllm_kiln._util.tables import Record, first_problem
+from vllm_kiln._util.user_files import as_text
 from vllm_kiln.errors import UsageError
 from vllm_kiln.evidence.scans import Scan
 from vllm_kiln.evidence.sources import Source
@@ -285,7 +286,7 @@ def write_output(path: Path, text: str, flag: str) -> None:
 
 def read_report(path: Path) -> Report:
     try:
-        return Report.model_validate_json(path.read_bytes().removeprefix(b"\xef\xbb\xbf"))
+        return Report.model_validate_json(as_text(path.read_bytes(), str(path)))
     except OSError as error:
         raise UsageError(f"The report {path} cannot be read: {error.strerror}.") from None
     except ValidationError as error:

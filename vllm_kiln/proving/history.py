@@ -102,7 +102,7 @@ class History:
 
 def move_records_out_of(cache: Cache) -> None:
     """Earlier releases kept the records of tests in the cache. One that is damaged moves too, and still blocks."""
-    old_folder = cache.root / "records"
+    old_folder = cache.earlier_root / "records"
     new_folder = cache.state / "records"
     if old_folder.resolve() == new_folder.resolve():
         return
