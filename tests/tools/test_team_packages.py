@@ -10,7 +10,7 @@ import pytest
 
 from support.mirror import PASSWORD, project, tarball, vllm_release, vllm_tree, wheel
 from support.registry import run
-from support.site import this_site
+from support.site import cache_folder, this_site
 from vllm_kiln import Kiln
 from vllm_kiln.building.downloads import fetch_downloads
 from vllm_kiln.downloads.packages import Packages
@@ -165,7 +165,7 @@ def commit(repository, files):
 
 def fetched_anew(images):
     for folder in ("downloads", "vllm-sources"):
-        shutil.rmtree(Path(os.environ["KILN_CACHE_DIR"], folder), ignore_errors=True)
+        shutil.rmtree(cache_folder(folder), ignore_errors=True)
     plan = planned(images, "team")
     fetch_downloads(plan, plan.layers, Packages(this_site()))
     return Packages(this_site()).holds(plan.lock.direct[0].file.sha256)

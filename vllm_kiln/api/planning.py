@@ -68,6 +68,12 @@ class Planning:
 
     @contextmanager
     def _explaining(self) -> Iterator[None]:
+        """The scope of one command. `clean` cannot run meanwhile."""
+        with self._explaining_errors(), self._cache.held():
+            yield
+
+    @contextmanager
+    def _explaining_errors(self) -> Iterator[None]:
         """Whatever the engine or the disk refuses becomes a `KilnError`, and no error holds a secret."""
         try:
             yield

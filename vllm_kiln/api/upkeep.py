@@ -78,7 +78,7 @@ class Upkeep(Planning):
 
     def clean(self, *, dry_run: bool = False) -> Cleaning:
         """Remove old images and downloads, and keep what the last builds need."""
-        with self._explaining(), self._cache.held_alone():
+        with self._explaining_errors(), self._cache.held() if dry_run else self._cache.held_alone():
             return clean(connect(self._site), dry_run=dry_run)
 
     def _contents(self, name: str, options: DiffOptions) -> differences.Contents:
