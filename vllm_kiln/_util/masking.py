@@ -1,39 +1,56 @@
-"""Keep passwords and tokens out of everything that the tool prints or stores."""
+"""Keep secrets out of everything that the tool prints or stores. The plugin's `secret_names` says what one is."""
 
+import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from urllib.parse import unquote, urlsplit
 
-MASK = "****"
-SECRET_NAME = re.compile(r"(^|[_-])(TOKEN|PASSWORD|PASSWD|SECRET|API[_-]KEY|ACCESS[_-]KEY)$", re.IGNORECASE)
-CREDENTIALS_IN_ADDRESS = re.compile(r"(?<=://)[^/\s]+(?=@(?!sha\d+:))")
-_WORD_WITH_AT = re.compile(r'(?<![^\s"])[^\s"@]*@[^\s"]*')
-_USER_AFTER_SCHEME = re.compile(r"^[^/:\[]*:")
-_USER = re.compile(r"(?<![\w.+%@-])(?<!\w/)(?!mailto:)[\w.+%@-]+:")
-_HOST = re.compile(r"@(?!sha\d+\b)([\w.-]+|\[[\da-fA-F:.]+\])(:\d+)?(/?)")
-_CERTAIN_HOST = re.compile(r"localhost|\[.*|\d+\.\d+\.\d+\.\d+|.*\.[A-Za-z]{2,}")
-# Masking a shorter word everywhere would garble ordinary text, and so give the word away.
-_SHORTEST_MASKED = 6
-# The one thing that runs in a process share: it only grows, and to mask more is always safe.
-_secrets: set[str] = set()
+from vllm_kiln._util.plugin import secret_finding, secret_logins, secret_names
+
+MASK = secret_finding.MASK
 HOW_TO_WRITE = (
     "Write it as https://USER:PASSWORD@HOST/PATH, and percent-encode the password: "
     "/ is %2F, # is %23, ? is %3F, @ is %40, [ is %5B, ] is %5D, \\ is %5C and a space is %20."
 )
+# Masking a shorter word everywhere would garble ordinary text, and so give the word away.
+_SHORTEST_MASKED = 6
 _PLAIN_HOST = r"(?:localhost|\d+\.\d+\.\d+\.\d+|\[[\da-fA-F:.]+\]|[\w.-]{1,253}\.[A-Za-z]{2,63})"
 _HOST_AFTER_LOGIN = re.compile(rf"@(?:{_PLAIN_HOST}|[\w.-]{{1,253}}(?=:\d))(:\d+)?(?![\w.:-])(/?)")
 _LOGIN = re.compile(r"(?!mailto:|\d+:)[\w.+%@-]+:(?:[^/]+@(?!sha\d+:)[\w\[]|(?P<has_slash>.+))")
 _WORD = re.compile(r"""[^\s"']+""")
 
+# All runs in a process share these two sets.
+_secrets: set[str] = set()
+_public: set[str] = set()
+
+
+SECRET_NAME = re.compile(r"TOKEN|PASS|SECRET|KEY", re.IGNORECASE)
+
+
+def is_secret(name: str, value: str) -> bool:
+    """Whether a variable, flag or key of that name is a secret, or has one inside its value."""
+    return any(secret_finding.secrets_in_variable(name, value))
+
+
+def may_name_secret(name: str) -> bool:
+    return secret_names.kind_of(name) is not secret_names.Kind.ORDINARY
+
 
 def remember_secret(secret: str) -> None:
-    if len(secret) >= _SHORTEST_MASKED and not secret.isdigit():
+    if len(secret) >= _SHORTEST_MASKED:
         _secrets.add(secret)
+        _secrets.add(json.dumps(secret)[1:-1])
+
+
+def remember_as_public(value: str) -> None:
+    """For a value that a device stores in its image, because `not_secret` lists its name."""
+    _public.add(value)
 
 
 def remember_password_in(address: str) -> None:
     """Raises ValueError if it is no address."""
     _remember_passwords(address)
+    _remember_all(secret_finding.secrets_in_text(address))
     parts = urlsplit(address if "://" in address else f"//{address}")
     secret = parts.password or parts.username or ""
     remember_secret(secret)
@@ -42,82 +59,37 @@ def remember_password_in(address: str) -> None:
 
 def remember_environment_secrets(environment: Mapping[str, str]) -> None:
     for name, value in environment.items():
-        if SECRET_NAME.search(name):
-            remember_secret(value)
+        _remember_all(secret_finding.secrets_in_variable(name, value))
 
 
 def redact(text: str) -> str:
-    if "@" in text:
-        text = CREDENTIALS_IN_ADDRESS.sub(MASK, _WORD_WITH_AT.sub(_without_logins, text))
-    for secret in sorted(_secrets.copy(), key=len, reverse=True):
+    text = secret_finding.mask_text(text, _public)
+    for secret in sorted(_secrets - _public, key=len, reverse=True):
         text = text.replace(secret, MASK)
     return text
 
 
 def redact_arguments(arguments: list[str]) -> list[str]:
-    """Mask the values of flags such as `--api-key`, and passwords in addresses, here and from now on."""
-    from vllm_kiln._util.plugin import serve_flags
-
+    """Mask the secrets in flags, in their JSON values and in URLs, here and from now on."""
     for word in re.split(r'\s|"[:,]', " ".join(arguments)):  # The strings of a JSON value count apart.
         _remember_passwords(word)
-    command = serve_flags.split(arguments)
-    masked = list(command.positional)
-    for option in command.options:
-        is_secret = is_secret_flag(option.flag)
-        for value in option.values if is_secret else ():
-            remember_secret(value)
-        masked += option.masked(MASK) if is_secret else option.words
-    return list(map(redact, masked))
+    _remember_all(secret_finding.secrets_in_arguments(arguments))
+    return [redact(word) for word in secret_finding.mask_arguments(arguments, _public)]
 
 
-def is_secret_flag(flag: str) -> bool:
-    """Whether the flag takes a secret, however vLLM lets it be spelled."""
-    # Imported late: the bootstrap uses this module, and has no use for the plugin.
-    from vllm_kiln._util.plugin import serve_flags
-
-    option = serve_flags.Option((flag,))
-    return option.name in serve_flags.SECRET_VARIABLES or bool(SECRET_NAME.search(option.flag.split(".")[-1]))
+def _remember_all(secrets: Iterable[secret_finding.Secret]) -> None:
+    for secret in secrets:
+        remember_secret(secret.value)
+        remember_secret(unquote(secret.value))
 
 
 def _remember_passwords(word: str) -> None:
-    for start, end in _login_spans(word):
+    for start, end in secret_logins.login_spans(word):
         password = word[start:end].partition(":")[2]
+        remember_secret(password)
+        remember_secret(unquote(password))
         # A URL parser takes what is before an unescaped `/` for the port, and quotes that in its error.
-        for form in (password, unquote(password), re.split(r"[/?#]", password)[0]):
-            remember_secret(form)
-
-
-def _without_logins(found: re.Match[str]) -> str:
-    word, kept, done = found[0], [], 0
-    for start, end in _login_spans(word):
-        kept += [word[done:start], MASK]
-        done = end
-    return "".join([*kept, word[done:]])
-
-
-def _login_spans(word: str) -> Iterator[tuple[int, int]]:
-    """Where each `user:password` is, even if the password holds an unescaped `/`, `#`, `?`, `@` or `:`."""
-    offset = 0
-    for piece in word.split("://"):
-        user = (_USER_AFTER_SCHEME if offset else _USER).search(piece)
-        if user and (end := _password_end(piece, user, has_scheme=offset > 0)):
-            yield offset + user.start(), offset + end
-        offset += len(piece) + len("://")
-
-
-def _password_end(piece: str, user: re.Match[str], *, has_scheme: bool) -> int | None:
-    """`host:8443/repo@v1` and `user:8443/rest@host.example` differ only in where the host seems to be."""
-    hosts = list(_HOST.finditer(piece, user.end()))
-    has_port = re.match(r"\d{1,5}/", piece[user.end() :]) is not None
-    starts_with_host = has_port and _CERTAIN_HOST.fullmatch(user[0][:-1]) is not None
-    for host in reversed(hosts):
-        name, port, path = host.groups()
-        if port or _CERTAIN_HOST.fullmatch(name) or (path and not starts_with_host):
-            return host.start()
-    if not hosts or has_port:
-        return None
-    end = hosts[-1].start()
-    return end if has_scheme or "/" not in piece[user.end() : end] else None
+        remember_secret(re.split(r"[/?#]", password)[0])
 
 
 def origin_of(address: str) -> tuple[str, str | None, int]:
@@ -139,7 +111,9 @@ def is_misread(address: str) -> bool:
     if not authority or re.fullmatch(_PLAIN_HOST, parts.hostname or ""):
         return False  # An @ further on is part of the path, as in feed@Local.
     later = _HOST_AFTER_LOGIN.search(location, len(authority))
-    return later is not None and (":" in authority or any(later.groups()))
+    if later is None:
+        return False
+    return ":" in authority or any(later.groups())
 
 
 def holds_password(text: str) -> bool:
@@ -149,14 +123,20 @@ def holds_password(text: str) -> bool:
 
 def _has_login(word: str) -> bool:
     before, *locations = word.split("://")
+    if not locations:
+        return _starts_with_login(word) or _starts_with_login(word.partition("=")[2])
     for location in locations:
         login, at, _ = location.partition("/")[0].rpartition("@")
         is_account = before.endswith("ssh") and ":" not in login
-        if (at and not is_account) or ("@" in location and is_misread(f"://{location}")):
+        if at and not is_account:
             return True
-    # With no scheme: at the start, or as the value in name=value.
-    starts = () if locations else (before, before.partition("=")[2])
-    return any(
-        login and (not login["has_slash"] or _HOST_AFTER_LOGIN.search(login["has_slash"]))
-        for login in map(_LOGIN.match, starts)
-    )
+        if "@" in location and is_misread(f"://{location}"):
+            return True
+    return False
+
+
+def _starts_with_login(text: str) -> bool:
+    login = _LOGIN.match(text)
+    if login is None:
+        return False
+    return not login["has_slash"] or _HOST_AFTER_LOGIN.search(login["has_slash"]) is not None

@@ -16,9 +16,16 @@ from vllm_kiln.errors import BuildError, UsageError
 sys.path.append(str(paths.PLUGIN))
 
 
-from vllm_kiln_plugin import model_check, model_traits, serve_flags
+from vllm_kiln_plugin import (
+    model_check,
+    model_traits,
+    secret_finding,
+    secret_logins,
+    secret_names,
+    serve_flags,
+)
 
-__all__ = ["model_check", "model_traits", "serve_flags"]
+__all__ = ["model_check", "model_traits", "secret_finding", "secret_logins", "secret_names", "serve_flags"]
 _ONE_CALL = threading.Lock()  # Python's warning filters belong to the whole process.
 
 

@@ -11,7 +11,7 @@ from packaging.specifiers import SpecifierSet
 from packaging.version import InvalidVersion, Version
 
 from vllm_kiln._util.files import value_sha256, write_atomically
-from vllm_kiln._util.masking import SECRET_NAME
+from vllm_kiln._util.masking import is_secret
 from vllm_kiln._util.paths import in_image_script
 from vllm_kiln.building.builder import ImageBuild
 from vllm_kiln.building.pins import pinned_base
@@ -154,7 +154,7 @@ def added_variables(image: Image, found: Mapping[str, str]) -> dict[str, str]:
         name: value
         for name, value in found.items()
         if own.get(name) != value and name.isidentifier() and "\n" not in value
-        if not _SHELL_OWN.fullmatch(name) and not SECRET_NAME.search(name)
+        if not _SHELL_OWN.fullmatch(name) and not is_secret(name, value)
     }
 
 

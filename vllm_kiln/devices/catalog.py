@@ -20,6 +20,7 @@ from vllm_kiln._util.user_files import user_path
 from vllm_kiln.devices.holding import BuiltInParent, held_parent
 from vllm_kiln.devices.reading import inconsistencies, merge, read_spec
 from vllm_kiln.devices.schema import Base, Spec
+from vllm_kiln.devices.secrets import stored_secrets
 from vllm_kiln.devices.trimming import InheritedTrim, inherited_trims
 from vllm_kiln.devices.values import package_name, patch_files, patch_id
 from vllm_kiln.errors import UsageError, first_problems, suggestion
@@ -221,6 +222,9 @@ class Catalog:
         if problems:
             raise UsageError("\n".join(problems))
         device = self._on_its_parent(name, chain, problems)
+        for file in chain:
+            secrets = stored_secrets(self._read[file][0], device.spec.not_secret)
+            problems += first_problems(file, list(secrets))
         problems = problems or first_problems(chain[0], list(inconsistencies(device.spec)))
         if problems:
             raise UsageError("\n".join(problems))

@@ -404,6 +404,8 @@ class Spec(Table):
     """Files and folders to copy into the image, as `"/path/in/image" = "source"`. `""` removes an inherited one."""
     git_ignored: Literal["refuse", "copy", "skip"] = "refuse"
     """What to do with the files that git ignores in a folder of `files`, such as weights or `.env`."""
+    not_secret: Annotated[list[Line], Adds()] = []
+    """Names of variables, flags or keys that look like a secret's, but whose values may be stored in the image."""
     labels: values.Labels = {}
     """The image's labels, as `"com.example.team" = "search"`."""
     serve: Serve = Serve()

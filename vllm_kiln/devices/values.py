@@ -20,29 +20,19 @@ from pydantic import AfterValidator, BeforeValidator, ValidationInfo
 
 from vllm_kiln._util import paths
 from vllm_kiln._util.files import value_sha256
-from vllm_kiln._util.masking import (
-    HOW_TO_WRITE,
-    SECRET_NAME,
-    is_misread,
-    is_secret_flag,
-    remember_password_in,
-)
+from vllm_kiln._util.masking import HOW_TO_WRITE, is_misread, remember_password_in
 from vllm_kiln._util.tables import Line, matching
 from vllm_kiln._util.user_files import read_text, user_path
 from vllm_kiln.devices.requirements import ARCHIVES, Direct, Requirements, read_requirements
 from vllm_kiln.downloads.models import HUB_NAME
 from vllm_kiln.errors import UsageError, suggestion
 from vllm_kiln.registry.references import refuse_password_in
+from vllm_kiln.site.addresses import without_login
 
 PATCH_SUFFIXES = (".patch", ".diff", ".py")
 CONDA_TORCH = "pytorch"
-# A model's special tokens are not credentials, although their variables also end in TOKEN.
-_SPECIAL_TOKEN_NAME = re.compile(r"(^|[_-])(BOS|EOS|EOT|PAD|UNK|SEP|CLS|MASK|START|STOP|END)[_-]TOKEN$", re.I)
-_SPECIAL_TOKEN_VALUE = re.compile(r"<.*>|\[.*\]|\W+")
-_CREDENTIAL_NAME = re.compile(r"(^|[_-])(HF|HUB|API|AUTH|ACCESS|BEARER|SECRET)[_-]", re.I)
 _OUR_LABELS = re.compile(r"io\.vllm-kiln\..*|org\.opencontainers\.image\.(created|revision|base\..*)")
 _PROJECT_FILES = ("pyproject.toml", "setup.py")
-_RANDOM_WORD = re.compile(r"[^\W_]{20}|[^\W_]{4}\d[^\W\d_][^\W_]{4}")
 
 
 @cache
@@ -72,7 +62,9 @@ def package_name(entry: str) -> str:
         return canonicalize_name(Requirement(entry).name)
     if direct.file_name.endswith(".whl"):
         return parse_wheel_filename(direct.file_name)[0]
-    return direct.name or f"project-{value_sha256(direct.place)[:8]}"
+    # An archive of inputs has the address without its login, and must give the same name.
+    place = direct.place if direct.is_local else without_login(direct.place)
+    return direct.name or f"project-{value_sha256(place)[:8]}"
 
 
 def is_local_wheel(entry: str) -> bool:
@@ -248,13 +240,27 @@ def _placed(entry: str, beside: Path, folder: Path) -> str:
 
 
 def read_requirements_file(file: Path, folder: Path) -> Requirements:
+    return _read_with_includes(file, folder, [])
+
+
+def requirements_files(file: Path, folder: Path) -> list[Path]:
+    """That file, and each one that it includes."""
+    read: list[Path] = []
+    _read_with_includes(file, folder, read)
+    return read
+
+
+def _read_with_includes(file: Path, folder: Path, read: list[Path]) -> Requirements:
     def text_of(name: str) -> str | None:
         path = inside(_typed_path(name, file.parent), folder)
-        return read_text(path) if os.path.lexists(path) else None
+        if not os.path.lexists(path):
+            return None
+        read.append(path)
+        return read_text(path)
 
     # pip starts a path where it is run, which as a rule is the folder of the first file.
     return read_requirements(
-        file.name, text_of, str(file.parent), lambda it: _placed(it, file.parent, folder)
+        file.name, text_of, str(file.parent), lambda entry: _placed(entry, file.parent, folder)
     )
 
 
@@ -311,30 +317,7 @@ def _whole_number_as_text(value: Any) -> Any:
     return str(value) if type(value) is int else value
 
 
-def _is_harmless(name: str, value: str) -> bool:
-    """Whether the value is no secret, although its name is like a secret's."""
-    if value.isdigit() or value.lower() in ("", "true", "false", "yes", "no", "on", "off"):
-        return True
-    if not name.upper().endswith("TOKEN") or _CREDENTIAL_NAME.search(name) or _RANDOM_WORD.search(value):
-        return False
-    return bool(_SPECIAL_TOKEN_NAME.search(name) or _SPECIAL_TOKEN_VALUE.fullmatch(value))
-
-
-def _without_secrets(variables: dict[str, str]) -> dict[str, str]:
-    for name, value in variables.items():
-        if SECRET_NAME.search(name) and not _is_harmless(name, value):
-            raise ValueError(
-                f"{name} would be stored in the image. Pass it at run time: docker run -e {name}."
-            )
-    return variables
-
-
-def _arguments_without_secrets(arguments: list[str]) -> list[str]:
-    for argument, following in zip(arguments, [*arguments[1:], ""], strict=False):
-        flag, _, value = argument.partition("=")
-        is_special_token = _SPECIAL_TOKEN_NAME.search(flag) and _is_harmless(flag, value or following)
-        if flag.startswith("--") and is_secret_flag(flag) and not is_special_token:
-            raise ValueError(f"the value of {flag} would be stored in the image. Pass it at run time.")
+def _starting_with_a_flag(arguments: list[str]) -> list[str]:
     if arguments and not arguments[0].startswith("-"):
         raise ValueError('must start with a flag, as in ["--max-model-len", "4096"].')
     return arguments
@@ -360,7 +343,7 @@ PatchEntry = Annotated[Line, AfterValidator(_patch)]
 ImageReference = Annotated[str, AfterValidator(_image_reference)]
 OptionalImage = Annotated[str, AfterValidator(lambda value: value and _image_reference(value))]
 VariableName = Annotated[str, matching(r"[A-Za-z_][A-Za-z0-9_]*", "a variable name (letters, digits and _)")]
-Variables = Annotated[dict[VariableName, Word], AfterValidator(_without_secrets)]
+Variables = dict[VariableName, Word]
 LabelName = Annotated[Line, matching(r"[^\s=]+", "a label's name"), AfterValidator(_label)]
-Labels = Annotated[dict[LabelName, Word], AfterValidator(_without_secrets)]
-ServeArguments = Annotated[list[Word], AfterValidator(_arguments_without_secrets)]
+Labels = dict[LabelName, Word]
+ServeArguments = Annotated[list[Word], AfterValidator(_starting_with_a_flag)]

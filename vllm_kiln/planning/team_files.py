@@ -11,6 +11,7 @@ from packaging.utils import canonicalize_name
 
 from vllm_kiln._util.source_trees import AllIgnoredError, SourceTree, list_tree
 from vllm_kiln.devices.catalog import Device
+from vllm_kiln.devices.secrets import how_to_allow, names_of, secrets_in_config
 from vllm_kiln.devices.values import matches_any, refuse_links_out
 from vllm_kiln.errors import UsageError, first_few
 from vllm_kiln.planning.context import Input, hashed_file, reading, user_script
@@ -110,6 +111,11 @@ def _check_file(file: Path, device: Device) -> None:
         raise UsageError(
             f"{device.file}: files: {file} is a Git LFS pointer, and not the file that it stands for.",
             "Run `git lfs pull`. In CI, check the repository out with LFS.",
+        )
+    for name in names_of(secrets_in_config(file), device.spec.not_secret):
+        raise UsageError(
+            f"{device.file}: files: {file} holds {name}, which would be stored in the image.",
+            f"Leave that file out, and mount it at run time.{how_to_allow(name)}",
         )
 
 

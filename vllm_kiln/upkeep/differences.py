@@ -15,7 +15,7 @@ from typing import Any
 from packaging.utils import canonicalize_name
 
 from vllm_kiln._util.files import value_sha256
-from vllm_kiln._util.masking import MASK, SECRET_NAME, redact
+from vllm_kiln._util.masking import MASK, is_secret, redact
 from vllm_kiln._util.tables import Record
 from vllm_kiln.building.manifest import DEVICE_FILE
 from vllm_kiln.building.sealing import timestamp
@@ -89,7 +89,7 @@ def difference(names: tuple[str, str], a: Contents, b: Contents) -> Difference:
         if section in a.partial & b.partial:  # Two devices lack the same part.
             known = {*one, *other}
         return [
-            Change(name=name, a=_shown(section, name, one), b=_shown(section, name, other), kind=kind)
+            Change(name=name, a=_shown(name, one), b=_shown(name, other), kind=kind)
             for name in sorted(known)
             if one.get(name) != other.get(name)
         ]
@@ -122,9 +122,7 @@ def with_files(result: Difference, engine: Engine, a: Image, b: Image) -> Differ
     found = {}
     for section, (one, other) in {"files": files, "labels": (a.labels, b.labels)}.items():
         differing = sorted({name for name, _ in one.items() ^ other.items()})
-        found[section] = [
-            Change(name=it, a=_shown(section, it, one), b=_shown(section, it, other)) for it in differing
-        ]
+        found[section] = [Change(name=it, a=_shown(it, one), b=_shown(it, other)) for it in differing]
     return result.model_copy(update=found)
 
 
@@ -151,10 +149,10 @@ def _files_above(engine: Engine, image: Image, count: int) -> dict[str, str]:
     return files
 
 
-def _shown(section: str, name: str, values: Mapping[str, str]) -> str | None:
+def _shown(name: str, values: Mapping[str, str]) -> str | None:
     if name not in values:
         return None
-    return MASK if section == "variables" and SECRET_NAME.search(name) else redact(values[name])
+    return MASK if is_secret(name, values[name]) else redact(values[name])
 
 
 def _bases_differ(one: str, other: str) -> bool:

@@ -6,8 +6,10 @@ import pytest
 
 from support.site import this_site
 from vllm_kiln import UsageError
+from vllm_kiln.devices.catalog import Catalog
 from vllm_kiln.offline.archive import LISTING, Listing, unpack_archive, write_archive
 from vllm_kiln.offline.sources import source_members
+from vllm_kiln.planning.context import write_folder
 
 FILES = {"tool/a.whl": b"a" * 5000, "packages/1/b.conda": b"b" * 50_000, "lock.json": b"{}"}
 
@@ -73,8 +75,77 @@ def test_the_sources_are_the_devices_own_files_and_no_secret(images, tmp_path):
     images.add("parent", 'extends = "cpu"\nfiles."/chat" = "../../shared.jinja"')
     images.add("unrelated", 'extends = "cpu"')
     text = 'extends = "parent"\npython.requirements = ["a.txt"]\nbase.secrets = ["id=a,src=token.txt"]'
-    secrets = dict.fromkeys((".env", "kiln.toml", "token.txt", "cosign.key"), "secret")
+    secrets = dict.fromkeys(
+        (".env", "kiln.toml", "token.txt", "cosign.key", "passwords.txt", "a.toml"), "secret"
+    )
     images.add("mine", text, {"a.txt": "-r b.txt", "b.txt": "six", **secrets})
-    members, folders = source_members(images.load("mine"))
+    members, folders = source_members(images.load("mine"), tmp_path / "scratch")
     own = ["images/mine/a.txt", "images/mine/b.txt", "images/mine/device.toml", "images/parent/device.toml"]
     assert (list(members), folders) == ([f"source/{it}" for it in (*own, "shared.jinja")], ["source/images"])
+
+
+def packed(images, tmp_path):
+    """The text of each member, and the device as the other site reads it."""
+    members, folders = source_members(images.load("mine"), tmp_path / "scratch")
+    write_folder(members, tmp_path / "there")
+    device = Catalog([tmp_path / "there" / folder for folder in folders]).load("mine")
+    return {name.removeprefix("source/images/"): path.read_text() for name, path in members.items()}, device
+
+
+def test_what_must_only_exist_is_packed_empty(images, tmp_path):
+    images.add("parent", 'extends = "cpu"\nfiles."/old" = "old.txt"', {"old.txt": "made-up"})
+    text = 'extends = "parent"\nfiles."/old" = ""\nbase = { dockerfile = "Dockerfile", context = "context" }'
+    images.add("mine", text, {"Dockerfile": "FROM scratch", "context/.env": "made-up"})
+    members, _ = packed(images, tmp_path)
+    assert [name for name, text in members.items() if not text] == [
+        "mine/context/pyproject.toml",
+        "parent/old.txt",
+    ]
+    assert "made-up" not in str(members)
+
+
+def test_checks_constraints_locks_and_links_come_along(images, tmp_path):
+    checks = 'checks = [{ name = "a", prompt = "Hello", contains = "b" }]'
+    text = 'extends = "cpu"\nsmoke.checks = "checks.toml"\npython.requirements = ["link.pip"]'
+    files = {"checks.toml": checks, "real.pip": "-c more/limits", "more/limits": "six<2"}
+    folder = images.add("mine", text, {**files, "linux-amd64.base.json": "{}"})
+    (folder / "link.pip").symlink_to("real.pip")
+    members, device = packed(images, tmp_path)
+    assert "mine/linux-amd64.base.json" in members
+    assert "six<2" in device.spec.python.constraints
+    assert [check.name for check in device.spec.smoke.checks] == ["a"]
+
+
+def test_logins_and_commented_secrets_are_left_out(images, tmp_path):
+    text = """
+        extends = "cpu"
+        # env.HF_TOKEN = "made-up"
+        python.packages = ["a @ https://me:made-up@host.example/a.zip", "git+ssh://git@host.example/b.git"]
+        python.requirements = ["r.txt"]
+    """
+    lines = "--extra-index-url https://made-up@host.example/simple\ngit+https://me:made-up@host.example/c.git"
+    images.add("mine", text, {"r.txt": lines})
+    members, device = packed(images, tmp_path)
+    assert "made-up" not in str(members)
+    assert device.spec.python.packages[-3:] == [
+        "a @ https://host.example/a.zip",
+        "git+ssh://git@host.example/b.git",
+        "git+https://host.example/c.git",
+    ]
+    assert device.unstripped == images.load("mine").unstripped
+
+
+@pytest.mark.parametrize(
+    ("setting", "files"),
+    [
+        ('python.packages = ["a @ https://host.example/a.zip?private_token=made-up"]', {}),
+        ('python.packages = ["./app"]', {"app/pyproject.toml": "", "app/.env": "DB_PASSWORD=made-up"}),
+        ('steps = [{ script = "a.sh" }]', {"a.sh": "curl https://me:made-up@host.example/a"}),
+        ('base.dockerfile = "Dockerfile"', {"Dockerfile": "FROM scratch\nARG HF_TOKEN=made-up"}),
+    ],
+)
+def test_a_secret_that_cannot_be_left_out_is_refused(images, tmp_path, setting, files):
+    images.add("mine", f'extends = "cpu"\n{setting}', files)
+    with pytest.raises(UsageError, match="would be stored in the archive") as raised:
+        packed(images, tmp_path)
+    assert "made-up" not in str(raised.value)

@@ -32,6 +32,7 @@ PLACES = [
 @pytest.fixture(autouse=True)
 def nothing_remembered(monkeypatch):
     monkeypatch.setattr(redaction, "_secrets", set())
+    monkeypatch.setattr(redaction, "_public", set())
 
 
 @pytest.mark.parametrize("place", PLACES)
