@@ -9,6 +9,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 SECRET_VARIABLES = {"api-key": "VLLM_API_KEY", "hf-token": "HF_TOKEN"}
+# With this variable set to 1, the entrypoint starts no server that has no API key.
+KEY_REQUIRED = "KILN_REQUIRE_API_KEY"
 SHORT_FLAGS = {
     "-ac": "attention-config",
     "-asc": "api-server-count",

@@ -1,10 +1,16 @@
 """Imported by every Python start in an image. It only prepares later imports, and sets variables."""
 
+from __future__ import annotations
+
 import os
 
 from . import fips
 from .import_hooks import when_imported
 from .runtime import registry
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from types import ModuleType
 
 
 def _guard_plugins(_: object) -> None:
@@ -12,6 +18,21 @@ def _guard_plugins(_: object) -> None:
 
     stop_at_a_failed_import()
 
+
+def _guard_apps(applications: ModuleType) -> None:
+    from .api_key import guard_apps
+
+    guard_apps(applications)
+
+
+def _refuse_unguarded_apps(config: ModuleType) -> None:
+    from .api_key import refuse_unguarded_apps
+
+    refuse_unguarded_apps(config)
+
+
+when_imported("fastapi.applications", _guard_apps)
+when_imported("uvicorn.config", _refuse_unguarded_apps)
 
 if fips.turned_on_by():
     fips.hide_aborting_packages()

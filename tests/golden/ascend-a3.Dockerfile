@@ -18,10 +18,12 @@ RUN ["sh", "-c", "\"$@\" && rm -rf /inputs", "sh", "env", "PYTHONPATH=/inputs", 
 # === plugin ===
 COPY plugin /inputs
 RUN ["sh", "-c", "\"$@\" && rm -rf /inputs", "sh", "python", "-B", "/inputs/install_plugin.py", "0:0", "ascend-cuda-aliases", "--inherited=ascend-cuda-aliases", "torch-pickler", "--inherited=torch-pickler", "--version=vllm=0.23.0"]
-ENV HOME=/home/kiln
+ENV HOME=/home/kiln \
+    VLLM_NO_USAGE_STATS="1"
 LABEL org.opencontainers.image.title="vllm-kiln ascend-a3" \
       org.opencontainers.image.description="Huawei Ascend 910C (Atlas A3), on Huawei's ready image" \
       org.opencontainers.image.version="0.23.0" \
+      io.vllm-kiln.api-key="all-routes" \
       io.vllm-kiln.rehearsal=false \
       io.vllm-kiln.device="ascend-a3"
 USER 0:0

@@ -98,11 +98,13 @@ RUN ["sh", "-c", "\"$@\" && rm -rf /inputs", "sh", "env", "PYTHONPATH=/inputs", 
 COPY plugin /inputs
 RUN ["sh", "-c", "\"$@\" && rm -rf /inputs", "sh", "python", "-B", "/inputs/install_plugin.py", "0:0", "ascend-cuda-aliases", "--inherited=ascend-cuda-aliases", "torch-pickler", "--inherited=torch-pickler", "--version=vllm=0.23.0"]
 ENV HOME=/home/kiln \
+    VLLM_NO_USAGE_STATS="1" \
     SOC_VERSION="ascend910b1" \
     TASK_QUEUE_ENABLE="1"
 LABEL org.opencontainers.image.title="vllm-kiln ascend910b-toolkit" \
       org.opencontainers.image.description="Huawei Ascend 910B (Atlas A2), from the CANN toolkit base" \
       org.opencontainers.image.version="0.23.0+empty" \
+      io.vllm-kiln.api-key="all-routes" \
       io.vllm-kiln.rehearsal=false \
       io.vllm-kiln.device="ascend910b-toolkit"
 USER 0:0

@@ -37,10 +37,12 @@ RUN --mount=source=patches,target=/inputs --mount=type=tmpfs,target=/scratch \
 RUN --mount=source=plugin,target=/mnt \
     ["sh", "-c", "rm -rf /inputs /scratch /kiln-downloads /kiln-site.json && ln -s /mnt /inputs && \"$@\" && rm /inputs", "sh", "python", "-B", "/inputs/install_plugin.py", "10001:10001", "torch-pickler", "--inherited=torch-pickler", "--version=vllm=0.36.0"]
 ENV HOME=/home/kiln \
+    VLLM_NO_USAGE_STATS="1" \
     KILN_PORTABLE="1"
 LABEL org.opencontainers.image.title="vllm-kiln cpu" \
       org.opencontainers.image.description="Any x86-64 CPU, through the portable kernels" \
       org.opencontainers.image.version="0.36.0+cpu" \
+      io.vllm-kiln.api-key="all-routes" \
       io.vllm-kiln.rehearsal=false \
       io.vllm-kiln.device="cpu"
 USER 10001:10001

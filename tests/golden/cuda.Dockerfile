@@ -60,6 +60,7 @@ RUN ["sh", "-c", "\"$@\" && rm -rf /inputs", "sh", "env", "PYTHONPATH=/inputs", 
 COPY plugin /inputs
 RUN ["sh", "-c", "\"$@\" && rm -rf /inputs", "sh", "python", "-B", "/inputs/install_plugin.py", "10001:10001", "torch-pickler", "--inherited=torch-pickler", "--version=vllm=0.36.0"]
 ENV HOME=/home/kiln \
+    VLLM_NO_USAGE_STATS="1" \
     VLLM_USE_FLASHINFER_SAMPLER="0" \
     VLLM_ALLREDUCE_USE_FLASHINFER="0" \
     VLLM_USE_DEEP_GEMM="0" \
@@ -67,6 +68,7 @@ ENV HOME=/home/kiln \
 LABEL org.opencontainers.image.title="vllm-kiln cuda" \
       org.opencontainers.image.description="NVIDIA GPUs, with vLLM's official wheel" \
       org.opencontainers.image.version="0.36.0" \
+      io.vllm-kiln.api-key="all-routes" \
       io.vllm-kiln.rehearsal=false \
       io.vllm-kiln.device="cuda"
 USER 10001:10001

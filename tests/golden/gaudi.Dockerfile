@@ -19,10 +19,12 @@ RUN ["sh", "-c", "\"$@\" && rm -rf /inputs", "sh", "env", "PYTHONPATH=/inputs", 
 COPY plugin /inputs
 RUN ["sh", "-c", "\"$@\" && rm -rf /inputs", "sh", "python", "-B", "/inputs/install_plugin.py", "0:0", "--version=vllm=0.30.0"]
 ENV HOME=/home/kiln \
+    VLLM_NO_USAGE_STATS="1" \
     PT_HPU_RECIPE_CACHE_CONFIG="/home/kiln/.cache/vllm/recipes,False,8192"
 LABEL org.opencontainers.image.title="vllm-kiln gaudi" \
       org.opencontainers.image.description="Intel Gaudi 2 and 3, on Intel's ready image" \
       org.opencontainers.image.version="0.30.0" \
+      io.vllm-kiln.api-key="all-routes" \
       io.vllm-kiln.rehearsal=false \
       io.vllm-kiln.device="gaudi"
 USER 0:0

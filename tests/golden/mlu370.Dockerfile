@@ -18,10 +18,12 @@ RUN ["sh", "-c", "\"$@\" && rm -rf /inputs", "sh", "env", "PYTHONPATH=/inputs", 
 # === plugin ===
 COPY plugin /inputs
 RUN ["sh", "-c", "\"$@\" && rm -rf /inputs", "sh", "python", "-B", "/inputs/install_plugin.py", "0:0", "mlu-engine-args", "--inherited=mlu-engine-args", "--version=vllm=0.6.4.post1"]
-ENV HOME=/home/kiln
+ENV HOME=/home/kiln \
+    VLLM_NO_USAGE_STATS="1"
 LABEL org.opencontainers.image.title="vllm-kiln mlu370" \
       org.opencontainers.image.description="Cambricon MLU370, unpaged" \
       org.opencontainers.image.version="0.6.4.post1" \
+      io.vllm-kiln.api-key="all-routes" \
       io.vllm-kiln.rehearsal=false \
       io.vllm-kiln.device="mlu370"
 USER 0:0

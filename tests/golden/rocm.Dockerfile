@@ -18,10 +18,12 @@ RUN ["sh", "-c", "\"$@\" && rm -rf /inputs", "sh", "env", "PYTHONPATH=/inputs", 
 # === plugin ===
 COPY plugin /inputs
 RUN ["sh", "-c", "\"$@\" && rm -rf /inputs", "sh", "python", "-B", "/inputs/install_plugin.py", "10001:10001", "torch-pickler", "--inherited=torch-pickler", "--version=vllm=0.36.0"]
-ENV HOME=/home/kiln
+ENV HOME=/home/kiln \
+    VLLM_NO_USAGE_STATS="1"
 LABEL org.opencontainers.image.title="vllm-kiln rocm" \
       org.opencontainers.image.description="AMD GPUs, on vLLM's official ROCm image" \
       org.opencontainers.image.version="0.36.0" \
+      io.vllm-kiln.api-key="all-routes" \
       io.vllm-kiln.rehearsal=false \
       io.vllm-kiln.device="rocm"
 USER 10001:10001

@@ -59,6 +59,7 @@ RUN ["sh", "-c", "\"$@\" && rm -rf /inputs", "sh", "python", "-B", "/inputs/inst
 COPY plugin /inputs
 RUN ["sh", "-c", "\"$@\" && rm -rf /inputs", "sh", "python", "-B", "/inputs/install_plugin.py", "10001:10001", "torch-pickler", "--inherited=torch-pickler", "--version=vllm=0.28.0"]
 ENV HOME=/home/kiln \
+    VLLM_NO_USAGE_STATS="1" \
     FLEX_COMPUTE="SENTIENT" \
     FLEX_DEVICE="PF" \
     MASTER_ADDR="localhost" \
@@ -69,6 +70,7 @@ ENV HOME=/home/kiln \
 LABEL org.opencontainers.image.title="vllm-kiln spyre" \
       org.opencontainers.image.description="IBM Spyre, with IBM's plugin on its runtime image" \
       org.opencontainers.image.version="0.28.0+empty" \
+      io.vllm-kiln.api-key="all-routes" \
       io.vllm-kiln.rehearsal=false \
       io.vllm-kiln.device="spyre"
 USER 10001:10001

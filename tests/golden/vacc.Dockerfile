@@ -19,10 +19,12 @@ RUN ["sh", "-c", "\"$@\" && rm -rf /inputs", "sh", "env", "PYTHONPATH=/inputs", 
 COPY plugin /inputs
 RUN ["sh", "-c", "\"$@\" && rm -rf /inputs", "sh", "python", "-B", "/inputs/install_plugin.py", "0:0", "vacc-bootstrap", "--inherited=vacc-bootstrap", "/inputs/runtime/default_max_model_len.py", "--version=vllm=0.11.0"]
 ENV HOME=/home/kiln \
+    VLLM_NO_USAGE_STATS="1" \
     KILN_DEFAULT_MAX_MODEL_LEN="32768"
 LABEL org.opencontainers.image.title="vllm-kiln vacc" \
       org.opencontainers.image.description="Vastai VA16, VA1L and VA10L" \
       org.opencontainers.image.version="0.11.0" \
+      io.vllm-kiln.api-key="all-routes" \
       io.vllm-kiln.rehearsal=false \
       io.vllm-kiln.device="vacc"
 USER 0:0

@@ -18,10 +18,12 @@ RUN ["sh", "-c", "\"$@\" && rm -rf /inputs", "sh", "env", "PYTHONPATH=/inputs", 
 # === plugin ===
 COPY plugin /inputs
 RUN ["sh", "-c", "\"$@\" && rm -rf /inputs", "sh", "python", "-B", "/inputs/install_plugin.py", "10001:10001", "--version=vllm=0.32.0"]
-ENV HOME=/home/kiln
+ENV HOME=/home/kiln \
+    VLLM_NO_USAGE_STATS="1"
 LABEL org.opencontainers.image.title="vllm-kiln xpu" \
       org.opencontainers.image.description="Intel Arc and Data Center GPUs, on vLLM's official XPU image" \
       org.opencontainers.image.version="0.32.0" \
+      io.vllm-kiln.api-key="all-routes" \
       io.vllm-kiln.rehearsal=false \
       io.vllm-kiln.device="xpu"
 USER 10001:10001

@@ -70,11 +70,13 @@ RUN ["sh", "-c", "\"$@\" && rm -rf /inputs", "sh", "env", "PYTHONPATH=/inputs", 
 COPY plugin /inputs
 RUN ["sh", "-c", "\"$@\" && rm -rf /inputs", "sh", "python", "-B", "/inputs/install_plugin.py", "10001:10001", "torch-pickler", "--inherited=torch-pickler", "cpu-kernel-choice", "--inherited=cpu-kernel-choice", "--version=vllm=0.32.0"]
 ENV HOME=/home/kiln \
+    VLLM_NO_USAGE_STATS="1" \
     VLLM_ENABLE_V1_MULTIPROCESSING="0" \
     VLLM_USE_V2_MODEL_RUNNER="0"
 LABEL org.opencontainers.image.title="vllm-kiln zen" \
       org.opencontainers.image.description="AMD Zen 4 and later, with linear layers in zentorch" \
       org.opencontainers.image.version="0.32.0+cpu" \
+      io.vllm-kiln.api-key="all-routes" \
       io.vllm-kiln.rehearsal=false \
       io.vllm-kiln.device="zen"
 USER 10001:10001

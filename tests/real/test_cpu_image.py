@@ -1,7 +1,9 @@
+import http.client
 import json
 import re
 import shutil
 import sys
+from contextlib import closing
 
 import openai
 import pytest
@@ -11,6 +13,8 @@ from support.devices import CHECKOUT, docker, run_kiln, run_python
 from support.engine import build_rendered
 from support.in_image import run_tests_in
 from vllm_kiln import Kiln
+
+KEY = "open-sesame-42"
 
 
 def test_main_job_proves_the_image_and_shows_the_answer(cpu_build):
@@ -98,14 +102,45 @@ def hardened_server(cpu_image, mounts):
     """The image with no flag but its model, under every restriction that a cluster might add."""
     restrictions = ["--user=54321:54321", "--read-only", "--tmpfs=/tmp", "--memory=6g", "--cap-drop=ALL"]
     variables = ["--env=http_proxy=http://127.0.0.1:9", "--env=VLLM_PORT=tcp://127.0.0.1:9"]
+    variables += [f"--env=VLLM_API_KEY={KEY}", "--env=KILN_REQUIRE_API_KEY=1"]
     with healthy(
         "--publish=127.0.0.1::8000", *restrictions, *variables, *mounts, cpu_image, "/model"
     ) as name:
         yield name
 
 
+def ask(server, method, path, body=None, key=None):
+    """http.client sends the path exactly as it is given."""
+    headers = {"Content-Type": "application/json"}
+    if key:
+        headers["Authorization"] = f"Bearer {key}"
+    with closing(http.client.HTTPConnection(docker("port", server, "8000"), timeout=120)) as connection:
+        connection.request(method, path, body and json.dumps(body), headers)
+        answer = connection.getresponse()
+        return answer.status, answer.read()
+
+
+def assert_that_the_key_closes(server):
+    listed = json.loads(ask(server, "GET", "/openapi.json", key=KEY)[1])["paths"]
+    assert {"/invocations", "/tokenize"} < set(listed)
+    others = ["/metrics", "/docs", "/openapi.json", "//version", "/health/../version", "/metrics/../version"]
+    answers = {
+        (method, path): ask(server, method, path)[0]
+        for path in (*listed, *others)
+        for method in ("GET", "POST")
+    }
+    assert {request: status for request, status in answers.items() if status != 401} == {
+        ("GET", "/health"): 200,
+        ("GET", "/metrics"): 200,
+        ("GET", "/ping"): 200,
+        ("POST", "/ping"): 200,
+    }
+    body = {"model": "/model", "prompt": "The capital of France is", "max_tokens": 5, "temperature": 0}
+    assert b"Paris" in ask(server, "POST", "/invocations", body, key=KEY)[1]
+
+
 def test_plain_docker_run_serves_the_openai_client_and_stops_cleanly(hardened_server):
-    client = openai.OpenAI(base_url=f"http://{docker('port', hardened_server, '8000')}/v1", api_key="none")
+    client = openai.OpenAI(base_url=f"http://{docker('port', hardened_server, '8000')}/v1", api_key=KEY)
     question = {
         "model": "/model",
         "messages": [{"role": "user", "content": "What is the capital of France?"}],
@@ -114,11 +149,18 @@ def test_plain_docker_run_serves_the_openai_client_and_stops_cleanly(hardened_se
     assert "Paris" in answer.choices[0].message.content
     chunks = client.chat.completions.create(**question, temperature=0, max_tokens=16, stream=True)
     assert "Paris" in "".join(chunk.choices[0].delta.content or "" for chunk in chunks)
+    assert_that_the_key_closes(hardened_server)
 
     assert 1 < float(re.search(r"KV cache: ([\d.]+) GiB", logs_of(hardened_server))[1]) <= 1.5
     assert docker("exec", hardened_server, "cat", "/proc/1/comm") == "tini"
     docker("stop", hardened_server)
     assert inspect(hardened_server, "State.ExitCode") == 0
+
+
+def test_usage_reporting_is_off_for_the_python_api_too(cpu_image):
+    code = "from vllm.usage.usage_lib import is_usage_stats_enabled; print(is_usage_stats_enabled())"
+    output = docker("run", "--rm", "--network=none", "--entrypoint=python", cpu_image, "-c", code)
+    assert output.splitlines()[-1] == "False"
 
 
 def test_the_vllm_command_leads_to_the_entrypoint_and_time_is_local(cpu_image):

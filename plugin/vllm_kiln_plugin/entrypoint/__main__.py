@@ -8,13 +8,14 @@ import sys
 from pathlib import Path
 
 from .. import fips, last_words, manifest, serve_flags
-from . import StartError, home, launch, patches, preflight, scripts, state, supervisor
+from . import StartError, access, home, launch, patches, preflight, scripts, state, supervisor
 from .limits import read_limits
 
 USAGE = """\
-usage: docker run -p 8000:8000 IMAGE MODEL [vllm serve options]
+usage: docker run -p 127.0.0.1:8000:8000 IMAGE MODEL [vllm serve options]
 
 MODEL is a Hugging Face name, such as HuggingFaceTB/SmolLM2-135M-Instruct, or a mounted folder.
+Before you publish the port to other machines, set a key with -e VLLM_API_KEY.
 --help lists vLLM's options. For a shell, use docker run -it --entrypoint bash IMAGE.
 """
 
@@ -59,6 +60,7 @@ def _serve(arguments: list[str]) -> None:
     vllm = _vllm_command()
     for warning in (*fips.warnings(), *home.misplaced_cache(plan.environment)):
         _say(warning)
+    access.check(plan)
     preflight.check(plan)
     plan.notes += patches.confirm(plan.environment, manifest.home())
     environment = {**plan.environment, **home.settle(plan.environment)}

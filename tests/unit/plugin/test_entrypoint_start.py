@@ -3,6 +3,7 @@ import os
 import shutil
 import socket
 import subprocess
+import sys
 from types import SimpleNamespace
 
 import pytest
@@ -22,6 +23,7 @@ def executed(tmp_path, monkeypatch):
     monkeypatch.delenv("KILN_PORTABLE", raising=False)
     monkeypatch.setattr("sys.executable", str(tmp_path / "python"))
     monkeypatch.setattr(entrypoint.supervisor, "fork_server", lambda *_: None)
+    monkeypatch.setitem(sys.modules, "vllm_kiln_plugin.startup", SimpleNamespace())
     calls = []
     monkeypatch.setattr(os, "execve", lambda *call: calls.append(call))
     return calls
@@ -214,3 +216,37 @@ def test_a_cache_in_roots_home_is_used_or_pointed_out(tmp_path, monkeypatch, mou
     environment = {"HOME": "/home/kiln"}
     assert [note in line for line in home.misplaced_cache(environment)] == [True] * bool(note)
     assert environment.get("HF_HOME") == (str(cache) if "Using" in note else None)
+
+
+@pytest.mark.parametrize("words", [[], ["--api-key", ""]])
+def test_a_required_key_must_not_be_empty(executed, monkeypatch, capsys, words):
+    monkeypatch.setenv("KILN_REQUIRE_API_KEY", "1")
+    monkeypatch.setenv("VLLM_API_KEY", "")
+    assert entrypoint.main(["m", *words]) == 2
+    assert "requires an API key" in capsys.readouterr().err
+
+
+def test_a_required_key_may_be_in_a_config_file(executed, monkeypatch, tmp_path):
+    monkeypatch.setenv("KILN_REQUIRE_API_KEY", "1")
+    (tmp_path / "team.yaml").write_text("api_key: [a, b]")
+    assert entrypoint.main(["m", "--config", str(tmp_path / "team.yaml")]) == 0
+
+
+@pytest.mark.parametrize(("words", "rust"), [(["--grpc"], "0"), (["--grpc-port=9"], "0"), ([], "1")])
+def test_a_server_that_a_key_cannot_close_is_refused(executed, monkeypatch, capsys, words, rust):
+    monkeypatch.setenv("VLLM_USE_RUST_FRONTEND", rust)
+    assert entrypoint.main(["m", "--api-key=k", *words]) == 2
+    assert "cannot close" in capsys.readouterr().err
+
+
+def test_a_key_chooses_the_python_frontend(executed, monkeypatch):
+    monkeypatch.setenv("VLLM_USE_RUST_FRONTEND", "auto")
+    entrypoint.main(["m", "--api-key=k"])
+    [(_, _, environment)] = executed
+    assert environment["VLLM_USE_RUST_FRONTEND"] == "0"
+
+
+def test_a_key_is_refused_if_its_guard_is_not_installed(executed, monkeypatch, capsys):
+    monkeypatch.delitem(sys.modules, "vllm_kiln_plugin.startup")
+    assert entrypoint.main(["m", "--api-key=k"]) == 3
+    assert "vllm_kiln_plugin.pth" in capsys.readouterr().err
