@@ -30,3 +30,15 @@ def test_compose_accepts_the_file(printed, tmp_path, device):
     assert result.returncode == 0, result.stderr
     (service,) = yaml.safe_load(result.stdout)["services"].values()
     assert [word.replace("$$", "$") for word in service["command"][-4:]] == AWKWARD
+
+
+@pytest.mark.parametrize(
+    ("before", "started"), [("", ""), ("VLLM_API_KEY=", ""), ("VLLM_API_KEY=k3y", "k3y\n")]
+)
+def test_a_run_line_for_the_network_runs_only_with_a_key(kiln, tmp_path, before, started):
+    line = kiln("serve", "--device=cpu", "--model=a/b", "--print=docker", "--host=0.0.0.0").out
+    (tmp_path / "docker").write_text('#!/bin/sh\necho "$VLLM_API_KEY"\n')
+    (tmp_path / "docker").chmod(0o755)
+    command = ["/bin/sh", "-c", f"{before}\n{line}"]
+    result = subprocess.run(command, env={"PATH": str(tmp_path)}, capture_output=True, text=True)
+    assert result.stdout == started

@@ -4,6 +4,8 @@ import json
 import os
 import subprocess
 
+import pytest
+
 from support.registry import run
 from vllm_kiln.building.manifest import Manifest
 from vllm_kiln.devices.catalog import Catalog
@@ -70,3 +72,33 @@ def test_run_script_wires_the_customers_own_cards(images, tmp_path):
     assert words[words.index("vllm-kiln/x:1") + 1 :] == [
         *("/model", "--served-model-name=my model", "--tensor-parallel-size", "2", "--seed", "a b")
     ]
+
+
+@pytest.fixture
+def script(tmp_path, monkeypatch):
+    for name in ("VLLM_API_KEY", "VLLM_NO_USAGE_STATS"):
+        monkeypatch.delenv(name, raising=False)
+    return script_of(Catalog().load("cpu"), tmp_path)
+
+
+@pytest.mark.parametrize("host", ["0.0.0.0", "[::]", "192.0.2.1"])
+@pytest.mark.parametrize("words", [[], ["--api-key="], ["--api-key", ""]])
+def test_run_script_refuses_the_network_without_a_key(script, host, words):
+    assert "ALLOW_NO_KEY=1" in started_with(script, "a/b", *words, HOST=host, VLLM_API_KEY="")
+
+
+@pytest.mark.parametrize(("words", "key"), [([], "k3y"), (["--api-key", "k3y"], ""), (["--api_key=k3y"], "")])
+def test_run_script_serves_the_network_with_a_key(script, words, key):
+    started = started_with(script, "a/b", *words, HOST="0.0.0.0", VLLM_API_KEY=key)
+    assert {"0.0.0.0:8000:8000", "KILN_REQUIRE_API_KEY=1"} < set(started)
+
+
+def test_run_script_is_open_if_the_user_says_so(script):
+    started = started_with(script, "a/b", HOST="0.0.0.0", ALLOW_NO_KEY="1")
+    assert "0.0.0.0:8000:8000" in started
+    assert "KILN_REQUIRE_API_KEY=1" not in started
+
+
+def test_run_script_turns_usage_reporting_off_unless_asked_for(script):
+    assert "VLLM_NO_USAGE_STATS=1" in started_with(script, "a/b")
+    assert "VLLM_NO_USAGE_STATS=0" in started_with(script, "a/b", VLLM_NO_USAGE_STATS="0")

@@ -251,6 +251,7 @@ class ServeOptions(Options):
     rehearse: bool = False
     cards: tuple[NonNegativeInt, ...] = ()
     host: IPvAnyAddress = Field(default="127.0.0.1", validate_default=True)
+    allow_no_key: bool = False
     port: int = Field(default=8000, gt=0, lt=65536)
     timeout: PositiveFloat = 1800
     memory: str = Field(default="", pattern=r"^([1-9]\d{0,6}[MG]i)?$")

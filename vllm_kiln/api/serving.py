@@ -58,9 +58,9 @@ class Serving(Planning):
         with self._explaining():
             one_of(form, _FORMS, "form")
             chosen = ServeOptions.of(options)
-            request = self._request(device, str(model), chosen, elsewhere=True)
+            request = self._request(device, str(model), chosen, elsewhere=True, form=form)
             machine = this_machine(self._site.environment)
-            service = self._service(request, machine, form)
+            service = self._service(request, machine)
             if form == "k8s":
                 return kubernetes_manifests(service, chosen.memory or self._pod_memory(request), chosen.cpus)
             traits = Traits.presumed(machine, is_podman=form == "podman")
@@ -72,13 +72,25 @@ class Serving(Planning):
             site, catalog = self._site, self._catalog
             yield from diagnose(None if device is None else catalog.one(device), catalog, site)
 
-    def _request(self, name: str, model: str, options: ServeOptions, *, elsewhere: bool) -> Request:
+    def _request(
+        self, name: str, model: str, options: ServeOptions, *, elsewhere: bool, form: str | None = None
+    ) -> Request:
         catalog, arguments = self._catalog, options.vllm_arguments
         redact_arguments(list(arguments))
         device = as_rehearsal(catalog.one(name), catalog) if options.rehearse else catalog.one(name)
         source = model_source(model, device.spec.serve, arguments, elsewhere=elsewhere)
         image = options.image or f"{device.repository}:latest"
-        return Request(device, image, source, options.cards, str(options.host), options.port, arguments)
+        return Request(
+            device,
+            image,
+            source,
+            options.cards,
+            str(options.host),
+            options.port,
+            arguments,
+            options.allow_no_key,
+            form,
+        )
 
     def _pod_memory(self, request: Request) -> str:
         """The weights and the server must fit beside the KV cache's share. A hub's model has no known size."""
@@ -92,9 +104,10 @@ class Serving(Planning):
             f"{max(8, math.ceil((weights / 2**30 + 3) / (1 - request.device.spec.serve.kv_cache_share)))}Gi"
         )
 
-    def _service(self, request: Request, machine: Machine, form: str | None = None) -> Service:
+    def _service(self, request: Request, machine: Machine) -> Service:
         """Refuse what cannot run on that machine, unless it is only to be printed."""
         device, spec, catalog = request.device, request.device.spec, self._catalog
+        form = request.form
         service = plan_service(request, machine, self._site.environment)
         findings = examine(
             spec.hardware, service.wiring.cards, machine, spec.serve.user, lambda: catalog.fitting(machine)
@@ -102,6 +115,6 @@ class Serving(Planning):
         if blockers(findings) and not form:
             raise refusal(device.name, findings)
         notes = [str(finding) for finding in findings if finding.status != "ok" and form != "k8s"]
-        for note in [*notes, *service.cautions(form)]:
+        for note in [*notes, *service.cautions()]:
             self._progress.note(f"note: {note}")
         return service

@@ -185,6 +185,7 @@ def _serve(verb: Parser) -> None:
     _flag(verb, "--cards 0,1", "the cards to use (default: the first)", type=_cards)
     _flag(verb, "--port N", "the host's port (default: 8000)", type=_port)
     _flag(verb, "--host IP", "its address (default: 127.0.0.1)", type=_address)
+    _flag(verb, "--allow-no-key", "let other machines use the server without an API key")
     _flag(verb, "--print docker|podman|compose|k8s", "print this form, and start nothing", dest="form")
     _flag(verb, "--memory SIZE", "with --print k8s: the pod's memory, such as 16Gi (default: by the model)")
     _flag(verb, "--cpus N", "with --print k8s: the pod's cores (default: 2)", type=float)

@@ -132,6 +132,7 @@ def run_script(image: str, manifest: Manifest) -> str:
         fixed_flags=fixed_flags(hardware),
         models_volume=f"kiln-models-{serve.user.partition(':')[0]}",
         port=container_port(serve.args),
+        reports_usage=manifest.spec.env.get("VLLM_NO_USAGE_STATS", "1") != "1",
     )
 
 

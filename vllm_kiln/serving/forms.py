@@ -11,6 +11,8 @@ from vllm_kiln.serving.service import API_KEY, Service
 
 _PROBE_SECONDS = 10
 _START_SECONDS = 1800
+# A shell and Compose both stop at this if the variable is empty or not set.
+_KEY_OR_STOP = f"${{{API_KEY}:?export the API key}}"
 
 
 def run_command(service: Service, traits: Traits) -> str:
@@ -19,7 +21,11 @@ def run_command(service: Service, traits: Traits) -> str:
     words += ["-p", f"{service.published}:{service.container_port}", *run_flags(service.launch, traits)]
     for variable in (*(f"{name}={value}" for name, value in variables.items()), *service.passed_names):
         words += ["-e", variable]
-    return shlex.join([*words, service.request.image, *service.arguments]) + "\n"
+    line = shlex.join([*words, service.request.image, *service.arguments]) + "\n"
+    if service.needs_key and service.request.must_be_closed:
+        # The entrypoint of an older image would start without the key.
+        return f'{API_KEY}="{_KEY_OR_STOP}" {line}'
+    return line
 
 
 def compose_file(service: Service, traits: Traits) -> str:
@@ -28,7 +34,7 @@ def compose_file(service: Service, traits: Traits) -> str:
         name: literal(value) for name, value in {**service.environment, **wiring.environment}.items()
     }
     # Without the key, the server would start and be open to all.
-    required = {API_KEY: f"${{{API_KEY}:?export the API key}}"} if service.needs_key else {}
+    required = {API_KEY: _KEY_OR_STOP} if service.needs_key else {}
     binds = [
         {"type": "bind", "source": literal(source), "target": literal(target), "read_only": True}
         for target, source in access.binds.items()

@@ -19,9 +19,10 @@ from vllm_kiln.site.settings import NO_PROXY_VARIABLES, PROXY_VARIABLES
 from vllm_kiln.site.site import XET_SWITCH
 
 API_KEY = "VLLM_API_KEY"
+_NO_USAGE_STATS = "VLLM_NO_USAGE_STATS"
 _CACHE = "/home/kiln/.cache"
 _CONFIG = "/etc/vllm-config.yaml"
-_COPIED_SWITCHES = ("VLLM_NO_USAGE_STATS", "DO_NOT_TRACK", "HF_HUB_OFFLINE", XET_SWITCH)
+_COPIED_SWITCHES = (_NO_USAGE_STATS, "DO_NOT_TRACK", "HF_HUB_OFFLINE", XET_SWITCH)
 # These may hold passwords too.
 _HUB_NETWORK_VARIABLES = ("HF_ENDPOINT", *PROXY_VARIABLES, *NO_PROXY_VARIABLES)
 _IMAGE_REFERENCE = re.compile(r"\w[\w./:@-]*", re.ASCII)
@@ -36,6 +37,18 @@ class Request:
     host: str
     port: int
     vllm_arguments: tuple[str, ...] = field(repr=False)
+    allow_no_key: bool
+    form: str | None
+    """The form in which it is printed, or None if it is started."""
+
+    @property
+    def is_on_the_network(self) -> bool:
+        """Whether other machines can connect. Every pod of a cluster can connect to a pod."""
+        return self.form == "k8s" or not ipaddress.ip_address(self.host).is_loopback
+
+    @property
+    def must_be_closed(self) -> bool:
+        return self.is_on_the_network and not self.allow_no_key
 
 
 @dataclass(frozen=True)
@@ -50,6 +63,7 @@ class Service:
     secrets: Mapping[str, str] = field(repr=False)
     """The values, for some of those, that were given as flags."""
     needs_key: bool
+    """Whether VLLM_API_KEY must have a value at the start."""
     volumes: Mapping[str, str]
     """Each cache's path in the container, and its volume."""
     container_port: int
@@ -80,9 +94,10 @@ class Service:
     def has_key(self) -> bool:
         return self.needs_key or bool(flag_value(self.effective, "--api-key"))
 
-    def cautions(self, form: str | None) -> Iterator[str]:
-        """For whoever starts it or, given its printed `form`, runs that."""
+    def cautions(self) -> Iterator[str]:
+        """For whoever starts it, or runs its printed form."""
         model = self.request.model
+        form = self.request.form
         host_path = "is a hostPath: every node needs it at that path, and the restricted profile refuses it."
         if model.caution:
             yield model.caution
@@ -95,8 +110,15 @@ class Service:
             yield f"The model {host_path}"
         if form == "k8s" and self.config_mount:
             yield f"The --config file {host_path}"
-        if form != "k8s" and not ipaddress.ip_address(self.request.host).is_loopback and not self.has_key:
-            yield f"Anyone who reaches {self.published} can use the server. Set VLLM_API_KEY."
+        if form == "k8s" and self.needs_key:
+            yield (
+                f'The pod starts only with an API key: printf %s "${API_KEY}" | '
+                f"kubectl create secret generic {self.name} --from-file={API_KEY}=/dev/stdin"
+            )
+        elif form and self.needs_key and API_KEY not in self.secrets:
+            yield f"The server starts only with an API key. Export {API_KEY} before you run this."
+        if self.request.is_on_the_network and not self.has_key:
+            yield f"Unless it gets {API_KEY}, anyone who reaches the server can use it."
 
     @property
     def published(self) -> str:
@@ -127,7 +149,12 @@ def plan_service(request: Request, machine: Machine, environment: Mapping[str, s
     added = [
         f"{flag}={value}" for flag, value in defaults.items() if value and not flag_value(effective, flag)
     ]
-    variables = {name: environment[name] for name in _COPIED_SWITCHES if environment.get(name)}
+    # Older images report usage unless they are told not to.
+    variables = {_NO_USAGE_STATS: spec.env.get(_NO_USAGE_STATS, "1")}
+    variables |= {name: environment[name] for name in _COPIED_SWITCHES if environment.get(name)}
+    needs_key = _needs_key(request, effective, secrets.get(API_KEY) or environment.get(API_KEY))
+    if needs_key or request.must_be_closed:
+        variables[serve_flags.KEY_REQUIRED] = "1"
     if model.hub == "modelscope":
         variables |= {"VLLM_USE_MODELSCOPE": "true", "MODELSCOPE_CACHE": f"{_CACHE}/huggingface/modelscope"}
     network = [name for name in _HUB_NETWORK_VARIABLES if model.hub and environment.get(name)]
@@ -144,12 +171,26 @@ def plan_service(request: Request, machine: Machine, environment: Mapping[str, s
         environment=variables,
         passed_names=(*serve_flags.SECRET_VARIABLES.values(), *network),
         secrets=secrets,
-        needs_key=bool(secrets.get(API_KEY) or environment.get(API_KEY)),
+        needs_key=needs_key,
         volumes=volumes | {f"{_CACHE}/vllm": f"{name}-cache-{uid}"},
         container_port=container_port(effective),
         effective=tuple(effective),
         config_mount=config_mount,
     )
+
+
+def _needs_key(request: Request, effective: Sequence[str], key: str | None) -> bool:
+    """A printed form asks for the key when it is run, so it can be printed without one."""
+    if key:
+        return True
+    if not request.must_be_closed or flag_value(effective, "--api-key"):
+        return False
+    if not request.form:
+        raise UsageError(
+            f"With --host {request.host} and no API key, anyone on the network could use the server.",
+            f"Export {API_KEY}. If the image sets its own key, or you want an open server, add --allow-no-key.",
+        )
+    return True
 
 
 def _refuse_conflicts(request: Request, configured: Sequence[str]) -> None:

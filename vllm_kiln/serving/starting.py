@@ -16,6 +16,7 @@ from vllm_kiln.serving.service import Request, Service
 from vllm_kiln.site.site import Site
 
 _CA_BUNDLE = "/etc/kiln-ca.pem"
+_KEY_LABEL = "io.vllm-kiln.api-key"
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,11 @@ def image_to_serve(engine: Engine, request: Request) -> Image:
         raise UsageError(
             f"{request.image} computes on {built_for or 'the CPU'}, but {device.name} on {wanted or 'the CPU'}.",
             f"Serve it with --device {manifest.device}{' --rehearse' * manifest.rehearsal}.",
+        )
+    if request.must_be_closed and _KEY_LABEL not in image.labels:
+        engine.site.progress.note(
+            f"note: An older vllm-kiln built {request.image}, so the key leaves routes such as /invocations and "
+            "/tokenize open. Rebuild the image to close them."
         )
     return image
 

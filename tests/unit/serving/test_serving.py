@@ -97,12 +97,6 @@ def test_a_broken_model_is_refused_before_the_engine_is_asked(kiln, tmp_path):
         assert (outcome.code, message in outcome.err) == (code, True)
 
 
-def test_a_public_port_without_a_key_is_pointed_out(kiln):
-    assert (
-        "Anyone who" in kiln("serve", "--device=cpu", "--model=a/b", "--print=docker", "--host=0.0.0.0").err
-    )
-
-
 def test_a_hubs_cache_is_mounted_through_its_links(printed, tmp_path):
     (tmp_path / "snapshot").mkdir()
     (tmp_path / "blob").touch(0o644)
