@@ -37,7 +37,7 @@ Self = TypeVar("Self", bound="Offline")
 class Offline(Publishing):
     def export_inputs(self, device: str, *, out: AnyPath, **options: Any) -> Path:
         """Write all that `build(offline=...)` needs to build and test that device, this tool included."""
-        with self._explaining(), self._cache.held(), self._cache.scratch() as folder:
+        with self._explaining(), self._cache.scratch() as folder:
             chosen, target, site = InputsOptions.of(options), archive_path(out), self._site
             engine = connect(site)
             plan = self._plan(

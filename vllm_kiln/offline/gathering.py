@@ -19,6 +19,7 @@ from vllm_kiln.engine.client import Engine
 from vllm_kiln.locking.lock_file import lock_text
 from vllm_kiln.locking.locked_model import locked_name
 from vllm_kiln.offline.archive import HeldModel, Listing
+from vllm_kiln.offline.sources import built_in_files
 from vllm_kiln.offline.tool_wheels import dependency_wheels, own_wheel
 from vllm_kiln.planning.plan import Plan
 from vllm_kiln.proving.known_answers import known_answers
@@ -39,7 +40,8 @@ class Gathering:
     def add_tool(self) -> None:
         packages = Packages(self.engine.site)
         with packages.site.progress.step("Fetch the tool's own wheels", "download"):
-            wheels, own = dependency_wheels(self.plan.platform, packages), own_wheel(self.folder)
+            wheels = dependency_wheels(self.plan.platform, packages)
+            own = own_wheel(self.folder, built_in_files(self.plan.device, self.folder / "rewritten"))
             packages.fetch(wheels)
         self.files |= {f"tool/{own.name}": own} | {
             f"tool/{it.file}": packages.path(it.sha256) for it in wheels

@@ -2,21 +2,26 @@
 
 import os
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 from vllm_kiln._util import paths
+from vllm_kiln._util.files import value_sha256
 from vllm_kiln._util.source_trees import list_tree
 from vllm_kiln._util.user_files import read_text, read_toml, user_path
-from vllm_kiln.devices.catalog import Device
+from vllm_kiln.devices.catalog import Catalog, Device
 from vllm_kiln.devices.reading import read_spec
 from vllm_kiln.devices.requirements import Direct
 from vllm_kiln.devices.schema import Spec
 from vllm_kiln.devices.values import requirements_files
 from vllm_kiln.downloads import model_files
+from vllm_kiln.errors import UsageError
 from vllm_kiln.locking.lock_file import LOCK_NAME
 from vllm_kiln.offline.secret_free import refuse_secrets, without_secrets
 
 SOURCE = "source"
+FIRST_RELEASE = paths.BUILT_IN_DEVICES / "first-release.json"
 # An archive has no empty folders. With this file, a folder also passes for a Python project.
 _PLACEHOLDER = "pyproject.toml"
 
@@ -26,26 +31,8 @@ def source_members(device: Device, scratch: Path) -> tuple[dict[str, Path], list
 
     A file that must differ from the user's is written to `scratch`.
     """
-    settings = set(_settings_files(device))
-    built_from = set(_build_files(device))
-    # The build copies or hashes those, so they cannot be cleaned as the settings are.
-    refuse_secrets(device, built_from)
-
-    scratch.mkdir(parents=True, exist_ok=True)
-    contents = {path: path for path in built_from | settings}
-    for number, path in enumerate(sorted(settings - built_from)):
-        text = read_text(path)
-        cleaned = without_secrets(text, path, device)
-        if cleaned != text:
-            contents[path] = scratch / str(number)
-            contents[path].write_text(cleaned, encoding="utf-8")
-
-    empty = scratch / "empty"
-    empty.touch()
-    for path in _needed_only_to_exist(device, set(contents)):
-        contents[path] = empty
+    contents = _Packing(device, scratch, built_in=False).contents()
     folders = [file.parent for file in device.users_files]
-    contents |= _links_to(contents, folders)
     if not contents:
         return {}, []
 
@@ -56,32 +43,100 @@ def source_members(device: Device, scratch: Path) -> tuple[dict[str, Path], list
     return members, list(dict.fromkeys(images))
 
 
-def _settings_files(device: Device) -> Iterator[Path]:
-    """What loading the device reads. The other site gets the image of a base's Dockerfile, and does not build it."""
-    for file in device.users_files:
-        folder = user_path(file.parent)
-        yield file
-        yield from (path for path in file.parent.iterdir() if LOCK_NAME.fullmatch(path.name))
-        for requirements in read_spec(file)[0].python.requirements:
-            yield from requirements_files(Path(requirements), folder)
-        checks = read_toml(file).get("smoke", {}).get("checks")
-        if isinstance(checks, str):
-            yield user_path(checks.replace("\\", "/"), folder)
-    if device.spec.base.dockerfile:
-        yield from _users_paths([device.spec.base.dockerfile])
+def built_in_files(exported: Device, scratch: Path) -> dict[Path, Path]:
+    """What the tool's wheel may take from images/. In a checkout, users keep devices of their own there too."""
+    packed = [_Packing(exported, scratch, built_in=True).contents()]
+    others = Catalog([paths.STAND_INS])
+    for name in others.names():
+        with suppress(UsageError):  # Another device that is broken, or that has a secret, stays behind.
+            packed.append(_Packing(others.load(name), scratch, built_in=True).contents())
+    contents = {FIRST_RELEASE: FIRST_RELEASE}
+    for files in packed:
+        for path, content in files.items():
+            # One device may use a file that another removes, and so packs empty.
+            if path not in contents or content.stat().st_size:
+                contents[path] = content
+    return contents
 
 
-def _build_files(device: Device) -> Iterator[Path]:
-    spec = device.spec
-    places = _build_places(spec)
-    if spec.vllm.tree and not device.source_pin:
-        places.append(spec.vllm.tree.path)
-    for path in _users_paths(places):
-        yield from _files_of(path)
-    for path in _users_paths(spec.files.values()):
-        yield from _files_of(path, with_ignored=spec.git_ignored == "copy")
-    for model in _users_paths([spec.serve.model]):
-        yield from (model / name for name in model_files.needed_in(model))
+@dataclass(frozen=True)
+class _Packing:
+    """Of one device's files, either those in the tool's images/ folder or the others."""
+
+    device: Device
+    scratch: Path
+    built_in: bool
+
+    def contents(self) -> dict[Path, Path]:
+        """Each path, and the file that has what the archive is to hold for it."""
+        built_from = set(self._build_files())
+        # The build copies or hashes those, so they cannot be cleaned as the settings are.
+        refuse_secrets(self.device, built_from)
+        contents = {path: path for path in built_from}
+        for path in set(self._settings_files()) - built_from:
+            contents[path] = self._cleaned(path)
+        for path in self._needed_only_to_exist(set(contents)):
+            contents[path] = self._written("")
+        return contents | _links_to(contents, [file.parent for file in self._device_files])
+
+    @property
+    def _device_files(self) -> list[Path]:
+        return self._paths(map(str, self.device.chain))
+
+    def _paths(self, places: Iterable[str]) -> list[Path]:
+        found = [Path(place) for place in places if os.path.isabs(place)]
+        return [path for path in found if path.is_relative_to(paths.BUILT_IN_DEVICES) == self.built_in]
+
+    def _cleaned(self, path: Path) -> Path:
+        if LOCK_NAME.fullmatch(path.name):  # A lock has no addresses.
+            return path
+        text = read_text(path)
+        cleaned = without_secrets(text, path, self.device)
+        return path if cleaned == text else self._written(cleaned)
+
+    def _written(self, text: str) -> Path:
+        self.scratch.mkdir(parents=True, exist_ok=True)
+        file = self.scratch / value_sha256(text)
+        file.write_text(text, encoding="utf-8")
+        return file
+
+    def _settings_files(self) -> Iterator[Path]:
+        """What loading the device reads. The other site gets the image of a Dockerfile, and does not build it."""
+        for file in self._device_files:
+            folder = user_path(file.parent)
+            yield file
+            yield from (path for path in file.parent.iterdir() if LOCK_NAME.fullmatch(path.name))
+            for requirements in read_spec(file)[0].python.requirements:
+                yield from requirements_files(Path(requirements), folder)
+            checks = read_toml(file).get("smoke", {}).get("checks")
+            if isinstance(checks, str):
+                yield user_path(checks.replace("\\", "/"), folder)
+        yield from self._paths([self.device.spec.base.dockerfile])
+
+    def _build_files(self) -> Iterator[Path]:
+        spec = self.device.spec
+        places = _build_places(spec)
+        if spec.vllm.tree and not self.device.source_pin:
+            places.append(spec.vllm.tree.path)
+        for path in self._paths(places):
+            yield from _files_of(path)
+        for path in self._paths(spec.files.values()):
+            yield from _files_of(path, with_ignored=spec.git_ignored == "copy")
+        for model in self._paths([spec.serve.model]):
+            yield from (model / name for name in model_files.needed_in(model))
+
+    def _needed_only_to_exist(self, packed: set[Path]) -> Iterator[Path]:
+        """A device file is not valid without what it names, such as a Docker context or a file that a child removes."""
+        filled = {folder for path in packed for folder in path.parents}
+        for file in self._device_files:
+            spec = read_spec(file)[0]
+            places = [*_build_places(spec), *spec.files.values()]
+            places += [spec.base.dockerfile, spec.base.context, spec.serve.model]
+            if spec.vllm.tree:
+                places.append(spec.vllm.tree.path)
+            for path in self._paths(places):
+                if path not in packed and path not in filled:
+                    yield path / _PLACEHOLDER if path.is_dir() else path
 
 
 def _build_places(spec: Spec) -> list[str]:
@@ -95,20 +150,6 @@ def _build_places(spec: Spec) -> list[str]:
     return places
 
 
-def _needed_only_to_exist(device: Device, packed: set[Path]) -> Iterator[Path]:
-    """A device file is not valid without what it names, such as a Docker context or a file that a child removes."""
-    filled = {folder for path in packed for folder in path.parents}
-    for file in device.users_files:
-        spec = read_spec(file)[0]
-        places = [*_build_places(spec), *spec.files.values()]
-        places += [spec.base.dockerfile, spec.base.context, spec.serve.model]
-        if spec.vllm.tree:
-            places.append(spec.vllm.tree.path)
-        for path in _users_paths(places):
-            if path not in packed and path not in filled:
-                yield path / _PLACEHOLDER if path.is_dir() else path
-
-
 def _links_to(contents: dict[Path, Path], folders: Iterable[Path]) -> dict[Path, Path]:
     """A device file may name a file by a link, while its settings have the real path."""
     links = {}
@@ -117,12 +158,6 @@ def _links_to(contents: dict[Path, Path], folders: Iterable[Path]) -> dict[Path,
             if target in contents:
                 links[folder / name] = contents[target]
     return links
-
-
-def _users_paths(places: Iterable[str]) -> Iterator[Path]:
-    for path in map(Path, places):
-        if path.is_absolute() and not path.is_relative_to(paths.BUILT_IN_DEVICES):
-            yield path
 
 
 def _files_of(path: Path, *, with_ignored: bool = False) -> list[Path]:

@@ -3,15 +3,17 @@
 import base64
 import hashlib
 import zipfile
+from collections.abc import Mapping
 from importlib import metadata
 from pathlib import Path
+from typing import NamedTuple
 
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from vllm_kiln import __version__
 from vllm_kiln._util import paths
-from vllm_kiln._util.files import source_files
+from vllm_kiln._util.files import is_program, source_files
 from vllm_kiln._util.platforms import Platform
 from vllm_kiln.devices.values import read_requirements_file
 from vllm_kiln.downloads.packages import Packages, in_parallel
@@ -22,6 +24,14 @@ from vllm_kiln.locking.python_files import best_wheel, lock_offer, release_files
 
 # The site's Python is not known. Its glibc is taken to be at least that of RHEL 8.
 _HOSTS = [BaseContents(python=f"3.{minor}", glibc="2.28", packages={}) for minor in range(10, 15)]
+_DEVICES = "vllm_kiln/data/images/"
+_ABOUT = f"vllm_kiln-{__version__}.dist-info"
+_RECORD = f"{_ABOUT}/RECORD"
+
+
+class _File(NamedTuple):
+    content: bytes
+    is_program: bool
 
 
 def dependency_wheels(platform: Platform, packages: Packages) -> list[LockedFile]:
@@ -53,25 +63,43 @@ def dependency_wheels(platform: Platform, packages: Packages) -> list[LockedFile
     )
 
 
-def own_wheel(folder: Path) -> Path:
-    """A checkout is built. An installed copy is packed again."""
-    if not paths.INSTALLED:
-        from hatchling.builders.wheel import WheelBuilder
-
-        return Path(
-            next(iter(WheelBuilder(str(paths.DATA)).build(directory=str(folder), versions=["standard"])))
-        )
-    about, wheel = f"vllm_kiln-{__version__}.dist-info", folder / f"vllm_kiln-{__version__}-py3-none-any.whl"
-    files, record = (
-        {f"vllm_kiln/{name}": it.read_bytes() for name, it in source_files(paths.PACKAGE).items()},
-        "",
-    )
-    for name in ("METADATA", "WHEEL", "entry_points.txt"):
-        files[f"{about}/{name}"] = (metadata.distribution("vllm-kiln").read_text(name) or "").encode()
-    with zipfile.ZipFile(wheel, "w", zipfile.ZIP_DEFLATED) as archive:
-        for name, content in files.items():
-            archive.writestr(name, content)
-            digest = base64.urlsafe_b64encode(hashlib.sha256(content).digest()).decode().rstrip("=")
-            record += f"{name},sha256={digest},{len(content)}\n"
-        archive.writestr(f"{about}/RECORD", f"{record}{about}/RECORD,,\n")
+def own_wheel(folder: Path, device_files: Mapping[Path, Path]) -> Path:
+    """Of the tool's images/ folder, it has only the `device_files`: each path, and the file with its content."""
+    files = {name: file for name, file in _own_files(folder).items() if not name.startswith(_DEVICES)}
+    for path, content in sorted(device_files.items()):
+        name = _DEVICES + path.relative_to(paths.BUILT_IN_DEVICES).as_posix()
+        files[name] = _File(content.read_bytes(), is_program(content))
+    wheel = folder / f"vllm_kiln-{__version__}-py3-none-any.whl"
+    record = ""
+    with zipfile.ZipFile(wheel, "w") as archive:
+        for name, file in files.items():
+            entry = zipfile.ZipInfo(name)
+            entry.external_attr = (0o100755 if file.is_program else 0o100644) << 16
+            archive.writestr(entry, file.content, zipfile.ZIP_DEFLATED)
+            digest = base64.urlsafe_b64encode(hashlib.sha256(file.content).digest()).decode().rstrip("=")
+            record += f"{name},sha256={digest},{len(file.content)}\n"
+        archive.writestr(zipfile.ZipInfo(_RECORD), f"{record}{_RECORD},,\n")
     return wheel
+
+
+def _own_files(folder: Path) -> dict[str, _File]:
+    """A checkout is built. An installed copy is read."""
+    if paths.INSTALLED:
+        files = {
+            f"vllm_kiln/{name}": _File(path.read_bytes(), is_program(path))
+            for name, path in source_files(paths.PACKAGE).items()
+        }
+        for name in ("METADATA", "WHEEL", "entry_points.txt"):
+            text = metadata.distribution("vllm-kiln").read_text(name) or ""
+            files[f"{_ABOUT}/{name}"] = _File(text.encode(), is_program=False)
+        return files
+
+    from hatchling.builders.wheel import WheelBuilder
+
+    (built,) = WheelBuilder(str(paths.DATA)).build(directory=str(folder), versions=["standard"])
+    with zipfile.ZipFile(built) as archive:
+        return {
+            entry.filename: _File(archive.read(entry), bool(entry.external_attr >> 16 & 0o100))
+            for entry in archive.infolist()
+            if entry.filename != _RECORD
+        }

@@ -174,7 +174,7 @@ def of_device(plan: Plan, site: Site) -> Contents:
     python = sections["python"] = _public({**sections.get("python", {}), "vllm": spec.vllm.version})
     patches = describe(file for entry in spec.vllm.patches for file in patch_files(entry))
     sections["patches"] = {
-        it.id: _text_digest(Path(it.file).read_text(encoding="utf-8", errors="replace"))
+        it.id: _text_digest(_patch_text(Path(it.file)))
         for it in patches
         if all(it.covers(name, python[name]) for name in it.versions.keys() & python.keys())
     }
@@ -237,6 +237,11 @@ def _settings(document: Mapping[str, Any]) -> dict[str, str]:
     return {
         key: it if isinstance(it, str) else json.dumps(it, ensure_ascii=False) for key, it in kept.items()
     }
+
+
+def _patch_text(file: Path) -> str:
+    content = file.read_bytes()
+    return content.decode(json.detect_encoding(content), "replace")
 
 
 def _text_digest(text: str) -> str:

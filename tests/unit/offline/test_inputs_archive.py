@@ -1,14 +1,18 @@
 import json
 import subprocess
 import tarfile
+import zipfile
 
 import pytest
 
 from support.site import this_site
 from vllm_kiln import UsageError
+from vllm_kiln._util import paths
+from vllm_kiln._util.files import source_files
 from vllm_kiln.devices.catalog import Catalog
 from vllm_kiln.offline.archive import LISTING, Listing, unpack_archive, write_archive
-from vllm_kiln.offline.sources import source_members
+from vllm_kiln.offline.sources import built_in_files, source_members
+from vllm_kiln.offline.tool_wheels import own_wheel
 from vllm_kiln.planning.context import write_folder
 
 FILES = {"tool/a.whl": b"a" * 5000, "packages/1/b.conda": b"b" * 50_000, "lock.json": b"{}"}
@@ -149,3 +153,20 @@ def test_a_secret_that_cannot_be_left_out_is_refused(images, tmp_path, setting, 
     with pytest.raises(UsageError, match="would be stored in the archive") as raised:
         packed(images, tmp_path)
     assert "made-up" not in str(raised.value)
+
+
+def test_the_tools_wheel_has_every_file_of_the_built_in_devices_unchanged(tmp_path):
+    wheel = own_wheel(tmp_path, built_in_files(Catalog().load("cpu"), tmp_path))
+    with zipfile.ZipFile(wheel) as archive:
+        for name, path in source_files(paths.BUILT_IN_DEVICES).items():
+            assert archive.read(f"vllm_kiln/data/images/{name}") == path.read_bytes()
+
+
+def test_a_device_that_is_kept_in_the_checkout_is_packed_by_the_same_rules(images, tmp_path, monkeypatch):
+    text = 'vllm.version = "0.32.0"\nbase.conda = ["python"]\npython.requirements = ["r.txt"]'
+    lines = "git+https://me:made-up@host.example/c.git"
+    folder = images.add("mine", text, {"r.txt": lines, ".env": "made-up", "passwords.txt": "made-up"})
+    monkeypatch.setattr(paths, "BUILT_IN_DEVICES", images.path)
+    files = built_in_files(Catalog().load("mine"), tmp_path / "scratch")
+    assert sorted(path.name for path in files if path.parent == folder) == ["device.toml", "r.txt"]
+    assert files[folder / "r.txt"].read_text() == "git+https://host.example/c.git"
