@@ -22,6 +22,20 @@ from vllm_kiln._util.masking import redact
 from vllm_kiln._util.source_trees import list_tree
 from vllm_kiln.errors import UnavailableError
 
+OWN_FOLDER = "vllm-kiln-cache-v2"
+"""KILN_CACHE_DIR may hold the user's own files, under any name. The tool writes and deletes only in this subfolder."""
+_HEX = "[0-9a-f]"
+# The first release kept these directly in KILN_CACHE_DIR.
+_WORTH_KEEPING = (
+    f"locks/{_HEX * 12}/*.lock",
+    f"builds/*.{_HEX * 16}.json",
+    f"rehearsals/*.{_HEX * 16}.json",
+    f"origins/{_HEX * 32}.json",
+    f"models/{_HEX * 64}.json",
+    f"sealed/{_HEX * 64}",
+    f"downloads/{_HEX * 64}",
+)
+
 
 @dataclass(frozen=True)
 class Log:
@@ -140,9 +154,25 @@ def find_cache(environment: Mapping[str, str]) -> Cache:
     home = Path(environment.get("HOME") or Path.home())
     caches = environment.get("XDG_CACHE_HOME") or home / ".cache"
     states = environment.get("XDG_STATE_HOME") or home / ".local/state"
-    root = Path(environment.get("KILN_CACHE_DIR") or Path(caches, "vllm-kiln"))
-    state = Path(environment.get("KILN_STATE_HOME") or Path(states, "vllm-kiln"))
-    return Cache(root.absolute(), state.absolute())
+    state = Path(environment.get("KILN_STATE_HOME") or Path(states, "vllm-kiln")).absolute()
+    if not environment.get("KILN_CACHE_DIR"):
+        return Cache(Path(caches, "vllm-kiln").absolute(), state)
+    parent = Path(environment["KILN_CACHE_DIR"]).absolute()
+    cache = Cache(parent / OWN_FOLDER, state, parent)
+    if not os.path.exists(cache.root):
+        _link_earlier_files(cache)
+    return cache
+
+
+def _link_earlier_files(cache: Cache) -> None:
+    """Hard links take no space, and a file that only looks like the tool's stays where its owner put it."""
+    for pattern in _WORTH_KEEPING:
+        with suppress(OSError):  # What cannot be linked is made again.
+            for earlier in cache.earlier_root.glob(pattern):
+                link = cache.root / earlier.relative_to(cache.earlier_root)
+                link.parent.mkdir(parents=True, exist_ok=True)
+                with suppress(OSError):
+                    os.link(earlier, link)
 
 
 def seal(path: Path) -> None:

@@ -1,12 +1,14 @@
 """Free the images and downloads that no device's last build needs. Evidence, locks and logs always stay."""
 
+import os
 import re
 import shutil
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from docker.errors import APIError
+from docker.errors import APIError, NotFound
 
 from vllm_kiln._util.cache import Cache
 from vllm_kiln.building.manifest import LOCK_FILE
@@ -16,11 +18,13 @@ from vllm_kiln.engine.client import Engine, Image
 from vllm_kiln.engine.containers import read_image_file
 from vllm_kiln.proving.history import History
 
-_SHA256 = re.compile(r"[0-9a-f]{64}")
+_HASH = re.compile(r"[0-9a-f]{40,64}")
+# Each entry of these is named by a SHA-256 or a commit, which a lock may need.
+_BY_HASH = ("downloads", "named", CLONES)
 # The tags that only a build gives: each ends in the hash of its inputs.
 _BUILD_TAG = re.compile(r"vllm-kiln/(?!loaded:)[\w.-]+:[\w.-]+-[0-9a-f]{12}")
 # All that is in these is fetched or made again when it is needed.
-_REMADE = ("conda-repodata", "layouts", "loans", "offline", "releases-1", "uv")
+_REMADE = ("conda-repodata", "layouts", "loans", "metadata", "offline", "releases-1", "uv")
 
 
 @dataclass
@@ -55,17 +59,14 @@ def clean(engine: Engine, *, dry_run: bool) -> Cleaning:
                 result.images.append(tag)
             except APIError:  # A container has taken it meanwhile.
                 result.in_use.append(tag)
-    locks = (read_image_file(engine, it.id, LOCK_FILE) for it in kept if "io.vllm-kiln.lock" in it.labels)
-    needed = {word for lock in locks for word in re.findall(r"[0-9a-f]{40,64}", (lock or b"").decode())}
-    counted: set[int] = set()
-    for path in list(_unneeded(cache, needed)):
-        statuses = [it.lstat() for it in (path, *(path.rglob("*") if path.is_dir() else ()))]
-        sizes = {it.st_ino: it.st_size for it in statuses if it.st_ino not in counted}
-        result.files.append(path)
-        result.file_bytes += sum(sizes.values())
-        counted.update(sizes)
+    needed = {digest for image in kept for digest in _hashes_locked_by(engine, image)}
+    result.files = list(_unneeded(cache, needed))
+    sizes: dict[int, int] = {}
+    for path in result.files:
+        sizes |= _sizes(path)
         if not dry_run:
             shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink()
+    result.file_bytes = sum(sizes.values())
     return result
 
 
@@ -75,12 +76,31 @@ def _is_a_builds(tag: str, image: Image) -> bool:
 
 
 def _unneeded(cache: Cache, needed: set[str]) -> Iterator[Path]:
-    """By the names that we give, since KILN_CACHE_DIR may hold a user's own files too."""
-    for folder, pattern in (
-        ("downloads", _SHA256),
-        ("named", _SHA256),
-        (CLONES, re.compile(r"[0-9a-f]{40,64}")),
-    ):
-        entries = cache.root.glob(f"{folder}/*")
-        yield from (it for it in entries if pattern.fullmatch(it.name) and it.name not in needed)
+    for folder in _BY_HASH:
+        for path in cache.root.glob(f"{folder}/*"):
+            if _HASH.fullmatch(path.name) and path.name not in needed:
+                yield path
     yield from filter(Path.is_dir, (cache.root / name for name in _REMADE))
+
+
+def _sizes(path: Path) -> dict[int, int]:
+    """By inode, so that a file with two names counts once."""
+    paths = [path]
+    for folder, _, names in os.walk(path):
+        paths += [Path(folder, name) for name in names]
+    sizes = {}
+    for each in paths:
+        with suppress(FileNotFoundError):  # A dry run may be beside a build, which replaces files.
+            status = each.lstat()
+            sizes[status.st_ino] = status.st_size
+    return sizes
+
+
+def _hashes_locked_by(engine: Engine, image: Image) -> list[str]:
+    if "io.vllm-kiln.lock" not in image.labels:
+        return []
+    try:
+        lock = read_image_file(engine, image.id, LOCK_FILE) or b""
+    except NotFound:  # The image has been removed meanwhile.
+        return []
+    return _HASH.findall(lock.decode())

@@ -1,5 +1,6 @@
 import json
 import os
+from pathlib import Path
 
 import pytest
 from docker.errors import ImageNotFound
@@ -7,7 +8,9 @@ from docker.errors import ImageNotFound
 from support.fake_engine import FakeApi
 from support.mirror import tarball
 from support.site import cache_folder
+from vllm_kiln import Kiln
 from vllm_kiln._util.cache import find_cache
+from vllm_kiln.errors import KilnError
 
 OURS = {"io.vllm-kiln.layer": "x"}
 NEEDED, OLD = "a" * 64, "b" * 64
@@ -97,3 +100,58 @@ def test_it_removes_only_what_we_made_and_no_last_build_needs(kiln, engine):
 def test_it_does_not_run_beside_a_build(kiln, engine):
     with find_cache(os.environ).held():
         assert (kiln("clean").code, engine.removed) == (3, [])
+
+
+def test_a_dry_run_works_beside_a_build(kiln, engine):
+    with find_cache(os.environ).held():
+        assert "Would remove" in kiln("clean", "--dry-run").out
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        lambda kiln: kiln.smoke("vllm-kiln/cpu:latest"),
+        lambda kiln: kiln.lock("cpu"),
+        lambda kiln: kiln.publish("cpu", "localhost:1/team/vllm"),
+        lambda kiln: kiln.diff("cpu", "cuda"),
+    ],
+    ids=["smoke", "lock", "publish", "diff"],
+)
+def test_it_does_not_run_beside_another_command(kiln, engine, command):
+    codes = []
+
+    class Interrupted(Kiln):
+        @property
+        def _site(self):
+            codes.append(kiln("clean").code)
+            raise KilnError("That is far enough.")
+
+    with pytest.raises(KilnError, match="far enough"):
+        command(Interrupted())
+    assert codes == [3]
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "offline/plan.txt",
+        "uv/notes.txt",
+        "layouts/rack.svg",
+        "loans/2026.csv",
+        "leftovers/lunch",
+        "scratch/draft",
+        "guards/in-use",
+        "vllm-kiln/uv/notes.txt",
+        f"downloads/{OLD}",
+        f"named/{OLD}/a.whl",
+    ],
+)
+def test_a_users_file_stays_although_its_folder_has_one_of_our_names(kiln, monkeypatch, name):
+    own = Path(os.environ["KILN_CACHE_DIR"], name)
+    own.parent.mkdir(parents=True)
+    own.write_text("mine")
+    ours = cache_folder("offline")
+    Images().connected(monkeypatch)
+    assert kiln("clean").code == 0
+    assert not ours.exists()
+    assert own.read_text() == "mine"
