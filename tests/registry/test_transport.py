@@ -38,8 +38,9 @@ def docker_config(tmp_path, monkeypatch):
 
 
 def test_password_on_standard_input(kiln, guarded, monkeypatch):
-    for typed, code in ((f"{PASSWORD}\r\n", 0), ("not-the-password", 6), ("", 2)):
-        monkeypatch.setattr("sys.stdin", io.StringIO(typed))
+    accepted = [(f"{PASSWORD}\r\n".encode(encoding), 0) for encoding in ("utf-8", "utf-8-sig", "utf-16")]
+    for typed, code in (*accepted, (b"not-the-password", 6), (b"", 2), (b"caf\xe9", 2)):
+        monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(typed)))
         outcome = kiln("promote", guarded, *LOGIN)
         assert outcome.code == code
         assert ("UNAUTHORIZED" in outcome.err and "docker login" in outcome.err) == (code == 6)

@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from vllm_kiln._util.masking import SECRET_NAME
+from vllm_kiln._util.masking import may_name_secret
 from vllm_kiln.errors import UsageError
 
 __all__ = ["tomllib"]
@@ -93,15 +93,22 @@ def _syntax_remedy(text: str, message: str) -> str:
     position = re.search(r"at line (\d+)", message)
     lines = text.rstrip("\n").split("\n")
     line = lines[min(int(position[1]), len(lines)) - 1 if position else -1]
+    if remedy := pasted_text_remedy(line):
+        return remedy
+    if "overwrite" in message or "twice" in message:
+        return "A key or table may appear only once. Merge the two."
+    if unquoted := _UNQUOTED_VALUE.match(line):
+        may_be_secret = "@" in line or re.search("[=?]", unquoted[2]) or may_name_secret(unquoted[1])
+        return f'Quote the value: {unquoted[1]} = "{"..." if may_be_secret else unquoted[2].rstrip()[:200]}"'
+    return "Correct that line."
+
+
+def pasted_text_remedy(line: str) -> str:
+    """For a line that does not parse: what a web page or a chat has put into it, if anything."""
     if re.search("[\u201c\u201d\u2018\u2019]", line):
         return 'That line has typographic quotes. Use plain ones: "...".'
     if line.startswith("```"):
         return "That line is a Markdown fence. Remove it, and its partner."
     if "\xa0" in line:
         return "That line has a no-break space. Use a plain one."
-    if "overwrite" in message or "twice" in message:
-        return "A key or table may appear only once. Merge the two."
-    if unquoted := _UNQUOTED_VALUE.match(line):
-        may_be_secret = "@" in line or SECRET_NAME.search(unquoted[1].rpartition(".")[2])
-        return f'Quote the value: {unquoted[1]} = "{"..." if may_be_secret else unquoted[2].rstrip()[:200]}"'
-    return "Correct that line."
+    return ""

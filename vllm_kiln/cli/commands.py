@@ -10,6 +10,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from vllm_kiln._util.user_files import as_text
 from vllm_kiln.api import Evidence, Kiln, Release
 from vllm_kiln.ci.job_summary import evidence_table
 from vllm_kiln.cli import reports, summaries
@@ -187,7 +188,7 @@ class Commands:
 
 
 def _read_password() -> str:
-    if password := sys.stdin.read().removeprefix("\ufeff").rstrip("\r\n"):
+    if password := as_text(sys.stdin.buffer.read(), "--password-stdin").rstrip("\r\n"):
         return password
     raise UsageError("--password-stdin read nothing.", 'Pipe it in: printf %s "$PASSWORD" | ...')
 

@@ -149,7 +149,7 @@ def from_file(value: Any, info: ValidationInfo) -> Any:
         return value
     document = read_toml(Path(own_file(value, info)))
     if document.pop("format", 1) != 1:
-        raise ValueError(f"{value}: this vllm-kiln reads format 1. Upgrade it.")
+        raise ValueError(f"{value}: this vllm-kiln reads format 1. Write format = 1, or upgrade it.")
     if list(document) != ["checks"] or not document["checks"]:
         raise ValueError(f"{value} must hold one or more [[checks]] tables, and nothing else.")
     return document["checks"]

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from vllm_kiln._util.masking import is_misread
-from vllm_kiln._util.user_files import read_text, read_toml, without_long_gaps
+from vllm_kiln._util.user_files import pasted_text_remedy, read_text, read_toml, without_long_gaps
 from vllm_kiln.errors import UsageError
 from vllm_kiln.site.addresses import with_login
 
@@ -175,18 +175,25 @@ def conda_settings(environment: Mapping[str, str]) -> Iterator[Source]:
 def _read_condarc(path: Path) -> dict[str, Any]:
     import yaml  # The bootstrap has yet to install it.
 
+    text = read_text(path)
     try:
-        document = yaml.load(read_text(path), yaml.BaseLoader) or {}
+        document = yaml.load(text, yaml.BaseLoader) or {}
     except (yaml.YAMLError, RecursionError) as error:
         # The library's own message quotes the line, which may hold a password.
         mark = getattr(error, "problem_mark", None)
         where = f" at line {mark.line + 1}, column {mark.column + 1}" if mark else ""
-        raise UsageError(
-            f"{path}: not valid YAML{where}.", "Correct it. Indent with spaces, not tabs."
-        ) from None
+        raise UsageError(f"{path}: not valid YAML{where}.", _yaml_remedy(text)) from None
     if not isinstance(document, dict):
         raise UsageError(f"{path}: it must hold keys and their values, such as `channel_alias: ADDRESS`.")
     return document
+
+
+def _yaml_remedy(text: str) -> str:
+    """A YAML parser often stops well below the line that is at fault."""
+    for number, line in enumerate(text.split("\n"), start=1):
+        if not line.lstrip().startswith("#") and (remedy := pasted_text_remedy(line)):
+            return f"Look at line {number}. {remedy}"
+    return "Correct it. Indent with spaces, not tabs."
 
 
 def _mirrors(document: dict[str, Any], path: Path) -> Iterator[str]:

@@ -1,6 +1,7 @@
 """All that a run is given by the place where it runs. It is passed on, so that two runs can share a process."""
 
 import ipaddress
+import json
 import os
 import pickle
 import re
@@ -138,7 +139,9 @@ def combined_bundle(bundles: tuple[str, ...], cache: Cache) -> str:
     public = filter(os.path.isfile, (system, "/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/cert.pem"))
     certificates = []
     for bundle in (*bundles, *list(public)[:1]):
-        text = Path(bundle).read_text(encoding="utf-8", errors="replace") if os.path.isfile(bundle) else ""
+        content = Path(bundle).read_bytes() if os.path.isfile(bundle) else b""
+        # A bundle's comments may be in any encoding, and are dropped.
+        text = "\n".join(content.decode(json.detect_encoding(content), "replace").splitlines())
         if "BEGIN CERTIFICATE" not in text and bundle in bundles:
             raise UsageError(
                 f"The CA bundle {bundle} is missing or holds no PEM certificate.",

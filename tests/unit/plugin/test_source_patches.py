@@ -19,6 +19,7 @@ from vllm_kiln_plugin.source_patches.check import check_plan
 from vllm_kiln_plugin.source_patches.diffs import parse_diff
 from vllm_kiln_plugin.source_patches.errors import PatchError
 from vllm_kiln_plugin.source_patches.hunks import apply_hunks, is_applied, split_lines
+from vllm_kiln_plugin.source_patches.patch_files import load_patch
 from vllm_kiln_plugin.source_patches.plans import load_plan
 from vllm_kiln_plugin.source_patches.record import patched_files, read_record, verify
 
@@ -115,6 +116,7 @@ def test_each_form_applies_once(site, form):
     ("text", "message"),
     [
         ("hello\n", "no unified diff"),
+        ("".join(f"\x1b[1m{line}\x1b[m\n" for line in diff().splitlines()), "--no-color"),
         ("Id: other\n\n" + diff(), "Make them agree"),
         ("Format: 2\n\n" + diff(), "Upgrade"),
         ("Versions: new\n\n" + diff(), "not a range"),
@@ -369,3 +371,16 @@ def test_an_insertion_that_still_fits_is_seen_as_applied():
     old, new = "a\n" * 3, "a\n" * 3 + "b\n" + "a\n" * 3
     [change] = parse_diff(diff(old, new))
     assert (is_applied(change.hunks, old), is_applied(change.hunks, new)) == (False, True)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_patch_is_the_same_however_it_was_saved(tmp_path, encoding):
+    text = f"Target: toy\nReason: Café\n\n{diff()}"
+    (tmp_path / "a.patch").write_text(text, encoding, newline="\r\n")
+    assert load_patch(tmp_path / "a.patch").text == text
+
+
+def test_a_cut_off_utf_16_patch_is_refused(tmp_path):
+    (tmp_path / "a.patch").write_bytes(f"Target: toy\n\n{diff()}".encode("utf-16")[:-1])
+    with pytest.raises(PatchError, match="is not UTF-16-LE text"):
+        load_patch(tmp_path / "a.patch")
