@@ -195,13 +195,8 @@ class Command:
     def overridden(self, name: str, value: str) -> Command:
         return replace(self, options=(*self.options, Option((f"--{name}", value))))
 
-    def words(self, *, mask: str = "") -> list[str]:
-        """With a `mask`, that stands in for each secret."""
-        groups = (
-            option.masked(mask) if mask and option.name in SECRET_VARIABLES else option.words
-            for option in self.options
-        )
-        return [*self.positional, *(word for group in groups for word in group)]
+    def words(self) -> list[str]:
+        return [*self.positional, *(word for option in self.options for word in option.words)]
 
     def refuse_joined(self) -> None:
         # No message quotes a value, which may be a key.

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from vllm_kiln._util.masking import redact_arguments
+from vllm_kiln._util.masking import MASK, redact_arguments
 from vllm_kiln._util.plugin import as_usage_errors, flag_value, serve_flags, worker_count
 from vllm_kiln.devices.catalog import Device
 from vllm_kiln.engine.launch import Launch, Port
@@ -104,6 +104,8 @@ class Service:
         if form and self.secrets:
             place = f"Put it in the Secret {self.name}" if form == "k8s" else "Export it before you run this"
             yield f"The value for {' and '.join(self.secrets)} is not printed. {place}."
+        if form and any(MASK in word for word in self.arguments):
+            yield f"A secret in the flags is printed as {MASK}. Put its value back before you run this."
         if form and model.hub == "modelscope":
             yield 'The image must hold ModelScope\'s client: add "modelscope" to python.packages.'
         if form == "k8s" and model.mounts:
@@ -163,10 +165,11 @@ def plan_service(request: Request, machine: Machine, environment: Mapping[str, s
     # A cache that root has filled is closed to other users, so each has its own.
     uid = spec.serve.user.partition(":")[0]
     volumes = {f"{_CACHE}/huggingface": f"kiln-models-{uid}"} if model.hub else {}
+    shown = redact_arguments(given) if request.form else given
     return Service(
         request=request,
         name=name,
-        arguments=(*model.arguments, *added, *parallel_arguments(cards, effective), *given),
+        arguments=(*model.arguments, *added, *parallel_arguments(cards, effective), *shown),
         wiring=wire(spec.hardware, cards, machine, spec.serve.user, worker_count(effective)),
         environment=variables,
         passed_names=(*serve_flags.SECRET_VARIABLES.values(), *network),

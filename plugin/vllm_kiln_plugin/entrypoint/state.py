@@ -11,6 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from ..manifest import state_folder
+from ..secret_finding import mask_arguments
 from ..serve_flags import Command
 from . import StartError
 
@@ -23,7 +24,7 @@ def start(command: Command, environment: Mapping[str, str]) -> dict[str, str]:
         "port": command.number("port", 8000),
         "tls": command.has("ssl-certfile"),
         "uds": command.value("uds"),
-        "arguments": command.words(mask="***"),
+        "arguments": mask_arguments(command.words()),
     }
     folder = Path(state_folder(environment)).absolute()
     try:

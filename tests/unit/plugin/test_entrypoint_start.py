@@ -39,7 +39,7 @@ def test_it_records_fresh_state_without_secrets_and_runs_vllm(tmp_path, executed
     assert environment["KILN_SERVER_PID"] == str(os.getpid())
     assert not list((tmp_path / "processes").iterdir())
     server = json.loads((tmp_path / "server.json").read_text())
-    assert server.pop("arguments") == ["m", "--port", "81", "--api_key", "***", "***", "--hf-token=***"]
+    assert server.pop("arguments") == ["m", "--port", "81", "--api_key", "****", "****", "--hf-token=****"]
     assert server == {"format": 1, "host": "0.0.0.0", "port": 81, "tls": False, "uds": None}
 
 

@@ -4,6 +4,7 @@ import pytest
 import yaml
 
 from support.printed_forms import no_keys, printed, values
+from vllm_kiln import Kiln
 
 __all__ = ["no_keys", "printed"]  # Fixtures.
 pytestmark = pytest.mark.usefixtures("host")
@@ -84,3 +85,9 @@ def test_a_device_may_ask_for_usage_reporting(kiln, images, monkeypatch):
     images.add("reports", 'extends = "cpu"\nenv.VLLM_NO_USAGE_STATS = "0"')
     outcome = kiln("serve", "--images", images, "--device=reports", "--model=a/b", "--print=docker")
     assert "-e VLLM_NO_USAGE_STATS=0" in outcome.out
+
+
+def test_a_secret_that_has_no_variable_is_masked_in_the_python_api():
+    text = Kiln().serve_config("cpu", "a/b", "k8s", vllm_arguments=["--x", '{"password": "hunter-42"}'])
+    assert "hunter-42" not in text
+    assert "****" in text
