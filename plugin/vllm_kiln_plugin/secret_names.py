@@ -35,12 +35,18 @@ _OWNERS = _set_of(
     "aws azure openai anthropic wandb ngc vault registry security"
 )
 _PUBLIC_KEYS = _set_of("public pub gpg cache idempotency")
+# With one of these, a key names an entry of a table, or a key's file.
+_OTHER_KEYS = _set_of(
+    "sort primary foreign partition routing group lookup hash index config label object topology taint "
+    "prompt input output text content data column metadata model sign verify"
+)
 _COMPILER_PASSES = _set_of("custom pre post fusion forward backward first second single multi")
 _SPECIAL_TOKENS = _set_of("bos eos eot pad unk sep cls mask start stop end think image audio video per")
 
 _SWITCHES = _set_of("true false yes no on off none null 0 1")
-_PLACEHOLDER = re.compile(r"\$[A-Za-z_]\w*|\$[{(].*|\{\{.*|\*+|\.\.\.", re.DOTALL)
+_PLACEHOLDER = re.compile(r"(\w+ )?\$([A-Z\d_]+|[a-z_]+|[{(].*)|\{\{.*|\*+|\.\.\.", re.DOTALL)
 _PATH = re.compile(r"(~|\.{0,2})/[\w./@-]*")
+_KEY_FILE = re.compile(r"[\w./-]+\.(key|pem|pub|crt|json)")
 _SPECIAL_TOKEN_TEXT = re.compile(r"<.*>|\[.*\]|\W+|-?\d{1,6}")
 _RANDOM = re.compile(r"[^\W_]{20}|[^\W_]{4}\d[^\W\d_][^\W_]{4}")
 
@@ -48,9 +54,8 @@ _RANDOM = re.compile(r"[^\W_]{20}|[^\W_]{4}\d[^\W\d_][^\W_]{4}")
 class Kind(Enum):
     ORDINARY = "never holds a secret"
     CREDENTIAL = "holds a secret"
-    TOKEN = "holds a secret, unless the value is one of a model's tokens"
-    MODEL_TOKEN = "holds a model's token, unless the value looks random"
-    KEY = "holds the key of a table, unless the value looks random"
+    LIKELY = "holds a secret, unless the value is a URL, a small number or one of a model's tokens"
+    UNLIKELY = "holds a secret only if the value looks random"
 
 
 @lru_cache(maxsize=4096)
@@ -74,9 +79,11 @@ def _kind_by_last_word(last: str, others: frozenset[str]) -> Kind:
     if last in _SECRET_LAST_WORDS:
         return Kind.CREDENTIAL
     if last.endswith("token"):
-        return Kind.MODEL_TOKEN if others & _SPECIAL_TOKENS else Kind.TOKEN
-    if last in ("key", "auth", "sig", "signature") and not others & _PUBLIC_KEYS:
-        return Kind.KEY
+        return Kind.UNLIKELY if others & _SPECIAL_TOKENS else Kind.LIKELY
+    if last in ("key", "auth") and not others & _PUBLIC_KEYS:
+        return Kind.UNLIKELY if not others or others & _OTHER_KEYS else Kind.LIKELY
+    if last in ("sig", "signature"):
+        return Kind.UNLIKELY
     return Kind.ORDINARY
 
 
@@ -88,16 +95,19 @@ def is_secret(name: str, value: str) -> bool:
         return False
     if _is_path(value):
         return False
-    looks_random = _RANDOM.search(value) is not None
     if kind is Kind.CREDENTIAL:
         return True
-    if kind is Kind.TOKEN:
-        return looks_random or not _SPECIAL_TOKEN_TEXT.fullmatch(value)
-    return looks_random and "://" not in value
+    if "://" in value:  # A URL's own login and parameters are judged apart.
+        return False
+    if _RANDOM.search(value):
+        return True
+    return kind is Kind.LIKELY and not _SPECIAL_TOKEN_TEXT.fullmatch(value)
 
 
 def _is_path(value: str) -> bool:
     """Base64 can start with a slash too, but it has no dot, and mixes capitals with small letters."""
+    if _KEY_FILE.fullmatch(value):
+        return True
     if not _PATH.fullmatch(value):
         return False
     return "." in value or value.islower() or not _RANDOM.search(value)

@@ -41,8 +41,8 @@ def test_one_line_leaves_them_out(images):
     assert copied(plan(images, 'git_ignored = "skip"\n' + FOLDER)) == {"/opt/lora/config.json"}
 
 
-def test_an_archive_of_the_inputs_has_what_was_copied(images):
-    members, _ = source_members(plan(images, 'git_ignored = "copy"\n' + FOLDER).device)
+def test_an_archive_of_the_inputs_has_what_was_copied(images, tmp_path):
+    members, _ = source_members(plan(images, 'git_ignored = "copy"\n' + FOLDER).device, tmp_path / "scratch")
     assert "a.safetensors" in {path.name for path in members.values()}
 
 

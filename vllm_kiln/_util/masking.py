@@ -24,9 +24,6 @@ _secrets: set[str] = set()
 _public: set[str] = set()
 
 
-SECRET_NAME = re.compile(r"TOKEN|PASS|SECRET|KEY", re.IGNORECASE)
-
-
 def is_secret(name: str, value: str) -> bool:
     """Whether a variable, flag or key of that name is a secret, or has one inside its value."""
     return any(secret_finding.secrets_in_variable(name, value))

@@ -76,7 +76,7 @@ def _wording(problem: ErrorDetails) -> str:
     if kind == "extra_forbidden":
         return f"unknown key.{_nearest_key(location)}"
     if location == ("format",):
-        return "this vllm-kiln reads format 1. Upgrade it, or remove the line."
+        return "this vllm-kiln reads format 1. Write format = 1, with no quotes, or upgrade it."
     if kind == "string_type" and isinstance(value, dict) and location[0] in ("labels", "files"):
         return 'a name with a dot needs quotes, as in "com.example.team" = "search".'
     if kind == "string_type" and not isinstance(value, list | dict):

@@ -16,6 +16,8 @@ SECRET_NAMES = [
     "SECRET_KEY_BASE",
     "MYSQL_PWD",
     "DB_PASS",
+    "STRIPE_KEY",
+    "REDISCLI_AUTH",
     "AWS_SECRET_ACCESS_KEY",
     "AWS_SESSION_TOKEN",
     "AZURE_STORAGE_KEY",
@@ -111,6 +113,8 @@ def test_a_secret_is_found_inside_a_variable_with_an_ordinary_name(value):
         "HF_HUB_DISABLE_IMPLICIT_TOKEN=1 hf_token=None",
         "KILN_UPGRADE_TOKEN: is not set",
         "--api-key needs exactly one value",
+        'Authorization="Bearer $TOKEN"',
+        "--sign-key=cosign.key --sign-key=awskms:///alias/release",
         "id=token,env=GIT_TOKEN",
     ],
 )
