@@ -19,6 +19,7 @@ _HOST_AFTER_LOGIN = re.compile(rf"@(?:{_PLAIN_HOST}|[\w.-]{{1,253}}(?=:\d))(:\d+
 _LOGIN = re.compile(r"(?!mailto:|\d+:)[\w.+%@-]+:(?:[^/]+@(?!sha\d+:)[\w\[]|(?P<has_slash>.+))")
 _WORD = re.compile(r"""[^\s"']+""")
 
+_NAME_AND_VALUE = re.compile(r"""(?<![\w-])([\w-]+)(?=[\s"':=]+([^\s"']{1,8192}))""")
 # All runs in a process share these two sets.
 _secrets: set[str] = set()
 _public: set[str] = set()
@@ -52,6 +53,16 @@ def remember_password_in(address: str) -> None:
     secret = parts.password or parts.username or ""
     remember_secret(secret)
     remember_secret(unquote(secret))
+
+
+def remember_secret_file(text: str) -> None:
+    """The whole text, and each named secret in it. Its format is not known, so any word may be a name."""
+    remember_secret(text.strip())
+    for word in text.split():
+        _remember_passwords(word)
+    for name, value in _NAME_AND_VALUE.findall(text):
+        if secret_names.is_secret(name, value):
+            remember_secret(value)
 
 
 def remember_environment_secrets(environment: Mapping[str, str]) -> None:

@@ -109,3 +109,18 @@ def test_secrets_are_masked():
         "5",
     ]
     assert redact("the key first-key was refused") == "the key **** was refused"
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "machine host.example login me password made-up",
+        "//host.example/:_authToken=made-up\nother=1",
+        '{"client_secret": "made-up"}',
+        "index-url = https://me:made-up@host.example/simple",
+        "made-up\n",
+    ],
+)
+def test_the_secrets_of_a_file_in_any_format_are_remembered(text):
+    redaction.remember_secret_file(text)
+    assert redact("made-up was refused by host.example") == "**** was refused by host.example"
