@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -110,7 +110,7 @@ def is_at_hand(plan: Plan, site: Site) -> bool:
 
 def probe_base(engine: Engine, image: Image, device: Device) -> ProbedBase:
     facts = _probed(engine, image, device, "probe_base", _without_proxies)
-    added = added_variables(image, facts.pop("environment"))
+    added = added_variables(image, facts.pop("environment"), device.spec.not_secret)
     probed = ProbedBase(image, BaseContents.model_validate(facts), added)
     if choices.inherits_portable_mode(device):
         signs = _probed(engine, image, device, "probe_accelerator", list)
@@ -147,14 +147,15 @@ def _probed(engine: Engine, image: Image, device: Device, name: str, kept: Calla
     return json.loads(stored.read_text())
 
 
-def added_variables(image: Image, found: Mapping[str, str]) -> dict[str, str]:
-    """What a shell in the image has beyond the image's own variables."""
+def added_variables(image: Image, found: Mapping[str, str], not_secret: Sequence[str] = ()) -> dict[str, str]:
+    """What a shell in the image has beyond the image's own variables, without secrets."""
     own = dict(entry.split("=", 1) for entry in image.config.get("Env") or ())
     return {
         name: value
         for name, value in found.items()
         if own.get(name) != value and name.isidentifier() and "\n" not in value
-        if not _SHELL_OWN.fullmatch(name) and not is_secret(name, value)
+        if not _SHELL_OWN.fullmatch(name)
+        if name in not_secret or not is_secret(name, value)
     }
 
 

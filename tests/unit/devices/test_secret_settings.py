@@ -1,7 +1,10 @@
+from types import SimpleNamespace
+
 import pytest
 
 from vllm_kiln import UsageError
 from vllm_kiln._util.masking import redact_arguments
+from vllm_kiln.building.bases import added_variables
 from vllm_kiln.devices.catalog import Catalog
 from vllm_kiln.devices.secrets import stored_secrets
 from vllm_kiln.planning.team_files import team_files
@@ -98,3 +101,8 @@ def test_a_copied_file_of_settings_may_hold_no_secret(images, name, text):
 def test_an_ordinary_file_is_copied(images, name, text):
     images.add("mine", f'extends = "cpu"\nfiles."/opt/team/" = "{name}"', {name: text})
     assert name.encode() in team_files(images.load("mine"))["files.json"]
+
+
+def test_a_secret_that_a_bases_shell_sets_is_not_made_a_variable_of_the_image():
+    found = {"SDK_HOME": "/opt/sdk", "PGPASSWORD": "made-up", "SDK_KEY": "blue"}
+    assert list(added_variables(SimpleNamespace(config={}), found, ["SDK_KEY"])) == ["SDK_HOME", "SDK_KEY"]
