@@ -123,7 +123,9 @@ def serve_command(evidence: Evidence, model: str, program: str, images: Sequence
         mounts, name = ["-v", f"{os.path.abspath(os.path.expanduser(model))}:/model:ro"], "/model"
     elif name.startswith("modelscope://"):
         mounts, name = ["-v", "MODEL_FOLDER:/model:ro"], "/model"
-    words = [command_name(os.environ), "run", "--rm", "-p", "127.0.0.1:8000:8000", *mounts, evidence.image]
+    words = [command_name(os.environ), "run", "--rm", "-p", "127.0.0.1:8000:8000"]
+    # An image from an older vllm-kiln reports usage unless it is told not to.
+    words += ["-e", "VLLM_NO_USAGE_STATS=1", *mounts, evidence.image]
     return shlex.join(words if is_own else [*words, name])
 
 
