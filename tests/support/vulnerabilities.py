@@ -11,10 +11,11 @@ from support.registry import run
 IN_VLLM, IN_LIBC, IN_PYTHON, IN_TORCH = (f"CVE-2099-000{number}" for number in range(1, 5))
 VLLM_ADVISORY = "GHSA-kiln-test-0001"
 # The id, its aliases and severity; then the ecosystem, package and kind of version. glibc is libc6's source.
+# With no ecosystem, the package is a CPE's vendor and product.
 _ENTRIES = [
     (VLLM_ADVISORY, [IN_VLLM], "critical", "python", "vllm", "python"),
     (IN_LIBC, [], "medium", "deb", "glibc", "deb"),
-    (IN_PYTHON, [], "low", "", "python", "semver"),
+    (IN_PYTHON, [], "low", "", "python:python", "semver"),
     (IN_TORCH, [], "high", "python", "torch", "python"),
 ]
 # Grype adds the tables and columns that are left out here when it imports the file.
@@ -42,7 +43,7 @@ def grype_variables(folder):
     }
 
 
-def made_up_database(folder, days_old=0):
+def made_up_database(folder, days_old=0, entries=_ENTRIES, unfixed=()):
     """Return the variables that make Grype use it."""
     built = datetime.now(timezone.utc).replace(microsecond=0) - timedelta(days=days_old)
     with closing(sqlite3.connect(folder / "vulnerability.db")) as database, database:
@@ -58,11 +59,11 @@ def made_up_database(folder, days_old=0):
         debian = add("operating_systems", None, "debian", "debian", "13", "", "", "trixie", "")
         for provider in ("github", "debian", "nvd"):
             add("providers", provider)
-        for name, aliases, severity, ecosystem, package, versions in _ENTRIES:
+        for name, aliases, severity, ecosystem, package, versions in entries:
             about = {
                 "id": name,
                 "aliases": aliases,
-                "severities": [{"scheme": "CHMLN", "value": severity, "rank": 0}],
+                "severities": [{"scheme": "CHMLN", "value": severity, "rank": 0}] if severity else [],
             }
             provider = {"python": "github", "deb": "debian", "": "nvd"}[ecosystem]
             entry = add(
@@ -70,8 +71,8 @@ def made_up_database(folder, days_old=0):
             )
             ranges = [
                 {
-                    "version": {"type": versions, "constraint": "< 99"},
-                    "fix": {"version": "99", "state": "fixed"},
+                    "version": {"type": versions, "constraint": "< 99999999"},
+                    "fix": {"state": "wont-fix"} if name in unfixed else {"version": "99", "state": "fixed"},
                 }
             ]
             affected = add("blobs", None, json.dumps({"cves": aliases, "ranges": ranges}))
@@ -90,7 +91,7 @@ def made_up_database(folder, days_old=0):
                     "affected_cpe_handles",
                     None,
                     entry,
-                    add("cpes", None, "a", package, package, *[""] * 6),
+                    add("cpes", None, "a", *package.split(":"), *[""] * 6),
                     affected,
                 )
     variables = grype_variables(folder)

@@ -7,7 +7,7 @@ from typing import Any
 
 from vllm_kiln.api.options import ExportOptions, PromoteOptions, PublishOptions, VerifyOptions
 from vllm_kiln.api.planning import AnyPath
-from vllm_kiln.api.scanning import Scanning
+from vllm_kiln.api.scanning import Gate, Scanning
 from vllm_kiln.devices.catalog import Catalog, Device
 from vllm_kiln.engine.client import Engine
 from vllm_kiln.engine.connecting import connect
@@ -29,8 +29,8 @@ from vllm_kiln.publishing.releases import Release, ReleaseOptions, publish, rele
 from vllm_kiln.publishing.signing import Trust
 from vllm_kiln.publishing.tags import Tags, looks_like_a_release
 from vllm_kiln.registry.references import parse_image, parse_repository
-from vllm_kiln.scanning.gate import scan
 from vllm_kiln.scanning.grype import check_grype
+from vllm_kiln.scanning.syft import check_syft
 from vllm_kiln.site.scan_policy import USUAL_AGE, ScanPolicy
 from vllm_kiln.site.site import Site
 
@@ -44,7 +44,7 @@ class Destination:
     name: str
     options: PublishOptions
     site: Site
-    policy_of: Callable[[str, ScanPolicy], ScanPolicy]
+    gate_of: Callable[[str, ScanPolicy], Gate]
 
     def __post_init__(self) -> None:
         self._releasing = self.options.release_options(self.site)
@@ -56,21 +56,25 @@ class Destination:
             raise rehearsal_error(device.repository)
         Tags(device.name, device.spec.vllm.version)
         check_licence(device.name, device.spec.publish.redistributable or self.options.allow_redistribution)
-        if (policy := self.policy_of(device.name, device.spec.scan)).is_on:
+        policy = self.gate_of(device.name, device.spec.scan).policy
+        if policy.is_on:
             check_grype(self.site, policy.max_database_age or USUAL_AGE)
+            check_syft(self.site)
 
     def push(self, engine: Engine, claim: Evidence) -> Release:
         options = self.options
         proved = admitted(engine, claim, redistributes=options.allow_redistribution, waiver=options.waive)
         self.repository.check_writable()
-        proved = _scanned(proved, self.policy_of(claim.device, proved.manifest.spec.scan), options)
+        proved = _scanned(proved, self.gate_of(claim.device, proved.manifest.spec.scan), options)
         return publish(engine, proved, self.repository, self._releasing, candidate_only=options.candidate)
 
 
-def _scanned(proved: Proved, policy: ScanPolicy, options: ExportOptions) -> Proved:
+def _scanned(proved: Proved, gate: Gate, options: ExportOptions) -> Proved:
     """Nothing leaves this machine before its scan has passed."""
-    if policy.is_on:
-        proved.evidence = proved.evidence.but(scan=scan(proved.sbom, policy, proved.engine.site))
+    if gate.policy.is_on:
+        site = proved.engine.site
+        check_syft(site)
+        proved.evidence = proved.evidence.but(scan=gate.scan(proved.sbom, site))
     options.pass_gate([proved.evidence.but(run=proved.run)])
     return proved
 
@@ -143,12 +147,10 @@ class Publishing(Scanning):
                 )
             goes_back = all(looks_like_a_release(reference.tag) for reference in references)
             releasing = replace(releasing, is_rollback=goes_back)
-            # A rollback must not wait for a scanner.
-            ready = (
-                list(images.values())
-                if goes_back
-                else self._scanned_again(list(images.values()), chosen, releasing)
-            )
+            ready = list(images.values())
+            # A rollback must not wait for a scanner. Several images together make a new release.
+            if not goes_back or len(set(map(str, references))) > 1:
+                ready = self._scanned_again(ready, chosen, releasing)
             with site.progress.step("Sign and tag" if releasing.signer else "Tag", "tag"):
                 result = release(repository, ready, releasing)
             chosen.save_report(result.images)
@@ -168,10 +170,10 @@ class Publishing(Scanning):
         images, records = [it.cleared(releasing.waiver, releasing.signer) for it in images], []
         for image in images:
             record = image.evidence
-            policy = self._policy(record.device, record.scan.policy if record.scan else ScanPolicy())
-            records.append(
-                record.but(scan=scan(image.sbom(), policy, self._site)) if policy.is_on else record
-            )
+            gate = self._policy(record.device, record.scan.policy if record.scan else ScanPolicy())
+            if gate.policy.is_on:
+                record = record.but(scan=gate.scan(image.sbom(), self._site))
+            records.append(record)
         options.pass_gate(records)
         pairs = zip(images, records, strict=True)
         return [it if new == it.evidence else it.with_record(new, releasing.signer) for it, new in pairs]

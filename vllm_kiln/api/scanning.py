@@ -1,6 +1,8 @@
 """Scan an image for vulnerabilities, and find the policy that applies to it."""
 
 from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from vllm_kiln.api.options import ScanOptions
@@ -10,14 +12,28 @@ from vllm_kiln.devices.reading import site_policy
 from vllm_kiln.engine.connecting import connect
 from vllm_kiln.errors import PublishError, UnavailableError, UsageError
 from vllm_kiln.evidence.records import Evidence
+from vllm_kiln.evidence.scans import Scan
 from vllm_kiln.proving.history import History
 from vllm_kiln.proving.lending import manifest_and_loan
-from vllm_kiln.publishing.gate import has_changed_since, last_built, sbom_of
+from vllm_kiln.publishing.gate import full_sbom_of, has_changed_since, last_built
 from vllm_kiln.publishing.published import verify
 from vllm_kiln.publishing.signing import Trust
 from vllm_kiln.registry.references import names_a_registry, parse_image
 from vllm_kiln.scanning.gate import scan
+from vllm_kiln.scanning.syft import check_syft
 from vllm_kiln.site.scan_policy import ScanPolicy
+from vllm_kiln.site.site import Site
+
+
+@dataclass(frozen=True)
+class Gate:
+    """The policy that applies to one device today."""
+
+    policy: ScanPolicy
+    device_file: str
+
+    def scan(self, sbom: bytes, site: Site) -> Scan:
+        return scan(sbom, self.policy, site, self.device_file)
 
 
 class Scanning(Planning):
@@ -37,7 +53,7 @@ class Scanning(Planning):
             else:
                 subjects = [self._local_subject(image or "", found)]
             images = [
-                record.but(scan=scan(sbom, self._policy(record.device, recorded, found), site))
+                record.but(scan=self._policy(record.device, recorded, found).scan(sbom, site))
                 for record, sbom, recorded in subjects
             ]
             chosen.pass_gate(images)
@@ -67,11 +83,26 @@ class Scanning(Planning):
         manifest, _ = manifest_and_loan(engine, image, device)
         record = History(self._cache).verdict(image.id).best or Evidence(device=manifest.device, id=image.id)
         record = record.but(image=claim.image if claim else name, platform=image.platform)
-        return record, sbom_of(engine, image, device), manifest.spec.scan
+        check_syft(self._site)
+        return record, full_sbom_of(engine, image, device), manifest.spec.scan
 
-    def _policy(self, name: str, recorded: ScanPolicy, device: Device | None = None) -> ScanPolicy:
-        """The device file of today goes before what the image recorded, so that an exception needs no new build."""
+    def _policy(self, name: str, recorded: ScanPolicy, device: Device | None = None) -> Gate:
+        """Today's files go before what the image recorded, so an exception is added or withdrawn with no new build."""
         if not device and any(Catalog.is_same_name(name, known) for known in self._catalog.names()):
             device = self._catalog.one(name)
+        device_file = _path_in_repository(device.file) if device else ""
         own = device.spec.scan if device else ScanPolicy()
-        return (own if own.is_on else recorded.joined(own)).joined(site_policy(self._site.settings))
+        shared = site_policy(self._site.settings)
+        if own == shared == ScanPolicy():
+            return Gate(recorded, device_file)
+        if not own.is_on:
+            own = own.joined(recorded.limits())
+        return Gate(own.joined(shared), device_file)
+
+
+def _path_in_repository(file: Path) -> str:
+    file = file.resolve()
+    for folder in file.parents:
+        if (folder / ".git").exists():
+            return file.relative_to(folder).as_posix()
+    return ""

@@ -18,17 +18,28 @@ class Finding(Record):
     version: str
     purl: str
     fixed_in: list[str] = []
+    fix_state: str = ""
+    """Grype's word, such as `fixed`, `not-fixed` or `wont-fix`."""
+    path: str = ""
+    """The file, if no package manager lists the package."""
     origin: Literal["ours", "base"] = "ours"
     """`base` if a vendor's base, or the team's Dockerfile, brought the package."""
     status: Literal["blocking", "open", "excepted", "patched"] = "open"
     reason: str = ""
 
+    @property
+    def ids(self) -> set[str]:
+        return {name.upper() for name in (self.id, *self.aliases)}
+
     def __str__(self) -> str:
-        fixed = f", fixed in {' or '.join(self.fixed_in)}" * bool(self.fixed_in)
-        return (
-            f"{self.id} ({self.severity}) in {self.package} {self.version}{fixed}"
-            + f": {self.reason}" * bool(self.reason)
-        )
+        text = f"{self.id} ({self.severity}) in {self.package} {self.version}"
+        if self.path:
+            text += f" at {self.path}"
+        if self.fixed_in:
+            text += f", fixed in {' or '.join(self.fixed_in)}"
+        if self.reason:
+            text += f": {self.reason}"
+        return text
 
 
 def by_origin(findings: Sequence[Finding]) -> Iterator[tuple[str, list[Finding]]]:
@@ -43,6 +54,10 @@ class Scan(Record):
     database_date: AwareDatetime
     policy: ScanPolicy
     findings: list[Finding]
+    left_out: list[str] = []
+    """What the findings do not cover, in words."""
+    device_file: str = ""
+    """Its path from the top of its git repository, for SARIF."""
 
     @property
     def blocking(self) -> list[Finding]:
@@ -55,6 +70,9 @@ class Scan(Record):
             parts += (
                 [f"{title}: {', '.join(f'{n} {status}' for status, n in counts.items())}"] if counts else []
             )
-        return (
+        text = (
             f"{'; '.join(parts) or 'no finding'} ({self.scanner}, database of {self.database_date:%Y-%m-%d})"
         )
+        if self.left_out:
+            text += f". Left out: {'; '.join(self.left_out)}"
+        return text

@@ -1,5 +1,6 @@
 """Print the image's system, conda and Python packages and its patches, as JSON. It imports no package of them."""
 
+import importlib.util
 import json
 import platform
 import re
@@ -79,7 +80,7 @@ def source_patches() -> Iterator[Entry]:
         if entry["status"] == "applied":
             yield {
                 "kind": "source",
-                **{key: entry[key] for key in ("id", "target", "reason", "upstream", "text")},
+                **{key: entry[key] for key in ("id", "target", "reason", "upstream", "sha256", "text")},
             }
 
 
@@ -97,7 +98,7 @@ def runtime_patches() -> Iterator[Entry]:
             yield {
                 "kind": "runtime",
                 "target": entry.modules[0].partition(".")[0],
-                "text": path.read_text(),
+                "text": importlib.util.decode_source(path.read_bytes()),
                 **about,
             }
 

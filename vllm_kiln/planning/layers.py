@@ -1,7 +1,6 @@
 """Which layers a device's image has, from slow-changing to fast-changing, and what each is made from."""
 
 import json
-import re
 import shlex
 import tempfile
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -14,7 +13,6 @@ from vllm_kiln._util import paths
 from vllm_kiln._util.files import source_files, value_sha256
 from vllm_kiln._util.platforms import Platform
 from vllm_kiln._util.source_trees import list_tree
-from vllm_kiln._util.user_files import encoding_of
 from vllm_kiln.devices.catalog import Device
 from vllm_kiln.devices.requirements import Direct
 from vllm_kiln.devices.schema import Base, Spec, Step
@@ -34,6 +32,7 @@ from vllm_kiln.planning.context import (
     write_folder,
 )
 from vllm_kiln.planning.dockerfile import render_template
+from vllm_kiln.planning.fixes import declared_fixes
 from vllm_kiln.planning.team_files import MODEL_FOLDER, team_files
 from vllm_kiln.planning.user_template import Block, FinalSettings, UserTemplate
 
@@ -131,12 +130,14 @@ class Recipe:
     def hotfix_layers(self, document: Mapping[str, Any], *, adds_packages: bool) -> tuple[Layer, ...]:
         packages = replace(self._installing("hotfix-packages", "hotfix"), before="USER root\n")
         files = {**self._source_patches(), **self._runtime_patches(), "device.json": _json(document)}
+        # A release from an older vllm-kiln lacks this variable.
+        usage = "" if "VLLM_NO_USAGE_STATS" in self.device.spec.env else 'ENV VLLM_NO_USAGE_STATS="1"\n'
         patches = Layer(
             "hotfix",
             _python("install_hotfix", *self._runtime_arguments()),
             _scripts("install_hotfix") | files,
             before="USER root\n",
-            after=f"USER {self.device.spec.serve.user}\n",
+            after=f"{usage}USER {self.device.spec.serve.user}\n",
             describes_image=True,
         )
         return (packages, patches) if adds_packages else (patches,)
@@ -359,9 +360,7 @@ def device_document(device: Device) -> dict[str, Any]:
 
 def _patch_record(entry: str, file: Path) -> dict[str, Any]:
     content = file_bytes(file)
-    above_the_diff = re.split(r"(?m)^(?:diff |--- )", content.decode(encoding_of(content), "replace"))[0]
-    lines = re.findall(r"(?im)^#? *(?:Fixes|CVE):(.*(?:\n[ \t].*)*)", above_the_diff)
-    fixes = sorted(set(re.findall(r"\b(?:CVE|GHSA|PYSEC)-[\w-]+", " ".join(lines), re.IGNORECASE)))
+    fixes = declared_fixes(content.decode(json.detect_encoding(content), "replace"))
     return {"id": patch_id(entry), "file": file.name, "sha256": identity(content), "fixes": fixes}
 
 

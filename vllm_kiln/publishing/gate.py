@@ -1,6 +1,7 @@
 """What may leave this machine at all."""
 
 import hashlib
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -19,6 +20,7 @@ from vllm_kiln.planning.plan import current_input_hash, plan_image
 from vllm_kiln.proving.history import History, LastBuild
 from vllm_kiln.proving.lending import manifest_and_loan
 from vllm_kiln.publishing.provenance import statement
+from vllm_kiln.scanning.syft import add_what_syft_finds, find_syft
 from vllm_kiln.site.site import Site
 
 
@@ -36,7 +38,7 @@ class Proved:
 
     @cached_property
     def sbom(self) -> bytes:
-        return sbom_of(self.engine, self.image)
+        return full_sbom_of(self.engine, self.image)
 
     def provenance(self, digest: str) -> bytes:
         lock = read_image_file(self.engine, self.image.id, LOCK_FILE)
@@ -48,6 +50,17 @@ def sbom_of(engine: Engine, image: Image, device: Device | None = None) -> bytes
     from vllm_kiln.publishing.sbom import make_sbom  # Its library is slow to import.
 
     return make_sbom(engine, image, *manifest_and_loan(engine, image, device))
+
+
+def full_sbom_of(engine: Engine, image: Image, device: Device | None = None) -> bytes:
+    """With all that Syft finds too, where it is installed. A policy that is set later then has all that it needs."""
+    sbom = sbom_of(engine, image, device)
+    syft = find_syft(engine.site)
+    if syft is None:
+        return sbom
+    document = json.loads(sbom)
+    add_what_syft_finds(document, engine, image, syft)
+    return json.dumps(document, indent=1).encode() + b"\n"
 
 
 def admitted(

@@ -1,5 +1,6 @@
 """A CycloneDX SBOM of what an image really holds. The same image always gives the same document."""
 
+import json
 import uuid
 from collections.abc import Mapping
 from typing import Any
@@ -21,9 +22,10 @@ from vllm_kiln.engine.client import Engine, Image
 from vllm_kiln.engine.containers import run_to_end
 from vllm_kiln.engine.launch import Launch
 from vllm_kiln.errors import PublishError, last_lines
+from vllm_kiln.planning.fixes import declared_fixes, fixes_lines
 from vllm_kiln.proving.lending import Loan
 from vllm_kiln.publishing.published import SBOM_IMAGE_ID
-from vllm_kiln.scanning.gate import FROM_BASE
+from vllm_kiln.scanning.components import FROM_BASE, IMAGE_QUALIFIER, add_nvd_names
 
 _Entry = Mapping[str, Any]
 _Key = tuple[str, ...]
@@ -62,16 +64,32 @@ def _document(contents: _Entry, image: Image, manifest: Manifest) -> bytes:
     for entry in contents["patches"]:
         patched = python.get(canonicalize_name(entry["target"]), whole)
         patched.pedigree = patched.pedigree or Pedigree()
-        patched.pedigree.patches.add(
-            _patch(entry, {fix for it in manifest.patches if it.id == entry["id"] for fix in it.fixes})
-        )
+        fixes = _fixes(entry, manifest)
+        patched.pedigree.patches.add(_patch(entry, fixes))
+        if fixes and patched.purl:
+            patched.purl = patched.purl._replace(
+                qualifiers={IMAGE_QUALIFIER: image.id.removeprefix("sha256:")}
+            )
     parts = [Component(type=ComponentType.OPERATING_SYSTEM, bom_ref="os", **system), *packages.values()]
     bom = Bom(serial_number=uuid.uuid5(uuid.NAMESPACE_URL, image.id), components=parts)
     bom.metadata.timestamp, bom.metadata.component = image.created, whole
     tool = Component(type=ComponentType.APPLICATION, name="vllm-kiln", version=__version__, bom_ref="tool")
     bom.metadata.tools.components.add(tool)
     bom.register_dependency(whole, parts)
-    return JsonV1Dot6(bom).output_as_string(indent=1).encode() + b"\n"
+    document = json.loads(JsonV1Dot6(bom).output_as_string())
+    add_nvd_names(document["components"])
+    return json.dumps(document, indent=1).encode() + b"\n"
+
+
+def _fixes(applied: _Entry, manifest: Manifest) -> set[str]:
+    """A patch may have a file for each range of versions, and only the one that was applied fixes anything."""
+    if fixes_lines(applied["text"]):
+        return set(declared_fixes(applied["text"]))
+    # The image keeps some patches without their header.
+    files = [file for file in manifest.patches if file.id == applied["id"]]
+    same = [file for file in files if file.sha256.partition(" ")[0] == applied.get("sha256")]
+    declared = [set(file.fixes) for file in same or files]
+    return set.intersection(*declared) if declared else set()
 
 
 def _locked_hashes(lock: _Entry) -> dict[_Key, str]:
@@ -84,7 +102,12 @@ def _locked_hashes(lock: _Entry) -> dict[_Key, str]:
         *(it for layer in system.get("layers", ()) for it in layer["packages"]),
     ):
         files.append((file["file"][-3:], file))
-    return {(kind, file["name"], file["version"].partition("+")[0]): file["sha256"] for kind, file in files}
+    return {_hash_key(kind, file["name"], file["version"]): file["sha256"] for kind, file in files}
+
+
+def _hash_key(kind: str, name: str, version: str) -> _Key:
+    """A file's name has no epoch, and a build may add a local label."""
+    return kind, name, version.rpartition(":")[2].partition("+")[0]
 
 
 def _component(entry: _Entry, system: _Entry, hashes: Mapping[_Key, str], of_base: set[_Key]) -> Component:
@@ -94,7 +117,8 @@ def _component(entry: _Entry, system: _Entry, hashes: Mapping[_Key, str], of_bas
     if is_system and system["version"]:
         qualifiers["distro"] = f"{system['name']}-{system['version']}"
     purl = PackageURL(kind, system["name"].lower() if is_system else None, name, version, qualifiers)
-    sha256, licence = hashes.get((kind, name, version.partition("+")[0])), " ".join(entry["licence"].split())
+    sha256 = hashes.get(_hash_key(kind, name, version))
+    licence = " ".join(entry["licence"].split())
     return Component(
         name=name,
         version=version,

@@ -10,6 +10,7 @@ from pydantic import Field
 from vllm_kiln._util.tables import Adds, Line, Table, matching
 
 Threshold = Literal["negligible", "low", "medium", "high", "critical", "never"]
+Severity = Literal["negligible", "low", "medium", "high", "critical"]
 SEVERITIES: tuple[Threshold, ...] = get_args(Threshold)
 USUAL_AGE = 5
 """In days. It is Grype's own limit."""
@@ -32,9 +33,13 @@ class ScanPolicy(Table):
     """The vulnerability gate. It is off until `fail_on` or `base_fail_on` is set."""
 
     fail_on: Threshold | None = None
-    """The lowest severity that stops a release."""
+    """The lowest severity that stops a release. The default is `base_fail_on`."""
     base_fail_on: Threshold | None = None
     """The same for the packages that a vendor's base brought. The default is `fail_on`."""
+    unrated_as: Severity | None = None
+    """The severity of a finding that nobody has rated. The default is `critical`."""
+    only_fixed: bool | None = None
+    """Whether a finding passes while its makers have no fix for it. The default is `false`."""
     max_database_age: Annotated[int, Field(gt=0)] | None = None
     """The greatest age of the scanner's database, in days. The default is 5."""
     exceptions: Annotated[list[ScanException], Adds(lambda it: f"{it.id.upper()} {it.package}")] = []
@@ -44,17 +49,29 @@ class ScanPolicy(Table):
         return bool(self.fail_on or self.base_fail_on)
 
     def threshold(self, *, of_base: bool) -> Threshold:
-        return (self.base_fail_on if of_base else None) or self.fail_on or "never"
+        if of_base:
+            return self.base_fail_on or self.fail_on or "never"
+        return self.fail_on or self.base_fail_on or "never"
+
+    def limits(self) -> ScanPolicy:
+        """Without all that lets a finding pass."""
+        return ScanPolicy(
+            fail_on=self.fail_on, base_fail_on=self.base_fail_on, max_database_age=self.max_database_age
+        )
 
     def joined(self, other: ScanPolicy) -> ScanPolicy:
-        """The stricter of each limit, and the exceptions of both."""
-        both, is_on = (self, other), self.is_on or other.is_on
-        own, base = (
-            min((it.threshold(of_base=of) for it in both), key=SEVERITIES.index) for of in (False, True)
-        )
+        """The stricter value of each key that both set, and the exceptions of both."""
+        both = (self, other)
+        own = [policy.fail_on for policy in both if policy.fail_on]
+        base = [policy.threshold(of_base=True) for policy in both if policy.is_on]
+        unrated = [policy.unrated_as for policy in both if policy.unrated_as]
+        only_fixed = [policy.only_fixed for policy in both if policy.only_fixed is not None]
+        ages = [policy.max_database_age for policy in both if policy.max_database_age]
         return ScanPolicy(
-            fail_on=own if is_on else None,
-            base_fail_on=base if is_on else None,
-            max_database_age=min(filter(None, (it.max_database_age for it in both)), default=None),
+            fail_on=min(own, key=SEVERITIES.index, default=None),
+            base_fail_on=min(base, key=SEVERITIES.index, default=None),
+            unrated_as=max(unrated, key=SEVERITIES.index, default=None),
+            only_fixed=min(only_fixed, default=None),
+            max_database_age=min(ages, default=None),
             exceptions=list(dict.fromkeys([*self.exceptions, *other.exceptions])),
         )

@@ -6,10 +6,13 @@ import pytest
 
 from support.site import this_site
 from vllm_kiln import UsageError
+from vllm_kiln.building.manifest import Manifest
 from vllm_kiln.devices.reading import site_policy
 from vllm_kiln.evidence.scans import Finding
 from vllm_kiln.planning.layers import device_document
-from vllm_kiln.scanning.gate import FROM_BASE, judged
+from vllm_kiln.publishing.sbom import _fixes
+from vllm_kiln.scanning.components import FROM_BASE
+from vllm_kiln.scanning.gate import judged
 from vllm_kiln.site.scan_policy import ScanException, ScanPolicy
 
 TODAY = date(2027, 1, 10)
@@ -33,6 +36,9 @@ def excepting(**keys):
         (ScanPolicy(fail_on="high", base_fail_on="never"), False, "blocking"),
         (ScanPolicy(fail_on="never").joined(ScanPolicy(fail_on="low")), False, "blocking"),
         (ScanPolicy(base_fail_on="never").joined(ScanPolicy(fail_on="low")), True, "blocking"),
+        (ScanPolicy(base_fail_on="high"), False, "blocking"),
+        (ScanPolicy(base_fail_on="high").joined(ScanPolicy()), False, "blocking"),
+        (ScanPolicy(base_fail_on="high").joined(ScanPolicy(fail_on="never")), False, "open"),
         (excepting(), False, "excepted"),
         (excepting(package="A_B"), False, "excepted"),
         (excepting(package="other"), False, "blocking"),
@@ -70,6 +76,8 @@ def test_a_bad_policy_is_refused_in_either_file(images, text, words):
         ("a.patch", f"\ufeffCVE: CVE-1-1\n{DIFF}".replace("\n", "\r\n"), ["CVE-1-1"]),
         ("a.patch", f"Fixes: CVE-1-1\n\n{DIFF}".encode("utf-16"), ["CVE-1-1"]),
         ("a.patch", f"Mend it\nFixes: #123\n\nThis is not CVE-1-1.\n{DIFF}", []),
+        ("a.patch", f'Fixes: 1a2b3c ("Test CVE-1-1")\nFixes: CVE-1-2 (not CVE-1-3)\n{DIFF}', []),
+        ("a.patch", f"Fixes: CVE-1-1-partly\nFixes: CVE-1-2\n{DIFF}", ["CVE-1-2"]),
         ("a.py", "# Fixes: CVE-1-1\nimport os\n", ["CVE-1-1"]),
     ],
 )
@@ -77,3 +85,22 @@ def test_a_patch_declares_what_it_fixes_above_its_diff(images, kiln, name, text,
     images.add("mine", f'extends = "cpu"\nvllm.patches = ["{name}"]', {name: text})
     assert device_document(images.load("mine"))["patches"][-1]["fixes"] == fixes
     assert name == "a.py" or kiln("patches", "list", "--images", images, "--device=mine").code == 0
+
+
+@pytest.mark.parametrize(
+    ("applied", "fixes"),
+    [
+        ({"sha256": "old", "text": DIFF}, {"CVE-1-1"}),
+        ({"sha256": "new", "text": DIFF}, set()),
+        ({"sha256": "recoded", "text": DIFF}, set()),
+        ({"sha256": "recoded", "text": f"Fixes: CVE-1-1\n{DIFF}"}, {"CVE-1-1"}),
+        ({"sha256": "old", "text": f"Fixes: all but CVE-1-1\n{DIFF}"}, set()),
+    ],
+)
+def test_only_the_file_that_was_applied_fixes_anything(applied, fixes):
+    files = [
+        {"id": "a", "file": "a@old.patch", "sha256": "old", "fixes": ["CVE-1-1"]},
+        {"id": "a", "file": "a@new.patch", "sha256": "new"},
+    ]
+    manifest = Manifest(format=1, device="card", patches=files, spec={"serve": {}, "smoke": {"model": ""}})
+    assert _fixes({"id": "a", **applied}, manifest) == fixes
