@@ -10,9 +10,11 @@ import pytest
 from support import strict_registry as rules
 from support.registry import error_answer, key_pair, releases_of, run
 from support.site import this_site
-from vllm_kiln.publishing.published import read_published
+from vllm_kiln.publishing import attestations
+from vllm_kiln.publishing.published import SBOM, read_published
 from vllm_kiln.publishing.signing import Signer
 from vllm_kiln.registry import limits, transport
+from vllm_kiln.registry.attachments import attached
 from vllm_kiln.registry.repository import DOCKER_INDEX, DOCKER_MANIFEST, OCI_INDEX, OciManifest, descriptor_of
 
 ARM = {"platform": "linux/arm64"}
@@ -54,7 +56,9 @@ def signed_candidate(candidate, key, level="device", **fields):
     """As `publish --sign-key` leaves it."""
     image, signer = candidate(None, has_sbom=False, **fields), Signer(this_site(), str(key))
     signer.sign(image.repository, [image.add_sbom(), image.prove(level)])
-    assert signer.sign_image(image.repository, image.manifest) == []
+    ((_, _, sbom),) = attached(image.repository, image.manifest, SBOM)
+    statements = [attestations.of_sbom(image.digest, sbom)]
+    assert signer.sign_image(image.repository, image.manifest, statements) == []
     return image
 
 
@@ -94,7 +98,8 @@ def test_a_signed_release_that_cosign_itself_accepts(kiln, candidate, strict, ke
     before = registry.contents()[0]
     assert (kiln("promote", image, "--sign-key", key).code, registry.contents()[0]) == (0, before)
     run("cosign", "verify", "--key", public, "--insecure-ignore-tlog", f"{name}:card-latest")
-    assert any(tag.endswith(".sig") for tag in registry.tags) == (chosen != [rules.referrers])
+    tags_only = ("--new-bundle-format=false", "--key", public, "--insecure-ignore-tlog")
+    run("cosign", "verify-attestation", "--type=cyclonedx", *tags_only, f"{name}:card-latest")
 
 
 def test_everything_at_once_with_two_platforms_and_a_second_key(kiln, candidate, strict, keys):
@@ -105,7 +110,7 @@ def test_everything_at_once_with_two_platforms_and_a_second_key(kiln, candidate,
     outcome = kiln("promote", amd, arm, "--accept-evidence=cpu", "--key", builder_public, "--sign-key", key)
     assert (outcome.code, [tag for tag in registry.tags if tag.startswith("card")]) == (0, RELEASE)
     # The builder's signatures hold the two `.sig` tags, which cannot move.
-    assert outcome.out.count("only `verify` will find the signature") == 2
+    assert outcome.out.count("may not find this signer's signature") == 2
     assert kiln("verify", f"{name}:card-latest", "--key", public).out.count("valid on the image") == 2
 
 

@@ -25,7 +25,7 @@ EMPTY = "application/vnd.oci.empty.v1+json"
 COSIGN_LAYER = "application/vnd.dev.cosign.simplesigning.v1+json"
 # Part of the table that GitLab's migrations fill.
 GITLAB_TYPES = {*DOCKER_TYPES, *OCI_TYPES, DOCKER_INDEX, OCI_INDEX, EMPTY, COSIGN_LAYER}
-GITLAB_TYPES.add("application/vnd.cyclonedx+json")
+GITLAB_TYPES |= {"application/vnd.cyclonedx+json", "application/vnd.dsse.envelope.v1+json"}
 
 
 class Strict:

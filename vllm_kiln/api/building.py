@@ -40,6 +40,7 @@ from vllm_kiln.planning.team_files import MODEL_FOLDER
 from vllm_kiln.proving.history import History, LastBuild
 from vllm_kiln.proving.placement import place
 from vllm_kiln.proving.prove import Proof, prove
+from vllm_kiln.publishing import attestations
 from vllm_kiln.publishing.gate import rehearsal_error, sbom_of
 from vllm_kiln.publishing.published import SBOM, attach_evidence, fetch_published
 from vllm_kiln.publishing.registry_tags import image_to_test
@@ -327,7 +328,9 @@ class Building(Offline):
                 if signer:
                     signer.sign(repository, dict.fromkeys(digests))
                 if signer and sbom:
-                    signer.sign_image(repository, manifest)
+                    statement = attestations.of_sbom(manifest.digest, sbom)
+                    for undone in signer.sign_image(repository, manifest, [statement]):
+                        self._progress.note(f"warning: {undone}")
         except KilnError as error:
             error.evidence = proof.evidence
             raise

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -16,7 +16,7 @@ from vllm_kiln.errors import PublishError, UnavailableError
 from vllm_kiln.evidence.records import Evidence, now
 from vllm_kiln.evidence.rules import Verdict, is_failure, judge, may_be_released, waive
 from vllm_kiln.proving.history import History
-from vllm_kiln.publishing import provenance
+from vllm_kiln.publishing import attestations, provenance
 from vllm_kiln.publishing.gate import rehearsal_error
 from vllm_kiln.publishing.signing import Signer, Trust, served
 from vllm_kiln.publishing.tags import Tags, looks_like_a_release
@@ -24,6 +24,7 @@ from vllm_kiln.registry.attachments import attach, attached
 from vllm_kiln.registry.documents import Kind, content_of
 from vllm_kiln.registry.references import Reference
 from vllm_kiln.registry.repository import OciManifest, Repository
+from vllm_kiln.scanning.documents import openvex
 
 EVIDENCE = Kind("application/vnd.vllm-kiln.evidence.v1+json", "evidence.json")
 SBOM = Kind("application/vnd.cyclonedx+json", "sbom.cdx.json")
@@ -83,9 +84,21 @@ class Published:
     def sign(self, signer: Signer) -> list[str]:
         """The documents too, or anyone who can push could attach better evidence to a signed image."""
         signer.sign(self.repository, [self.sbom_digest, *self.trusted, *self.provenance, *self.vex_digests])
-        for statement in self.provenance.values():
-            signer.attest(self.repository, self.manifest, statement)
-        return signer.sign_image(self.repository, self.manifest)
+        return signer.sign_image(self.repository, self.manifest, statements_about(self.manifest, [self]))
+
+
+def statements_about(subject: OciManifest, images: Sequence[Published]) -> list[attestations.Statement]:
+    """What to attest for an image, or for the index of several. A cluster looks only at the digest of the tag."""
+    sboms = [image.sbom() for image in images]
+    statements = []
+    if all(image.vex_digests for image in images):
+        # Made anew, since an attached VEX names one platform's digest, or in an old release no image at all.
+        documents = [openvex(sbom) for sbom in sboms]
+        fixes = attestations.of_fixes(subject.digest, documents)
+        statements += [fixes] if fixes else []
+    for image in images:
+        statements += [attestations.of_provenance(subject.digest, each) for each in image.provenance.values()]
+    return statements + [attestations.of_sbom(subject.digest, sbom) for sbom in sboms]
 
 
 def evidence_document(evidence: Evidence) -> bytes:

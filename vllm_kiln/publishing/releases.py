@@ -16,7 +16,15 @@ from vllm_kiln.evidence.records import Evidence, Level
 from vllm_kiln.evidence.rules import may_be_released
 from vllm_kiln.publishing.gate import Proved
 from vllm_kiln.publishing.ordering import Origin, origin_at
-from vllm_kiln.publishing.published import PROVENANCE, SBOM, VEX, Published, attach_evidence, read_published
+from vllm_kiln.publishing.published import (
+    PROVENANCE,
+    SBOM,
+    VEX,
+    Published,
+    attach_evidence,
+    read_published,
+    statements_about,
+)
 from vllm_kiln.publishing.signing import Signer, Trust, served
 from vllm_kiln.publishing.tags import Tags
 from vllm_kiln.registry.attachments import attach
@@ -86,7 +94,7 @@ def release(repository: Repository, images: Sequence[Published], options: Releas
     whole = released or (_put_index(repository, forms, signer) if len(images) > 1 else forms[0])
     left = [undone for image in images for undone in image.sign(signer)] if signer else []
     if signer and whole.is_index:
-        left += signer.sign_image(repository, whole)
+        left += signer.sign_image(repository, whole, statements_about(whole, images))
     tags = [names.release(revision)]
     if not released:
         _write_once(repository, whole, tags[0])

@@ -1,38 +1,42 @@
 """Sign and verify digests with cosign.
 
 cosign makes and checks each signature, and we store it like any other document. So a signature has the same two
-forms, and no other writer can drop it. cosign's older form, under a `.sig` tag, is added for those who need it: a
-registry's policy, or a program that cannot find ours.
+forms, and no other writer can drop it. An image also gets cosign's `.sig` and `.att` tags, which admission
+controllers and registries' policies read.
 """
 
 from __future__ import annotations
 
-import base64
 import json
 import os
 import re
 import shutil
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from vllm_kiln.errors import PublishError, UnavailableError, UsageError, last_lines
 from vllm_kiln.evidence.records import now
-from vllm_kiln.registry.attachments import attach, attached, listed_for_others
+from vllm_kiln.publishing import bundles, provenance
+from vllm_kiln.publishing.attestations import Statement
+from vllm_kiln.registry import cosign_tags
+from vllm_kiln.registry.attachments import attach, attached
 from vllm_kiln.registry.documents import Kind
 from vllm_kiln.registry.repository import OciManifest, Repository, WithheldError
+from vllm_kiln.registry.transport import RefusedError
 from vllm_kiln.site.site import Site
 
 _PREDICATE = "https://sigstore.dev/cosign/sign/v1"
-SIGNATURE = Kind(
-    "application/vnd.dev.sigstore.bundle.v0.3+json",
-    "signature.sigstore.json",
-    {"dev.sigstore.bundle.content": "dsse-envelope", "dev.sigstore.bundle.predicateType": _PREDICATE},
-)
-_BUNDLE_KEYS = {"mediaType", "verificationMaterial", "dsseEnvelope"}
+SIGNATURE = Kind(bundles.MEDIA_TYPE, "signature.sigstore.json")
+# cosign 3.1 deprecates the first flag, but has no other way to the tags. Only keyless signatures need it.
 _UNDER_TAG = "--new-bundle-format=false"
-_OWN_SERVICES = "--use-signing-config=false"
+_BUILT_IN_SERVICES = "--use-signing-config=false"
+# With these two files cosign asks no server, so a signature by key tells no public log about a private image.
+_NO_SERVICES = {
+    "signing-config": "application/vnd.dev.sigstore.signingconfig.v0.2+json",
+    "trusted-root": "application/vnd.dev.sigstore.trustedroot+json;version=0.1",
+}
 _PUBLIC_KEY = "KILN_PUBLIC_KEY"
 # Before it, checking a signature by key needs Sigstore's servers.
 _LEAST_COSIGN = (3, 0, 4)
@@ -69,63 +73,128 @@ class Signer:
             subject = served(repository, digest, self)
             if self.verifier and not self.verifier.objection(repository, digest):
                 continue
-            with self.site.cache.scratch() as folder:
-                bundle = folder / SIGNATURE.file_name
-                self._run(repository, digest, "--upload=false", f"--bundle={bundle}")
-                signature = attach(repository, subject, SIGNATURE, bundle.read_bytes(), now())
-            served(repository, signature, self)
+            statement = {
+                "_type": "https://in-toto.io/Statement/v1",
+                "subject": [{"digest": {"sha256": digest.removeprefix("sha256:")}}],
+                "predicateType": _PREDICATE,
+                "predicate": {},
+            }
+            self._attach_signed(repository, subject, statement)
 
-    def sign_image(self, repository: Repository, image: OciManifest) -> list[str]:
-        """Clusters check this signature too, with cosign's own code. Return what was left undone."""
+    def sign_image(
+        self, repository: Repository, image: OciManifest, statements: Sequence[Statement] = ()
+    ) -> list[str]:
+        """Sign the image and the statements about it, also as clusters read them. Return what was left undone."""
+        signed = [self._attest(repository, image, statement) for statement in statements]
         self.sign(repository, [image.digest])
-        signatures = {digest for _, digest, _ in attached(repository, image, SIGNATURE, if_readable=True)}
+        reasons = {"signature": self.sign_under_tag(repository, image.digest)}
+        if signed:
+            reasons["attestations"] = self._attest_under_tag(repository, image.digest, signed)
+        return [
+            f"{image.digest} is signed, but admission controllers may not find this signer's {what}. {reason}"
+            for what, reason in reasons.items()
+            if reason
+        ]
+
+    def sign_under_tag(self, repository: Repository, digest: str) -> str:
+        """Return the reason if the registry does not take it."""
+        if not self.verifier:
+            return _keyless_under_tag(["sign"], repository, digest)
+        if self.verifier.has_signed_under_tag(repository, digest):
+            return ""
+        claim = cosign_tags.claim_about(repository, digest)
+        signature = bundles.signature_in(self._bundle(claim, "sign-blob"))
+        layer = cosign_tags.signature_layer(claim, signature)
         try:
-            if not signatures <= listed_for_others(repository, image):
-                self.sign_under_tag(repository, image.digest)
-        except CosignError as error:
-            return [f"{image.digest} is signed, but only `verify` will find the signature. {error.problem}"]
-        return []
+            cosign_tags.add_layers(repository, cosign_tags.tag_of(digest, "sig"), [layer])
+        except (RefusedError, WithheldError) as error:
+            return _rule_behind(error)
+        return ""
 
-    def attest(self, repository: Repository, image: OciManifest, statement: bytes) -> None:
-        """Sign the statement itself, where `cosign verify-attestation` and admission controllers look for it."""
-        predicate = json.loads(statement)["predicateType"]
-        kind = replace(
-            SIGNATURE, annotations={**SIGNATURE.annotations, "dev.sigstore.bundle.predicateType": predicate}
-        )
-        for _, _, content in (
-            attached(repository, image, SIGNATURE, if_readable=True) if self.verifier else ()
-        ):
-            is_same = _is_bundle(content) and _payload(content) == json.loads(statement)
-            if is_same and self.verifier and not self.verifier.fault_in(content, predicate, image.digest):
-                return
+    def _attest(self, repository: Repository, image: OciManifest, statement: Statement) -> bytes:
+        """Return the statement's bundle, which this key may have attached earlier."""
+        if self.verifier:
+            for bundle in _bundles_of(repository, image):
+                is_same = bundles.statement_in(bundle) == statement
+                if is_same and not self.verifier.fault_in(bundle, statement["predicateType"], image.digest):
+                    return bundle
+        return self._attach_signed(repository, image, statement)
+
+    def _attach_signed(self, repository: Repository, subject: OciManifest, statement: Statement) -> bytes:
+        predicate_type = statement["predicateType"]
+        content = json.dumps(statement).encode()
+        bundle = self._bundle(content, "attest-blob", f"--type={predicate_type}", "--statement")
+        annotations = {
+            "dev.sigstore.bundle.content": "dsse-envelope",
+            "dev.sigstore.bundle.predicateType": predicate_type,
+            "in-toto.io/predicate-type": predicate_type,  # Trivy then downloads only the VEX.
+        }
+        kind = replace(SIGNATURE, annotations=annotations)
+        served(repository, attach(repository, subject, kind, bundle, now()), self)
+        return bundle
+
+    def _attest_under_tag(self, repository: Repository, digest: str, signed: Sequence[bytes]) -> str:
+        """Return the reason if the registry does not take them all."""
+        if not self.verifier:
+            return self._attest_keyless_under_tag(repository, digest, signed)
+        layers = []
+        for bundle in signed:
+            predicate_type = str(bundles.statement_in(bundle)["predicateType"])
+            layers.append(cosign_tags.attestation_layer(bundles.envelope_in(bundle), predicate_type))
+        try:
+            written = cosign_tags.add_layers(repository, cosign_tags.tag_of(digest, "att"), layers)
+        except (RefusedError, WithheldError) as error:
+            return _rule_behind(error)
+        served(repository, written.digest, self)
+        return ""
+
+    def _attest_keyless_under_tag(self, repository: Repository, digest: str, signed: Sequence[bytes]) -> str:
+        """cosign writes the tag once for each. The provenance goes first, in case the tag is immutable."""
+        statements = [bundles.statement_in(bundle) for bundle in signed]
+        statements.sort(key=lambda statement: statement["predicateType"] != provenance.PREDICATE)
         with self.site.cache.scratch() as folder:
-            (folder / "statement").write_bytes(statement)
-            words = ["attest-blob", "--yes", f"--statement={folder}/statement", f"--bundle={folder}/bundle"]
-            self._succeed(self.site.run(["cosign", *words, f"--type={predicate}", *self._by_key]))
-            served(repository, attach(repository, image, kind, (folder / "bundle").read_bytes(), now()), self)
+            file = folder / "predicate.json"
+            for statement in statements:
+                file.write_text(json.dumps(statement["predicate"]))
+                words = ["attest", f"--type={statement['predicateType']}", f"--predicate={file}"]
+                if reason := _keyless_under_tag(words, repository, digest):
+                    return reason
+        return ""
 
-    def sign_under_tag(self, repository: Repository, digest: str) -> None:
-        self._run(repository, digest, _UNDER_TAG, _OWN_SERVICES)
-
-    def _run(self, repository: Repository, digest: str, *options: str) -> None:
-        self._succeed(_cosign(["sign", "--yes", *self._by_key, *options], repository, digest))
-
-    @property
-    def _by_key(self) -> list[str]:
-        """A signature made with a key tells no public log about a private image."""
-        return [f"--key={self.key}", _OWN_SERVICES, "--tlog-upload=false"] if self.key else []
-
-    @staticmethod
-    def _succeed(result: tuple[int, str]) -> None:
-        exit_code, output = result
-        if exit_code:
-            raise CosignError(
-                f"cosign could not sign:\n{last_lines(output, 1)}", "Correct that, and run this again."
-            )
+    def _bundle(self, content: bytes, verb: str, *options: str) -> bytes:
+        """Have cosign sign the content, whose file is the last word of the command."""
+        with self.site.cache.scratch() as folder:
+            command = ["cosign", verb, "--yes", f"--bundle={folder / 'bundle'}"]
+            if self.key:
+                command.append(f"--key={self.key}")
+                for flag, media_type in _NO_SERVICES.items():
+                    (folder / flag).write_text(json.dumps({"mediaType": media_type}))
+                    command.append(f"--{flag}={folder / flag}")
+            (folder / "content").write_bytes(content)
+            exit_code, output = self.site.run([*command, *options, str(folder / "content")])
+            if exit_code:
+                raise PublishError(
+                    f"cosign could not sign:\n{last_lines(output, 1)}", "Correct that, and run this again."
+                )
+            return (folder / "bundle").read_bytes()
 
 
-class CosignError(PublishError):
-    pass
+def _keyless_under_tag(words: Sequence[str], repository: Repository, digest: str) -> str:
+    """cosign writes these itself, with the certificate and the log's entry. Return the reason if it cannot."""
+    exit_code, output = _cosign([*words, "--yes", _UNDER_TAG, _BUILT_IN_SERVICES], repository, digest)
+    return f"cosign could not write the tag: {last_lines(output, 1)}" if exit_code else ""
+
+
+def _rule_behind(error: RefusedError | WithheldError) -> str:
+    """A registry's rule will not change on a second run. Any other fault stops the release."""
+    if isinstance(error, RefusedError) and not error.is_by_rule:
+        raise error
+    return error.problem
+
+
+def _bundles_of(repository: Repository, subject: OciManifest) -> list[bytes]:
+    found = attached(repository, subject, SIGNATURE, if_readable=True)
+    return [content for _, _, content in found if bundles.is_bundle(content)]
 
 
 def served(repository: Repository, digest: str, signer: Signer | None) -> OciManifest:
@@ -133,8 +202,10 @@ def served(repository: Repository, digest: str, signer: Signer | None) -> OciMan
     try:
         return repository.manifest(digest)
     except WithheldError:
-        if signer:  # In the one form that every version of Harbor counts.
-            signer.sign_under_tag(repository, digest)
+        # In the one form that every version of Harbor counts.
+        reason = signer.sign_under_tag(repository, digest) if signer else ""
+        if reason:
+            repository.site.progress.note(f"warning: {digest} got no `.sig` tag. {reason}")
         return repository.await_manifest(digest)
 
 
@@ -145,6 +216,8 @@ class Verifier:
     identity: str = ""
     issuer: str = ""
     public_key: str = ""
+    _valid: set[tuple[bytes, str, str]] = field(default_factory=set, init=False, repr=False, compare=False)
+    """`promote` meets each bundle twice, to trust it and to sign. cosign is asked once."""
 
     def __post_init__(self) -> None:
         if not self.public_key:
@@ -152,45 +225,61 @@ class Verifier:
 
     def objection(self, repository: Repository, digest: str) -> str:
         """Empty if the signature is there, in any form."""
-        found = attached(repository, repository.manifest(digest), SIGNATURE, if_readable=True)
-        bundles, reason = [content for _, _, content in found if _is_bundle(content)], ""
-        for bundle in (it for it in bundles if _payload(it).get("predicateType", _PREDICATE) == _PREDICATE):
-            if not (reason := self.fault_in(bundle, _PREDICATE, digest)):
+        reason = ""
+        found = _bundles_of(repository, repository.manifest(digest))
+        for bundle in found:
+            if bundles.statement_in(bundle).get("predicateType", _PREDICATE) == _PREDICATE:
+                reason = self.fault_in(bundle, _PREDICATE, digest)
+                if not reason:
+                    return ""
+        if self.key:
+            if self.has_signed_under_tag(repository, digest):
                 return ""
-        # Once cosign finds anybody's bundle, it looks under the tag only if it is told to.
-        words = ["verify", *self._who, *([_UNDER_TAG] if bundles else [])]
-        exit_code, output = _cosign(words, repository, digest, **{_PUBLIC_KEY: self.public_key})
+            output = "No signature by it was found."
+        else:
+            # Once cosign finds anybody's bundle, it looks under the tag only if it is told to.
+            words = ["verify", *self._who, *([_UNDER_TAG] if found else [])]
+            exit_code, output = _cosign(words, repository, digest)
+            if not exit_code:
+                return ""
         signer = self.identity or ("the signing key" if self.public_key else "that key")
-        return f"is not signed by {signer}:\n{last_lines(reason or output, 2)}" if exit_code else ""
+        return f"is not signed by {signer}:\n{last_lines(reason or output, 2)}"
+
+    def has_signed_under_tag(self, repository: Repository, digest: str) -> bool:
+        """Only for a key."""
+        signatures = []
+        with suppress(WithheldError):
+            signatures = cosign_tags.signatures_of(repository, digest)
+        for claim, signature in signatures:
+            with self.site.cache.scratch() as folder:
+                (folder / "claim").write_bytes(claim)
+                (folder / "bundle").write_bytes(bundles.around_signature(claim, signature))
+                words = ["cosign", "verify-blob", f"--bundle={folder / 'bundle'}", *self._who]
+                exit_code, _ = self.site.run(
+                    [*words, str(folder / "claim")], **{_PUBLIC_KEY: self.public_key}
+                )
+            if not exit_code:
+                return True
+        return False
 
     def fault_in(self, bundle: bytes, predicate: str, digest: str) -> str:
         """Empty if the bundle is this signer's statement of that type about that digest."""
+        if (bundle, predicate, digest) in self._valid:
+            return ""
         claim = [f"--type={predicate}", "--digestAlg=sha256", f"--digest={digest.removeprefix('sha256:')}"]
         with self.site.cache.scratch() as folder:
             (file := folder / SIGNATURE.file_name).write_bytes(bundle)
             words = ["cosign", "verify-blob-attestation", f"--bundle={file}", *claim, *self._who]
             exit_code, reason = self.site.run(words, **{_PUBLIC_KEY: self.public_key})
-        return (reason or "cosign gave no reason") if exit_code else ""
+        if exit_code:
+            return reason or "cosign gave no reason"
+        self._valid.add((bundle, predicate, digest))
+        return ""
 
     @property
     def _who(self) -> list[str]:
         by_identity = [f"--certificate-identity={self.identity}", f"--certificate-oidc-issuer={self.issuer}"]
         return [f"--key={self.key}", "--insecure-ignore-tlog"] if self.key else by_identity
-
-
-def _payload(bundle: bytes) -> dict[str, object]:
-    """What a bundle claims. Nothing has checked that yet."""
-    with suppress(ValueError, LookupError, TypeError, RecursionError):
-        return dict(json.loads(base64.b64decode(json.loads(bundle)["dsseEnvelope"]["payload"])))
-    return {}
-
-
-def _is_bundle(content: bytes) -> bool:
-    """cosign reads any other file in an older format, where it may believe a key that the file itself gives."""
-    try:
-        return bool(json.loads(content).keys() == _BUNDLE_KEYS)
-    except (ValueError, AttributeError, RecursionError):
-        return False
 
 
 @dataclass(frozen=True)
@@ -239,8 +328,9 @@ def _check_cosign_and_key(key: str, site: Site) -> None:
         )
 
 
-def _cosign(words: Sequence[str], repository: Repository, digest: str, **variables: str) -> tuple[int, str]:
+def _cosign(words: Sequence[str], repository: Repository, digest: str) -> tuple[int, str]:
     transport = repository.transport
+    variables = {}
     if transport.login.password:  # As variables, which `ps` does not show.
         variables["COSIGN_REGISTRY_USERNAME"] = transport.login.username
         variables["COSIGN_REGISTRY_PASSWORD"] = transport.login.password

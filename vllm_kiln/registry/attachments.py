@@ -98,14 +98,6 @@ def attached(
             yield kind, document.digest, content_of(repository, document)
 
 
-def listed_for_others(repository: Repository, subject: OciManifest) -> set[str]:
-    """The documents that a program finds which follows OCI's rules: they allow the shared index after a 404 only."""
-    entries = repository.referrers(subject.digest)
-    if repository.referrers_refused_with == 404:
-        entries = _shared_index(repository, subject)
-    return {entry.digest for entry in entries or ()}
-
-
 def _check_count(count: int, subject: OciManifest) -> None:
     if count > limits.ATTACHMENTS:
         raise limits.exceeded(f"{subject.digest} has more than {limits.ATTACHMENTS} documents attached")

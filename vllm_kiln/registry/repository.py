@@ -59,6 +59,7 @@ class Descriptor(Document):
     size: Annotated[int, Field(ge=0)]
     artifact_type: str = ""
     platform: OciPlatform = OciPlatform()
+    annotations: dict[str, str] = {}
 
 
 class Contents(Document):
