@@ -32,6 +32,7 @@ from vllm_kiln.proving.history import History
 from vllm_kiln.proving.lending import manifest_and_loan
 from vllm_kiln.publishing.gate import is_current, sbom_of
 from vllm_kiln.publishing.published import Published
+from vllm_kiln.scanning.components import FOUND_AT, values_of
 from vllm_kiln.site.site import Site
 
 _KINDS = {"pypi": "python", "conda": "conda", "deb": "system", "rpm": "system"}
@@ -210,6 +211,8 @@ def _listed(sbom: bytes, variables: Iterable[str]) -> dict[str, Mapping[str, str
     document = json.loads(sbom)
     sections: dict[str, dict[str, str]] = {name: {} for name in (*_KINDS.values(), "patches")}
     for part in (document["metadata"]["component"], *document.get("components", ())):
+        if values_of(part, FOUND_AT):  # Only some SBOMs list what is bundled inside a package.
+            continue
         if kind := _KINDS.get(part.get("purl", "").removeprefix("pkg:").partition("/")[0]):
             sections[kind][part["name"]] = part["version"]
         for patch in part.get("pedigree", {}).get("patches", ()):
