@@ -62,7 +62,7 @@ def export(engine: Engine, proved: Proved, target: Path) -> str:
             EVIDENCE.file_name: evidence_document(evidence),
             SBOM.file_name: proved.sbom,
             PROVENANCE.file_name: proved.provenance(image.id),
-            VEX.file_name: openvex(proved.sbom),
+            VEX.file_name: openvex(proved.sbom, name, evidence.scan),
             "run.sh": run_script(name, proved.manifest).encode(),
         }
         sums = {member: _add(archive, member, content) for member, content in ours.items() if content}
