@@ -54,14 +54,20 @@ def build_wheel(folder, *_, **__):
 """
 
 
-def project(name, requires=()):
-    """A source tree with a build backend of its own, which needs the package `small`."""
+def project(name, requires=(), is_static=True):
+    """A source tree with a build backend of its own, which needs the package `small`.
+
+    Unless it `is_static`, only that backend knows its name and requirements.
+    """
     file, content = wheel(name, "1.0", requires)
     with zipfile.ZipFile(io.BytesIO(content)) as archive:
         contents = {path: archive.read(path) for path in archive.namelist()}
     system = 'build-system = { requires = ["small"], build-backend = "backend", backend-path = ["."] }\n'
+    declared = (
+        f'project = {{ name = "{name}", version = "1.0", dependencies = {json.dumps(list(requires))} }}\n'
+    )
     return {
-        "pyproject.toml": system,
+        "pyproject.toml": system + (declared if is_static else ""),
         "backend.py": _BACKEND.format(file=file, contents=contents),
         "code.py": "",
     }
@@ -90,6 +96,7 @@ class Mirror:
     def __init__(self, folder):
         self.files, self.dates, self.conda_records = {}, {}, {}
         self.damaged, self.asked = set(), []
+        self.yanked = set()
         self.serves_ranges, self.bytes_sent = False, 0
         self.login = f"builder:{PASSWORD}"
         """None lets anyone in."""
@@ -141,6 +148,7 @@ class Mirror:
             {"filename": name, "url": f"/files/{name}", "hashes": {}}
             | ({"hashes": {"sha256": self._sha256(name)}} if self.gives_hashes else {})
             | ({"upload-time": f"{date}T00:00:00Z"} if date else {})
+            | {"yanked": name in self.yanked}
             for name, date in self.dates.items()
             if name.startswith(f"{last.replace('-', '_')}-")
         ]

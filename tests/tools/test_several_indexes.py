@@ -11,7 +11,8 @@ import requests
 from support.mirror import PASSWORD, vllm_release, wheel
 from support.site import this_site
 from vllm_kiln.downloads.packages import Packages
-from vllm_kiln.locking.index_relay import relaying
+from vllm_kiln.locking.candidates import Candidate
+from vllm_kiln.locking.index_relay import IndexRelay, serving
 from vllm_kiln.locking.lock_file import read_lock
 from vllm_kiln.patching.releases import Releases
 
@@ -119,7 +120,14 @@ def test_a_public_namesake_never_replaces_a_private_package(lock, main):
 
 
 @pytest.mark.parametrize(
-    ("version", "asked", "gives_hashes"), [("2.0", "web", True), ("2.0", "web", False), ("99", "app", True)]
+    ("version", "asked", "gives_hashes"),
+    [
+        ("2.0", "web", True),
+        ("2.0", "web", False),
+        ("99", "app", True),
+        ("99", "web", True),
+        ("99+cpu", "app", True),
+    ],
 )
 def test_an_extra_index_replaces_a_public_package_only_when_told(lock, extra, version, asked, gives_hashes):
     extra.gives_hashes = gives_hashes
@@ -172,15 +180,34 @@ def test_a_refused_login_does_not_let_the_public_package_in(lock, main, extra, s
     assert [part for part in (extra.host, f"answered {status}", "password") if part not in said] == []
 
 
-@pytest.mark.parametrize("excuse", ["", "its front page", "uv.toml"])
-def test_an_open_index_that_gave_nothing_but_403_is_warned_of(lock, extra, excuse):
-    extra.login, os.environ["PIP_EXTRA_INDEX_URL"] = None, extra.bare
-    if excuse == "its front page":
+def test_an_index_that_refuses_everything_for_lack_of_a_login_stops_the_lock(lock, main, extra):
+    main.publish(wheel("ours", "99"))
+    extra.status_if_refused = 403
+    os.environ["PIP_EXTRA_INDEX_URL"] = extra.bare
+    said = lock("ours", expect=3)[1]
+    assert f"{extra.bare} answered 403 Forbidden to every request" in said
+    assert "password" in said
+
+
+@pytest.mark.parametrize("sign", ["its front page", "torch", "uv.toml"])
+def test_an_open_index_that_has_nothing_for_the_device_stops_no_lock(lock, extra, sign):
+    extra.login = None
+    os.environ["PIP_EXTRA_INDEX_URL"] = extra.bare
+    if sign == "its front page":
         extra.files["simple"] = b"<html></html>"
-    elif excuse:
+    elif sign == "torch":
+        extra.publish(wheel("torch", "2.13.0+cpu"))
+    else:
         Path("uv.toml").write_text(f'index = [{{ url = "{extra.bare}", ignore-error-codes = [403] }}]')
     versions, said = lock("web")
-    assert (versions, said.count("403 Forbidden to every request")) == ({"web": "2.0"}, 0 if excuse else 1)
+    assert versions == {"web": "2.0"}
+    assert "403 Forbidden" not in said
+
+
+def test_the_summary_names_the_index_of_each_new_package(lock, main, extra):
+    said = lock("ours", "app")[1]
+    assert f"From {extra.bare}: ours 1.0\n" in said
+    assert f"From https://{main.host}/simple: app 1.0, uv 0.13.0, web 2.0\n" in said
 
 
 def test_uvs_logins_serve_the_lock_and_the_download_and_reach_no_file_or_argument(lock, extra, monkeypatch):
@@ -213,11 +240,11 @@ def test_two_indexes_on_one_host_each_get_their_own_login(main):
     assert statuses == [200, 401]
 
 
-def test_the_relay_lends_its_logins_only_to_who_knows_its_path(extra):
-    with relaying(Packages(this_site())) as relay:
-        (file,) = requests.get(f"{relay.addresses[0]}/ours/").json()["files"]
-        paths = (file["url"], file["url"].replace(relay.root, "/other"), "/other/0/ours/")
-        assert [requests.get(relay.origin + path).status_code for path in paths] == [200, 404, 404]
+def test_the_relay_lists_packages_only_for_who_knows_its_path():
+    relay = IndexRelay(lambda place, name: [Candidate(name, "1.0", None)], lambda candidate: "")
+    with serving(relay):
+        assert requests.get(f"{relay.address(0)}/ours/").status_code == 200
+        assert requests.get(f"http://127.0.0.1:{relay.server_port}/other/0/ours/").status_code == 404
 
 
 def test_a_download_passes_over_other_bytes_under_the_locked_name(lock, extra):

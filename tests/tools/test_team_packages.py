@@ -216,7 +216,7 @@ def test_a_wheels_address_and_login_stay_in_the_users_file(
             2,
             'Add "other @ ADDRESS"',
         ),
-        (project("tool") | {"backend.py": "raise SystemExit('no compiler')"}, 4, "no compiler"),
+        (project("tool", is_static=False), 3, "That code is run only in a container"),
         ({"pyproject.toml": "[build-system"}, 2, "pyproject.toml cannot be used"),
         ({"README": ""}, 2, "no folder with a pyproject.toml"),
     ],

@@ -17,10 +17,11 @@ from vllm_kiln.building.wheel_as_source import write_as_source
 from vllm_kiln.downloads.packages import Packages
 from vllm_kiln.downloads.store import LockedFile, Store
 from vllm_kiln.errors import BuildError, KilnError
-from vllm_kiln.locking.device_locks import LockState, direct_packages, local_files
+from vllm_kiln.locking.device_locks import LockState
 from vllm_kiln.locking.direct_packages import store_direct
 from vllm_kiln.locking.extras import check_extras
 from vllm_kiln.locking.lock_file import BaseContents, Lock, LockInputs
+from vllm_kiln.locking.lock_inputs import direct_packages, local_files
 from vllm_kiln.locking.locked_model import model_folder
 from vllm_kiln.planning.context import Content, HashedFile, changed_meanwhile, under, write_folder
 from vllm_kiln.planning.layers import Download, Layer, download_layout

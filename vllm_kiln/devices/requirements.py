@@ -2,9 +2,10 @@
 
 import posixpath
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
+from typing import Any
 from urllib.parse import parse_qsl, unquote, urlsplit
 
 from packaging.markers import Marker
@@ -16,6 +17,22 @@ from vllm_kiln.errors import UsageError
 
 ARCHIVES = (".whl", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".zip")
 _DEEPEST_INCLUDE = 16
+# By the parser's names for them.
+_OPTIONS_READ_HERE = (
+    "index_url",
+    "extra_index_urls",
+    "find_links",
+    "requirements",
+    "constraints",
+    "editables",
+    "hashes",
+)
+_OPTION_NAMES = {
+    "trusted_hosts": "trusted_host",
+    "use_features": "use_feature",
+    "install_options": "install_option",
+    "global_options": "global_option",
+}
 _NAMED = re.compile(r"(?P<name>[A-Za-z0-9][\w.-]*)\s*(?:\[(?P<extras>[\w,. -]*)\])?\s*@\s*(?P<place>.+)")
 _UNNAMED = re.compile(r"(?P<place>.+?)(?:\[(?P<extras>[\w,. -]*)\])?")
 
@@ -66,6 +83,16 @@ class Direct:
         return {} if self.is_local else dict(parse_qsl(self.place.partition("#")[2]))
 
 
+@dataclass(frozen=True)
+class Option:
+    """One of pip's options that neither includes a file nor names an index."""
+
+    name: str
+    names: frozenset[str]
+    """The packages or hosts that it lists."""
+    where: str
+
+
 @dataclass
 class Requirements:
     """Lines as they were written."""
@@ -76,11 +103,20 @@ class Requirements:
     """The only SHA-256 values that a package's file may have."""
     indexes: dict[str, str] = field(default_factory=dict)
     """Each address that an option names as a source of packages, and the line that does."""
+    options: list[Option] = field(default_factory=list)
 
 
 def _from_an_index(entry: str) -> str:
     Requirement(entry)
     return entry
+
+
+def _other_options(parsed: Mapping[str, Any], where: str) -> Iterator[Option]:
+    for key, value in parsed.items():
+        if value and key not in _OPTIONS_READ_HERE:
+            name = _OPTION_NAMES.get(key, key).replace("_", "-")
+            listed = ",".join(value).split(",") if isinstance(value, list) else []
+            yield Option(f"--{name}", frozenset(listed), where)
 
 
 def read_requirements(
@@ -119,6 +155,7 @@ def read_requirements(
                 ) from None
             for address in filter(None, (options.index_url, *options.extra_index_urls, *options.find_links)):
                 found.indexes[address] = where
+            found.options += _other_options(vars(options), where)
             for included in options.requirements:
                 include(chain, included, where, is_constraint=False)
             for included in options.constraints:

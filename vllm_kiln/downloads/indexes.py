@@ -13,7 +13,7 @@ from packaging.version import InvalidVersion, Version
 
 from vllm_kiln.downloads.store import LOGIN_REMEDY, TIMEOUT, Store, reaching
 from vllm_kiln.errors import UnavailableError
-from vllm_kiln.site.addresses import login_in, without_login
+from vllm_kiln.site.addresses import without_login
 from vllm_kiln.site.settings import FIRST_INDEX
 
 _REFUSAL_REMEDY = (
@@ -164,19 +164,22 @@ class Indexes:
         ]
 
     def check_refusals(self, *, strict: bool = True) -> None:
-        """An index that answers 403 to everything, its front page too, may be hiding packages from us."""
+        """An index that has served nothing and answers 403 may be hiding packages that another index has too.
+
+        A command that chooses no package is not `strict`, and goes on without such an extra index.
+        """
         for index in sorted(self._forbade - self._answered):
             if without_login(index) not in self._settings.indexes_that_forbid and self._is_closed(index):
                 problem = f"{index} answered 403 Forbidden to every request, so no package can come from it."
-                has_login = login_in(index) or requests.utils.get_netrc_auth(index)
-                if index == self.main or (strict and has_login):
+                if strict or index == self.main:
                     raise UnavailableError(problem, _REFUSAL_REMEDY)
                 self._store.site.progress.note(f"warning: {problem} {_REFUSAL_REMEDY}")
             self._answered.add(index)
 
     def _is_closed(self, index: str) -> bool:
-        with self._store.get(f"{index.rstrip('/')}/", tolerated=(403, 404)) as response:
-            return response.status_code == HTTPStatus.FORBIDDEN
+        """A copy of PyTorch's index may have no front page, and a lock never asks it for the base's torch."""
+        with self._store.get(f"{index.rstrip('/')}/", tolerated=(403, 404)) as front_page:
+            return not front_page.ok and not self.files(index, "torch")
 
 
 def _twins(these: Sequence[OfferedFile], those: Sequence[OfferedFile]) -> Iterator[tuple[OfferedFile, ...]]:

@@ -4,7 +4,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import TypeVar
 
@@ -35,6 +35,7 @@ class Packages(Store):
     def __init__(self, site: Site) -> None:
         super().__init__(site)
         self.indexes = Indexes(self)
+        self._links = cache(self._read_links)
 
     @property
     def conda_channel(self) -> str:
@@ -46,7 +47,7 @@ class Packages(Store):
 
     def offers(self, name: str) -> Iterator[OfferedFile]:
         """Yield a project's files from every source, in the order of the search."""
-        yield from self._linked(name)
+        yield from self.linked(name)
         for index in self.indexes.searched_for(name):
             yield from self.indexes.files(index, name)
 
@@ -59,7 +60,7 @@ class Packages(Store):
         found |= by_version(
             [file for index in indexes.suppliers(name) for file in indexes.files(index, name)]
         )
-        for version, files in by_version(list(self._linked(name))).items():
+        for version, files in by_version(list(self.linked(name))).items():
             found[version] = files + found.get(version, [])
         return found
 
@@ -100,22 +101,35 @@ class Packages(Store):
         self.indexes.check_refusals()
         raise failure
 
-    def _linked(self, name: str) -> Iterator[OfferedFile]:
+    def linked(self, name: str) -> Iterator[OfferedFile]:
+        """A project's files in the site's find-links."""
         for location in self.site.settings.find_links:
             yield from self._linked_files(location, name)
 
     def _linked_files(self, location: str, name: str) -> Iterator[OfferedFile]:
-        from pypi_simple import RepositoryPage, UnparsableFilenameError, parse_filename
+        from pypi_simple import UnparsableFilenameError, parse_filename
 
-        if "://" not in location:
-            links = [(path.name, str(path)) for path in sorted(Path(location).iterdir())]
-        else:
-            with self.get(location) as page:
-                links = [(it.text, it.url) for it in RepositoryPage.from_html(page.text, page.url).links]
-        for file, address in links:
+        for file, address in self._links(location):
             try:
                 project, version, _ = parse_filename(file, name)
             except UnparsableFilenameError:
                 continue
             if canonicalize_name(project) == name:
                 yield OfferedFile(file, version, address)
+
+    def _read_links(self, location: str) -> list[tuple[str, str]]:
+        """The name and the address of each file in a folder, or on a page."""
+        from pypi_simple import RepositoryPage
+
+        if "://" not in location:
+            return [(path.name, str(path)) for path in sorted(Path(location).iterdir())]
+        with self.get(location) as page:
+            return [(link.text, link.url) for link in RepositoryPage.from_html(page.text, page.url).links]
+
+    def offer_of(self, file: LockedFile) -> OfferedFile | None:
+        """Where a locked file comes from. A package's supplier counts before an index that copies it."""
+        release = self.releases(file.name).get(Version(file.version), [])
+        for offer in (*release, *self.offers(file.name)):
+            if offer.file == file.file and offer.sha256 in (None, file.sha256):
+                return offer
+        return None

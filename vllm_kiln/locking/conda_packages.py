@@ -26,6 +26,7 @@ from vllm_kiln.site.site import Site
 
 # Debian 12's, so that `base.os_image` may name it or anything newer.
 GLIBC = "2.36"
+INSTALLER = "micromamba >=2,<3"
 _VIRTUAL_PACKAGES = {"__glibc": GLIBC, "__linux": "4.18", "__unix": "0"}
 # What vLLM's own images run, so its dependencies are the most likely to have wheels for it.
 _USUAL_PYTHON = "3.12"

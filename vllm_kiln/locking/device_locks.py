@@ -1,59 +1,46 @@
 """Find a device's lock and the pin of its base, tell whether the lock is stale, and refresh it."""
 
-import json
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
 
-from packaging.requirements import Requirement
-from packaging.utils import canonicalize_name, parse_wheel_filename
-from packaging.version import Version
+from packaging.utils import canonicalize_name
 from pydantic import ValidationError
 
 from vllm_kiln._util import paths
-from vllm_kiln._util.files import file_sha256, value_sha256, write_atomically
+from vllm_kiln._util.files import value_sha256, write_atomically
 from vllm_kiln._util.platforms import Platform
 from vllm_kiln._util.user_files import read_text
 from vllm_kiln.devices.catalog import Device
 from vllm_kiln.devices.reading import read_spec
-from vllm_kiln.devices.requirements import Direct, Requirements
-from vllm_kiln.devices.schema import Step, VllmTree
-from vllm_kiln.devices.values import (
-    CONDA_TORCH,
-    conda_name,
-    is_local_wheel,
-    names_no_version,
-    package_name,
-    read_requirements_file,
-)
+from vllm_kiln.devices.schema import VllmTree
 from vllm_kiln.devices.variants import with_keys
-from vllm_kiln.downloads.indexes import Indexes
 from vllm_kiln.downloads.packages import Packages
 from vllm_kiln.downloads.store import LockedFile
 from vllm_kiln.errors import BuildError, UnavailableError, UsageError, suggestion
-from vllm_kiln.locking.direct_packages import direct_input, lock_direct, without_addresses
+from vllm_kiln.locking.direct_packages import lock_direct, without_addresses
 from vllm_kiln.locking.extras import check_extras, check_vllm_extras
+from vllm_kiln.locking.kernels import check_kernels
 from vllm_kiln.locking.lock_file import (
     BaseContents,
     BasePin,
-    DirectInput,
     Lock,
     LockedDirect,
     LockedModel,
     LockedSystem,
     LockInputs,
-    StepInput,
     lock_text,
     read_lock,
 )
-from vllm_kiln.locking.locked_model import lock_model, model_input
-from vllm_kiln.locking.vllm_source import fetch_tree, vllm_requirements
-from vllm_kiln.site.addresses import without_login
+from vllm_kiln.locking.lock_inputs import direct_packages, local_files, lock_inputs, requirements_files
+from vllm_kiln.locking.lock_summary import describe_changes, describe_date_limit, describe_origins
+from vllm_kiln.locking.locked_model import lock_model
+from vllm_kiln.locking.requirement_options import check_options, check_sources
+from vllm_kiln.locking.source_reader import SourceReader
+from vllm_kiln.locking.vllm_source import fetch_tree
 from vllm_kiln.site.site import Site
-
-_FEW = 12
 
 
 @dataclass(frozen=True)
@@ -108,73 +95,6 @@ class LockState:
 def system_inputs(device: Device) -> LockedSystem:
     base, wanted = device.spec.base, {f"{manager}={it}" for manager, it in device.spec.system.by_manager}
     return LockedSystem(os_image="" if base.image else base.os_image, wanted=sorted(wanted))
-
-
-def local_files(device: Device) -> list[Path]:
-    return _wheels([*device.spec.python.packages, *(step.package for step in device.spec.steps)])
-
-
-def _wheels(entries: Sequence[str]) -> list[Path]:
-    return [Path(entry) for entry in entries if is_local_wheel(entry)]
-
-
-def direct_packages(device: Device) -> list[tuple[DirectInput, Direct]]:
-    """Those that are named by their place. A local wheel needs less, and is kept apart."""
-    found = filter(None, (Direct.of(it) for it in device.spec.python.packages if not is_local_wheel(it)))
-    return sorted(((direct_input(it, device.chain), it) for it in found), key=lambda pair: pair[0].origin)
-
-
-def _requirements_files(device: Device) -> list[Requirements]:
-    return [read_requirements_file(file, Path("/")) for file in map(Path, device.spec.python.requirements)]
-
-
-def _step_input(number: int, step: Step) -> StepInput:
-    if step.package.endswith(".whl"):
-        return StepInput(number=number, wheel=_local_wheel(Path(step.package)), no_deps=step.no_deps)
-    return StepInput(number=number, requirement=step.package, no_deps=step.no_deps)
-
-
-def lock_inputs(device: Device, platform: Platform, site: Site) -> LockInputs:
-    spec, source = device.spec, device.spec.vllm.source
-    tree = Path(source.path) if not isinstance(source, str) and source.path else None
-    builds_vllm = source == "sdist" or (tree is not None and tree.suffix != ".whl")
-    steps = [_step_input(number, step) for number, step in enumerate(spec.steps, 1) if not step.script]
-    may_build = builds_vllm or any(not step.wheel for step in steps)
-    needs = vllm_requirements(tree, str(tree)) if tree else Requirements()
-    from_index = [entry for entry in spec.python.packages if not Direct.of(entry)]
-    own_lines = [Requirement(entry) for entry in from_index if package_name(entry) == "vllm"]
-    return LockInputs(
-        platform=str(platform),
-        conda=[] if spec.base.image else sorted(spec.base.conda),
-        vllm_version=spec.vllm.version,
-        vllm_source=source if isinstance(source, str) else "tree",
-        vllm_pin=device.source_pin,
-        vllm_requirements=needs.wanted,
-        vllm_constraints=needs.constraints,
-        build_packages=sorted(spec.vllm.build_packages) if may_build else [],
-        packages=sorted(entry for entry in from_index if package_name(entry) != "vllm"),
-        direct=[wanted for wanted, _ in direct_packages(device)],
-        vllm_extras=sorted({canonicalize_name(extra) for line in own_lines for extra in line.extras}),
-        constraints=sorted(spec.python.constraints),
-        hashes={
-            name: sorted(file.hashes[name])
-            for file in _requirements_files(device)
-            for name in file.hashes.keys() & map(package_name, set(file.wanted).intersection(from_index))
-        },
-        model=model_input(spec.serve.model, site),
-        local_wheels=sorted(map(_local_wheel, _wheels(spec.python.packages)), key=lambda wheel: wheel.name),
-        steps=steps,
-        conflicts=sorted(spec.python.conflicts),
-        exclude=sorted(spec.python.exclude),
-        forbidden=sorted(spec.python.forbidden),
-        protected=sorted(spec.python.protected),
-        released_before=spec.python.released_before,
-    )
-
-
-def _local_wheel(path: Path) -> LockedFile:
-    name, version, _, _ = parse_wheel_filename(path.name)
-    return LockedFile(name=name, version=str(version), file=path.name, sha256=file_sha256(path))
 
 
 @dataclass(frozen=True)
@@ -288,6 +208,7 @@ class Locker:
 
     def check_extras(self, state: LockState) -> None:
         """Before a stale lock is resolved again, only the extras of vLLM itself can be known."""
+        self._check_options(state.lock if state.is_fresh else None)
         packages = Packages(self.site)
         try:
             if state.lock and state.is_fresh and not state.inputs.adds_nothing:
@@ -315,38 +236,53 @@ class Locker:
         for unknown in sorted(upgraded - {"vllm", *before}) if before else ():
             hint = suggestion(unknown, before)
             raise UsageError(f"--upgrade-package: {unknown} is not in the lock of {name}.{hint}")
-        lock = self.resolve(state, upgraded, afresh=afresh)
+        packages = Packages(self.site)
+        lock = self._resolve(state, upgraded, packages, afresh=afresh)
         if lock != state.lock:
-            self.write(lock, state.lock)
+            details = [*describe_origins(state.lock, lock, packages), *describe_date_limit(state.lock, lock)]
+            self.write(lock, state.lock, details)
         return lock
 
-    def write(self, lock: Lock, earlier: Lock | None) -> Lock:
+    def write(self, lock: Lock, earlier: Lock | None, details: Sequence[str] = ()) -> Lock:
         """An upgrade belongs to this device, not to the parent whose lock it shared."""
         lock = lock.model_copy(update={"parent": self.device.parent, "copied": False})
         write_atomically(self.paths[0], lock_text(lock))
-        self.site.progress.note(f"Wrote {self.paths[0]}: {_changes(earlier, lock)}")
+        summary = f"Wrote {self.paths[0]}: {describe_changes(earlier, lock)}"
+        self.site.progress.note("\n  ".join([summary, *details]))
         return lock
 
-    def resolve(
-        self, state: LockState, upgrade: frozenset[str] = frozenset(), *, afresh: bool = False
+    def resolve(self, state: LockState) -> Lock:
+        """A fresh lock, which is not written."""
+        return self._resolve(state, frozenset(), Packages(self.site), afresh=False)
+
+    def _resolve(
+        self, state: LockState, upgrade: frozenset[str], packages: Packages, *, afresh: bool
     ) -> Lock:
-        """A fresh lock, which is not written. With `afresh`, no earlier version is preferred."""
+        """With `afresh`, no earlier version is preferred."""
         from vllm_kiln.locking.resolving import Resolver  # rattler is slow to import.
 
-        packages, model = Packages(self.site), self._model(state, upgrade)
         self.check_indexes()
+        self._check_options(None)
+        model = self._model(state, upgrade)
         with self.site.progress.step(f"Lock {self.device.name}", "lock"):
             for file in local_files(self.device):
                 packages.add(file)
             tree = self.device.spec.vllm.tree
             source = Path(tree.path) if tree and tree.path else None
             try:
-                direct, parents = self._direct(state, upgrade, packages), self._parents()
-                previous = None if afresh else state.previous
                 lock = Resolver(
-                    state.inputs, previous, upgrade, packages, state.vendor_base, source, direct, parents
+                    inputs=state.inputs,
+                    previous=None if afresh else state.previous,
+                    upgrade=upgrade,
+                    sources=packages,
+                    vendor_base=state.vendor_base,
+                    tree=source,
+                    direct=self._direct(state, upgrade, packages),
+                    parents=self._parents(),
+                    os_image=self.device.spec.base.os_image,
                 ).resolve()
-                self._check_kernels(lock)
+                self._check_options(lock)
+                check_kernels(self.device, lock)
                 check_extras(lock, packages, self._own_projects())
             except (BuildError, UsageError) as error:
                 raise type(error)(f"{self.device.file}: {error.problem}", error.remedy) from None
@@ -371,6 +307,12 @@ class Locker:
         return lock_model(self.device.spec.serve.model, self.site) if state.inputs.model else None
 
     def _direct(self, state: LockState, upgrade: frozenset[str], packages: Packages) -> list[LockedDirect]:
+        from vllm_kiln.locking.conda_packages import Wishes  # rattler is slow to import.
+
+        # A conda base is solved later, and keeps the Python of the previous lock where it can.
+        base = state.vendor_base or (state.previous.base if state.previous else None)
+        python = base.python if base else Wishes.python
+        reader = SourceReader(packages, self.device.spec.base.os_image)
         earlier = state.lock.direct if state.lock else []
         kept = {it.origin: it for it in earlier if it.file.name not in upgrade}
         tools = {it.file.name: it.build for it in kept.values()}
@@ -379,7 +321,7 @@ class Locker:
             locked = kept.get(wanted.origin)
             # A lock leaves out what an unused extra asks for by address, so other extras need another reading.
             if locked is None or not (state.lock and wanted in state.lock.inputs.direct):
-                locked = lock_direct(direct, wanted.origin, packages, locked)
+                locked = lock_direct(direct, wanted.origin, reader, python, locked)
             found.append(locked)
         # An edit to a project is no reason to move the tools that build it.
         return [
@@ -394,37 +336,12 @@ class Locker:
         return list(map(read_lock, filter(Path.exists, others)))
 
     def check_indexes(self) -> None:
-        """To go on without an index could put a public package in the place of the team's own."""
-        known = {without_login(address) for address in (*self.site.settings.python_sources, Indexes.public())}
-        for file in _requirements_files(self.device):
-            for address, where in file.indexes.items():
-                if without_login(address) not in known:
-                    raise UsageError(
-                        f"{where} names a source of packages that the site's settings do not have.",
-                        "Indexes are site settings, so that a lock works with any mirror. Remove the line if you do "
-                        "not need it. Or add the index to kiln.toml (docs/site-settings.md):\n"
-                        f"  [mirrors]\n  extra_python = [{json.dumps(without_login(address))}]",
-                    )
+        for file in requirements_files(self.device):
+            check_sources(file, self.site.settings)
 
-    def _check_kernels(self, lock: Lock) -> None:
-        """Python code copes with a near PyTorch, but C++ kernels are written for one."""
-        spec, version = self.device.spec, lock.inputs.vllm_version
-        if not spec.compiles_kernels:
-            return
-        if lock.vllm_as_source is not None:
-            raise UsageError(
-                f"vLLM {version} has no source archive on the index, so its kernels cannot be compiled.",
-                "Choose another release, or name its repository under [vllm.source].",
-            )
-        is_open = any(conda_name(it) == CONDA_TORCH and names_no_version(it) for it in spec.base.conda)
-        if is_open and lock.torch and len({Version(it).release[:2] for it in lock.torch.values()}) > 1:
-            nearest = lock.torch["installed"]
-            raise UsageError(
-                f"The kernels of vLLM {version} need torch {lock.torch_asked}, but the nearest that the conda "
-                f"channel has for base.conda is {nearest}.",
-                "Choose another vllm.version, or a device with the portable kernels. To compile against that "
-                f'torch anyway, pin it: base.conda = ["{CONDA_TORCH} =={nearest} cpu*"].',
-            )
+    def _check_options(self, lock: Lock | None) -> None:
+        for file in requirements_files(self.device):
+            check_options(file, lock)
 
     def with_local_source(self, *, upgrade: bool = False) -> Device:
         """Replace a vLLM that is named by an address with its local copy, at the pin that a lock holds for it."""
@@ -464,18 +381,3 @@ def _same_vllm(state: LockState) -> LockedFile | None:
     if state.lock and state.lock.inputs.vllm_version == state.inputs.vllm_version:
         return state.lock.vllm
     return None
-
-
-def _changes(earlier: Lock | None, lock: Lock) -> str:
-    """What moved is always listed. What came and went is counted if it is much."""
-    before, after = (
-        {**it.versions(), **(it.system.versions() if it.system else {})} if it else {}
-        for it in (earlier, lock)
-    )
-    moved = [f"{name} {before[name]} -> {it}" for name, it in after.items() if before.get(name, it) != it]
-    others = [f"-{name}" for name in before.keys() - after.keys()]
-    others += [f"+{name} {after[name]}" for name in after.keys() - before.keys()]
-    if len(moved) + len(others) <= _FEW:
-        return ", ".join(sorted([*moved, *others])) or "no version changed"
-    lines = sorted([*moved, *(others if len(others) <= _FEW else ())])
-    return "\n  ".join([f"{len(moved) + len(others)} packages changed", *lines])

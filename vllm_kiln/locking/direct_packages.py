@@ -1,36 +1,30 @@
 """Turn a package that is named by its place into one file in the cache: its wheel, or an archive of its source."""
 
-import email
 import re
 import shutil
-import sys
 import zipfile
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from email.message import Message
 from pathlib import Path
 from urllib.parse import urlsplit
 
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
-from pyproject_hooks import BackendUnavailable, BuildBackendHookCaller
-from uv import find_uv_bin
 
 from vllm_kiln._util.cache import is_intact
 from vllm_kiln._util.files import file_sha256, is_program, value_sha256
 from vllm_kiln._util.masking import remember_password_in
 from vllm_kiln._util.source_trees import list_tree
-from vllm_kiln._util.user_files import read_text, tomllib
 from vllm_kiln.devices.requirements import Direct
 from vllm_kiln.devices.values import refuse_links_out
 from vllm_kiln.downloads.git import fetch_commit, tree_of
 from vllm_kiln.downloads.packages import Packages
 from vllm_kiln.downloads.store import ARCHIVE_ERRORS, LockedFile
-from vllm_kiln.errors import BuildError, UnavailableError, UsageError, last_lines
+from vllm_kiln.errors import UnavailableError, UsageError
 from vllm_kiln.locking.extras import extras_adding, with_implied
 from vllm_kiln.locking.lock_file import LOCK_NAME, DirectInput, LockedDirect
-from vllm_kiln.locking.python_versions import uv_runner
+from vllm_kiln.locking.source_reader import SourceArchive, SourceReader
 from vllm_kiln.locking.vllm_source import wheel_metadata
 from vllm_kiln.site.addresses import without_login
 
@@ -53,9 +47,10 @@ def direct_input(direct: Direct, device_files: Sequence[Path]) -> DirectInput:
 
 
 def lock_direct(
-    direct: Direct, origin: str, packages: Packages, earlier: LockedDirect | None
+    direct: Direct, origin: str, reader: SourceReader, python: str, earlier: LockedDirect | None
 ) -> LockedDirect:
-    """As pip does, this runs the project's build backend to learn what it needs. It stays on the `earlier` pin."""
+    """Learn what it needs with that version of Python. It stays on the `earlier` pin."""
+    packages = reader.sources
     sha256, commit = store_direct(direct, earlier, packages)
     path, tools = packages.path(sha256), list[str]()
     try:
@@ -63,7 +58,10 @@ def lock_direct(
             metadata, file = wheel_metadata(path), direct.file_name
         else:
             suffix = ".zip" if zipfile.is_zipfile(path) else ".tar.gz"
-            metadata, tools = _ask_the_backend(direct, path, suffix, commit or origin, packages)
+            archive = SourceArchive(
+                f"python.packages: {direct.place}", sha256, _version(direct, commit or origin)
+            )
+            metadata, tools = reader.read(archive, python, with_tools=True)
             file = f"{canonicalize_name(metadata['Name']).replace('-', '_')}-{Version(metadata['Version'])}{suffix}"
     except (*ARCHIVE_ERRORS, shutil.ReadError, StopIteration):
         raise UsageError(
@@ -168,69 +166,6 @@ def _store_zip(files: Mapping[str, Path], packages: Packages) -> str:
                 with path.open("rb") as source, archive.open(entry, "w") as target:
                     shutil.copyfileobj(source, target)
         return packages.add(scratch / "source.zip")
-
-
-def _ask_the_backend(
-    direct: Direct, archive: Path, suffix: str, pin: str, packages: Packages
-) -> tuple[Message, list[str]]:
-    """The project's metadata, and the tools that build it."""
-    site = packages.site
-    site.progress.activity(f"reading {direct.file_name}")
-    with site.cache.scratch() as scratch, uv_runner(packages, scratch) as run:
-        python, uv = (
-            str(scratch / "venv/bin/python"),
-            [find_uv_bin(), "--no-config", "--quiet", "--color=never"],
-        )
-        project = _unpacked(archive, suffix, scratch / "unpacked")
-        # Without its repository, a project that asks git for its version must be told one.
-        variables = (
-            {}
-            if (project / "PKG-INFO").exists()
-            else {"SETUPTOOLS_SCM_PRETEND_VERSION": _version(direct, pin)}
-        )
-
-        def succeed(exit_code: int, output: str) -> None:
-            if exit_code:
-                raise BuildError(
-                    f"python.packages: {direct.place} cannot say what it needs:\n{last_lines(output, 12)}",
-                    "Make `pip install` of it work on this machine. Or build its wheel, and list that file.",
-                )
-
-        def call_hook(
-            cmd: Sequence[str], cwd: str | None = None, extra_environ: Mapping[str, str] | None = None
-        ) -> None:
-            succeed(*site.run(cmd, Path(cwd or project), **variables, **(extra_environ or {})))
-
-        def installed(tools: Sequence[str]) -> list[str]:
-            if tools:
-                succeed(*run([*uv, "pip", "install", f"--python={python}", "--", *tools]))
-            return list(tools)
-
-        succeed(*run([*uv, "venv", "--no-project", f"--python={sys.executable}", str(scratch / "venv")]))
-        try:
-            settings = project / "pyproject.toml"
-            system = tomllib.loads(read_text(settings)).get("build-system", {}) if settings.exists() else {}
-            backend = system.get("build-backend", "setuptools.build_meta:__legacy__")
-            hooks = BuildBackendHookCaller(
-                str(project), backend, system.get("backend-path"), call_hook, python
-            )
-            tools = installed(system.get("requires", ["setuptools"]))
-            tools += installed(hooks.get_requires_for_build_wheel())
-            text = (scratch / hooks.prepare_metadata_for_build_wheel(str(scratch)) / "METADATA").read_bytes()
-        except (ValueError, BackendUnavailable) as error:
-            raise UsageError(
-                f"{direct.place}: its pyproject.toml cannot be used: {error}", "Correct it."
-            ) from None
-    return email.message_from_bytes(text), sorted(set(tools))
-
-
-def _unpacked(archive: Path, suffix: str, folder: Path) -> Path:
-    if suffix == ".zip":
-        shutil.unpack_archive(archive, folder, "zip")
-    else:
-        shutil.unpack_archive(archive, folder, "tar", filter="data")
-    entries = list(folder.iterdir())
-    return entries[0] if len(entries) == 1 and entries[0].is_dir() else folder
 
 
 def _version(direct: Direct, pin: str) -> str:

@@ -188,6 +188,8 @@ class Lock(Frozen):
     copied: bool = False
     """It is the built-in parent's lock, kept for the day when that moves. Any other of the user's locks wins."""
     released_before: date | None = None
+    date_exceptions: dict[str, str] = {}
+    """The Python packages that are not known to be older than that, each with its date or "undated"."""
     torch_asked: str = ""
     """The PyTorch that the vLLM release asks for. `base` has the one that the conda channel could give."""
     base: BaseContents
@@ -225,6 +227,13 @@ class Lock(Frozen):
         tools = (file for direct in self.direct for file in direct.build)
         files = (self.python_installer, *self.vllm_build, *tools, *self.python, self.vllm, *self.steps)
         return [file for file in files if file]
+
+    @property
+    def index_files(self) -> list[LockedFile]:
+        """The Python files that come from an index, and not from a path or an address that the device names."""
+        own = {*self.inputs.local_wheels, *(step.wheel for step in self.inputs.steps)}
+        own.update(direct.file for direct in self.direct)
+        return [file for file in dict.fromkeys(self.python_files) if file not in own]
 
     @property
     def torch(self) -> dict[str, str] | None:

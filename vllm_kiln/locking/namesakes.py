@@ -12,23 +12,36 @@ from vllm_kiln.errors import UsageError
 
 def check_namesakes(files: Sequence[LockedFile], listed: Collection[str], sources: Packages) -> None:
     """Stop at a file that could pass for its namesake. Warn of one that the user seems to want."""
-    problems: dict[bool, dict[str, str]] = {True: {}, False: {}}
+    unasked = {}
+    wanted = {}
     for file in files:
         for supplier, other, has_version in _namesakes(file, sources.indexes):
-            has_label = bool(Version(file.version).local)
-            # Teams build vLLM itself again under its own version.
-            is_wanted = file.name == "vllm" or (not has_version and (has_label or file.name in listed))
             rival = "other files for that version" if has_version else "a package of that name too"
             problem = f"{file.name} {file.version} is from {supplier}, but {other} has {rival}."
-            problems[is_wanted][file.name] = problem
-    if unasked := problems[False]:
+            # Teams build vLLM itself again under its own version.
+            if file.name == "vllm" or (
+                not has_version and _seems_wanted(file, listed, other, sources.indexes)
+            ):
+                wanted[file.name] = problem
+            else:
+                unasked[file.name] = problem
+    if unasked:
         raise UsageError(
             "Two indexes have different packages under one name:\n  " + "\n  ".join(unasked.values()),
             sources.indexes.how_to_choose(list(unasked)),
         )
-    if wanted := problems[True]:
+    if wanted:
         lines = [f"warning: {problem}" for problem in wanted.values()]
         sources.site.progress.note("\n".join([*lines, sources.indexes.how_to_choose(list(wanted))]))
+
+
+def _seems_wanted(file: LockedFile, listed: Collection[str], other_index: str, indexes: Indexes) -> bool:
+    """A version above all of the other index's is how a stranger's package takes over a name."""
+    version = Version(file.version)
+    theirs = by_version(indexes.files(other_index, file.name))
+    if all(Version(version.public) > other for other in theirs):
+        return False
+    return bool(version.local) or file.name in listed
 
 
 def _namesakes(file: LockedFile, indexes: Indexes) -> Iterator[tuple[str, str, bool]]:

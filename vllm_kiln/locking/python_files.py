@@ -1,13 +1,13 @@
 """Choose the one file of a release that an image installs."""
 
 from bisect import bisect
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import cache
 
 from packaging import tags
 from packaging.utils import InvalidWheelFilename, parse_wheel_filename
-from packaging.version import Version
+from packaging.version import InvalidVersion, Version
 
 from vllm_kiln._util.platforms import parse_platform
 from vllm_kiln.downloads.indexes import OfferedFile
@@ -23,16 +23,29 @@ def release_files(name: str, version: str, sources: Packages) -> list[OfferedFil
     releases, wanted = sources.releases(name), Version(version)
     if wanted in releases:
         return releases[wanted]
-    versions = sorted(releases)
-    position = bisect(versions, wanted)
     remedy = "Check the site's indexes (docs/site-settings.md)."
-    if nearest := versions[max(position - 2, 0) : position + 2]:
-        remedy = f"The nearest versions are {', '.join(map(str, nearest))}."
+    if releases:
+        remedy = f"The nearest versions are {nearest_versions(releases, version)}."
     raise UsageError(f"No configured index has {name} {version}.", remedy)
 
 
+def nearest_versions(published: Iterable[Version], wanted: str) -> str:
+    versions = sorted(published)
+    position = len(versions)
+    with suppress(InvalidVersion):
+        position = bisect(versions, Version(wanted))
+    return ", ".join(map(str, versions[max(position - 2, 0) : position + 2]))
+
+
+def best_file(files: list[OfferedFile], base: BaseContents, platform: str) -> OfferedFile | None:
+    """A wheel before a source archive, and either before a yanked file."""
+    standing = [offer for offer in files if not offer.is_yanked]
+    chosen = best_wheel(standing, base, platform) or source_release(standing)
+    return chosen or best_wheel(files, base, platform) or source_release(files)
+
+
 def best_wheel(files: list[OfferedFile], base: BaseContents, platform: str) -> OfferedFile | None:
-    """From the first index that has one that fits."""
+    """From the first index that has one that fits. A yanked one is the last choice."""
     ranks = _tag_ranks(base.python, base.glibc, parse_platform(platform).machine)
     fitting, indexes = [], list(dict.fromkeys(offer.index for offer in files if offer.index))
     for offer in files:
@@ -40,12 +53,13 @@ def best_wheel(files: list[OfferedFile], base: BaseContents, platform: str) -> O
             _, _, build, wheel_tags = parse_wheel_filename(offer.file)
             if accepted := [ranks[tag] for tag in wheel_tags if tag in ranks]:
                 place = indexes.index(offer.index) if offer.index else 0
-                fitting.append(((-place, -min(accepted), build), offer))
+                fitting.append(((not offer.is_yanked, -place, -min(accepted), build), offer))
     return max(fitting, key=lambda entry: entry[0])[1] if fitting else None
 
 
 def source_release(files: list[OfferedFile]) -> OfferedFile | None:
-    return next((offer for offer in files if offer.file.endswith((".tar.gz", ".zip"))), None)
+    archives = [offer for offer in files if offer.file.endswith((".tar.gz", ".zip"))]
+    return min(archives, key=lambda offer: offer.is_yanked, default=None)
 
 
 def lock_offer(name: str, version: str, offer: OfferedFile | None, sources: Packages) -> LockedFile:

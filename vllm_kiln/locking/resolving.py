@@ -12,27 +12,30 @@ from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
 
 from vllm_kiln._util.platforms import Platform, parse_platform
+from vllm_kiln.devices.schema import DEFAULT_OS
 from vllm_kiln.devices.values import matches_any, package_name
 from vllm_kiln.downloads.indexes import OfferedFile
 from vllm_kiln.downloads.packages import Packages, in_parallel
 from vllm_kiln.downloads.store import LockedFile
 from vllm_kiln.errors import BuildError, UsageError
-from vllm_kiln.locking.conda_packages import GLIBC, Wishes, contents_of, solve_conda
+from vllm_kiln.locking.conda_packages import GLIBC, INSTALLER, Wishes, contents_of, solve_conda
+from vllm_kiln.locking.date_limit import date_exceptions
 from vllm_kiln.locking.lock_file import BaseContents, Lock, LockedDirect, LockInputs, Stacking, StepInput
 from vllm_kiln.locking.namesakes import check_namesakes
-from vllm_kiln.locking.python_files import best_wheel, lock_offer, release_files, source_release
-from vllm_kiln.locking.python_versions import VersionQuery, resolve_versions
+from vllm_kiln.locking.python_files import best_file, best_wheel, lock_offer, release_files, source_release
+from vllm_kiln.locking.python_versions import resolve_versions
 from vllm_kiln.locking.release_needs import (
     ReleaseNeeds,
     release_needs,
     requirements_of_extras,
     requirements_without_cuda,
 )
+from vllm_kiln.locking.source_reader import SourceReader
+from vllm_kiln.locking.version_query import VersionQuery
 from vllm_kiln.locking.vllm_source import vllm_requirements
 
 # Late enough for the fixes that follow a vLLM release, early enough to miss later breakage.
 _SETTLING_TIME = timedelta(days=14)
-_CONDA_INSTALLER = "micromamba >=2,<3"
 _PYTHON_INSTALLER = "uv>=0.13,<0.14"
 _USUAL_BASE = BaseContents(python=Wishes.python, glibc=GLIBC, packages={})
 _Conda = tuple[LockedFile | None, list[LockedFile], BaseContents]
@@ -52,6 +55,8 @@ class Resolver:
     """One for each of the inputs' own."""
     parents: Sequence[Lock] | None = None
     """The locks whose layers may be shared, nearest first. None keeps all packages in one layer."""
+    os_image: str = DEFAULT_OS
+    """Where a source archive's build backend runs, if it must."""
 
     def resolve(self) -> Lock:
         vllm, released_before = self._vllm(self.vendor_base)
@@ -110,10 +115,9 @@ class Resolver:
         lock = self._with_build_tools(lock, release, earlier, relied_on)
         self.sources.indexes.check_refusals()
         listed = {*map(package_name, self.inputs.packages), *(step.package for step in self.inputs.steps)}
-        settled = {*earlier.python_files, *self.inputs.local_wheels, *(it.wheel for it in self.inputs.steps)}
-        settled.update(direct.file for direct in self.direct)
-        check_namesakes([file for file in lock.python_files if file not in settled], listed, self.sources)
-        return lock
+        new_files = [file for file in lock.index_files if file not in earlier.python_files]
+        check_namesakes(new_files, listed, self.sources)
+        return lock.model_copy(update={"date_exceptions": date_exceptions(lock, self.sources)})
 
     def _direct_requirements(self, base: BaseContents) -> Iterator[str]:
         for wanted, file in zip(self.inputs.direct, (direct.file for direct in self.direct), strict=True):
@@ -242,7 +246,7 @@ class Resolver:
         previous, in_child = self.previous, self.sources.site.call_in_child
         self.sources.site.progress.activity("solving conda packages")
         installer = previous.conda_installer if previous and "micromamba" not in self.upgrade else None
-        installer = installer or in_child(solve_conda, [_CONDA_INSTALLER], self._platform)[-1]
+        installer = installer or in_child(solve_conda, [INSTALLER], self._platform)[-1]
         earlier, python = (previous.conda, previous.base.python) if previous else ([], Wishes.python)
         return installer, *self._solve(release, earlier, python)
 
@@ -301,14 +305,18 @@ class Resolver:
         dropped |= {step.package for step in before.steps if step.wheel}
         dropped |= {direct.file.name for direct in self.previous.direct} if self.previous else set()
         kept = {file.name: file for file in earlier if file.name not in dropped}
-        exempt = {*map(package_name, self.inputs.packages), *self.upgrade, *base.packages}
+        exempt = {*map(package_name, self.inputs.packages), *self.upgrade}
         exempt.update(step.package for step in self.inputs.steps if step.package)
-        if self.previous and self.previous.released_before == question.released_before:
-            exempt.update(kept)
         preferred = {**base.packages, **_versions(kept.values())}
-        versions = resolve_versions(
-            replace(question, preferred=preferred, exempt_from_date=exempt), self.sources
+        has_same_limit = self.previous and self.previous.released_before == question.released_before
+        question = replace(
+            question,
+            preferred=preferred,
+            exempt_from_date=exempt,
+            settled=preferred if has_same_limit else base.packages,
+            read_source=SourceReader(self.sources, self.os_image).release_metadata,
         )
+        versions = resolve_versions(question, self.sources)
         added = [
             (name, version)
             for name, version in versions.items()
@@ -328,7 +336,7 @@ class Resolver:
             ):
                 files = release_files(name, version, self.sources)
                 files = [it for it in files if allowed and it.sha256 in allowed] or files
-                offer = best_wheel(files, base, self.inputs.platform) or source_release(files)
+                offer = best_file(files, base, self.inputs.platform)
                 file = lock_offer(name, version, offer, self.sources)
             if allowed and file.sha256 not in allowed:
                 raise BuildError(

@@ -16,8 +16,9 @@ from vllm_kiln.devices.values import matches_any, package_name
 from vllm_kiln.downloads.packages import Packages
 from vllm_kiln.downloads.store import LockedFile
 from vllm_kiln.errors import KilnError
-from vllm_kiln.locking.device_locks import Locker, local_files
+from vllm_kiln.locking.device_locks import Locker
 from vllm_kiln.locking.lock_file import Lock
+from vllm_kiln.locking.lock_inputs import local_files
 from vllm_kiln.patching.releases import folder_names
 
 _CONDA_NAMES = {"torch": "pytorch"}

@@ -17,8 +17,8 @@ from unit.patching.made_up_releases import (
 from vllm_kiln._util.files import file_sha256, source_files
 from vllm_kiln._util.platforms import parse_platform
 from vllm_kiln.downloads.store import LockedFile
-from vllm_kiln.locking.device_locks import lock_inputs
 from vllm_kiln.locking.lock_file import BaseContents, Lock, lock_text
+from vllm_kiln.locking.lock_inputs import lock_inputs
 
 
 @pytest.fixture
