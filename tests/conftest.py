@@ -7,6 +7,7 @@ import pytest
 
 # No test may try an outside image registry, or let vLLM report usage.
 os.environ.update(KILN_PULL="never", VLLM_NO_USAGE_STATS="1", COSIGN_PASSWORD="key-Pa55word")
+os.environ["KILN_PUBLIC_SNAPSHOT"] = "never"  # Nor may one ask Debian's snapshot service.
 for name in ("CI", "GITHUB_STEP_SUMMARY"):
     os.environ.pop(name, None)
 

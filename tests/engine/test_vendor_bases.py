@@ -238,10 +238,12 @@ def test_steps_and_system_packages_are_the_same_from_both_builders_and_leave_no_
         },
     )
     proxy = {"https_proxy": os.environ.get("https_proxy") or f"http://me:{PASSWORD}@127.0.0.1:9"}
+    settings = mirror.ca.with_name("on-the-host.toml")
+    settings.write_text('build_network = "host"\n' + mirror.ca.with_name("kiln.toml").read_text())
     contents = []
     # The first build fetches the wheels. The second has a proxy for https, which apt's sources do not use.
     for options, env in ((["--engine=classic"], {}), (["--engine=buildkit", "--no-cache"], proxy)):
-        image = built(images, "stepping", base, *options, env=env)
+        image = built(images, "stepping", base, *options, env={**env, "KILN_CONFIG": str(settings)})
         assert shell(image, "hello; cat /etc/note; echo $WORD") == "Hello, world!\nit's $5 /opt/vendor 0 2.0"
         assert shell(image, "find /var/lib/apt/lists /var/cache/apt /tmp /inputs -type f || true") == ""
         assert_no_trace(image, mirror, tmp_path)
@@ -265,7 +267,8 @@ def test_dnf_uses_a_private_mirror_on_the_hosts_network_and_keeps_nothing_of_it(
     mirror.files.update(repository_files(base))
     images.add("rpm", 'extends = "vendor"\nsystem = { dnf = ["greeting"], apt = ["for-apt-only"] }')
     output, _ = build(images, "rpm", "--base-image", base, "--no-smoke", expect=3)
-    assert "now tries the host's" in " ".join(output.split())
+    assert "now tries the host's" not in " ".join(output.split())
+    assert "build_network" in output
     assert "mirrors.dnf" in output
     (tmp_path / "kiln.toml").write_text(
         f'ca_bundle = "{mirror.ca}"\nbuild_network = "host"\nmirrors.dnf = "{mirror.channel}"\n'

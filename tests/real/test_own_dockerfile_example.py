@@ -42,7 +42,7 @@ def project(tmp_path_factory, smoke_model):
     (folder / "kept/device.toml").write_text(
         text.replace("/etc/ssl/certs/ca-certificates.crt", authorities())
     )
-    (folder.parent / "kiln.toml").write_text('images = "images"\n')
+    (folder.parent / "kiln.toml").write_text('images = "images"\nbuild_network = "host"\n')
     return folder.parent
 
 

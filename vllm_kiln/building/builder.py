@@ -11,7 +11,7 @@ import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cache, cached_property, partial
 from pathlib import Path
 
@@ -39,10 +39,6 @@ from vllm_kiln.site.settings import NO_PROXY_VARIABLES, PROXY_VARIABLES
 from vllm_kiln.site.site import Site
 
 MIRRORS_REMEDY = "Check `proxy`, mirrors.system and mirrors.dnf in kiln.toml (docs/site-settings.md)."
-TRIES_HOST_NETWORK = (
-    "found no route out of Docker's network, so it now tries the host's. "
-    'build_network = "host" in kiln.toml goes there at once.'
-)
 _UNITS = {"MB": 10**6, "GB": 10**9}
 
 
@@ -172,7 +168,7 @@ class ImageBuild:
             platform = str(self.plan.platform)
             secrets = {"site": secret} if secret else {}
             job = BuildJob(context, parent, tag, platform, network, labels, self.no_cache, proxies, secrets)
-            image, job, log = run_job(self.builder, job, self.plan.device.name, name)
+            image, log = run_job(self.builder, job, self.plan.device.name, name)
         if image is None:
             raise layer_failure(name, layers, job, log, self._engine.command)
         return image
@@ -230,16 +226,12 @@ def network_settings(site: Site) -> tuple[str, dict[str, str]]:
     return site.settings.build_network, {name: site.environment[name] for name in names}
 
 
-def run_job(builder: Builder, job: BuildJob, device: str, layer: str) -> tuple[Image | None, BuildJob, Log]:
-    """The image if it was built, and the last job that was tried."""
-    site = builder.engine.site
-    log = site.cache.new_log(device, layer)
+def run_job(builder: Builder, job: BuildJob, device: str, layer: str) -> tuple[Image | None, Log]:
+    """The image if it was built, and the builder's log."""
+    log = builder.engine.site.cache.new_log(device, layer)
     job.context.seek(0)
     image = builder.engine.find(job.tag) if builder.build(job, log) else None
-    if image is None and job.network == "default" and NO_ROUTE.search(log.text()):
-        site.progress.note(f"The {layer} layer {TRIES_HOST_NETWORK}")
-        return run_job(builder, replace(job, network="host"), device, layer)
-    return image, job, log
+    return image, log
 
 
 def layer_failure(name: str, layers: Sequence[Layer], job: BuildJob, log: Log, command: str) -> KilnError:
@@ -259,9 +251,12 @@ def layer_failure(name: str, layers: Sequence[Layer], job: BuildJob, log: Log, c
 
 
 def no_route_remedy(network: str) -> str:
-    advice = 'If containers have no route out on this host, set build_network = "host" in kiln.toml.'
-    advice = 'It already ran with build_network = "host".' if network == "host" else advice
-    return f"{advice}\n{MIRRORS_REMEDY}"
+    if network == "host":
+        return f"It ran on the host's network, so build_network cannot help.\n{MIRRORS_REMEDY}"
+    return (
+        'If containers have no route out on this host, set build_network = "host" in kiln.toml. '
+        f"The build can then reach all that this host can, its local services too.\n{MIRRORS_REMEDY}"
+    )
 
 
 def _package_manager_settings(site: Site) -> bytes:

@@ -7,25 +7,26 @@ import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path, PurePosixPath
 
 from vllm_kiln._util.files import file_sha256
 from vllm_kiln._util.paths import IN_IMAGE_SCRIPTS
 from vllm_kiln._util.platforms import Platform, parse_platform
 from vllm_kiln._util.remedies import NO_ROUTE
-from vllm_kiln.building.builder import MIRRORS_REMEDY, TRIES_HOST_NETWORK, network_settings, no_route_remedy
+from vllm_kiln.building.builder import MIRRORS_REMEDY, network_settings, no_route_remedy
+from vllm_kiln.building.system_snapshots import fetch_from_snapshot
 from vllm_kiln.downloads.packages import Packages
 from vllm_kiln.downloads.store import Store
 from vllm_kiln.engine.client import Engine, Image
 from vllm_kiln.engine.containers import Deadline, created
 from vllm_kiln.engine.launch import Launch
-from vllm_kiln.errors import BuildError, UnavailableError, last_lines
+from vllm_kiln.errors import BuildError, UnavailableError, first_few, last_lines
 from vllm_kiln.locking.lock_file import SystemFile
 from vllm_kiln.planning.context import write_folder
 
 _SECONDS = 3600
-_NOT_THERE = re.compile(r"\b(404|410)\b|No match for argument|No package \S+ available|File not found")
-_UNREAD_INDEX = re.compile(r"^[WE]: (Failed to fetch .*|The repository .*)", re.MULTILINE)
+_RPM_NOT_THERE = re.compile(r"\b(404|410)\b|No match for argument|No package \S+ available")
 
 
 class NoMirrorError(UnavailableError):
@@ -37,55 +38,124 @@ class LeftTheMirrorError(UnavailableError):
 
 
 @dataclass(frozen=True)
+class _Answer:
+    """What find_system.sh left behind."""
+
+    folder: Path
+    output: str
+    succeeded: bool
+
+    def lines_of(self, name: str) -> list[str]:
+        path = self.folder / name
+        return path.read_text(encoding="utf-8").splitlines() if path.exists() else []
+
+    def lacks(self, file: SystemFile) -> bool:
+        """Whether a mirror answered that it does not have the file."""
+        if file.file.endswith(".deb"):
+            return file.file in self.lines_of("absent")
+        package = file.file.removesuffix(".rpm")
+        return any(package in line and _RPM_NOT_THERE.search(line) for line in self.output.splitlines())
+
+
+@dataclass(frozen=True)
 class PackageManager:
     engine: Engine
     image: Image
     device: str
+    is_plain_debian: bool = False
+    """The image has nothing from a vendor or from the user, so only Debian's own apt runs in it."""
 
     def resolve(
         self, lists: Sequence[Sequence[str]], from_nothing: Platform | None = None
     ) -> list[list[SystemFile]]:
         """For each list of `apt=NAME` and `dnf=NAME`, the files that the image needs, or that an empty system does."""
-        empty = (
-            f'Dir::State::status "/dev/null"; APT::Architecture "{from_nothing.architecture}";'
-            if from_nothing
-            else ""
-        )
-        with self._run(["resolve", *map(" ".join, lists)], empty) as (folder, output, succeeded):
-            if not succeeded:
+        empty = ""
+        if from_nothing:
+            empty = f'Dir::State::status "/dev/null"; APT::Architecture "{from_nothing.architecture}";'
+        with self._run(["resolve", *map(" ".join, lists)], empty) as answer:
+            self._check_indexes(answer)
+            if not answer.succeeded:
                 raise BuildError(
-                    f"The system packages of {self.device} cannot be chosen:\n{last_lines(output, 8)}",
+                    f"The system packages of {self.device} cannot be chosen:\n{last_lines(answer.output, 8)}",
                     "Check the names under [system], and that the base's sources have them.",
                 )
-            for failure in _UNREAD_INDEX.findall(output)[:3]:
-                self.engine.site.progress.note(f"warning: The lock may lack the newest updates. {failure}")
             return [
-                sorted(set(self._files_in(folder / str(number))), key=lambda file: file.file)
+                sorted(set(self._files_in(answer.folder / str(number))), key=lambda file: file.file)
                 for number in range(1, len(lists) + 1)
             ]
 
+    def _check_indexes(self, answer: _Answer) -> None:
+        """Without the security index, apt would choose older packages that have known holes."""
+        sources = [line.split(maxsplit=2) for line in answer.lines_of("indexes")]
+        security = f"{self._release.get('VERSION_CODENAME')}-security"
+        states = {state for state, suite, _ in sources if suite == security}
+        if "read" not in states and (states or self.is_plain_debian):
+            complaints = [line for line in answer.output.splitlines() if line.startswith(("E:", "W:"))]
+            problem = f"The index of security updates, {security}, is missing or not valid now."
+            raise UnavailableError(
+                "\n".join([f"{problem} So the system of {self.device} was not locked.", *complaints[:6]]),
+                "Check the engine's clock, and that the mirror is up to date. If Debian's security archive is "
+                "at another URL, set mirrors.system.debian-security in kiln.toml (docs/site-settings.md).",
+            )
+        warning = "warning: The lock may lack the newest updates."
+        if sources and not states:
+            self.engine.site.progress.note(f"{warning} The base has no source for {security}.")
+        for state, suite, archive in sources:
+            if state == "unread":
+                self.engine.site.progress.note(f"{warning} apt could not use {suite} from {archive}.")
+
     def fetch(self, files: Sequence[SystemFile]) -> None:
         """Afterwards the store has each file with its locked bytes."""
-        store = Store(self.engine.site)
-        with self._run(["fetch", *(file.file for file in files)]) as (folder, output, _):
-            found = {path.name: store.add(path) for path in folder.iterdir() if path.is_file()}
-        for file in (it for it in files if not store.holds(it.sha256)):
-            subject, name = f"The system package {file.name} {file.version}", PurePosixPath(file.file).name
-            way_out = f"Run `lock --device {self.device} --upgrade-package os` and commit the result"
-            if name in found:
-                problem = f"{subject} has the hash {found[name]} on the mirror, but {file.sha256} is locked."
-                raise BuildError(problem, f"Use another mirror. If you trust this one: {way_out}.")
-            said = "\n".join(it for it in output.splitlines() if name.removesuffix(".rpm") in it)
-            if _NOT_THERE.search(said):
-                raise LeftTheMirrorError(
-                    f"{subject} is locked, but has left the mirror. That happens when an update replaces it.",
-                    f"{way_out}. To keep the locked version, name a snapshot of the archive in mirrors.system, "
-                    "or build with --offline from an archive of the inputs.",
-                )
-        if Packages(self.engine.site).lacking(files):
+        store = Packages(self.engine.site)
+        with self._run(["fetch", *(file.file for file in files)]) as answer:
+            for file in files:
+                self._take(file, answer.folder / PurePosixPath(file.file).name)
+            lacking = store.lacking(files)
+            gone = [file for file in lacking if answer.lacks(file)]
+        if gone:
+            self._recover(gone)
+        if store.lacking(lacking):
             raise UnavailableError(
-                f"System packages cannot be fetched:\n{last_lines(output, 6)}", MIRRORS_REMEDY
+                f"System packages cannot be fetched:\n{last_lines(answer.output, 6)}", MIRRORS_REMEDY
             )
+
+    def _take(self, file: SystemFile, download: Path) -> None:
+        if not download.is_file():
+            return
+        found = Store(self.engine.site).add(download)
+        if found != file.sha256:
+            raise BuildError(
+                f"The system package {file.name} {file.version} has the hash {found} on the mirror, "
+                f"but {file.sha256} is locked.",
+                f"Use another mirror. If you trust this one: {self._how_to_lock_again}",
+            )
+
+    def _recover(self, gone: Sequence[SystemFile]) -> None:
+        """Get the files that have left the mirror from a snapshot service."""
+        site = self.engine.site
+        remedy = f"{self._how_to_lock_again} To keep the locked version, "
+        reason = ""
+        if self._release.get("ID") == "debian":
+            try:
+                fetch_from_snapshot(gone, site)
+            except UnavailableError as error:
+                reason = f"\n{error.problem}"
+            else:
+                return
+            remedy += "name a snapshot service in mirrors.debian_snapshot, or "
+        names = [f"{file.name} {file.version}" for file in Packages(site).lacking(gone)]
+        if len(names) == 1:
+            problem = f"The system package {names[0]} is locked, but has left the mirror."
+        else:
+            problem = f"The system packages {first_few(names, 4)} are locked, but have left the mirror."
+        raise LeftTheMirrorError(
+            f"{problem} That happens when an update replaces a package.{reason}",
+            f"{remedy}build with --offline from an archive of the inputs (docs/reference/locks.md).",
+        )
+
+    @property
+    def _how_to_lock_again(self) -> str:
+        return f"Run `lock --device {self.device} --upgrade-package os` and commit the result."
 
     def _files_in(self, folder: Path) -> Iterator[SystemFile]:
         for index in folder.glob("Packages"):
@@ -102,51 +172,74 @@ class PackageManager:
             )
 
     @contextmanager
-    def _run(self, arguments: Sequence[str], apt_settings: str = "") -> Iterator[tuple[Path, str, bool]]:
-        """Yields what the script left, what it said, and whether it succeeded."""
+    def _run(self, arguments: Sequence[str], apt_settings: str = "") -> Iterator[_Answer]:
         site = self.engine.site
-        network, proxies = network_settings(site)
+        network = site.settings.build_network
         with site.cache.scratch() as folder:
-            write_folder(files := self._settings(apt_settings), folder / "given")
-            for tried in (network, *["host"] * (network == "default")):
-                if tried != network:
-                    site.progress.note(f"The package manager {TRIES_HOST_NETWORK}")
-                launch = Launch(
-                    self.image.id,
-                    "system",
-                    ["/inputs/find_system.sh", *arguments],
-                    "sh",
-                    proxies,
-                    copies={f"/{name}": folder / "given" / name for name in files},
-                    user="0",
-                    platform=self.image.platform,
-                    network=tried,
+            files = self._settings(apt_settings)
+            write_folder(files, folder / "given")
+            copies = {f"/{name}": folder / "given" / name for name in files}
+            try:
+                answer = self._run_on(network, arguments, copies, folder)
+            except NoMirrorError:
+                # Any other image may run somebody else's code, which gets the host's network only by the setting.
+                if network != "default" or not self.is_plain_debian:
+                    raise
+                site.progress.note(
+                    "Debian's apt found no route out of Docker's network, so it now tries the host's."
                 )
-                with created(self.engine, launch) as container:
-                    output = container.start()
-                    succeeded, output = container.wait(Deadline(_SECONDS)) == 0, output + container.logs()
-                    site.cache.new_log(self.device, "system").write(output)
-                    if succeeded or not NO_ROUTE.search(output):
-                        container.copy_out("/outputs", folder)
-                        break
-            else:
+                answer = self._run_on("host", arguments, copies, folder)
+            yield answer
+
+    def _run_on(
+        self, network: str, arguments: Sequence[str], copies: Mapping[str, Path], folder: Path
+    ) -> _Answer:
+        site = self.engine.site
+        _, proxies = network_settings(site)
+        launch = Launch(
+            self.image.id,
+            "system",
+            ["/inputs/find_system.sh", *arguments],
+            "sh",
+            proxies,
+            copies=copies,
+            user="0",
+            platform=self.image.platform,
+            network=network,
+        )
+        with created(self.engine, launch) as container:
+            output = container.start()
+            succeeded = container.wait(Deadline(_SECONDS)) == 0
+            output += container.logs()
+            site.cache.new_log(self.device, "system").write(output)
+            if not succeeded and NO_ROUTE.search(output):
                 problem = f"No source of system packages can be reached:\n{last_lines(output, 6)}"
-                raise NoMirrorError(problem, no_route_remedy(tried))
-            (folder / "outputs").mkdir(exist_ok=True)
-            yield folder / "outputs", output, succeeded
+                raise NoMirrorError(problem, no_route_remedy(network))
+            container.copy_out("/outputs", folder)
+        return _Answer(folder / "outputs", output, succeeded)
+
+    @cached_property
+    def _own_files(self) -> dict[str, str]:
+        """The image's os-release and package sources, by their paths with no leading slash."""
+        files = {}
+        with created(self.engine, Launch(self.image.id, "read", (), "never-started")) as container:
+            for place in ("/usr/lib/os-release", "/etc/os-release", "/etc/apt", "/etc/yum.repos.d"):
+                for name, content in container.read_tree(place):
+                    files[name.removeprefix("/")] = content.decode(errors="replace")
+        return files
+
+    @cached_property
+    def _release(self) -> dict[str, str]:
+        text = self._own_files.get("etc/os-release") or self._own_files.get("usr/lib/os-release", "ID=linux")
+        words = [word for line in text.splitlines() for word in shlex.split(line, comments=True)]
+        return dict(word.partition("=")[::2] for word in words)
 
     def _settings(self, apt_settings: str) -> dict[str, bytes]:
         """The files that point the container at the site's mirrors, by their paths in it."""
-        site, rules = self.engine.site, runpy.run_path(str(IN_IMAGE_SCRIPTS / "install_system.py"))
-        places = ("/usr/lib/os-release", "/etc/os-release", "/etc/apt", "/etc/yum.repos.d")
-        with created(self.engine, Launch(self.image.id, "read", (), "never-started")) as container:
-            own = {
-                name[1:]: it.decode(errors="replace") for at in places for name, it in container.read_tree(at)
-            }
-        lines = (own.get("etc/os-release") or own.get("usr/lib/os-release", "ID=linux")).splitlines()
-        release = dict(
-            word.partition("=")[::2] for line in lines for word in shlex.split(line, comments=True)
-        )
+        site = self.engine.site
+        rules = runpy.run_path(str(IN_IMAGE_SCRIPTS / "install_system.py"))
+        own = self._own_files
+        release = self._release
         mirrors = {"dnf": site.settings.dnf_mirror, **site.settings.system_mirrors}
         mirrors = {name: address.rstrip("/") for name, address in mirrors.items() if address}
         sources = _named(own, r"etc/apt/(sources\.list|sources\.list\.d/[^/]+\.(list|sources))")

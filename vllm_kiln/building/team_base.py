@@ -6,13 +6,15 @@ from pathlib import Path
 
 from docker.utils.build import create_archive
 
+from vllm_kiln._util.cache import Log
 from vllm_kiln._util.files import value_sha256
 from vllm_kiln._util.masking import remember_secret
-from vllm_kiln.building.builder import network_settings, run_job
+from vllm_kiln._util.remedies import NO_ROUTE
+from vllm_kiln.building.builder import network_settings, no_route_remedy, run_job
 from vllm_kiln.engine.builders import Builder, BuildJob, BuildKit, last_step
 from vllm_kiln.engine.client import Engine, Image
 from vllm_kiln.engine.transfers import pull_image
-from vllm_kiln.errors import BuildError, UnavailableError, last_lines
+from vllm_kiln.errors import BuildError, KilnError, UnavailableError, last_lines
 from vllm_kiln.planning.context import changed_meanwhile
 from vllm_kiln.planning.plan import Plan
 from vllm_kiln.planning.team_dockerfile import TeamDockerfile
@@ -83,17 +85,24 @@ def _build(builder: Builder, plan: Plan, source: TeamDockerfile, tag: str, no_ca
             arguments=base.build_args,
             folder=str(source.context) if reads_folder else "",
         )
-        image, _, log = run_job(builder, job, plan.device.name, "dockerfile")
+        image, log = run_job(builder, job, plan.device.name, "dockerfile")
         if image is None:
-            instruction, output = last_step(log.text())
-            raise BuildError(
-                f"{file} failed{f' at `{instruction[:200]}`' * bool(instruction)}:\n{last_lines(output or log.text())}",
-                f"Log: {log.path}\nIts arguments and secrets come from base.build_args and base.secrets.",
-            )
+            raise _failure(file, log, network)
         if TeamDockerfile.of(base).identity != source.identity:
             builder.engine.untag(tag)
             raise changed_meanwhile(source.context)
     return image
+
+
+def _failure(file: Path, log: Log, network: str) -> KilnError:
+    instruction, output = last_step(log.text())
+    place = f" at `{instruction[:200]}`" if instruction else ""
+    problem = f"{file} failed{place}:\n{last_lines(output or log.text())}"
+    if network != "none" and NO_ROUTE.search(log.text()):
+        return UnavailableError(problem, f"{no_route_remedy(network)}\nLog: {log.path}")
+    return BuildError(
+        problem, f"Log: {log.path}\nIts arguments and secrets come from base.build_args and base.secrets."
+    )
 
 
 def _read_secret(entry: str, site: Site) -> tuple[str, bytes]:

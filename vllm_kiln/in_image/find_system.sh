@@ -1,14 +1,26 @@
 #!/bin/sh
 # Ask the image's own package manager for system packages, and leave its answer in /outputs. It needs no Python.
 # Usage: find_system.sh resolve "apt=NAME dnf=NAME ..."...    for each list, the files that installing it takes
-#        find_system.sh fetch FILE...
+#        find_system.sh fetch FILE...                        the files, and in `absent` those that apt's mirrors lack
 set -euf
 action=$1
 shift
 mkdir -p /outputs
 
+# Write a line "read|unread SUITE ARCHIVE" for each source. apt keeps no file of an index that it has refused.
+apt_update() {
+    find /var/lib/apt/lists -type f -delete 2> /dev/null || true  # The image may have old ones.
+    apt-get --quiet update || true  # A vendor's base may list a source that only it can reach.
+    # shellcheck disable=SC2016
+    apt-get indextargets --no-release-info --format '$(FILENAME) $(RELEASE) $(SITE)' 'Created-By: Packages' \
+        | while read -r index source; do
+            kept=$(find "${index%/*}" -path "${index%_*_binary-*}_*" -o -path "$index*")
+            if [ -n "$kept" ]; then echo "read $source"; else echo "unread $source"; fi
+        done | sort -u > /outputs/indexes
+}
+
 apt_resolve() {
-    [ "$number" != 1 ] || apt-get --quiet update || true  # A vendor's base may list a source that only it can reach.
+    [ -e /outputs/indexes ] || apt_update
     apt-get --simulate --no-install-recommends install "$@" > /tmp/simulated || { cat /tmp/simulated; exit 1; }
     sed -n 's/^Inst \([^ ]*\) [^(]*(\([^ ]*\) .*/\1=\2/p' /tmp/simulated \
         | xargs --no-run-if-empty apt-cache show > "/outputs/$number/Packages"
@@ -20,12 +32,17 @@ apt_fetch() {
     archives=$(apt-get indextargets --no-release-info --format '$(REPO_URI)' | uniq)
     last=
     for file; do
-        for archive in $last $archives ""; do
-            [ -n "$archive" ] || { echo "kiln-absent: $file"; exit 1; }
-            /usr/lib/apt/apt-helper -qq download-file "$archive$file" "/outputs/${file##*/}" 2> /tmp/said && break
-            echo "${file##*/}: $(cat /tmp/said)"
+        : > /tmp/said
+        for archive in $last $archives; do
+            if /usr/lib/apt/apt-helper -qq download-file "$archive$file" "/outputs/${file##*/}" 2>> /tmp/said; then
+                last=$archive
+                continue 2
+            fi
         done
-        last=$archive
+        rm -f "/outputs/${file##*/}"
+        cat /tmp/said
+        grep -Eq ' (404|410) |File not found' /tmp/said || exit 1
+        echo "$file" >> /outputs/absent
     done
 }
 

@@ -36,7 +36,7 @@ def mirrored_apt_sources(
     """Point each of the distribution's own archives at its mirror. Those of other publishers stay."""
     system = release["ID"].lower()
     if system in mirrors:
-        mirrors = {f"{system}-security": f"{mirrors[system]}-security", **mirrors}
+        mirrors = {f"{system}-security": _security_mirror(mirrors[system], system), **mirrors}
     own = re.compile(rf"https?://[^/\s]+/({re.escape(system)}(?:-ports|-security)?)/?(?=\s)")
     if any(own.search(re.sub(r"#.*", "", text)) for text in sources.values()):
         return {name: own.sub(lambda it: mirrors.get(it[1], it[0]), text) for name, text in sources.items()}
@@ -48,6 +48,14 @@ def mirrored_apt_sources(
     security = mirrors["debian-security"] if system == "debian" else mirror
     lines = f"deb {mirror} {suite} {components}\ndeb {security} {suite}-security {components}\n"
     return {**sources, "kiln-mirror.list": lines}
+
+
+def _security_mirror(mirror: str, system: str) -> str:
+    """A snapshot's address has a date after the archive's name, as in `archive/debian/20260101T000000Z`."""
+    parts = re.fullmatch(rf"(https?://.+/{re.escape(system)})(/.*)?", mirror)
+    if parts is None:
+        return f"{mirror}-security"
+    return f"{parts[1]}-security{parts[2] or ''}"
 
 
 def mirrored_dnf_files(files: Mapping[str, str], mirrors: Mapping[str, str], system: str) -> dict[str, str]:
@@ -65,12 +73,20 @@ def mirrored_repositories(text: str, mirror: str) -> str:
     """The mirror takes the place of each address's host, and of the mirror list beside it."""
     sections = []
     for section in re.split(r"(?m)^(?=\[)", text):
-        address = r"(?m)^#?[ \t]*(baseurl|gpgkey)[ \t]*=[ \t]*https?://[^/\s]+"
-        section = re.sub(address, lambda found: f"{found[1]}={mirror}", section)
+        address = r"(?m)^#?[ \t]*(baseurl|gpgkey)[ \t]*=[ \t]*https?://[^/\s]+(\S*)"
+        section = re.sub(address, lambda found: _mirrored_setting(found[1], found[2], mirror), section)
         if f"baseurl={mirror}" in section:
             section = re.sub(r"(?m)^(metalink|mirrorlist)\b.*\n?", "", section)
         sections.append(section)
     return "".join(sections)
+
+
+def _mirrored_setting(key: str, path: str, mirror: str) -> str:
+    """A public mirror lacks the origin's leading folders, and a proxy of the origin has them. dnf tries both."""
+    short_path = re.sub(r"^/(\$contentdir|pub/[^/]+)(?=/)", "", path)
+    if key == "baseurl" and short_path != path:
+        return f"{key}={mirror}{short_path} {mirror}{path}"
+    return f"{key}={mirror}{path}"
 
 
 def _write_all(files: Mapping[str, str], folder: Path) -> Path:

@@ -31,6 +31,7 @@ _ADDRESSES = {
     "apt_mirror": "the apt mirror",
     "dnf_mirror": "the dnf mirror",
     "system_mirrors": "a system mirror",
+    "debian_snapshot": "the snapshot service",
     "huggingface": "the Hugging Face mirror",
     "proxy": "the proxy",
 }
@@ -56,6 +57,7 @@ _KEYS: dict[str, tuple[str, type]] = {
     "mirrors.system": ("system_mirrors", dict),
     "mirrors.apt": ("apt_mirror", str),
     "mirrors.dnf": ("dnf_mirror", str),
+    "mirrors.debian_snapshot": ("debian_snapshot", str),
     "mirrors.huggingface": ("huggingface", str),
 }
 _EXPECTED: dict[type, str] = {
@@ -88,6 +90,8 @@ class Settings:
     """Debian's."""
     dnf_mirror: str = ""
     """For a distribution that uses dnf or yum, and has no mirror of its own."""
+    debian_snapshot: str = ""
+    """The site's own service for the packages that have left Debian's mirrors."""
     huggingface: str = ""
     ca_bundles: tuple[str, ...] = ()
     proxy: str = ""
@@ -96,6 +100,7 @@ class Settings:
     insecure_registries: tuple[str, ...] = ()
     build_network: str = "default"
     may_pull: bool = True
+    may_ask_public_snapshot: bool = True
     offline_archive: str = ""
     """With it, nothing is fetched: the cache has been filled from that archive."""
     offline_commit: tuple[str, int] | None = None
@@ -148,14 +153,20 @@ def load_settings(environment: Mapping[str, str], folder: Path, *, with_conda: b
         uv_indexes = added + [index for index in uv_indexes if index.name not in names]
         values.update(found)
         origins.update(dict.fromkeys(found, origin))
-    pull = environment.get("KILN_PULL", "").lower() or "missing"
-    if pull not in ("missing", "never"):
-        raise UsageError(f"KILN_PULL is {pull!r}.", "Set it to `never`, or to `missing` (the default).")
+    values["may_pull"] = _is_allowed("KILN_PULL", environment)
+    values["may_ask_public_snapshot"] = _is_allowed("KILN_PUBLIC_SNAPSHOT", environment)
     _check_values(values, origins, environment)
     extra = (*(index.address for index in uv_indexes if index.is_extra), *values.pop("pip_indexes", ()))
     values.setdefault("extra_python_indexes", extra)
     values |= _python_indexes(values, uv_indexes) | _system_mirrors(values)
-    return Settings(**values, ca_bundles=tuple(dict.fromkeys(bundles)), may_pull=pull != "never")
+    return Settings(**values, ca_bundles=tuple(dict.fromkeys(bundles)))
+
+
+def _is_allowed(variable: str, environment: Mapping[str, str]) -> bool:
+    value = environment.get(variable, "").lower() or "missing"
+    if value not in ("missing", "never"):
+        raise UsageError(f"{variable} is {value!r}.", "Set it to `never`, or to `missing` (the default).")
+    return value == "missing"
 
 
 def _check_values(
@@ -239,7 +250,10 @@ def _kiln_toml(environment: Mapping[str, str], folder: Path) -> Iterator[Source]
 def _read_kiln_toml(path: Path) -> dict[str, Any]:
     document = read_toml(path)
     if document.pop("format", FORMAT) != FORMAT:
-        raise UsageError(f"{path}: format: this vllm-kiln reads format {FORMAT}.", "Upgrade vllm-kiln.")
+        raise UsageError(
+            f"{path}: format: this vllm-kiln reads format {FORMAT}.",
+            f"Write format = {FORMAT}, with no quotes, or upgrade vllm-kiln.",
+        )
     values: dict[str, Any] = {"registries": document.pop("registries", {})}
     values |= {"scan": (str(path), document.pop("scan"))} if "scan" in document else {}
     problems: list[tuple[str, str]] = []

@@ -8,6 +8,7 @@ from support.fake_engine import FakeApi
 from support.site import this_site
 from vllm_kiln._util.platforms import parse_platform
 from vllm_kiln.building.builder import ImageBuild
+from vllm_kiln.building.team_base import build_team_base
 from vllm_kiln.engine.builders import ClassicBuilder, choose_builder
 from vllm_kiln.engine.client import Engine, Image
 from vllm_kiln.errors import BuildError, UnavailableError
@@ -45,12 +46,24 @@ def test_refused_thread_is_explained(images):
         build_layer(images, "base", OldEngine("RuntimeError: can't start new thread"))
 
 
-@pytest.mark.parametrize(("setting", "tried"), [("default", ["default", "host"]), ("ours", ["ours"])])
-def test_dead_network_falls_back_only_from_the_default(images, setting, tried):
+@pytest.mark.parametrize("setting", ["default", "ours", "host"])
+@pytest.mark.parametrize("layer", ["system", "after_vllm"])
+def test_a_step_that_finds_no_route_runs_only_on_the_network_that_was_set(images, layer, setting):
     engine = OldEngine(NO_ROUTE)
+    with pytest.raises(UnavailableError, match="build_network"):
+        build_layer(images, layer, engine, TEMPLATE, build_network=setting)
+    assert engine.networks == [setting]
+
+
+def test_a_dockerfile_that_finds_no_route_is_not_given_the_hosts_network(images):
+    text = 'base.dockerfile = "Dockerfile"\nvllm = { version = "0.32.0", source = "base" }'
+    images.add("mine", text, {"Dockerfile": "FROM scratch\nRUN fetch\n"})
+    plan = plan_image(images.load("mine"), parse_platform("amd64"))
+    engine = OldEngine("curl: (6) Could not resolve host: files.example")
+    builder = ClassicBuilder(Engine(engine, this_site()))
     with pytest.raises(UnavailableError, match='build_network = "host"'):
-        build_layer(images, "system", engine, build_network=setting)
-    assert engine.networks == tried
+        build_team_base(builder, plan, plan.team_dockerfile, no_cache=True)
+    assert engine.networks == ["default"]
 
 
 def test_offline_layer_is_given_no_network(images):

@@ -61,3 +61,27 @@ def test_each_dnf_file_gets_its_own_mirror(system, names, hosts):
 def test_mirror_takes_the_place_of_a_mirror_list():
     text = "[os]\nmetalink=https://list.example/os\n#baseurl=http://os.example/9/$basearch\n"
     assert SCRIPT["mirrored_repositories"](text, MIRROR) == f"[os]\nbaseurl={MIRROR}/9/$basearch\n"
+
+
+@pytest.mark.parametrize(
+    ("mirror", "security"),
+    [
+        (
+            "http://m.example/archive/debian/20260101T000000Z",
+            "http://m.example/archive/debian-security/20260101T000000Z",
+        ),
+        ("http://m.example/debian/debian", "http://m.example/debian/debian-security"),
+        ("http://m.example/debian-remote", "http://m.example/debian-remote-security"),
+        ("http://debian/apt", "http://debian/apt-security"),
+    ],
+)
+def test_the_security_mirror_follows_from_the_main_one(mirror, security):
+    sources = {"a": "deb http://os.example/debian-security one-security main\n"}
+    assert apt_sources(sources, {"debian": mirror}, "debian") == {"a": f"deb {security} one-security main\n"}
+
+
+@pytest.mark.parametrize("leading", ["$contentdir", "pub/epel"])
+def test_dnf_tries_a_mirror_without_the_origins_leading_folders_and_then_with_them(leading):
+    text = f"[os]\n#baseurl=http://os.example/{leading}/$releasever/os/\n"
+    addresses = f"{MIRROR}/$releasever/os/ {MIRROR}/{leading}/$releasever/os/"
+    assert SCRIPT["mirrored_repositories"](text, MIRROR) == f"[os]\nbaseurl={addresses}\n"
