@@ -1,4 +1,5 @@
-# Try each device on the newest vLLM, and open a pull request for each that passes. docs/how-to/ci.md lists the settings.
+# Open a pull request for each device whose OS has updates, and for each that passes on the newest vLLM.
+# docs/how-to/ci.md lists the settings.
 name: Upgrade vLLM
 
 on:

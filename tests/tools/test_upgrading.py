@@ -161,7 +161,8 @@ def test_the_weekly_job_leaves_nothing_to_propose_without_a_success(upgrade, ima
     weekly.github("matrix")
     assert '"device": "d"' in (tmp_path / "output").read_text()
     assert "- `fix`: conflict" in weekly.github("upgrade", "d", expect=4)
-    assert "already on vLLM 1.0" in weekly.gitlab("upgrade", KILN_UPGRADE_OPTIONS="--vllm 1.0")
+    # With no engine the OS cannot be renewed, which fails the job.
+    assert "already on vLLM 1.0" in weekly.gitlab("upgrade", expect=3, KILN_UPGRADE_OPTIONS="--vllm 1.0")
     assert weekly.github("propose") == ""
 
 
