@@ -87,6 +87,8 @@ class PackageManager:
     def _check_indexes(self, answer: _Answer) -> None:
         """Without the security index, apt would choose older packages that have known holes."""
         sources = [line.split(maxsplit=2) for line in answer.lines_of("indexes")]
+        if not sources:  # The image uses dnf, or nothing was asked of apt.
+            return
         security = f"{self._release.get('VERSION_CODENAME')}-security"
         states = {state for state, suite, _ in sources if suite == security}
         if "read" not in states and (states or self.is_plain_debian):
@@ -98,7 +100,7 @@ class PackageManager:
                 "at another URL, set mirrors.system.debian-security in kiln.toml (docs/site-settings.md).",
             )
         warning = "warning: The lock may lack the newest updates."
-        if sources and not states:
+        if not states:
             self.engine.site.progress.note(f"{warning} The base has no source for {security}.")
         for state, suite, archive in sources:
             if state == "unread":
