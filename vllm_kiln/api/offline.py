@@ -51,7 +51,7 @@ class Offline(Publishing):
                 raise UnavailableError(error.problem, found.spec.base.obtain or error.remedy) from None
             lock = plan.locker(site).current(base.contents if base else None, locked=locked)
             system = System(engine, plan, base.image if base else None)
-            _, root, lock = system.prepared(lock, locked=locked)
+            _, root, lock = system.prepared(lock, locked=locked, may_renew=False)
             sources, device_folders = source_members(found, folder / "rewritten")
             self._check_sources(found.name, sources, device_folders, folder)
             whole = (base.baked_into(plan) if base else plan).with_lock(lock)
