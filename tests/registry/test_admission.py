@@ -57,7 +57,7 @@ def complete(candidate):
         sbom = sbom_with(image.manifest.config_digest, FIXED)
         documents = {
             SBOM: sbom,
-            VEX: openvex(sbom),
+            VEX: openvex(sbom, str(image)),
             PROVENANCE: provenance.statement(image.digest, MANIFEST, {}, platform, None, ""),
         }
         for kind, content in documents.items():
@@ -88,6 +88,8 @@ def assert_admitted(image, public, platforms, *options):
     assert len(predicates(image, public, "cyclonedx", *options)) == len(platforms)
     (vex,) = predicates(image, public, "openvex", *options)
     assert [fix["vulnerability"]["name"] for fix in vex["statements"]] == [FIXED]
+    digest = run("oras", "resolve", "--plain-http", image).strip()
+    assert vex["statements"][0]["products"][0]["hashes"] == {"sha-256": digest.removeprefix("sha256:")}
 
 
 def test_both_forms_go_to_a_registry_with_referrers_and_immutable_tags_once(complete, relay, repo, keys):

@@ -93,7 +93,10 @@ def statements_about(subject: OciManifest, images: Sequence[Published]) -> list[
     statements = []
     if all(image.vex_digests for image in images):
         # Made anew, since an attached VEX names one platform's digest, or in an old release no image at all.
-        documents = [openvex(sbom) for sbom in sboms]
+        name = f"{images[0].repository.name}@{subject.digest}"
+        documents = [
+            openvex(sbom, name, image.evidence.scan) for image, sbom in zip(images, sboms, strict=True)
+        ]
         fixes = attestations.of_fixes(subject.digest, documents)
         statements += [fixes] if fixes else []
     for image in images:

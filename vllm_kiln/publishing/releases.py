@@ -251,7 +251,8 @@ def publish(
         manifest, tag = _candidate(engine, proved, repository, wanted, signer)
         sbom = listing.result()
     with progress.step("Attach the evidence, SBOM and provenance", "attach"):
-        documents = {SBOM: sbom, PROVENANCE: proved.provenance(manifest.digest), VEX: openvex(sbom)}
+        vex = openvex(sbom, f"{repository.name}@{manifest.digest}", evidence.scan)
+        documents = {SBOM: sbom, PROVENANCE: proved.provenance(manifest.digest), VEX: vex}
         made = [
             served(
                 repository, attach(repository, manifest, kind, content, proved.image.created), signer
