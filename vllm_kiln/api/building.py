@@ -198,14 +198,11 @@ class Building(Offline):
         """Build and test. A `lock` takes the place of the device's own, and its patches count as checked."""
         engine = builder.engine
         source = this_source(plan.device.file.parent, self._site)
-        with self._cache.held():
-            try:
-                built, inputs = self._built(plan, builder, options, lock)
-            except MissingBaseError as error:
-                raise self._how_to_supply_the_base(error, plan) from None
-            proof = prove(
-                engine, built.image, None if options.no_smoke else options, reuse=not options.no_cache
-            )
+        try:
+            built, inputs = self._built(plan, builder, options, lock)
+        except MissingBaseError as error:
+            raise self._how_to_supply_the_base(error, plan) from None
+        proof = prove(engine, built.image, None if options.no_smoke else options, reuse=not options.no_cache)
         # A hotfix is not what these inputs would build, so it must not take their candidate's tag.
         evidence = proof.evidence.but(inputs="" if options.hotfix_of else inputs, layers=built.layers)
         programs = {"engine": str(replace(engine.traits, is_remote=False)), "builder": builder.name}
