@@ -15,13 +15,14 @@ from vllm_kiln.host.hardware import Hardware
 _FEATURES = ("avx", "amx", "fma", "f16c", "bf16", "sve", "asimd", "i8mm")
 # Accelerator vendors also make storage, network, audio, bridge and USB functions.
 _NON_ACCELERATOR_CLASSES = ("0x01", "0x02", "0x0403", "0x06", "0x0c")
-_PCI_SLOTS = "/sys/bus/pci/devices/*"
+PCI_SLOTS = "/sys/bus/pci/devices/*"
+GROUP_FILE = "/etc/group"
 _PCI_ID_FILES = ("vendor", "device", "subsystem_device")
 READ_FILES = (
     "/proc/cpuinfo",
     "/proc/meminfo",
-    "/etc/group",
-    *(f"{_PCI_SLOTS}/{name}" for name in (*_PCI_ID_FILES, "class")),
+    GROUP_FILE,
+    *(f"{PCI_SLOTS}/{name}" for name in (*_PCI_ID_FILES, "class")),
 )
 
 
@@ -55,7 +56,7 @@ class Machine:
         """VENDOR:DEVICE:SUBDEVICE of each function that might be an accelerator."""
         return [
             ":".join(self.read(f"{slot}/{part}").removeprefix("0x") for part in _PCI_ID_FILES)
-            for slot in self.glob(_PCI_SLOTS)
+            for slot in self.glob(PCI_SLOTS)
             if not self.read(f"{slot}/class").startswith(_NON_ACCELERATOR_CLASSES)
         ]
 
@@ -80,7 +81,7 @@ class Machine:
 
     def group_id(self, name: str) -> str:
         """The number, where the host knows it: the image may lack the name, or number it differently."""
-        rows = (line.split(":") for line in self.read("/etc/group").splitlines())
+        rows = (line.split(":") for line in self.read(GROUP_FILE).splitlines())
         return next((row[2] for row in rows if row[0] == name and len(row) > 2), name)
 
     def free_memory(self) -> int | None:
