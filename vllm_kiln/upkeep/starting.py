@@ -24,7 +24,7 @@ from vllm_kiln.site.settings import kiln_toml_in_use
 from vllm_kiln.site.site import Site
 
 SCHEMA = "device.schema.json"
-_SCRIPTS = (".ci/upgrade", ".ci/propose-upgrades")
+_SCRIPTS = (".ci/upgrade", ".ci/propose-upgrades", ".ci/install-scanners")
 _GITHUB = (
     ".ci/kiln",
     ".ci/make-room",
