@@ -27,10 +27,6 @@ def read_text(path: Path) -> str:
         raise UsageError(f"{path}: cannot be read: {error.strerror}.") from None
 
 
-def encoding_of(content: bytes) -> str:
-    return json.detect_encoding(content)
-
-
 def as_text(content: bytes, name: str) -> str:
     """UTF-8, or the UTF-16 that PowerShell writes. Despite its module, the library's call suits any text."""
     try:
