@@ -28,6 +28,8 @@ env:
   KILN_IMAGES: ${{ vars.KILN_IMAGES }}
   KILN_SIGN: ${{ vars.KILN_SIGN }}
   KILN_PACKAGE: ${{ vars.KILN_PACKAGE }}
+  KILN_SCANNER_MIRROR: ${{ vars.KILN_SCANNER_MIRROR }}
+  SCAN: ${{ fromJSON(inputs.entry).scan }}
 
 jobs:
   build:
@@ -36,6 +38,12 @@ jobs:
       matrix:
         include: ${{ fromJSON(inputs.entry).builds }}
     runs-on: ${{ matrix.runner }}
+    permissions:
+      contents: read
+      packages: write
+      id-token: write
+      security-events: write  # For the scan's findings. In a private repository their upload also reads the run.
+      actions: read
     steps:
       - uses: actions/checkout@v4
         with:
@@ -47,6 +55,11 @@ jobs:
         run: .ci/make-room "$DISK_GB"
       - if: env.KILN_SIGN != ''
         uses: sigstore/cosign-installer@v4.1.2
+      - name: Install Grype and Syft
+        if: env.SCAN == 'true'
+        run: |
+          .ci/install-scanners "$RUNNER_TEMP/scanners"
+          echo "$RUNNER_TEMP/scanners" >> "$GITHUB_PATH"
       - env:
           DEVICE: ${{ fromJSON(inputs.entry).device }}
           PLATFORM: ${{ matrix.platform }}
@@ -57,8 +70,20 @@ jobs:
           COSIGN_PASSWORD: ${{ secrets.COSIGN_PASSWORD }}
         run: |
           [ "$REDISTRIBUTE" = true ] || REDISTRIBUTE=
-          .ci/kiln build --device "$DEVICE" --platform "$PLATFORM" --push "$KILN_REPO" --candidate \
+          [ "$SCAN" != true ] || set -- --sarif findings.sarif
+          .ci/kiln build --device "$DEVICE" --platform "$PLATFORM" --push "$KILN_REPO" --candidate "$@" \
             ${KILN_IMAGES:+--images "$KILN_IMAGES"} ${REDISTRIBUTE:+--allow-redistribution}
+      - if: ${{ !cancelled() && hashFiles('findings.sarif') != '' }}
+        uses: actions/upload-artifact@v4
+        with:
+          name: findings-${{ fromJSON(inputs.entry).device }}-${{ strategy.job-index }}
+          path: findings.sarif
+          overwrite: true
+      - if: ${{ !cancelled() && hashFiles('findings.sarif') != '' }}
+        uses: github/codeql-action/upload-sarif@v4
+        continue-on-error: true  # A private repository may have no code scanning.
+        with:
+          sarif_file: findings.sarif
 
   card:
     needs: build
@@ -90,6 +115,12 @@ jobs:
     needs: [build, card]
     if: ${{ !cancelled() && needs.build.result == 'success' && needs.card.result != 'failure' }}
     runs-on: ${{ fromJSON(inputs.entry).runner }}
+    permissions:
+      contents: read
+      packages: write
+      id-token: write
+      security-events: write
+      actions: read
     # Two jobs at once could both take the same revision.
     concurrency: promote-${{ fromJSON(inputs.entry).device }}
     steps:
@@ -98,6 +129,11 @@ jobs:
           persist-credentials: false
       - if: env.KILN_SIGN != ''
         uses: sigstore/cosign-installer@v4.1.2
+      - name: Install Grype and Syft
+        if: env.SCAN == 'true'
+        run: |
+          .ci/install-scanners "$RUNNER_TEMP/scanners"
+          echo "$RUNNER_TEMP/scanners" >> "$GITHUB_PATH"
       - env:
           CANDIDATES: ${{ fromJSON(inputs.entry).candidates }}
           JOB_TOKEN: ${{ github.token }}
@@ -109,4 +145,16 @@ jobs:
           # Only what this workflow's other jobs signed is relied on. A key can check its own signatures.
           [ "$KILN_SIGN" != keyless ] || set -- "$@" --issuer https://token.actions.githubusercontent.com \
             --identity "$GITHUB_SERVER_URL/$GITHUB_REPOSITORY/.github/workflows/device.yml@$GITHUB_REF"
-          .ci/kiln promote "$@"
+          [ "$SCAN" != true ] || set -- "$@" --sarif findings.sarif
+          .ci/kiln promote "$@" ${KILN_IMAGES:+--images "$KILN_IMAGES"}
+      - if: ${{ !cancelled() && hashFiles('findings.sarif') != '' }}
+        uses: actions/upload-artifact@v4
+        with:
+          name: findings-${{ fromJSON(inputs.entry).device }}-promote
+          path: findings.sarif
+          overwrite: true
+      - if: ${{ !cancelled() && hashFiles('findings.sarif') != '' }}
+        uses: github/codeql-action/upload-sarif@v4
+        continue-on-error: true  # A private repository may have no code scanning.
+        with:
+          sarif_file: findings.sarif

@@ -53,6 +53,8 @@ jobs:
       contents: read
       packages: write
       id-token: write
+      security-events: write
+      actions: read
     uses: ./.github/workflows/device.yml
     with:
       entry: ${{ toJSON(matrix) }}

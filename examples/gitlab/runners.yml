@@ -34,6 +34,12 @@
       aud: sigstore
   before_script:
     - *programs
+    - |
+      if [ "$KILN_SCAN" = true ]; then
+        scanners=$CI_PROJECT_DIR.tmp/scanners
+        .ci/install-scanners "$scanners"
+        export PATH="$PATH:$scanners"
+      fi
     # A job's own token ends with the job, so the parent cannot hand it down. No other registry may see it.
     - |
       if [ -z "$KILN_PASSWORD" ] && [ "${KILN_REPO%%/*}" = "$CI_REGISTRY" ]; then

@@ -21,7 +21,8 @@ def commit_all(folder):
 
 def _value(expression, context):
     if found := re.fullmatch(r"fromJSON\((.+)\)\.(\w+)", expression):
-        return json.loads(_value(found[1], context))[found[2]]
+        value = json.loads(_value(found[1], context)).get(found[2], "")
+        return json.dumps(value) if isinstance(value, bool) else value
     kind, *keys = expression.split(".")
     value = context[kind]
     for key in keys:
@@ -51,5 +52,8 @@ def run_github_job(file, name, context, machine, expect=0, cwd=CHECKOUT):
             variable: re.sub(r"\$\{\{ (.+?) }}", lambda found: str(_value(found[1], context)), text)
             for variable, text in {**workflow.get("env", {}), **step.get("env", {})}.items()
         }
+        condition = re.fullmatch(r"env\.(\w+) == '(\w+)'", step.get("if", ""))
+        if condition and variables[condition[1]] != condition[2]:
+            continue
         output = run_script(step["run"], {**machine, **variables}, expect if step is steps[-1] else 0, cwd)
     return output

@@ -2,6 +2,10 @@
 
 import json
 import os
+import re
+import sys
+import tarfile
+from pathlib import Path
 
 import pytest
 import yaml
@@ -10,6 +14,7 @@ from packaging.version import Version
 from support.devices import CHECKOUT
 from support.workflows import RUNNERS, WORKFLOWS, read_workflow, run_github_job, run_script
 
+INSTALLER = CHECKOUT / ".ci/install-scanners"
 PUBLISHING = {"contents": "read", "packages": "write", "id-token": "write"}
 SIGSTORE = {"SIGSTORE_ID_TOKEN": {"aud": "sigstore"}}
 
@@ -31,8 +36,11 @@ def test_only_the_jobs_that_publish_or_propose_may_write():
         workflow = read_workflow(file.name)
         for name, job in workflow["jobs"].items():
             granted[f"{file.stem} {name}"] = job.get("permissions", workflow["permissions"])
-    writers = ["images device", "device build", "device card", "device promote"]
-    assert [granted.pop(name) for name in writers] == [PUBLISHING] * 4
+    scanning = PUBLISHING | {"security-events": "write", "actions": "read"}
+    assert [granted.pop(name) for name in ("images device", "device build", "device promote")] == [
+        scanning
+    ] * 3
+    assert granted.pop("device card") == PUBLISHING
     assert granted.pop("upgrade propose") == {"contents": "write", "pull-requests": "write"}
     assert granted.pop("images matrix") == {"contents": "read", "packages": "read"}
     assert list(granted.values()) == [{"contents": "read"}] * 6
@@ -162,3 +170,47 @@ def test_gitlabs_own_jobs_get_no_signing_token():
     assert (pipeline["upgrade"]["extends"], "environment" in pipeline["upgrade"]) == (".kiln-engine", False)
     engine = yaml.safe_dump(yaml.safe_load(RUNNERS.read_text())[".kiln-engine"])
     assert ("id_tokens" in engine, "PASSWORD" in engine) == (False, False)
+
+
+@pytest.mark.parametrize("job", ["build", "promote"])
+def test_with_a_policy_githubs_jobs_get_the_scanners_and_write_sarif(kiln, images, programs, tmp_path, job):
+    images.add("team", 'extends = "cpu"\nscan.fail_on = "high"')
+    (entry,) = json.loads(kiln("matrix", "--images", images, "--device=team").out)["include"]
+    machine = programs(python3='echo "$*"', grype="true", syft="true")
+    machine |= {"RUNNER_TEMP": str(tmp_path), "GITHUB_PATH": str(tmp_path / "path")}
+    context = {"github": {}, "vars": {}, "secrets": {}, "matrix": {}, "inputs": {"entry": json.dumps(entry)}}
+    assert "--sarif findings.sarif" in run_github_job("device.yml", job, context, machine)
+    assert (tmp_path / "path").read_text() == f"{tmp_path}/scanners\n"
+
+
+def test_with_a_policy_in_kiln_toml_gitlabs_jobs_get_the_scanners_and_keep_the_sarif(kiln):
+    Path(os.environ["KILN_CONFIG"]).write_text('scan.fail_on = "high"')
+    child = yaml.safe_load(kiln("matrix", "--device=cpu", "--format=gitlab").out)
+    for job in (child["build cpu linux/amd64"], child["promote cpu"]):
+        assert job["variables"] == {"KILN_SCAN": "true"}
+        assert job["script"][0].endswith("--sarif findings.sarif")
+        assert job["artifacts"] == {"when": "always", "paths": ["findings.sarif"]}
+
+
+@pytest.fixture
+def scanner_mirror(tmp_path):
+    """It has archives under the pinned names, with other contents."""
+    for name, version in re.findall(r"(?m)^install_release (\w+) (\S+)", INSTALLER.read_text()):
+        folder = tmp_path / f"anchore/{name}/releases/download/v{version}"
+        folder.mkdir(parents=True)
+        for architecture in ("amd64", "arm64"):
+            with tarfile.open(folder / f"{name}_{version}_linux_{architecture}.tar.gz", "w:gz") as archive:
+                archive.addfile(tarfile.TarInfo(name))
+    (tmp_path / "python3").symlink_to(sys.executable)
+    return {"KILN_SCANNER_MIRROR": tmp_path.as_uri(), "PATH": f"{tmp_path}:{os.defpath}"}
+
+
+def test_a_scanner_with_another_checksum_is_not_installed(scanner_mirror, tmp_path):
+    assert "pinned checksum" in run_script(f"{INSTALLER} {tmp_path}/bin", scanner_mirror, expect=3)
+    assert not (tmp_path / "bin/grype").exists()
+
+
+def test_scanners_whose_checksums_are_accepted_are_unpacked(scanner_mirror, programs, tmp_path):
+    programs(sha256sum="cat >/dev/null")
+    run_script(f"{INSTALLER} {tmp_path}/bin", scanner_mirror)
+    assert sorted(os.listdir(tmp_path / "bin")) == ["grype", "syft"]

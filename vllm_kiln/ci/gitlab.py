@@ -8,6 +8,7 @@ from vllm_kiln._util.yaml_text import dump, present
 from vllm_kiln.ci.matrix import Entry
 
 _REPO = '"$KILN_REPO"'
+_SARIF = "findings.sarif"
 # Each job's words are in "$@". These lines add what the pipeline's variables ask for, as .ci/kiln does.
 _OPTIONS = [
     'case "$KILN_SIGN" in key) set -- "$@" --sign-key env://COSIGN_PRIVATE_KEY ;; '
@@ -33,10 +34,15 @@ def child_pipeline(entries: Sequence[Entry], command: Sequence[str], images: Seq
     tool, folders = shlex.join(command), "".join(f" --images {shlex.quote(folder)}" for folder in images)
     jobs: dict[str, Any] = {}
 
-    def add(name: str, stage: str, tags: list[str], needs: list[str], words: str) -> str:
+    def add(name: str, stage: str, tags: list[str], needs: list[str], words: str, *, scans: bool) -> str:
+        if scans:
+            words += f" --sarif {_SARIF}"
         script = [f"set -- {words}", *_OPTIONS, f'printf %s "$KILN_PASSWORD" | {tool} "$@"']
         job = {"stage": stage, "tags": tags, "script": script}
         jobs[name] = {"extends": ".kiln", **present(job), "needs": needs}
+        if scans:  # `.kiln` installs the scanners when it sees this variable.
+            jobs[name]["variables"] = {"KILN_SCAN": "true"}
+            jobs[name]["artifacts"] = {"when": "always", "paths": [_SARIF]}
         return name
 
     for entry in entries:
@@ -44,15 +50,16 @@ def child_pipeline(entries: Sequence[Entry], command: Sequence[str], images: Seq
         for build in entry.builds:
             name = f"{entry.device} {build.platform}"
             words = f"build{folders} --device {entry.device} --platform {build.platform} --push {_REPO} --candidate"
-            end = add(f"build {name}", "build", build.runner, [], f"{words} {_REDISTRIBUTE}")
+            end = add(
+                f"build {name}", "build", build.runner, [], f"{words} {_REDISTRIBUTE}", scans=entry.scan
+            )
             if entry.level == "device":
                 words = f"smoke --image {_REPO}:{build.candidate} --require device --attach"
-                end = add(f"card {name}", "card", build.card_runner, [end], words)
+                end = add(f"card {name}", "card", build.card_runner, [end], words, scans=False)
             ends.append(end)
         candidates = " ".join(f"{_REPO}:{build.candidate}" for build in entry.builds)
-        name = add(
-            f"promote {entry.device}", "promote", entry.runner, ends, f"promote {candidates} {_OWN_IDENTITY}"
-        )
+        words = f"promote{folders} {candidates} {_OWN_IDENTITY}"
+        name = add(f"promote {entry.device}", "promote", entry.runner, ends, words, scans=entry.scan)
         jobs[name]["resource_group"] = f"kiln-{entry.device}"
     # GitLab refuses a pipeline with no job.
     jobs = jobs or {"nothing to build": {"stage": "build", "script": ["echo No device has changed."]}}

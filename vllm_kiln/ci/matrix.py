@@ -11,6 +11,7 @@ from pathlib import Path
 from vllm_kiln._util import paths
 from vllm_kiln._util.platforms import Platform, parse_platform
 from vllm_kiln.devices.catalog import Device
+from vllm_kiln.devices.reading import site_policy
 from vllm_kiln.errors import UnavailableError, UsageError, last_lines
 from vllm_kiln.evidence.records import Level, top_level
 from vllm_kiln.locking.device_locks import Locker
@@ -49,6 +50,8 @@ class Entry:
     """The tags to promote, with spaces between them."""
     redistributable: bool
     disk_gb: int = 0
+    scan: bool = False
+    """Whether a policy is on, so that the jobs need the scanners."""
 
 
 def matrix_entry(device: Device, service: str, site: Site) -> Entry:
@@ -72,7 +75,14 @@ def matrix_entry(device: Device, service: str, site: Site) -> Entry:
     candidates = " ".join(build.candidate for build in builds)
     disk_gb = int(spec.ci.disk.removesuffix("GB"))
     return Entry(
-        device.name, level, builds[0].runner, builds, candidates, spec.publish.redistributable, disk_gb
+        device=device.name,
+        level=level,
+        runner=builds[0].runner,
+        builds=builds,
+        candidates=candidates,
+        redistributable=spec.publish.redistributable,
+        disk_gb=disk_gb,
+        scan=spec.scan.is_on or site_policy(site.settings).is_on,
     )
 
 
