@@ -28,7 +28,7 @@ from vllm_kiln.engine.os_image import ensure_os_image
 from vllm_kiln.locking.device_locks import Locker
 from vllm_kiln.patching.checking import describe
 from vllm_kiln.planning.context import write_folder
-from vllm_kiln.planning.layers import Download
+from vllm_kiln.planning.download_layout import Download
 from vllm_kiln.site.site import Site
 
 Figures = dict[str, Any]

@@ -25,7 +25,7 @@ def fixture_images(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def first_build(fixture_images):
-    return build(fixture_images, "fixture", "--no-smoke", "--engine=classic")
+    return build(fixture_images, "fixture", "--no-smoke")
 
 
 @pytest.fixture

@@ -12,13 +12,13 @@ from support.site import this_site
 from support.upgrades import Weekly
 from support.vendor_bases import make_image
 from vllm_kiln._util.platforms import parse_platform
-from vllm_kiln.building.system_packages import LeftTheMirrorError, NoMirrorError, PackageManager
 from vllm_kiln.devices.schema import DEFAULT_OS
 from vllm_kiln.downloads.store import Store
 from vllm_kiln.engine.connecting import connect
 from vllm_kiln.engine.os_image import ensure_os_image
 from vllm_kiln.errors import UnavailableError
 from vllm_kiln.locking.lock_file import read_lock
+from vllm_kiln.locking.system_packages import LeftTheMirrorError, NoMirrorError, PackageManager
 
 SOURCES = """deb [trusted=yes] http://127.0.0.1:9/debian trixie main
 deb [trusted=yes] http://127.0.0.1:9/debian-security trixie-security main

@@ -47,8 +47,6 @@ def test_a_hotfix_reads_the_sample_base_and_names_only_the_real_difference(relea
 @pytest.mark.parametrize("release", RELEASES)
 def test_an_image_that_its_own_code_built_is_tested_published_and_hotfixed(release, old_tool, repo, tmp_path):
     device = f"{FIXTURE_DEVICE}    {ABSENT_FLAG}"
-    if release == "7c88a46":
-        device = device.replace("reproducible = false", "")  # It had no such key.
     images = DeviceFolder(tmp_path / "images")
     images.add("veteran", device)
     _, old = build(images, "veteran", "--no-smoke", **old_tool)

@@ -21,7 +21,7 @@ from vllm_kiln.devices.schema import DEFAULT_OS
 from vllm_kiln.locking.lock_file import read_lock
 from vllm_kiln.planning.context import write_folder
 
-DEVICE = FIXTURE_DEVICE.replace(FIXTURE_OS, DEFAULT_OS).replace("reproducible = false", "")
+DEVICE = FIXTURE_DEVICE.replace(FIXTURE_OS, DEFAULT_OS)
 DEVICE += 'system.apt = ["hello"]\n'
 REVIEWED = 'extends = "plain"\nvllm.patches = ["backport.patch"]\nscan.fail_on = "{}"\n'
 DATED = {"SOURCE_DATE_EPOCH": "1700000000"}
@@ -165,7 +165,7 @@ def test_a_fresh_checkout_sets_itself_up_from_the_archive_and_what_a_script_made
 ):
     images.add(
         "noisy",
-        'extends = "fixture"\nreproducible = true\nsteps = [{ script = "a.sh" }]',
+        'extends = "fixture"\nsteps = [{ script = "a.sh" }]',
         {"a.sh": "date +%N >/opt/now"},
     )
     ids = [build(images, "noisy", "--no-smoke", *options)[1]["id"] for options in ([], ["--no-cache"])]

@@ -2,12 +2,12 @@
 ARG BASE_IMAGE="quay.io/ascend/vllm-ascend:v0.23.0-a3"
 
 FROM ${BASE_IMAGE} AS start
-
-# === base ===
-USER root
 SHELL ["/bin/sh", "-c"]
 WORKDIR /home/kiln
 ENV PATH="/opt/kiln/bin:${PATH}"
+USER root
+
+# === base ===
 COPY base /inputs
 RUN ["sh", "-c", "\"$@\" && rm -rf /inputs", "sh", "bash", "-c", ". /inputs/base-environment.sh; exec \"$(type -aP python3 python | grep -vm1 ^/opt/kiln/)\" \"$@\"", "python", "-B", "/inputs/adopt_base.py", "torch", "torch-npu", "torchvision", "triton-ascend", "vllm", "vllm-ascend"]
 
@@ -18,13 +18,14 @@ RUN ["sh", "-c", "\"$@\" && rm -rf /inputs", "sh", "env", "PYTHONPATH=/inputs", 
 # === plugin ===
 COPY plugin /inputs
 RUN ["sh", "-c", "\"$@\" && rm -rf /inputs", "sh", "python", "-B", "/inputs/install_plugin.py", "0:0", "ascend-cuda-aliases", "--inherited=ascend-cuda-aliases", "torch-pickler", "--inherited=torch-pickler", "--version=vllm=0.23.0"]
-ENV HOME=/home/kiln \
+
+ENV HOME="/home/kiln" \
     VLLM_NO_USAGE_STATS="1"
 LABEL org.opencontainers.image.title="vllm-kiln ascend-a3" \
       org.opencontainers.image.description="Huawei Ascend 910C (Atlas A3), on Huawei's ready image" \
       org.opencontainers.image.version="0.23.0" \
       io.vllm-kiln.api-key="all-routes" \
-      io.vllm-kiln.rehearsal=false \
+      io.vllm-kiln.rehearsal="false" \
       io.vllm-kiln.device="ascend-a3"
 USER 0:0
 EXPOSE 8000

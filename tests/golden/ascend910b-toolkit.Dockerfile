@@ -18,19 +18,19 @@ RUN python3 -m vllm_kiln.bootstrap /venv requirements.txt \
  && /venv/bin/python -m vllm_kiln.building.downloads /downloader /downloads
 
 FROM ${BASE_IMAGE} AS start
-
-# === base ===
-USER root
 SHELL ["/bin/sh", "-c"]
 WORKDIR /home/kiln
 ENV PATH="/opt/kiln/bin:${PATH}"
+USER root
+
+# === base ===
 COPY base /inputs
 RUN ["sh", "-c", "\"$@\" && rm -rf /inputs", "sh", "bash", "-c", ". /inputs/base-environment.sh; exec \"$(type -aP python3 python | grep -vm1 ^/opt/kiln/)\" \"$@\"", "python", "-B", "/inputs/adopt_base.py", "torch", "torch-npu", "torchvision", "triton-ascend", "vllm", "vllm-ascend"]
 
 # === system ===
 FROM start AS system-work
 COPY system /inputs
-RUN ["python", "-B", "/inputs/stage_changes.py", "anywhere", "python", "-B", "/inputs/install_system.py", "apt=clang-15", "apt=g++", "apt=libnuma-dev", "apt=numactl", "dnf=clang", "dnf=gcc-c++", "dnf=numactl", "dnf=numactl-devel"]
+RUN ["python", "-B", "/inputs/stage_changes.py", "python", "-B", "/inputs/install_system.py", "apt=clang-15", "apt=g++", "apt=libnuma-dev", "apt=numactl", "dnf=clang", "dnf=gcc-c++", "dnf=numactl", "dnf=numactl-devel"]
 
 FROM start AS system
 COPY --from=system-work /staged /
@@ -40,7 +40,7 @@ RUN xargs --null rm -rf -- /.removed < /.removed
 FROM system AS dependencies-work
 COPY dependencies /inputs
 COPY --from=downloads /downloads/dependencies /kiln-downloads
-RUN ["python", "-B", "/inputs/stage_changes.py", "python", "python", "-B", "/inputs/install_packages.py", "dependencies", "torch", "torch-npu", "torchvision", "triton-ascend", "vllm", "vllm-ascend"]
+RUN ["python", "-B", "/inputs/stage_changes.py", "python", "-B", "/inputs/install_packages.py", "dependencies", "torch", "torch-npu", "torchvision", "triton-ascend", "vllm", "vllm-ascend"]
 
 FROM system AS dependencies
 COPY --from=dependencies-work /staged /
@@ -50,7 +50,7 @@ RUN xargs --null rm -rf -- /.removed < /.removed
 FROM dependencies AS vllm-work
 COPY vllm /inputs
 COPY --from=downloads /downloads/vllm /kiln-downloads
-RUN ["python", "-B", "/inputs/stage_changes.py", "python", "python", "-B", "/inputs/install_packages.py", "vllm", "0.23.0+empty", "VLLM_TARGET_DEVICE=empty"]
+RUN ["python", "-B", "/inputs/stage_changes.py", "python", "-B", "/inputs/install_packages.py", "vllm", "0.23.0+empty", "VLLM_TARGET_DEVICE=empty"]
 
 FROM dependencies AS vllm
 COPY --from=vllm-work /staged /
@@ -60,7 +60,7 @@ RUN xargs --null rm -rf -- /.removed < /.removed
 FROM vllm AS step-1-work
 COPY step-1 /inputs
 COPY --from=downloads /downloads/step-1 /kiln-downloads
-RUN ["python", "-B", "/inputs/stage_changes.py", "python", "python", "-B", "/inputs/install_packages.py", "step"]
+RUN ["python", "-B", "/inputs/stage_changes.py", "python", "-B", "/inputs/install_packages.py", "step"]
 
 FROM vllm AS step-1
 COPY --from=step-1-work /staged /
@@ -70,7 +70,7 @@ RUN xargs --null rm -rf -- /.removed < /.removed
 FROM step-1 AS step-2-work
 COPY step-2 /inputs
 COPY --from=downloads /downloads/step-2 /kiln-downloads
-RUN ["python", "-B", "/inputs/stage_changes.py", "python", "python", "-B", "/inputs/install_packages.py", "step"]
+RUN ["python", "-B", "/inputs/stage_changes.py", "python", "-B", "/inputs/install_packages.py", "step"]
 
 FROM step-1 AS step-2
 COPY --from=step-2-work /staged /
@@ -80,7 +80,7 @@ RUN xargs --null rm -rf -- /.removed < /.removed
 FROM step-2 AS step-3-work
 COPY step-3 /inputs
 COPY --from=downloads /downloads/step-3 /kiln-downloads
-RUN ["python", "-B", "/inputs/stage_changes.py", "python", "python", "-B", "/inputs/install_packages.py", "step"]
+RUN ["python", "-B", "/inputs/stage_changes.py", "python", "-B", "/inputs/install_packages.py", "step"]
 
 FROM step-2 AS step-3
 COPY --from=step-3-work /staged /
@@ -97,7 +97,8 @@ RUN ["sh", "-c", "\"$@\" && rm -rf /inputs", "sh", "env", "PYTHONPATH=/inputs", 
 # === plugin ===
 COPY plugin /inputs
 RUN ["sh", "-c", "\"$@\" && rm -rf /inputs", "sh", "python", "-B", "/inputs/install_plugin.py", "0:0", "ascend-cuda-aliases", "--inherited=ascend-cuda-aliases", "torch-pickler", "--inherited=torch-pickler", "--version=vllm=0.23.0"]
-ENV HOME=/home/kiln \
+
+ENV HOME="/home/kiln" \
     VLLM_NO_USAGE_STATS="1" \
     SOC_VERSION="ascend910b1" \
     TASK_QUEUE_ENABLE="1"
@@ -105,7 +106,7 @@ LABEL org.opencontainers.image.title="vllm-kiln ascend910b-toolkit" \
       org.opencontainers.image.description="Huawei Ascend 910B (Atlas A2), from the CANN toolkit base" \
       org.opencontainers.image.version="0.23.0+empty" \
       io.vllm-kiln.api-key="all-routes" \
-      io.vllm-kiln.rehearsal=false \
+      io.vllm-kiln.rehearsal="false" \
       io.vllm-kiln.device="ascend910b-toolkit"
 USER 0:0
 EXPOSE 8000

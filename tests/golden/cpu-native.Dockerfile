@@ -10,23 +10,26 @@ WORKDIR /downloader
 RUN python3 -m vllm_kiln.bootstrap /venv requirements.txt \
  && /venv/bin/python -m vllm_kiln.building.downloads /downloader /downloads
 
+# Debian. The step `base` adds Python and PyTorch from conda-forge.
 FROM ${OS_IMAGE} AS start
+WORKDIR /home/kiln
+ENV PATH="/opt/conda/bin:/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin" \
+    LANG="C.UTF-8"
 
 # === base ===
-WORKDIR /home/kiln
-ENV PATH=/opt/conda/bin:/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin LANG=C.UTF-8
 FROM start AS base-work
 COPY base /inputs
 COPY --from=downloads /downloads/base /kiln-downloads
 RUN ["sh", "/inputs/install_conda.sh", "--keep-headers"]
 
 FROM start AS base
-COPY --from=base-work /opt /opt
+COPY --from=base-work /opt/conda /opt/conda
+COPY --from=base-work /opt/kiln /opt/kiln
 
 # === system ===
 FROM base AS system-work
 COPY system /inputs
-RUN ["python", "-B", "/inputs/stage_changes.py", "anywhere", "python", "-B", "/inputs/install_system.py", "apt=g++", "apt=ninja-build", "apt=patch"]
+RUN ["python", "-B", "/inputs/stage_changes.py", "python", "-B", "/inputs/install_system.py", "apt=g++", "apt=ninja-build", "apt=patch"]
 
 FROM base AS system
 COPY --from=system-work /staged /
@@ -36,7 +39,7 @@ RUN xargs --null rm -rf -- /.removed < /.removed
 FROM system AS kernels-work
 COPY kernels /inputs
 COPY --from=downloads /downloads/vllm /kiln-downloads
-RUN ["python", "-B", "/inputs/stage_changes.py", "python", "python", "-B", "/inputs/compile_kernels.py", "avx2", "avx512"]
+RUN ["python", "-B", "/inputs/stage_changes.py", "python", "-B", "/inputs/compile_kernels.py", "avx2", "avx512"]
 
 FROM system AS kernels
 COPY --from=kernels-work /staged /
@@ -46,7 +49,7 @@ RUN xargs --null rm -rf -- /.removed < /.removed
 FROM kernels AS dependencies-work
 COPY dependencies /inputs
 COPY --from=downloads /downloads/dependencies /kiln-downloads
-RUN ["python", "-B", "/inputs/stage_changes.py", "python", "python", "-B", "/inputs/install_packages.py", "dependencies", "torch", "torchvision"]
+RUN ["python", "-B", "/inputs/stage_changes.py", "python", "-B", "/inputs/install_packages.py", "dependencies", "torch", "torchvision"]
 
 FROM kernels AS dependencies
 COPY --from=dependencies-work /staged /
@@ -56,7 +59,7 @@ RUN xargs --null rm -rf -- /.removed < /.removed
 FROM dependencies AS vllm-work
 COPY vllm /inputs
 COPY --from=downloads /downloads/vllm /kiln-downloads
-RUN ["python", "-B", "/inputs/stage_changes.py", "python", "python", "-B", "/inputs/install_packages.py", "vllm", "0.32.0+cpu", "VLLM_TARGET_DEVICE=empty"]
+RUN ["python", "-B", "/inputs/stage_changes.py", "python", "-B", "/inputs/install_packages.py", "vllm", "0.32.0+cpu", "VLLM_TARGET_DEVICE=empty"]
 
 FROM dependencies AS vllm
 COPY --from=vllm-work /staged /
@@ -69,7 +72,8 @@ RUN ["sh", "-c", "\"$@\" && rm -rf /inputs", "sh", "env", "PYTHONPATH=/inputs", 
 # === plugin ===
 COPY plugin /inputs
 RUN ["sh", "-c", "\"$@\" && rm -rf /inputs", "sh", "python", "-B", "/inputs/install_plugin.py", "10001:10001", "torch-pickler", "--inherited=torch-pickler", "cpu-kernel-choice", "--inherited=cpu-kernel-choice", "--version=vllm=0.32.0"]
-ENV HOME=/home/kiln \
+
+ENV HOME="/home/kiln" \
     VLLM_NO_USAGE_STATS="1" \
     VLLM_ENABLE_V1_MULTIPROCESSING="0" \
     VLLM_USE_V2_MODEL_RUNNER="0"
@@ -77,7 +81,7 @@ LABEL org.opencontainers.image.title="vllm-kiln cpu-native" \
       org.opencontainers.image.description="x86-64 with AVX2 or better, through vLLM's own C++ kernels" \
       org.opencontainers.image.version="0.32.0+cpu" \
       io.vllm-kiln.api-key="all-routes" \
-      io.vllm-kiln.rehearsal=false \
+      io.vllm-kiln.rehearsal="false" \
       io.vllm-kiln.device="cpu-native"
 USER 10001:10001
 EXPOSE 8000

@@ -10,24 +10,27 @@ WORKDIR /downloader
 RUN python3 -m vllm_kiln.bootstrap /venv requirements.txt \
  && /venv/bin/python -m vllm_kiln.building.downloads /downloader /downloads
 
+# Debian. The step `base` adds Python and PyTorch from conda-forge.
 FROM ${OS_IMAGE} AS start
+WORKDIR /home/kiln
+ENV PATH="/opt/conda/bin:/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin" \
+    LANG="C.UTF-8"
 
 # === base ===
-WORKDIR /home/kiln
-ENV PATH=/opt/conda/bin:/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin LANG=C.UTF-8
 FROM start AS base-work
 COPY base /inputs
 COPY --from=downloads /downloads/base /kiln-downloads
 RUN ["sh", "/inputs/install_conda.sh"]
 
 FROM start AS base
-COPY --from=base-work /opt /opt
+COPY --from=base-work /opt/conda /opt/conda
+COPY --from=base-work /opt/kiln /opt/kiln
 
 # === dependencies ===
 FROM base AS dependencies-work
 COPY dependencies /inputs
 COPY --from=downloads /downloads/dependencies /kiln-downloads
-RUN ["python", "-B", "/inputs/stage_changes.py", "python", "python", "-B", "/inputs/install_packages.py", "dependencies", "torch", "torchvision"]
+RUN ["python", "-B", "/inputs/stage_changes.py", "python", "-B", "/inputs/install_packages.py", "dependencies", "torch", "torchvision"]
 
 FROM base AS dependencies
 COPY --from=dependencies-work /staged /
@@ -37,7 +40,7 @@ RUN xargs --null rm -rf -- /.removed < /.removed
 FROM dependencies AS vllm-work
 COPY vllm /inputs
 COPY --from=downloads /downloads/vllm /kiln-downloads
-RUN ["python", "-B", "/inputs/stage_changes.py", "python", "python", "-B", "/inputs/install_packages.py", "vllm", "0.36.0+cpu", "VLLM_TARGET_DEVICE=empty"]
+RUN ["python", "-B", "/inputs/stage_changes.py", "python", "-B", "/inputs/install_packages.py", "vllm", "0.36.0+cpu", "VLLM_TARGET_DEVICE=empty"]
 
 FROM dependencies AS vllm
 COPY --from=vllm-work /staged /
@@ -50,14 +53,15 @@ RUN ["sh", "-c", "\"$@\" && rm -rf /inputs", "sh", "env", "PYTHONPATH=/inputs", 
 # === plugin ===
 COPY plugin /inputs
 RUN ["sh", "-c", "\"$@\" && rm -rf /inputs", "sh", "python", "-B", "/inputs/install_plugin.py", "10001:10001", "torch-pickler", "--inherited=torch-pickler", "--version=vllm=0.36.0"]
-ENV HOME=/home/kiln \
+
+ENV HOME="/home/kiln" \
     VLLM_NO_USAGE_STATS="1" \
     KILN_PORTABLE="1"
 LABEL org.opencontainers.image.title="vllm-kiln cpu" \
       org.opencontainers.image.description="Any x86-64 CPU, through the portable kernels" \
       org.opencontainers.image.version="0.36.0+cpu" \
       io.vllm-kiln.api-key="all-routes" \
-      io.vllm-kiln.rehearsal=false \
+      io.vllm-kiln.rehearsal="false" \
       io.vllm-kiln.device="cpu"
 USER 10001:10001
 EXPOSE 8000

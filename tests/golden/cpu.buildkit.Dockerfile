@@ -10,11 +10,13 @@ WORKDIR /downloader
 RUN python3 -m vllm_kiln.bootstrap /venv requirements.txt \
  && /venv/bin/python -m vllm_kiln.building.downloads /downloader /downloads
 
+# Debian. The step `base` adds Python and PyTorch from conda-forge.
 FROM ${OS_IMAGE}
+WORKDIR /home/kiln
+ENV PATH="/opt/conda/bin:/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin" \
+    LANG="C.UTF-8"
 
 # === base ===
-WORKDIR /home/kiln
-ENV PATH=/opt/conda/bin:/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin LANG=C.UTF-8
 RUN --mount=source=base,target=/inputs --mount=type=tmpfs,target=/scratch \
     --mount=from=downloads,source=/downloads/base,target=/kiln-downloads \
     ["sh", "/inputs/install_conda.sh"]
@@ -36,14 +38,15 @@ RUN --mount=source=patches,target=/inputs --mount=type=tmpfs,target=/scratch \
 # === plugin ===
 RUN --mount=source=plugin,target=/mnt \
     ["sh", "-c", "rm -rf /inputs /scratch /kiln-downloads /kiln-site.json && ln -s /mnt /inputs && \"$@\" && rm /inputs", "sh", "python", "-B", "/inputs/install_plugin.py", "10001:10001", "torch-pickler", "--inherited=torch-pickler", "--version=vllm=0.36.0"]
-ENV HOME=/home/kiln \
+
+ENV HOME="/home/kiln" \
     VLLM_NO_USAGE_STATS="1" \
     KILN_PORTABLE="1"
 LABEL org.opencontainers.image.title="vllm-kiln cpu" \
       org.opencontainers.image.description="Any x86-64 CPU, through the portable kernels" \
       org.opencontainers.image.version="0.36.0+cpu" \
       io.vllm-kiln.api-key="all-routes" \
-      io.vllm-kiln.rehearsal=false \
+      io.vllm-kiln.rehearsal="false" \
       io.vllm-kiln.device="cpu"
 USER 10001:10001
 EXPOSE 8000

@@ -2,12 +2,12 @@
 ARG BASE_IMAGE="vault.habana.ai/gaudi-docker/1.24.2/ubuntu24.04/habanalabs/vllm-0.30.0-ptupstream-2.13.0:1.24.2-481"
 
 FROM ${BASE_IMAGE} AS start
-
-# === base ===
-USER root
 SHELL ["/bin/sh", "-c"]
 WORKDIR /home/kiln
 ENV PATH="/opt/kiln/bin:${PATH}"
+USER root
+
+# === base ===
 COPY base /inputs
 RUN ["sh", "-c", "\"$@\" && rm -rf /inputs", "sh", "bash", "-c", ". /inputs/base-environment.sh; exec \"$(type -aP python3 python | grep -vm1 ^/opt/kiln/)\" \"$@\"", "python", "-B", "/inputs/adopt_base.py", "torch", "torchvision", "habana*", "vllm", "vllm-gaudi"]
 
@@ -18,14 +18,15 @@ RUN ["sh", "-c", "\"$@\" && rm -rf /inputs", "sh", "env", "PYTHONPATH=/inputs", 
 # === plugin ===
 COPY plugin /inputs
 RUN ["sh", "-c", "\"$@\" && rm -rf /inputs", "sh", "python", "-B", "/inputs/install_plugin.py", "0:0", "--version=vllm=0.30.0"]
-ENV HOME=/home/kiln \
+
+ENV HOME="/home/kiln" \
     VLLM_NO_USAGE_STATS="1" \
     PT_HPU_RECIPE_CACHE_CONFIG="/home/kiln/.cache/vllm/recipes,False,8192"
 LABEL org.opencontainers.image.title="vllm-kiln gaudi" \
       org.opencontainers.image.description="Intel Gaudi 2 and 3, on Intel's ready image" \
       org.opencontainers.image.version="0.30.0" \
       io.vllm-kiln.api-key="all-routes" \
-      io.vllm-kiln.rehearsal=false \
+      io.vllm-kiln.rehearsal="false" \
       io.vllm-kiln.device="gaudi"
 USER 0:0
 EXPOSE 8000

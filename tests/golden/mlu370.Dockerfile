@@ -2,12 +2,12 @@
 ARG BASE_IMAGE="cambricon-base/pytorch:v25.01-torch2.5.0-torchmlu1.24.1-ubuntu22.04-py310"
 
 FROM ${BASE_IMAGE} AS start
-
-# === base ===
-USER root
 SHELL ["/bin/sh", "-c"]
 WORKDIR /home/kiln
 ENV PATH="/opt/kiln/bin:${PATH}"
+USER root
+
+# === base ===
 COPY base /inputs
 RUN ["sh", "-c", "\"$@\" && rm -rf /inputs", "sh", "bash", "-c", ". /inputs/base-environment.sh; exec \"$(type -aP python3 python | grep -vm1 ^/opt/kiln/)\" \"$@\"", "python", "-B", "/inputs/adopt_base.py", "torch", "torch-mlu*", "torchvision", "vllm", "vllm-mlu"]
 
@@ -18,13 +18,14 @@ RUN ["sh", "-c", "\"$@\" && rm -rf /inputs", "sh", "env", "PYTHONPATH=/inputs", 
 # === plugin ===
 COPY plugin /inputs
 RUN ["sh", "-c", "\"$@\" && rm -rf /inputs", "sh", "python", "-B", "/inputs/install_plugin.py", "0:0", "mlu-engine-args", "--inherited=mlu-engine-args", "--version=vllm=0.6.4.post1"]
-ENV HOME=/home/kiln \
+
+ENV HOME="/home/kiln" \
     VLLM_NO_USAGE_STATS="1"
 LABEL org.opencontainers.image.title="vllm-kiln mlu370" \
       org.opencontainers.image.description="Cambricon MLU370, unpaged" \
       org.opencontainers.image.version="0.6.4.post1" \
       io.vllm-kiln.api-key="all-routes" \
-      io.vllm-kiln.rehearsal=false \
+      io.vllm-kiln.rehearsal="false" \
       io.vllm-kiln.device="mlu370"
 USER 0:0
 EXPOSE 8000

@@ -18,12 +18,12 @@ RUN python3 -m vllm_kiln.bootstrap /venv requirements.txt \
  && /venv/bin/python -m vllm_kiln.building.downloads /downloader /downloads
 
 FROM ${BASE_IMAGE} AS start
-
-# === base ===
-USER root
 SHELL ["/bin/sh", "-c"]
 WORKDIR /home/kiln
 ENV PATH="/opt/kiln/bin:${PATH}"
+USER root
+
+# === base ===
 COPY base /inputs
 RUN ["sh", "-c", "\"$@\" && rm -rf /inputs", "sh", "bash", "-c", ". /inputs/base-environment.sh; exec \"$(type -aP python3 python | grep -vm1 ^/opt/kiln/)\" \"$@\"", "python", "-B", "/inputs/adopt_base.py", "torch", "torch-sendnn"]
 
@@ -31,7 +31,7 @@ RUN ["sh", "-c", "\"$@\" && rm -rf /inputs", "sh", "bash", "-c", ". /inputs/base
 FROM start AS dependencies-work
 COPY dependencies /inputs
 COPY --from=downloads /downloads/dependencies /kiln-downloads
-RUN ["python", "-B", "/inputs/stage_changes.py", "python", "python", "-B", "/inputs/install_packages.py", "dependencies", "torch", "torch-sendnn"]
+RUN ["python", "-B", "/inputs/stage_changes.py", "python", "-B", "/inputs/install_packages.py", "dependencies", "torch", "torch-sendnn"]
 
 FROM start AS dependencies
 COPY --from=dependencies-work /staged /
@@ -41,7 +41,7 @@ RUN xargs --null rm -rf -- /.removed < /.removed
 FROM dependencies AS vllm-work
 COPY vllm /inputs
 COPY --from=downloads /downloads/vllm /kiln-downloads
-RUN ["python", "-B", "/inputs/stage_changes.py", "python", "python", "-B", "/inputs/install_packages.py", "vllm", "0.28.0+empty", "VLLM_TARGET_DEVICE=empty"]
+RUN ["python", "-B", "/inputs/stage_changes.py", "python", "-B", "/inputs/install_packages.py", "vllm", "0.28.0+empty", "VLLM_TARGET_DEVICE=empty"]
 
 FROM dependencies AS vllm
 COPY --from=vllm-work /staged /
@@ -58,7 +58,8 @@ RUN ["sh", "-c", "\"$@\" && rm -rf /inputs", "sh", "python", "-B", "/inputs/inst
 # === plugin ===
 COPY plugin /inputs
 RUN ["sh", "-c", "\"$@\" && rm -rf /inputs", "sh", "python", "-B", "/inputs/install_plugin.py", "10001:10001", "torch-pickler", "--inherited=torch-pickler", "--version=vllm=0.28.0"]
-ENV HOME=/home/kiln \
+
+ENV HOME="/home/kiln" \
     VLLM_NO_USAGE_STATS="1" \
     FLEX_COMPUTE="SENTIENT" \
     FLEX_DEVICE="PF" \
@@ -71,7 +72,7 @@ LABEL org.opencontainers.image.title="vllm-kiln spyre" \
       org.opencontainers.image.description="IBM Spyre, with IBM's plugin on its runtime image" \
       org.opencontainers.image.version="0.28.0+empty" \
       io.vllm-kiln.api-key="all-routes" \
-      io.vllm-kiln.rehearsal=false \
+      io.vllm-kiln.rehearsal="false" \
       io.vllm-kiln.device="spyre"
 USER 10001:10001
 EXPOSE 8000

@@ -2,12 +2,12 @@
 ARG BASE_IMAGE="harbor.vastaitech.com/ai_deliver/vllm_vacc:VVI-26.02"
 
 FROM ${BASE_IMAGE} AS start
-
-# === base ===
-USER root
 SHELL ["/bin/sh", "-c"]
 WORKDIR /home/kiln
 ENV PATH="/opt/kiln/bin:${PATH}"
+USER root
+
+# === base ===
 COPY base /inputs
 RUN ["sh", "-c", "\"$@\" && rm -rf /inputs", "sh", "bash", "-c", ". /inputs/base-environment.sh; exec \"$(type -aP python3 python | grep -vm1 ^/opt/kiln/)\" \"$@\"", "python", "-B", "/inputs/adopt_base.py", "torch", "torch-vacc", "torchvision", "vllm", "vllm-vacc"]
 
@@ -18,14 +18,15 @@ RUN ["sh", "-c", "\"$@\" && rm -rf /inputs", "sh", "env", "PYTHONPATH=/inputs", 
 # === plugin ===
 COPY plugin /inputs
 RUN ["sh", "-c", "\"$@\" && rm -rf /inputs", "sh", "python", "-B", "/inputs/install_plugin.py", "0:0", "vacc-bootstrap", "--inherited=vacc-bootstrap", "/inputs/runtime/default_max_model_len.py", "--version=vllm=0.11.0"]
-ENV HOME=/home/kiln \
+
+ENV HOME="/home/kiln" \
     VLLM_NO_USAGE_STATS="1" \
     KILN_DEFAULT_MAX_MODEL_LEN="32768"
 LABEL org.opencontainers.image.title="vllm-kiln vacc" \
       org.opencontainers.image.description="Vastai VA16, VA1L and VA10L" \
       org.opencontainers.image.version="0.11.0" \
       io.vllm-kiln.api-key="all-routes" \
-      io.vllm-kiln.rehearsal=false \
+      io.vllm-kiln.rehearsal="false" \
       io.vllm-kiln.device="vacc"
 USER 0:0
 EXPOSE 8000

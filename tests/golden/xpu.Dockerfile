@@ -2,12 +2,12 @@
 ARG BASE_IMAGE="vllm/vllm-openai-xpu:v0.32.0"
 
 FROM ${BASE_IMAGE} AS start
-
-# === base ===
-USER root
 SHELL ["/bin/sh", "-c"]
 WORKDIR /home/kiln
 ENV PATH="/opt/kiln/bin:${PATH}"
+USER root
+
+# === base ===
 COPY base /inputs
 RUN ["sh", "-c", "\"$@\" && rm -rf /inputs", "sh", "bash", "-c", ". /inputs/base-environment.sh; exec \"$(type -aP python3 python | grep -vm1 ^/opt/kiln/)\" \"$@\"", "python", "-B", "/inputs/adopt_base.py", "torch", "torchvision", "triton*", "vllm", "vllm-xpu-kernels"]
 
@@ -18,13 +18,14 @@ RUN ["sh", "-c", "\"$@\" && rm -rf /inputs", "sh", "env", "PYTHONPATH=/inputs", 
 # === plugin ===
 COPY plugin /inputs
 RUN ["sh", "-c", "\"$@\" && rm -rf /inputs", "sh", "python", "-B", "/inputs/install_plugin.py", "10001:10001", "--version=vllm=0.32.0"]
-ENV HOME=/home/kiln \
+
+ENV HOME="/home/kiln" \
     VLLM_NO_USAGE_STATS="1"
 LABEL org.opencontainers.image.title="vllm-kiln xpu" \
       org.opencontainers.image.description="Intel Arc and Data Center GPUs, on vLLM's official XPU image" \
       org.opencontainers.image.version="0.32.0" \
       io.vllm-kiln.api-key="all-routes" \
-      io.vllm-kiln.rehearsal=false \
+      io.vllm-kiln.rehearsal="false" \
       io.vllm-kiln.device="xpu"
 USER 10001:10001
 EXPOSE 8000

@@ -56,9 +56,7 @@ def stub_settings(tmp_path_factory):
 def small_build(engine, stub_settings, tmp_path_factory):
     """A folder with the device `small`, which has a stub in vLLM's place, and its report."""
     folder = DeviceFolder(tmp_path_factory.mktemp("small") / "images")
-    folder.add(
-        "small", FIXTURE_DEVICE.replace(f'base.os_image = "{FIXTURE_OS}"', "").replace("= false", "= true")
-    )
+    folder.add("small", FIXTURE_DEVICE.replace(f'base.os_image = "{FIXTURE_OS}"', ""))
     return folder, build(folder, "small", "--no-smoke", env=stub_settings)[1]
 
 

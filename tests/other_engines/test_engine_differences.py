@@ -18,7 +18,6 @@ from support.site import cache_folder, this_site
 from support.vendor_bases import saved_bytes
 from vllm_kiln._util.platforms import parse_platform
 from vllm_kiln.building.bases import pinned_base
-from vllm_kiln.building.sealing import unsealed_tag
 from vllm_kiln.devices.catalog import Catalog
 from vllm_kiln.engine.builders import BuildJob, choose_builder
 from vllm_kiln.engine.connecting import connect
@@ -147,7 +146,7 @@ def test_only_a_base_that_its_registry_has_is_pinned(engine, images, repo, tmp_p
     run("tar", "-cf", "root.tar", "file", cwd=tmp_path)
     docker("import", tmp_path / "root.tar", f"{repo}:1")
     docker("save", "--output", tmp_path / "base.tar", f"{repo}:1")
-    assert pinned_base(connect(this_site(may_pull=True)), plan)[1] == ""
+    assert pinned_base(connect(this_site(may_pull=True)), plan.locker(this_site()))[1] == ""
     assert not pin.exists()
 
     docker("rmi", f"{repo}:1")
@@ -160,13 +159,13 @@ def test_only_a_base_that_its_registry_has_is_pinned(engine, images, repo, tmp_p
         f"docker://{repo}:1",
     )
     manifest = json.loads(run("skopeo", "inspect", "--raw", "--tls-verify=false", f"docker://{repo}:1"))
-    digest = pinned_base(connect(this_site(may_pull=True)), plan)[1]
+    digest = pinned_base(connect(this_site(may_pull=True)), plan.locker(this_site()))[1]
     assert digest == run("oras", "resolve", "--plain-http", f"{repo}:1").strip()
     assert json.loads(pin.read_text())["id"] == manifest["config"]["digest"]  # The same for every store.
 
     docker("rmi", f"{repo}:1", f"{repo}@{digest}", check=False)
     docker("load", "--input", tmp_path / "base.tar")
-    assert pinned_base(connect(this_site()), plan)[1] == digest
+    assert pinned_base(connect(this_site()), plan.locker(this_site()))[1] == digest
 
 
 def test_a_saved_base_with_two_names_is_loaded(engine, small, small_build, tmp_path):
@@ -261,8 +260,7 @@ def test_another_daemons_buildkit_builds_and_a_fresh_one_uses_its_registry_cache
                 output, image = build(small, "far", "--builder=far", option, *PUSH, repo)
                 assert ("with the builder far" in output, image["evidence"]) == (True, "static")
                 logs.append(max(cache_folder("logs", "far").glob("*-whole-*.log")).read_text())
-                unsealed = connect(this_site()).find(unsealed_tag(connect(this_site()).find(image["id"])))
-                docker("rmi", "--force", image["id"], unsealed.id)
+                docker("rmi", "--force", image["id"])
                 # The builder in use cannot see the engine's layers, so it is not the one for a plain build.
                 small.add("near", f'extends = "small"\nenv.RUN = "{len(logs)}"')
                 build(small, "near", "--no-smoke")

@@ -11,7 +11,6 @@ import pytest
 from support.containers import healthy, logs_of
 from support.devices import CHECKOUT, docker, run_kiln, run_python
 from support.site import this_site
-from vllm_kiln.building.sealing import unsealed_tag
 from vllm_kiln.engine.builders import choose_builder
 from vllm_kiln.engine.connecting import connect
 
@@ -57,8 +56,8 @@ def vendor(cpu_image):
     def layers(name):
         return json.loads(docker("inspect", "--format={{json .RootFS.Layers}}", name))
 
-    names = docker("images", "vllm-kiln/layer:vllm-*", "--format={{.Repository}}:{{.Tag}}").split()
-    built = layers(unsealed_tag(connect(this_site()).find(cpu_image)))
+    names = docker("images", "vllm-kiln/layer:before-patches-*", "--format={{.Repository}}:{{.Tag}}").split()
+    built = layers(cpu_image)
     below = next(name for name in names if built[: len(layers(name))] == layers(name))
     yield docker_build(VENDOR, "-", text=f"FROM {below}\nRUN rm -rf /opt/kiln\n{VENDORS_ENTRYPOINT}")
     docker("rmi", VENDOR)

@@ -50,9 +50,7 @@ def test_a_reasoning_model_is_tested_with_its_parser_and_the_pinned_model_withou
         file.write_text(
             file.read_text().replace("<jupyter_start>", "<think>").replace("<jupyter_text>", "</think>")
         )
-    images.add(
-        "thinker", 'extends = "cpu"\nreproducible = false\nserve.args = ["--reasoning-parser", "qwen3"]'
-    )
+    images.add("thinker", 'extends = "cpu"\nserve.args = ["--reasoning-parser", "qwen3"]')
     _, image = build(images, "thinker", "--model", folder, "--", "--dtype", "float32")
     found = details(image)
     assert found["reasoning"][0] == "passed"

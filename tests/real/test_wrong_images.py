@@ -12,7 +12,6 @@ pytestmark = pytest.mark.faults
 FLOAT32 = ("--", "--dtype", "float32")
 DEVICE = """
 extends = "cpu"
-reproducible = false
 vllm.patches = ["no-scaling.patch", "dead-metrics.patch", "unused.patch"]
 files."/opt/team/chat.jinja" = "chat.jinja"
 

@@ -9,11 +9,12 @@ import pytest
 from support.records import record
 from support.site import this_site
 from support.strict_registry import DOCKER_TYPES, OCI_TYPES
+from vllm_kiln.oci.manifests import OciManifest, descriptor_of
 from vllm_kiln.publishing.published import SBOM, SBOM_IMAGE_ID, attach_evidence
 from vllm_kiln.registry.access import Login
 from vllm_kiln.registry.attachments import attach
 from vllm_kiln.registry.references import parse_repository
-from vllm_kiln.registry.repository import OciManifest, Repository, descriptor_of
+from vllm_kiln.registry.repository import Repository
 
 
 @pytest.fixture(autouse=True)

@@ -7,8 +7,8 @@ import time
 import pytest
 
 from support.registry import BASIC, error_answer, relay_to
+from vllm_kiln.oci.manifests import OCI_INDEX
 from vllm_kiln.registry import limits, transport
-from vllm_kiln.registry.repository import OCI_INDEX
 
 INDEX = {"Content-Type": OCI_INDEX}
 

@@ -7,9 +7,9 @@ from support.records import record
 from support.registry import error_answer, releases_of, run
 from support.site import this_site
 from vllm_kiln.evidence.records import failed, passed
+from vllm_kiln.oci.manifests import OCI_INDEX, OciManifest
 from vllm_kiln.proving.history import History
 from vllm_kiln.publishing.published import read_published
-from vllm_kiln.registry.repository import OCI_INDEX, OciManifest
 
 ARM = {"platform": "linux/arm64"}
 BOTH = {"release_platforms": ["linux/amd64", "linux/arm64"]}

@@ -25,10 +25,10 @@ from support.vulnerabilities import (
 from support.workflows import commit_all
 from vllm_kiln.building.manifest import Manifest
 from vllm_kiln.engine.client import Image
+from vllm_kiln.oci.manifests import OciManifest, descriptor_of
 from vllm_kiln.publishing.published import SBOM
 from vllm_kiln.publishing.sbom import _document
 from vllm_kiln.registry.attachments import attach
-from vllm_kiln.registry.repository import OciManifest, descriptor_of
 from vllm_kiln.scanning.documents import openvex
 from vllm_kiln.scanning.gate import scan as scan_sbom
 from vllm_kiln.site.scan_policy import ScanPolicy

@@ -10,12 +10,12 @@ import pytest
 from support import strict_registry as rules
 from support.registry import error_answer, key_pair, releases_of, run
 from support.site import this_site
+from vllm_kiln.oci.manifests import DOCKER_INDEX, DOCKER_MANIFEST, OCI_INDEX, OciManifest, descriptor_of
 from vllm_kiln.publishing import attestations
 from vllm_kiln.publishing.published import SBOM, read_published
 from vllm_kiln.publishing.signing import Signer
 from vllm_kiln.registry import limits, transport
 from vllm_kiln.registry.attachments import attached
-from vllm_kiln.registry.repository import DOCKER_INDEX, DOCKER_MANIFEST, OCI_INDEX, OciManifest, descriptor_of
 
 ARM = {"platform": "linux/arm64"}
 RELEASE = ["card-0.32.0-r1", "card-0.32.0", "card-latest"]

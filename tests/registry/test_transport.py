@@ -20,10 +20,10 @@ from support.registry import (
     run,
 )
 from support.site import this_site
+from vllm_kiln.oci.manifests import OCI_INDEX, digest_of
 from vllm_kiln.publishing.published import read_published
 from vllm_kiln.publishing.signing import Signer
 from vllm_kiln.registry import access as trust
-from vllm_kiln.registry.repository import OCI_INDEX, digest_of
 
 
 @pytest.fixture

@@ -22,7 +22,6 @@ _LABEL = f"io.vllm-kiln.tested-by={_OWNER}"
 FIXTURE_OS = f"vllm-kiln/fixture-os:{_OWNER}"
 FIXTURE_DEVICE = f"""
     base.os_image = "{FIXTURE_OS}"
-    reproducible = false  # It copies the image, which most tests need not wait for.
     base.conda = ["python 3.12.*", "packaging", "setuptools", "tini"]
     vllm = {{ version = "0.32.0", local_version = "stub" }}
     python.protected = ["setuptools"]

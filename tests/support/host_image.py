@@ -45,9 +45,7 @@ class HostImage:
         self.lock = device_locker.current(locked=False)
         install(self.stack, device, self.lock)
         link_plugin(self.stack.site_packages)
-        layers = {
-            it.name: it for it in plan_image(device, device_locker.platform).with_lock(self.lock).layers
-        }
+        layers = {it.name: it for it in plan_image(device, device_locker.platform, self.lock).layers}
         records = {name: it.downloads.get("installed.json") for name, it in layers.items()}
         files = {f"installed/{name}.json": it.text.encode() for name, it in records.items() if it}
         (installed,) = distributions(name="vllm", path=[str(self.stack.site_packages)])

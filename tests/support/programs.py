@@ -15,7 +15,7 @@ from vllm_kiln.downloads.packages import Packages
 from vllm_kiln.downloads.store import LockedFile
 from vllm_kiln.engine.os_image import unpack_debian_packages
 from vllm_kiln.locking.conda_packages import solve_conda
-from vllm_kiln.planning.layers import Download
+from vllm_kiln.planning.download_layout import Download
 
 FROM_CONDA = [
     "actionlint",

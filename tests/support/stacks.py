@@ -19,7 +19,7 @@ from vllm_kiln._util.user_files import read_toml
 from vllm_kiln.building.downloads import write_downloads
 from vllm_kiln.devices.catalog import Catalog
 from vllm_kiln.downloads.packages import Packages
-from vllm_kiln.planning.layers import download_layout
+from vllm_kiln.planning.download_layout import download_layout
 
 _DEVICE_FOLDERS = ("images/stand-ins", "examples/tracked-tree", "tests/stacks")
 

@@ -9,7 +9,7 @@ import threading
 from functools import partial
 
 from support.registry import error_answer
-from vllm_kiln.registry.repository import DOCKER_INDEX, DOCKER_MANIFEST, OCI_INDEX, OCI_MANIFEST, digest_of
+from vllm_kiln.oci.manifests import DOCKER_INDEX, DOCKER_MANIFEST, OCI_INDEX, OCI_MANIFEST, digest_of
 
 DOCKER_TYPES = (
     DOCKER_MANIFEST,

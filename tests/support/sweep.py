@@ -15,9 +15,7 @@ from scripts.generate_docs import markdown_table, with_region
 from support.devices import CHECKOUT, KILN, DeviceFolder, docker
 from support.host_image import on_host
 from support.site import cache_folder, locker, this_site
-from vllm_kiln.building.sealing import unsealed_tag
 from vllm_kiln.downloads.packages import Packages
-from vllm_kiln.engine.connecting import connect
 from vllm_kiln.errors import KilnError
 from vllm_kiln.evidence.records import Check, failures
 from vllm_kiln.patching.portable import portable_fit
@@ -103,10 +101,10 @@ def _remove(image):
     def layers(name):
         return docker("inspect", '--format={{join .RootFS.Layers " "}}', name)
 
-    whole = layers(unsealed_tag(connect(this_site()).find(image)))
+    whole = layers(image)
     kept = docker("images", "--format={{.Repository}}:{{.Tag}}", "vllm-kiln/layer").split()
     docker("rmi", "--force", image)
-    for name in (it for it in kept if ":base-" not in it and whole.startswith(layers(it))):
+    for name in (it for it in kept if ":before-dependencies-" not in it and whole.startswith(layers(it))):
         docker("rmi", name, check=False)
 
 

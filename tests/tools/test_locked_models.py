@@ -12,7 +12,7 @@ from support.site import this_site
 from vllm_kiln.errors import BuildError
 from vllm_kiln.locking.lock_file import ModelFile
 from vllm_kiln.locking.locked_model import lock_model, model_folder, model_input
-from vllm_kiln.planning.stacking import LAYER_LIMIT, model_groups
+from vllm_kiln.planning.model_steps import LAYER_LIMIT, model_groups
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ from support.site import this_site
 from vllm_kiln.building.downloads import write_downloads
 from vllm_kiln.downloads.packages import Packages
 from vllm_kiln.locking.lock_file import read_lock
-from vllm_kiln.planning.layers import download_layout
+from vllm_kiln.planning.download_layout import download_layout
 
 DEVICE = 'base.conda = ["python", "pytorch"]\nvllm.version = "1.0"\n'
 MOVED = "vllm._cpu_ops:post_update_cpu is missing"

@@ -16,7 +16,8 @@ from vllm_kiln.building.downloads import fetch_downloads
 from vllm_kiln.downloads.packages import Packages
 from vllm_kiln.errors import BuildError
 from vllm_kiln.locking.lock_file import read_lock
-from vllm_kiln.planning.plan import layer_inputs
+from vllm_kiln.planning.plan import make_plan
+from vllm_kiln.planning.steps import step_inputs
 
 PARENT = 'base.conda = ["python", "pytorch"]\nvllm.version = "0.32.0"\npython.protected = ["torch"]\n'
 EXTRAS = "Name: vllm\nProvides-Extra: audio\nRequires-Dist: sound; extra == 'audio'\nRequires-Dist: web>=2\n"
@@ -69,14 +70,14 @@ def added(lock):
 
 def planned(images, name):
     plan = Kiln(images).plan(name, platform="amd64")
-    return plan.with_lock(plan.locker(this_site()).current(locked=True))
+    return make_plan(plan.inputs, plan.locker(this_site()).current(locked=True))
 
 
 def test_each_device_adds_a_layer_above_those_of_its_parent(lock, images):
     lock("small==1.0  # a comment", "helper")
     lock("sound", name="app", parent="team")
     parent, team, app = (
-        {it.name: layer_inputs([it]) for it in planned(images, name).layers}
+        {it.name: step_inputs(it) for it in planned(images, name).layers}
         for name in ("parent", "team", "app")
     )
     assert list(app) == ["base", "dependencies", "vllm", "patches", "packages", "packages-2", "plugin"]

@@ -9,7 +9,7 @@ import pytest
 from support.fake_host import FakeHost
 from vllm_kiln.building.manifest import Manifest
 from vllm_kiln.devices.catalog import Catalog
-from vllm_kiln.planning.layers import device_document
+from vllm_kiln.planning.document import device_document
 from vllm_kiln.publishing.archive import run_script
 
 

@@ -32,7 +32,6 @@ _WORTH_KEEPING = (
     f"rehearsals/*.{_HEX * 16}.json",
     f"origins/{_HEX * 32}.json",
     f"models/{_HEX * 64}.json",
-    f"sealed/{_HEX * 64}",
     f"downloads/{_HEX * 64}",
 )
 
@@ -46,6 +45,22 @@ class Log:
     def write(self, output: str) -> None:
         with self.path.open("a", encoding="utf-8") as stream:
             stream.write(redact(output))
+
+    @contextmanager
+    def lines(self) -> Iterator[Callable[[bytes], None]]:
+        """For output that comes in pieces. Only whole lines are written, since a piece may end inside a secret."""
+        unfinished = bytearray()
+
+        def write_piece(piece: bytes) -> None:
+            unfinished.extend(piece)
+            end = unfinished.rfind(b"\n") + 1
+            self.write(unfinished[:end].decode(errors="replace"))
+            del unfinished[:end]
+
+        try:
+            yield write_piece
+        finally:
+            self.write(unfinished.decode(errors="replace"))
 
     def text(self) -> str:
         return self.path.read_text(encoding="utf-8") if self.path.exists() else ""

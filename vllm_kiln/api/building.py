@@ -12,18 +12,16 @@ from vllm_kiln.api.judging import judged
 from vllm_kiln.api.offline import Offline
 from vllm_kiln.api.options import BuildOptions, SmokeTestOptions
 from vllm_kiln.api.publishing import Destination
-from vllm_kiln.building.bases import probed_base
-from vllm_kiln.building.builder import Built, ImageBuild
+from vllm_kiln.building.builder import Built, build_image
 from vllm_kiln.building.downloads import standalone_context
 from vllm_kiln.building.hotfix import hotfix_plan, read_release
+from vllm_kiln.building.labels import source_date
 from vllm_kiln.building.manifest import Manifest
-from vllm_kiln.building.pins import MissingBaseError
-from vllm_kiln.building.sealing import source_date
-from vllm_kiln.building.system import System
+from vllm_kiln.building.preparing import prepare, resolve_for_build
 from vllm_kiln.ci.this_job import this_run, this_source
 from vllm_kiln.devices.catalog import Device
 from vllm_kiln.downloads.models import fetch_model
-from vllm_kiln.engine.builders import Builder, buildx_builder, choose_builder
+from vllm_kiln.engine.builders import Builder, asked_builder, buildx_builder
 from vllm_kiln.engine.client import Engine, Image
 from vllm_kiln.engine.connecting import connect
 from vllm_kiln.engine.machine import visible_machine
@@ -32,10 +30,11 @@ from vllm_kiln.errors import KilnError, PublishError, SmokeError, UnavailableErr
 from vllm_kiln.evidence.records import Evidence, not_built
 from vllm_kiln.locking.device_locks import LockState
 from vllm_kiln.locking.lock_file import Lock
+from vllm_kiln.locking.pins import MissingBaseError
 from vllm_kiln.patching.ahead import check_before_build
 from vllm_kiln.planning.context import write_context
-from vllm_kiln.planning.plan import Plan, current_input_hash, input_hash
-from vllm_kiln.planning.stacking import LAYER_LIMIT
+from vllm_kiln.planning.input_hash import current_input_hash
+from vllm_kiln.planning.plan import Plan
 from vllm_kiln.planning.team_files import MODEL_FOLDER
 from vllm_kiln.proving.history import History, LastBuild
 from vllm_kiln.proving.placement import place
@@ -90,7 +89,7 @@ class Building(Offline):
                 if not state.is_fresh:
                     locker.check_indexes()
                 if not chosen.hotfix_of:
-                    check_before_build(locker, current_input_hash(plan, self._site))
+                    check_before_build(locker, current_input_hash(plan.inputs, self._site))
                 found.append((plan, state))
             return found
 
@@ -147,9 +146,11 @@ class Building(Offline):
         source_date(self._site.environment)
         destination, engine = self._destination(plans, options), connect(self._site)
         if options.wants_buildx:
-            builder: Builder = buildx_builder(engine, options.builder, options.cache_from, options.cache_to)
+            builder: Builder | None = buildx_builder(
+                engine, options.builder, options.cache_from, options.cache_to
+            )
         else:
-            builder = choose_builder(engine, options.engine)
+            builder = asked_builder(engine, options.engine)
         if destination:
             destination.repository.check_writable()
         # Each build counts as failed until it ends, so that a killed one leaves no older image to be published.
@@ -159,7 +160,7 @@ class Building(Offline):
         for number, plan in enumerate(plans):
             try:
                 with self._explaining():
-                    images[number] = self._build_and_prove(plan, builder, options)
+                    images[number] = self._build_and_prove(engine, plan, builder, options)
                 options.save_report(images)
                 yield images[number]
                 if destination:
@@ -183,29 +184,38 @@ class Building(Offline):
         History(self._site.cache).remember_build(plan.device, LastBuild(evidence=evidence))
         return evidence
 
-    def _build_and_prove(self, plan: Plan, builder: Builder, options: BuildOptions) -> Evidence:
+    def _build_and_prove(
+        self, engine: Engine, plan: Plan, builder: Builder | None, options: BuildOptions
+    ) -> Evidence:
         self._progress.timings.clear()
-        build, error = self._proved(plan, builder, options)
+        build, error = self._proved(engine, plan, builder, options)
         if error:
             History(self._site.cache).remember_build(plan.device, build)
             raise error
-        self._make_last_build(builder.engine, plan.device, build)
+        self._make_last_build(engine, plan.device, build)
         return build.evidence
 
     def _proved(
-        self, plan: Plan, builder: Builder, options: BuildOptions, lock: Lock | None = None
+        self,
+        engine: Engine,
+        plan: Plan,
+        builder: Builder | None,
+        options: BuildOptions,
+        lock: Lock | None = None,
     ) -> tuple[LastBuild, KilnError | None]:
         """Build and test. A `lock` takes the place of the device's own, and its patches count as checked."""
-        engine = builder.engine
         source = this_source(plan.device.file.parent, self._site)
         try:
-            built, inputs = self._built(plan, builder, options, lock)
+            built, inputs = self._built(engine, plan, builder, options, lock)
         except MissingBaseError as error:
             raise self._how_to_supply_the_base(error, plan) from None
         proof = prove(engine, built.image, None if options.no_smoke else options, reuse=not options.no_cache)
         # A hotfix is not what these inputs would build, so it must not take their candidate's tag.
         evidence = proof.evidence.but(inputs="" if options.hotfix_of else inputs, layers=built.layers)
-        programs = {"engine": str(replace(engine.traits, is_remote=False)), "builder": builder.name}
+        programs = {
+            "engine": str(replace(engine.traits, is_remote=False)),
+            "builder": builder.name if builder else "vllm-kiln",
+        }
         evidence = evidence.but(run=this_run(self._site.environment, programs), source=source)
         proof = judged(
             engine, replace(proof, evidence=evidence), require=options.require, waiver=options.waive
@@ -218,43 +228,35 @@ class Building(Offline):
         History(self._site.cache).remember_build(device, build)
 
     def _built(
-        self, plan: Plan, builder: Builder, options: BuildOptions, given: Lock | None
+        self, engine: Engine, plan: Plan, builder: Builder | None, options: BuildOptions, given: Lock | None
     ) -> tuple[Built, str]:
         """The image, and the hash of its inputs."""
-        engine, site, locked = builder.engine, self._site, options.is_locked(plan.device, self._site)
+        site = self._site
+        locked = options.is_locked(plan.device, site)
         if options.hotfix_of:
             released = read_release(engine, self._release_image(engine, plan, options))
             hotfix = hotfix_plan(plan, released, site, locked=locked)
             self._check_smoke_test(engine, plan, options)
             # BuildKit would look a name with a digest up in its registry.
             name = engine.tag(released.image.id, f"vllm-kiln/layer:released-{released.image.id[7:19]}")
-            build = ImageBuild(
-                hotfix, replace(released.image, reference=name), builder, options.no_cache, True
-            )
-            return build.run(), current_input_hash(plan, site)
-        base = plan.base_image and probed_base(
-            engine, plan, options.engine, locked=locked, no_cache=options.no_cache
+            root = replace(released.image, reference=name)
+            built = build_image(engine, hotfix, root, builder=builder, no_cache=options.no_cache)
+            return built, current_input_hash(plan.inputs, site)
+        resolved = resolve_for_build(
+            engine, plan, locked=locked, builder=options.engine, no_cache=options.no_cache, lock=given
         )
-        lock = given or plan.locker(site).current(base.contents if base else None, locked=locked)
-        identity, system = base.identity if base else "", System(engine, plan, base.image if base else None)
         if not given:
-            check_before_build(plan.locker(site), input_hash(plan, lock.inputs, lock, identity), fetches=True)
+            check_before_build(plan.locker(site), resolved.input_hash, fetches=True)
         self._check_smoke_test(engine, plan, options)
-        lock, root, followed = system.prepared(lock, locked=locked, no_cache=options.no_cache)
-        inputs = input_hash(plan, lock.inputs, lock, identity)
-        plan = base.baked_into(plan) if base else plan
-        for file in (file for file in (lock.model.files if lock.model else ()) if file.size > LAYER_LIMIT):
-            self._progress.note(
-                f"warning: The model's {file.name} has {file.size / 1e9:.0f} GB, and a file cannot be split over "
-                "layers. Some registries take no layer above 10 GB. Save the model in smaller shards."
-            )
-        return ImageBuild(plan.with_lock(followed), root, builder, options.no_cache).run(), inputs
+        prepared = prepare(engine, resolved, locked=locked, no_cache=options.no_cache)
+        built = build_image(engine, prepared.plan, prepared.root, builder=builder, no_cache=options.no_cache)
+        return built, prepared.input_hash
 
     def _check_smoke_test(self, engine: Engine, plan: Plan, options: BuildOptions) -> None:
         """A mistyped model, flag or card should not cost a build."""
         if options.no_smoke:
             return
-        document, model = plan.document, options.model
+        document, model = plan.inputs.document, options.model
         manifest = Manifest.model_validate_json(json.dumps(document))  # Its dates are text, as in any JSON.
         own = document["spec"]["serve"]["model"]
         options.team_checks()

@@ -15,20 +15,20 @@ from vllm_kiln._util.files import value_sha256, write_atomically
 from vllm_kiln.api.options import BuildOptions, InputsOptions
 from vllm_kiln.api.planning import AnyPath
 from vllm_kiln.api.publishing import Publishing, archive_path
-from vllm_kiln.building.bases import probed_base
-from vllm_kiln.building.builder import ImageBuild, commit_of
-from vllm_kiln.building.pins import MissingBaseError, loaded_tag
-from vllm_kiln.building.system import System
+from vllm_kiln.building.bases import system_of
+from vllm_kiln.building.labels import commit_of
+from vllm_kiln.building.preparing import prepare, resolve_for_build
 from vllm_kiln.devices.catalog import Catalog
 from vllm_kiln.downloads.packages import Packages
-from vllm_kiln.engine.builders import choose_builder
 from vllm_kiln.engine.connecting import connect
 from vllm_kiln.errors import UnavailableError, UsageError
+from vllm_kiln.locking.pins import MissingBaseError, loaded_tag
 from vllm_kiln.offline.archive import Listing, unpack_archive, write_archive
 from vllm_kiln.offline.gathering import LOCK, Gathering, spread
 from vllm_kiln.offline.sources import source_members
 from vllm_kiln.planning.context import write_folder
-from vllm_kiln.planning.plan import Plan, current_input_hash
+from vllm_kiln.planning.input_hash import current_input_hash
+from vllm_kiln.planning.plan import Plan
 from vllm_kiln.publishing.gate import check_licence
 
 Self = TypeVar("Self", bound="Offline")
@@ -46,36 +46,36 @@ class Offline(Publishing):
             found, locked = plan.device, chosen.is_locked(plan.device, site)
             check_licence(found.name, found.spec.publish.redistributable or chosen.allow_redistribution)
             try:
-                base = probed_base(engine, plan, locked=locked) if plan.base_image else None
+                resolved = resolve_for_build(engine, plan, locked=locked)
             except MissingBaseError as error:
                 raise UnavailableError(error.problem, found.spec.base.obtain or error.remedy) from None
-            lock = plan.locker(site).current(base.contents if base else None, locked=locked)
-            system = System(engine, plan, base.image if base else None)
-            _, root, lock = system.prepared(lock, locked=locked, may_renew=False)
+            prepared = prepare(engine, resolved, locked=locked, may_renew=False)
+            base = resolved.base
+            root = prepared.root
+            whole = prepared.plan
+            lock = whole.lock
+            assert lock is not None
             sources, device_folders = source_members(found, folder / "rewritten")
             self._check_sources(found.name, sources, device_folders, folder)
-            whole = (base.baked_into(plan) if base else plan).with_lock(lock)
 
-            # What a script or a template fetches is not locked, so the layers up to there go in as they are built.
-            fetching = max((n for n, layer in enumerate(whole.layers, 1) if layer.needs_network), default=0)
-            lower = replace(whole, layers=whole.layers[:fetching])
-            tags = ImageBuild(lower, root, choose_builder(engine, "auto")).run().tags if fetching else []
+            tags = []
             if not (lock.system and lock.system.os_packages):
                 name = site.settings.original_reference(root.reference) if base else found.spec.base.os_image
-                tags.insert(0, engine.tag(root.id, _as_tag(name, root.id)))
+                tags.append(engine.tag(root.id, _as_tag(name, root.id)))
 
-            system.fetch_os(lock)
+            system_of(engine, plan.inputs, base).fetch_os(lock)
             gathering = Gathering(engine, whole, folder)
             gathering.add_tool()
             gathering.add_packages()
             gathering.add_models(chosen.model)
             gathering.add_images(tags)
+            gathering.add_fetching_steps(root)
             vllm_commit = gathering.add_vllm_source()
             is_folder = os.path.isdir(os.path.expanduser(chosen.model))
             listing = Listing(
                 device=found.name,
                 platform=str(plan.platform),
-                inputs=current_input_hash(plan, site),
+                inputs=current_input_hash(plan.inputs, site),
                 commit=commit_of(found, site),
                 device_folders=device_folders,
                 base_image=tags[0] if base else "",
@@ -143,7 +143,7 @@ class Offline(Publishing):
             if (state := locker.state()).is_fresh and state.lock:
                 for file in Packages(site).lacking([*state.lock.conda, *state.lock.python_files]):
                     site.refuse_if_offline(file.file)
-            if current_input_hash(plan, site) == listing.inputs:
+            if current_input_hash(plan.inputs, site) == listing.inputs:
                 other._site = replace(site, settings=replace(settings, offline_commit=listing.commit))
             yield other, plan, options
 

@@ -12,22 +12,15 @@ from typing import Any
 from vllm_kiln._util.cache import find_cache
 from vllm_kiln._util.masking import redact
 from vllm_kiln._util.platforms import parse_platform
-from vllm_kiln._util.plugin import describe_patches
 from vllm_kiln._util.progress import Event, Progress
 from vllm_kiln.api.options import LockOptions, PlanOptions, RenderOptions
-from vllm_kiln.building.bases import base_to_lock_against, is_at_hand, probed_base
-from vllm_kiln.building.downloads import standalone_context
-from vllm_kiln.building.pins import pinned_base
-from vllm_kiln.building.system import System
+from vllm_kiln.building.preparing import check_lock, render_context, update_lock
 from vllm_kiln.devices.catalog import Catalog, Device
-from vllm_kiln.devices.values import patch_files
 from vllm_kiln.devices.variants import as_rehearsal, with_base_image, with_vllm_source
 from vllm_kiln.engine.client import ENGINE_ERRORS, explain_engine_error
-from vllm_kiln.engine.connecting import connect
 from vllm_kiln.errors import KilnError, UnavailableError
-from vllm_kiln.locking.device_locks import Locker, LockState, system_inputs
+from vllm_kiln.locking.device_locks import Locker, LockState
 from vllm_kiln.patching.ahead import check_portable
-from vllm_kiln.planning.context import write_context
 from vllm_kiln.planning.plan import Plan, plan_image
 from vllm_kiln.site.settings import images_folders
 from vllm_kiln.site.site import Site, open_site
@@ -101,74 +94,25 @@ class Planning:
         with self._explaining():
             chosen = RenderOptions.of(options)
             plan = self._plan(device, chosen)
-            locker, folder = plan.locker(self._site), Path(out, plan.device.name)
-            if not (state := locker.state()).is_fresh:
-                if (
-                    chosen.locked or state.inputs.direct or state.inputs.model
-                ):  # Only this machine can fetch those.
-                    raise locker.stale_error(state)
-                locker.check_indexes()
-                self._progress.note(
-                    f"The lock {state.staleness}, so `docker build` will resolve the difference. "
-                    f"For a repeatable build, run `lock --device {plan.device.name}` and render again."
-                )
-            locker.check_extras(state)
-            if source := plan.device.spec.base.dockerfile:
-                self._progress.note(f"It starts from {plan.base_image}. Build {source} with that tag first.")
-            write_context(
-                standalone_context(plan, state, self._site, mounts=chosen.engine == "buildkit"), folder
+            folder = Path(out, plan.device.name)
+            return render_context(
+                plan, self._site, folder, locked=chosen.locked, mounts=chosen.engine == "buildkit"
             )
-            return folder / "Dockerfile"
 
     def lock(self, device: str | Plan, **options: Any) -> LockState:
         """Bring the device's lock up to date. With `check`, a stale one is an error."""
         with self._explaining():
             chosen = LockOptions.of(options)
             plan = self._plan(device, chosen)
-            locker, upgrade = plan.locker(self._site), set(chosen.upgrade_package)
-            state, moves_system = locker.state(), chosen.upgrade or "os" in upgrade
-            if chosen.check and not state.is_fresh:
-                raise locker.stale_error(state)
             if chosen.check:
-                locker.check_extras(state)
-                locker.keep_release(state, writes=False)
-                return state
-            upgrade.discard("os")
-            moves_stack = chosen.upgrade or bool(upgrade)
-            has_vendors_base = plan.base_image and not (plan.stand_in or plan.team_dockerfile)
-            if has_vendors_base and ("base" in upgrade or (chosen.upgrade and locker.base_pin())):
-                pinned_base(connect(self._site), plan, upgrade=True)
-                upgrade.discard("base")
-            if not state.inputs.adds_nothing and (moves_stack or not state.is_fresh):
-                check_portable(locker)
-                base = base_to_lock_against(plan, self._site)
-                locker.refresh(locker.state(base), sorted(upgrade), afresh=chosen.upgrade)
-            else:
-                locker.check_extras(state)
-            self._lock_system(plan, upgrade=moves_system)
-            locker.keep_release(locker.state())
-            return locker.state()
-
-    def _lock_system(self, plan: Plan, *, upgrade: bool) -> None:
-        """It needs an engine, and a vendor's base. Without them the rest of the lock is still of use."""
-        site, locker, asked = self._site, plan.locker(self._site), system_inputs(plan.device)
-        lock = locker.state().lock
-        known = lock.system.for_inputs(asked) if lock and lock.system else None
-        is_whole = known and known.os_packages and not asked.wanted
-        if not (asked.os_image or asked.wanted) or plan.team_dockerfile or (is_whole and not upgrade):
-            return
-        try:
-            engine = connect(site)
-            if plan.base_image and not (upgrade or is_at_hand(plan, site)):
-                raise UnavailableError(f"{plan.base_image} is not here.")
-        except UnavailableError as error:
-            if upgrade:
-                raise
-            self._progress.note(f"The system of {plan.device.name} was not looked at. {error.problem}")
-            return
-        base = probed_base(engine, plan) if plan.base_image else None
-        lock = locker.current(base.contents if base else None, locked=False)
-        System(engine, plan, base.image if base else None).locked(lock, upgrade=upgrade)
+                return check_lock(plan, self._site)
+            return update_lock(
+                plan,
+                self._site,
+                upgrade_all=chosen.upgrade,
+                upgrade=chosen.upgrade_package,
+                before_resolving=check_portable,
+            )
 
     def _plan(self, device: str | Plan, options: PlanOptions) -> Plan:
         if isinstance(device, Plan):
@@ -182,10 +126,8 @@ class Planning:
             device = with_vllm_source(device, options.vllm_source) if options.vllm_source else device
             device = with_base_image(device, options.base_image) if options.base_image else device
             devices.append(Locker(device, platform, site).with_local_source(upgrade=upgrade))
-        files = {file for device in devices for entry in device.source_patches for file in patch_files(entry)}
-        notices = [f"{it['id']}: {text}" for it in describe_patches(sorted(files)) for text in it["notices"]]
         plans = [plan_image(device, platform) for device in devices]
-        for notice in dict.fromkeys([*notices, *(notice for plan in plans for notice in plan.notices)]):
+        for notice in dict.fromkeys(notice for plan in plans for notice in plan.inputs.notices):
             self._progress.note(notice)
         return plans
 

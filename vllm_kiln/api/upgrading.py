@@ -8,7 +8,7 @@ from vllm_kiln._util.masking import redact_arguments
 from vllm_kiln.api.building import Building
 from vllm_kiln.api.options import BuildOptions, UpgradeOptions
 from vllm_kiln.api.patching import chosen_versions
-from vllm_kiln.engine.builders import choose_builder
+from vllm_kiln.engine.builders import asked_builder
 from vllm_kiln.engine.client import Engine
 from vllm_kiln.engine.connecting import connect
 from vllm_kiln.errors import KilnError
@@ -67,7 +67,8 @@ class Upgrading(Building):
         if patches.error and not dry_run:
             raise patches.error
 
-        builder = None if dry_run else choose_builder(connect(self._site), options.engine)
+        engine = None if dry_run else connect(self._site)
+        builder = asked_builder(engine, options.engine) if engine else None
         locks = {it: move.lock(it) for it in lock_paths}
         patches = move.patches(locks[platform])
         yield {
@@ -76,10 +77,10 @@ class Upgrading(Building):
         }
         if patches.error:
             raise patches.error
-        if builder is None:
+        if engine is None:
             return
 
-        build, error = self._proved(plan_image(device, platform), builder, options, locks[platform])
+        build, error = self._proved(engine, plan_image(device, platform), builder, options, locks[platform])
         yield {"evidence": build.evidence, "size": Size(before=size, after=build.evidence.size)}
         options.save_report([build.evidence])
         if error and build.evidence.evidence != "none" and not build.evidence.held:
@@ -91,8 +92,8 @@ class Upgrading(Building):
         files = {path: lock_text(locks[it]).encode() for it, path in lock_paths.items()} | {
             device.file: edited
         }
-        with written(files, earlier), _kept_on_failure(builder.engine, f"{device.repository}:latest"):
-            self._make_last_build(builder.engine, device, build)
+        with written(files, earlier), _kept_on_failure(engine, f"{device.repository}:latest"):
+            self._make_last_build(engine, device, build)
         yield {"status": "upgraded"}
 
 

@@ -13,22 +13,25 @@ from packaging.version import InvalidVersion, Version
 from vllm_kiln._util.files import value_sha256, write_atomically
 from vllm_kiln._util.masking import is_secret
 from vllm_kiln._util.paths import in_image_script
-from vllm_kiln.building.builder import ImageBuild
-from vllm_kiln.building.pins import pinned_base
-from vllm_kiln.building.system import System
+from vllm_kiln.building.builder import build_image
 from vllm_kiln.building.team_base import build_team_base
 from vllm_kiln.devices.catalog import Device
-from vllm_kiln.engine.builders import choose_builder
+from vllm_kiln.engine.builders import asked_builder, choose_builder
 from vllm_kiln.engine.client import Engine, Image
 from vllm_kiln.engine.connecting import connect
 from vllm_kiln.engine.containers import run_to_end
 from vllm_kiln.engine.launch import Launch
 from vllm_kiln.errors import BuildError, UnavailableError, last_lines
+from vllm_kiln.locking.device_locks import Locker
 from vllm_kiln.locking.lock_file import BaseContents
+from vllm_kiln.locking.pins import pinned_base
+from vllm_kiln.locking.system import System
 from vllm_kiln.planning import choices
-from vllm_kiln.planning.dockerfile import dockerfile_string
-from vllm_kiln.planning.layers import RUN_BASE_PYTHON, base_environment_script
-from vllm_kiln.planning.plan import Plan, input_hash
+from vllm_kiln.planning.base_python import RUN_BASE_PYTHON, base_environment_script
+from vllm_kiln.planning.input_hash import input_hash
+from vllm_kiln.planning.inputs import ImageInputs
+from vllm_kiln.planning.order import lockable_system_packages
+from vllm_kiln.planning.plan import Plan, make_plan
 from vllm_kiln.site.site import Site
 
 _OLDEST_PYTHON = Version("3.10")
@@ -45,32 +48,34 @@ class ProbedBase:
     identity: str = ""
     """What the input hash knows of it: its pinned digest, or a stand-in's own input hash."""
 
-    def baked_into(self, plan: Plan) -> Plan:
-        """As the image's own variables, they also reach `docker exec` and any other entrypoint."""
-        pairs = " ".join(f"{name}={dockerfile_string(it)}" for name, it in sorted(self.environment.items()))
-        first, *others = plan.layers
-        return replace(plan, layers=(replace(first, before=f"ENV {pairs}\n{first.before}"), *others))
+
+def system_of(engine: Engine, inputs: ImageInputs, base: ProbedBase | None = None) -> System:
+    locker = Locker(inputs.device, inputs.platform, engine.site)
+    return System(engine, locker, lockable_system_packages(inputs), base.image if base else None)
 
 
 def probed_base(
     engine: Engine, plan: Plan, builder: str = "auto", *, locked: bool = False, no_cache: bool = False
 ) -> ProbedBase:
-    if stand_in := plan.stand_in:
-        lock, system = stand_in.locker(engine.site).current(locked=locked), System(engine, stand_in)
+    if stand_in := plan.inputs.stand_in:
+        system = system_of(engine, stand_in)
+        lock = system.locker.current(locked=locked)
         lock, root, followed = system.prepared(lock, locked=locked, no_cache=no_cache)
-        build = ImageBuild(stand_in.with_lock(followed), root, choose_builder(engine, builder), no_cache)
-        image = build.run().image
+        asked = asked_builder(engine, builder)
+        image = build_image(
+            engine, make_plan(stand_in, followed), root, builder=asked, no_cache=no_cache
+        ).image
         engine.tag(image.id, plan.base_image)  # The name that a rendered Dockerfile starts from.
         identity = input_hash(stand_in, lock.inputs, lock, "")
-    elif source := plan.team_dockerfile:
+    elif source := plan.inputs.team_dockerfile:
         image = build_team_base(choose_builder(engine, builder), plan, source, no_cache=no_cache)
         identity = source.identity
     else:
-        image, identity = pinned_base(engine, plan, locked=locked)
+        image, identity = pinned_base(engine, plan.locker(engine.site), locked=locked)
     probed = probe_base(engine, image, plan.device)
     entrypoint = image.config.get("Entrypoint") or []
     is_settled = choices.says_how_to_start(plan.device) or choices.needs_no_carrying_over(entrypoint)
-    if plan.team_dockerfile and not is_settled:
+    if plan.inputs.team_dockerfile and not is_settled:
         engine.site.progress.note(
             f"{plan.device.spec.base.dockerfile}: the ENTRYPOINT of the image in its FROM is not run. "
             "If the server needs it, list it in serve.start_scripts."

@@ -4,8 +4,7 @@ import json
 import os
 import shutil
 import sys
-from collections.abc import Callable, Mapping, Sequence
-from functools import cache, partial
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from vllm_kiln._util import paths, plugin
@@ -13,6 +12,7 @@ from vllm_kiln._util.cache import is_intact, seal
 from vllm_kiln._util.files import replacing, source_files
 from vllm_kiln._util.masking import redact
 from vllm_kiln._util.progress import Progress
+from vllm_kiln.building.model_layers import model_files
 from vllm_kiln.building.wheel_as_source import write_as_source
 from vllm_kiln.downloads.packages import Packages
 from vllm_kiln.downloads.store import LockedFile, Store
@@ -23,14 +23,20 @@ from vllm_kiln.locking.extras import check_extras
 from vllm_kiln.locking.lock_file import BaseContents, Lock, LockInputs
 from vllm_kiln.locking.lock_inputs import direct_packages, local_files
 from vllm_kiln.locking.locked_model import model_folder
-from vllm_kiln.planning.context import Content, HashedFile, changed_meanwhile, under, write_folder
-from vllm_kiln.planning.layers import Download, Layer, download_layout
-from vllm_kiln.planning.plan import Plan
+from vllm_kiln.planning.context import Content, changed_meanwhile, under, write_folder
+from vllm_kiln.planning.download_layout import Download, download_layout
+from vllm_kiln.planning.plan import Plan, make_plan
+from vllm_kiln.planning.steps import BuildStep, Command, Files, commands_in
 from vllm_kiln.site.site import Site, open_site
 
 
-def fetch_downloads(plan: Plan, layers: Sequence[Layer], packages: Packages) -> None:
-    wanted = [it.locked for layer in layers for it in layer.downloads.values() if it.locked]
+def locked_files(steps: Sequence[BuildStep]) -> list[LockedFile]:
+    downloads = (download for step in commands_in(steps) for download in step.downloads.values())
+    return [download.locked for download in downloads if download.locked]
+
+
+def fetch_downloads(plan: Plan, steps: Sequence[BuildStep], packages: Packages) -> None:
+    wanted = locked_files(steps)
     _fetch_direct(plan, wanted, packages)
     missing = packages.lacking(wanted)
     for path in local_files(
@@ -69,11 +75,32 @@ def model_folder_for(plan: Plan, site: Site) -> Path:
     return model_folder(plan.device.spec.serve.model, plan.lock.model, site)
 
 
-def model_files_of(layer: Layer, folder: Callable[[], Path]) -> dict[str, Content]:
-    return {
-        f"{layer.name}/{it.name}": HashedFile(folder() / it.name, it.sha256, it.size)
-        for it in layer.model_files
-    }
+def step_files(plan: Plan, site: Site) -> dict[str, Content]:
+    """The steps' own files, as a Dockerfile's context has them."""
+    files: dict[str, Content] = {}
+    for step in plan.steps:
+        if isinstance(step, Command):
+            files.update(under(step.name, step.files))
+        elif isinstance(step, Files) and step.files:
+            files.update(under(step.name, model_files(step, model_folder_for(plan, site))))
+    return files
+
+
+def package_manager_settings(site: Site) -> bytes:
+    """For in_image/install_system.py. The addresses may hold passwords."""
+    authorities = Path(site.ca_file).read_text(encoding="utf-8") if site.ca_file else ""
+    mirrors = {"system": dict(site.settings.system_mirrors), "dnf": site.settings.dnf_mirror}
+    return json.dumps({**mirrors, "ca": authorities}).encode()
+
+
+def link_folder(files: Mapping[str, Content], folder: Path) -> None:
+    """Like `write_folder`, but the cache's files are linked and not copied."""
+    for name, content in files.items():
+        if isinstance(content, Path):
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            os.link(content, folder / name)
+        else:
+            write_folder({name: content}, folder)
 
 
 def laid_out(downloads: Mapping[str, Download], store: Store) -> dict[str, Content]:
@@ -118,11 +145,10 @@ def standalone_context(
     """All that plain `docker build` needs. Its `downloads` stage runs this module, so the tool goes along."""
     # It starts from an image that the builder pulls, and installs system packages by their names.
     followed = state.lock and state.lock.model_copy(update={"system": None})
-    plan = plan.with_lock(followed) if followed and state.is_fresh and not state.inputs.adds_nothing else plan
-    files: dict[str, Content] = {"Dockerfile": plan.printed(mounts=mounts).encode()}
-    model, packages = cache(partial(model_folder_for, plan, site)), Packages(site)
-    for layer in plan.layers:
-        files |= under(layer.name, layer.files) | model_files_of(layer, model)
+    if followed and state.is_fresh and not state.inputs.adds_nothing:
+        plan = make_plan(plan.inputs, followed)
+    files: dict[str, Content] = {"Dockerfile": plan.printed(mounts=mounts).encode(), **step_files(plan, site)}
+    packages = Packages(site)
     own = [direct.file for direct in plan.lock.direct] if plan.lock else []
     _fetch_direct(plan, own, packages)
     files |= {f"downloader/local/{file.file}": packages.path(file.sha256) for file in own}

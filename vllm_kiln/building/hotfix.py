@@ -1,5 +1,6 @@
 """Put a device's new patches and packages on top of a released image, and nothing else."""
 
+import copy
 import json
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -16,7 +17,6 @@ from vllm_kiln.engine.containers import read_image_file
 from vllm_kiln.errors import BuildError, UsageError
 from vllm_kiln.locking.device_locks import Locker
 from vllm_kiln.locking.lock_file import BaseContents, Lock
-from vllm_kiln.planning.layers import package_layout
 from vllm_kiln.planning.plan import Plan, plan_hotfix
 from vllm_kiln.site.site import Site
 
@@ -60,7 +60,9 @@ def read_release(engine: Engine, image: Image) -> HotfixBase:
 
 def hotfix_plan(plan: Plan, released: HotfixBase, site: Site, *, locked: bool) -> Plan:
     """With its lock. A device that differs from the release in anything else is refused."""
-    name, document, progress = released.image.reference, plan.document, site.progress
+    name = released.image.reference
+    document = copy.deepcopy(dict(plan.inputs.document))
+    progress = site.progress
     own = plan.device.name, str(plan.platform)
     theirs = released.document["device"], released.image.platform
     if own != theirs:
@@ -89,8 +91,7 @@ def hotfix_plan(plan: Plan, released: HotfixBase, site: Site, *, locked: bool) -
     document["spec"]["base"] = released.document["spec"]["base"]
     if not released.document["spec"].get("publish", {}).get("redistributable", True):
         document["spec"]["publish"]["redistributable"] = False
-    layers = plan_hotfix(plan, document, adds_packages=bool(added))
-    return layers.with_lock(lock, {"hotfix-packages": package_layout(added, lock)})
+    return plan_hotfix(plan.inputs, lock, document, added)
 
 
 def _drop_what_built_ins_gained(

@@ -10,9 +10,9 @@ from vllm_kiln._util.cache import Log
 from vllm_kiln._util.files import value_sha256
 from vllm_kiln._util.masking import remember_secret
 from vllm_kiln._util.remedies import NO_ROUTE
-from vllm_kiln.building.builder import network_settings, no_route_remedy, run_job
-from vllm_kiln.engine.builders import Builder, BuildJob, BuildKit, last_step
+from vllm_kiln.engine.builders import Builder, BuildJob, BuildKit, last_step, run_job
 from vllm_kiln.engine.client import Engine, Image
+from vllm_kiln.engine.network import network_settings, no_route_remedy
 from vllm_kiln.engine.transfers import pull_image
 from vllm_kiln.errors import BuildError, KilnError, UnavailableError, last_lines
 from vllm_kiln.planning.context import changed_meanwhile

@@ -15,7 +15,8 @@ from vllm_kiln.devices.reading import site_policy
 from vllm_kiln.errors import UnavailableError, UsageError, last_lines
 from vllm_kiln.evidence.records import Level, top_level
 from vllm_kiln.locking.device_locks import Locker
-from vllm_kiln.planning.plan import current_input_hash, plan_image
+from vllm_kiln.planning.input_hash import current_input_hash
+from vllm_kiln.planning.plan import plan_image
 from vllm_kiln.publishing.ordering import last_release
 from vllm_kiln.publishing.tags import Tags
 from vllm_kiln.registry.repository import Repository
@@ -66,7 +67,7 @@ def matrix_entry(device: Device, service: str, site: Site) -> Entry:
     builds = []
     for platform in map(parse_platform, dict.fromkeys(spec.publish.platforms) or ["linux/amd64"]):
         plan = plan_image(Locker(device, platform, site).with_local_source(), platform)
-        inputs = current_input_hash(plan, site)
+        inputs = current_input_hash(plan.inputs, site)
         runner = spec.ci.runner or own_builder or _HOSTED_RUNNERS[service][platform.architecture]
         tag = Tags(device.name, spec.vllm.version).candidate(str(platform), inputs)
         builds.append(

@@ -386,7 +386,7 @@ class Spec(Table):
     size_budget: Annotated[str, matching(r"(\d+(\.\d+)? ?[MG]B)?", 'a size such as "2.1 GB"')] = ""
     """The build fails if it adds more than this to its base, unpacked, as in `"2.1 GB"`."""
     reproducible: bool | None = None
-    """Give the same bytes at each build. That is the default, except on a vendor's base or your Dockerfile's."""
+    """It has no effect, because every image is reproducible. You can delete it."""
     template: ExistingPath = ""
     """A Jinja file that adds instructions to the Dockerfile."""
     base: Base = Base()

@@ -61,11 +61,7 @@ class BuildKit:
     command: tuple[str, ...]
     name: str = "BuildKit"
     has_mounts: bool = True
-    has_own_cache: bool = False
-    """It is given all layers in one run, and decides by itself what to reuse."""
     exports_cache: bool = False
-    inlines_cache: bool = False
-    """The cache is written into the image, and holds only for its very layers."""
     sees_engine: bool = True
 
     def name_of(self, parent: Image) -> str:
@@ -101,14 +97,14 @@ class ClassicBuilder:
     engine: Engine
     name: str = "the classic builder"
     has_mounts: bool = False
-    has_own_cache = exports_cache = inlines_cache = False
+    exports_cache = False
 
     def name_of(self, parent: Image) -> str:
         return parent.reference
 
     def build(self, job: BuildJob, log: Log) -> bool:
         api, made, succeeded = self.engine.api, list[str](), False
-        # Its cache stays off for our layers: they are reused by their tags, and no two builds share a leftover.
+        # Its cache stays off for our own Dockerfiles, so that no two builds share a leftover.
         no_cache, arguments = job.no_cache or job.parent is not None, {**job.proxies, **job.arguments}
         query = {"t": job.tag, "nocache": no_cache, "rm": True, "forcerm": True, "networkmode": job.network}
         query |= {"labels": json.dumps(dict(job.labels)), "buildargs": json.dumps(arguments)}
@@ -165,6 +161,14 @@ class Buildah(ClassicBuilder):
 Builder = BuildKit | ClassicBuilder
 
 
+def run_job(builder: Builder, job: BuildJob, device: str, step: str) -> tuple[Image | None, Log]:
+    """The image if it was built, and the builder's log."""
+    log = builder.engine.site.cache.new_log(device, step)
+    job.context.seek(0)
+    image = builder.engine.find(job.tag) if builder.build(job, log) else None
+    return image, log
+
+
 def send_build(api: Any, context: IO[bytes], query: Mapping[str, object]) -> Iterator[dict[str, Any]]:
     """The SDK's own call has none of Podman's options, and fails on any broken credential helper."""
     headers = {"Content-Type": "application/x-tar"}
@@ -179,6 +183,11 @@ def last_step(log: str) -> tuple[str, str]:
     """The instruction at which a build ended, and what it printed, without the builder's own lines."""
     *earlier, output = STEP_HEADING.split(_CLOSING_FRAME.sub(r"\1", log))
     return earlier[-1] if earlier else "", _BOOKKEEPING.sub("", output)
+
+
+def asked_builder(engine: Engine, wanted: str) -> Builder | None:
+    """The one that `--engine` names. With none, the tool makes the layers itself."""
+    return None if wanted == "auto" else choose_builder(engine, wanted)
 
 
 def choose_builder(engine: Engine, wanted: str) -> Builder:
@@ -203,7 +212,7 @@ def choose_builder(engine: Engine, wanted: str) -> Builder:
             "BuildKit needs Docker 20.10 or newer, and a `docker` command that offers it.",
             "Leave --engine out on Podman, whose own builder has the same mounts."
             if traits.is_podman
-            else "Install the docker-buildx plugin, or use --engine classic, which builds the same image.",
+            else "Install the docker-buildx plugin, or use --engine classic, which gives the same files.",
         )
     return ClassicBuilder(engine)
 
@@ -229,9 +238,7 @@ def buildx_builder(engine: Engine, name: str, cache_from: Sequence[str], cache_t
         engine,
         (*program, "build", f"--builder={found[1]}", "--load", *caches),
         f"the builder {found[1]}",
-        has_own_cache=True,
         exports_cache=bool(cache_to),
-        inlines_cache="type=inline" in cache_to,
         sees_engine=found[2] == "docker",
     )
 

@@ -20,8 +20,14 @@ from vllm_kiln.site.site import Site
 ENGINE_ERRORS = (DockerException, requests.RequestException)
 DISK_REMEDY = (
     "Free disk space. `docker image prune --all --filter label=io.vllm-kiln.layer` removes unused kiln images, "
-    "`docker builder prune` BuildKit's cache, and KILN_CACHE_DIR moves the downloads."
+    "`clean` frees the tool's cache, and KILN_CACHE_DIR moves it."
 )
+PARTIAL_IMAGE_REMEDY = (
+    "That is a fault of Docker's containerd store (moby issue 49784). Upgrade Docker. Or remove this image "
+    "and those that share its layers, run `docker builder prune`, and pull it again."
+)
+OUR_LABEL = "io.vllm-kiln.layer"
+"""Every image that the tool makes has it."""
 _UNKNOWN_TIME = datetime.fromtimestamp(0, timezone.utc)
 
 
@@ -72,8 +78,7 @@ class Engine:
         if not found["Os"] and self.traits.has_containerd_store:
             raise UnavailableError(
                 f"The engine holds only a part of {reference}: it pulled no layer that it had in another compression.",
-                "That is a fault of Docker's containerd store (moby issue 49784). Upgrade Docker. Or remove this image "
-                "and those that share its layers, run `docker builder prune`, and pull it again.",
+                PARTIAL_IMAGE_REMEDY,
             )
         size = found["Size"]
         if self.traits.has_containerd_store:
@@ -101,6 +106,12 @@ class Engine:
             config=config,
         )
 
+    def has(self, image_id: str) -> bool:
+        try:
+            return bool(self.api.inspect_image(image_id)["Os"])
+        except NotFound:
+            return False
+
     def _get(self, reference: str, route: str, query: Mapping[str, str]) -> Any:
         """The SDK passes no platform to these routes."""
         response = self.api._get(self.api._url("/images/{0}/{1}", reference, route), params=query)
@@ -113,7 +124,7 @@ class Engine:
 
     def any_own_image(self) -> Image | None:
         """One that the tool built, and that can run here."""
-        found = map(self.find, self.api.images(quiet=True, filters={"label": "io.vllm-kiln.layer"}))
+        found = map(self.find, self.api.images(quiet=True, filters={"label": OUR_LABEL}))
         return next((image for image in found if image and image.platform == self.platform), None)
 
     def untag(self, name: str) -> None:

@@ -1,30 +1,25 @@
 """Containers which have no network unless they ask for one, and end with the code that started them."""
 
-import io
 import json
 import posixpath
 import re
-import shutil
-import tarfile
-import tempfile
 import threading
 import time
 import uuid
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 from docker.errors import APIError, NotFound
 
-from vllm_kiln._util.files import is_plain_path
+from vllm_kiln._util.files import is_plain_path, is_program
 from vllm_kiln._util.remedies import remedies_for
-from vllm_kiln.engine.archives import opened
 from vllm_kiln.engine.client import Engine
 from vllm_kiln.engine.launch import Launch, host_settings
 from vllm_kiln.errors import UnavailableError
+from vllm_kiln.oci.tars import Entry, as_file, blocks_of, file_header, folder_header, read_entries, tar_stream
 
 # Most containers end within seconds, so they are asked often at first.
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.03, 0.2
@@ -82,6 +77,21 @@ class Container:
                 raise
             return str(error.explanation)
         return ""
+
+    def stream(self, on_error_output: Callable[[bytes], object]) -> Iterator[bytes]:
+        """Start it, and yield its standard output until it ends."""
+        frames = self._api.attach(self.name, stream=True, demux=True)
+        try:
+            if reason := self.start():
+                on_error_output(reason.encode())
+                return
+            for output, error_output in frames:
+                if error_output:
+                    on_error_output(error_output)
+                if output:
+                    yield output
+        finally:
+            frames._response.close()  # The stream's own `close` does not work over ssh.
 
     def exit_code(self) -> int | None:
         state = self._state()
@@ -142,41 +152,35 @@ class Container:
         return result
 
     def read_file(self, path: str) -> bytes | None:
-        try:
-            chunks, _ = self._api.get_archive(self.name, path)
-        except NotFound:
-            return None
-        with tarfile.open(fileobj=io.BytesIO(b"".join(chunks))) as archive:
-            member = archive.next()
-            stream = archive.extractfile(member) if member and member.isfile() else None
-            return stream.read() if stream else None
+        for _, content in self._entries(path):
+            return content.read() if content else None
+        return None
 
     def read_tree(self, path: str) -> Iterator[tuple[str, bytes]]:
         """The path and the end of each regular file at or under `path`."""
-        try:
-            chunks, _ = self._api.get_archive(self.name, path)
-        except APIError:
-            return
-        with tempfile.TemporaryFile() as spool:
-            spool.writelines(chunks)
-            spool.seek(0)
-            with tarfile.open(fileobj=spool) as archive:
-                for member in archive:
-                    if member.isfile() and (stream := archive.extractfile(member)):
-                        stream.seek(max(0, member.size - _LONGEST_TAIL))
-                        yield posixpath.join(posixpath.dirname(path.rstrip("/")), member.name), stream.read()
+        with suppress(APIError):
+            for header, content in self._entries(path):
+                if content:
+                    tail = b""
+                    for block in blocks_of(content):
+                        tail = (tail + block)[-_LONGEST_TAIL:]
+                    yield posixpath.join(posixpath.dirname(path.rstrip("/")), header.name), tail
 
     def copy_out(self, path: str, folder: Path) -> None:
         """Write the regular files of that folder into `folder`, under its name. An absent one has none."""
-        with suppress(NotFound), tempfile.TemporaryFile(dir=folder) as spool:
-            spool.writelines(self._api.get_archive(self.name, path)[0])
-            spool.seek(0)
-            with tarfile.open(fileobj=spool) as archive:
-                for member in archive:
-                    if member.isfile() and is_plain_path(member.name):
-                        (folder / member.name).parent.mkdir(parents=True, exist_ok=True)
-                        with (folder / member.name).open("wb") as file:
-                            shutil.copyfileobj(opened(archive, member), file)
+        for header, content in self._entries(path):
+            if content and is_plain_path(header.name):
+                target = folder / header.name
+                target.parent.mkdir(parents=True, exist_ok=True)
+                with target.open("wb") as file:
+                    file.writelines(blocks_of(content))
+
+    def _entries(self, path: str) -> Iterator[Entry]:
+        try:
+            chunks, _ = self._api.get_archive(self.name, path)
+        except NotFound:
+            return
+        yield from read_entries(as_file(chunks))
 
     def _state(self) -> dict[str, Any]:
         return dict(self._api.inspect_container(self.name)["State"])
@@ -231,28 +235,28 @@ def _create(engine: Engine, name: str, launch: Launch) -> None:
         use_config_proxy=published is not None,
     )
     if launch.copies:
-        size = sum(file.stat().st_size for _, file in _files_of(launch.copies))
+        size = sum(path.stat().st_size for _, path in _copied(launch))
         engine.site.progress.activity(f"sending {size / 1e6:.0f} MB to the engine")
-        api.put_archive(name, "/", _as_tar(launch.copies))
+        api.put_archive(name, "/", tar_stream(_copied_entries(launch)))
 
 
-def _files_of(copies: Mapping[str, Path]) -> Iterator[tuple[str, Path]]:
-    for target, source in copies.items():
-        for file in sorted(source.rglob("*")) if source.is_dir() else [source]:
-            if file.is_file() and not any(part[0] == "." for part in file.relative_to(source).parts):
-                yield str(Path(target, file.relative_to(source))), file
+def _copied(launch: Launch) -> Iterator[tuple[str, Path]]:
+    """Each file and folder, with its name in the container."""
+    for target, source in launch.copies.items():
+        for path in sorted(source.rglob("*")) if source.is_dir() else [source]:
+            inside = path.relative_to(source)
+            is_hidden = any(part.startswith(".") for part in inside.parts)
+            if (path.is_file() or path.is_dir()) and (launch.copies_hidden_files or not is_hidden):
+                yield str(Path(target, inside)).lstrip("/"), path
 
 
-def _as_tar(copies: Mapping[str, Path]) -> Iterator[bytes]:
-    """Block by block, since tarfile cannot be read from while it writes."""
-    for target, file in _files_of(copies):
-        entry = tarfile.TarInfo(target.lstrip("/"))
-        entry.size, entry.mode = file.stat().st_size, 0o444
-        yield entry.tobuf()
-        with file.open("rb") as stream:
-            yield from iter(partial(stream.read, 1 << 20), b"")
-        yield bytes(-entry.size % tarfile.BLOCKSIZE)
-    yield bytes(2 * tarfile.BLOCKSIZE)
+def _copied_entries(launch: Launch) -> Iterator[Entry]:
+    for name, path in _copied(launch):
+        if path.is_dir():
+            yield folder_header(name), None
+        else:
+            with path.open("rb") as content:
+                yield file_header(name, path.stat().st_size, 0o755 if is_program(path) else 0o644), content
 
 
 def _text(output: bytes | None) -> str:

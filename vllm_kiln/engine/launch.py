@@ -13,6 +13,8 @@ from vllm_kiln.engine.traits import Traits
 from vllm_kiln.host.wiring import Wiring
 
 GPU_KIND = "nvidia.com/gpu"
+# The engine's default log driver may be one that cannot be read back.
+_READABLE_LOG = {"type": "json-file", "config": {"max-size": "100m", "max-file": "3"}}
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,11 @@ class Launch:
     user: str = ""
     platform: str = ""
     network: str = "none"
+    memory_folders: Sequence[str] = ()
+    streams_output: bool = False
+    """Its output is read as it comes, and the engine keeps no log of it."""
+    copies_hidden_files: bool = False
+    """Otherwise a copy of a folder lacks the names that start with a dot, such as a model's `.git`."""
 
     def with_copies(self) -> "Launch":
         """What this machine lacks is taken to be on the engine's host."""
@@ -110,8 +117,8 @@ def host_settings(launch: Launch, traits: Traits) -> dict[str, Any]:
         "runtime": wiring.runtime or None,
         "cap_add": list(wiring.capabilities) or None,
         "ulimits": [Ulimit(name="memlock", soft=-1, hard=-1)] if wiring.locks_memory else None,
-        # The engine's default log driver may be one that cannot be read back.
-        "log_config": {"type": "json-file", "config": {"max-size": "100m", "max-file": "3"}},
+        "tmpfs": dict.fromkeys(launch.memory_folders, "exec") or None,
+        "log_config": {"type": "none"} if launch.streams_output else _READABLE_LOG,
     }
 
 

@@ -1,8 +1,5 @@
 """Compile Python files, so that a read-only image starts as fast as a warm one.
 
-Bytecode records the time of its source, so each source gets a time made from its content. The result is then
-the same from any builder, and an import need not read the source to check it.
-
 Usage: compile_bytecode.py FOLDER PATTERN_TO_SKIP...
        compile_bytecode.py --files FILE...
 """
@@ -12,14 +9,15 @@ import os
 import subprocess
 import sys
 import warnings
-import zlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from fnmatch import fnmatchcase
+from itertools import groupby
 from pathlib import Path
 from py_compile import PycInvalidationMode
 
-_EARLIEST_TIME, _TIME_SPAN = 1_000_000_000, 500_000_000
+from source_times import time_of_source
+
 _BATCH = 200
 _MEMORY_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
@@ -52,7 +50,7 @@ def matches(path: str, patterns: Sequence[str]) -> bool:
 def _compile(path: str) -> None:
     if not os.path.isfile(path):
         return
-    moment = _EARLIEST_TIME + zlib.crc32(Path(path).read_bytes()) % _TIME_SPAN
+    moment = time_of_source(path)
     os.utime(path, (moment, moment))
     # Packages ship templates and files for other Pythons; one that does not compile is never imported.
     with warnings.catch_warnings():
@@ -65,12 +63,31 @@ def compile_files(paths: Iterable[str], skipped: Sequence[str] = ()) -> list[str
     sources = {path for path in paths if path.endswith(".py")}
     wanted = {path for path in sources if not matches(path, skipped)}
     print(f"Compiling {len(wanted)} Python files", flush=True)
-    # What a process has compiled shows in the bytes of its next file, so each batch gets a new one.
-    files, command = sorted(wanted), [sys.executable, "-B", "-I", "-S", __file__, "--files"]
-    batches = [[*command, *files[start : start + _BATCH]] for start in range(0, len(files), _BATCH)]
+    command = [sys.executable, "-B", "-S", __file__, "--files"]
+    # Python 3.10 writes a set in the order of its hashes. No other variable may change the bytecode.
+    variables = {name: value for name, value in os.environ.items() if not name.startswith("PYTHON")}
+    variables["PYTHONHASHSEED"] = "0"
     with ThreadPoolExecutor(jobs_here(300_000_000)) as pool:
-        list(pool.map(subprocess.check_call, batches))
+        started = [
+            pool.submit(subprocess.check_call, [*command, *batch], env=variables)
+            for batch in _batches(wanted)
+        ]
+    for process in started:
+        process.result()
     return sorted(sources - wanted)
+
+
+def _batches(paths: Iterable[str]) -> Iterator[list[str]]:
+    """What a process has compiled shows in the bytes of its next file. So no batch has files of two packages."""
+    for _, group in groupby(sorted(paths), _top_level_package):
+        files = list(group)
+        for start in range(0, len(files), _BATCH):
+            yield files[start : start + _BATCH]
+
+
+def _top_level_package(path: str) -> str:
+    """Empty for the standard library."""
+    return path.partition("-packages/")[2].partition("/")[0]
 
 
 if __name__ == "__main__" and sys.argv[1] == "--files":

@@ -24,6 +24,7 @@ from typing import Any
 from compile_bytecode import available_memory, compile_files, jobs_here, matches
 from probe_base import installed_packages, normalised
 from record_protected import record_protected
+from strip_symbols import strip_files
 
 from vllm_kiln_plugin.audit.contents import recorded_files
 
@@ -54,8 +55,6 @@ def untrimmed() -> None:
 
 def trim_packages(packages: Collection[str], trim: Mapping[str, Any]) -> list[str]:
     """Drop, strip and compile their files. Returns the sources that got no bytecode."""
-    from strip_symbols import strip_files  # Only these layers are given it.
-
     dropped = _matching_files(packages, trim, "drop")
     for path in dropped:
         os.remove(path)

@@ -8,7 +8,6 @@ import tarfile
 import zlib
 from collections.abc import Mapping
 from contextlib import nullcontext
-from functools import partial
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -16,9 +15,8 @@ from pydantic import AfterValidator, Field, ValidationError
 
 from vllm_kiln._util.files import file_sha256, is_plain_path, is_program
 from vllm_kiln._util.tables import Record, first_problem
-from vllm_kiln.engine.archives import BLOCK, opened
-from vllm_kiln.engine.assembling import FILE_TIME
 from vllm_kiln.errors import UsageError, first_few
+from vllm_kiln.oci.tars import BLOCK, Readable, blocks_of, file_header, read_entries
 from vllm_kiln.site.site import Site
 
 LISTING = "vllm-kiln-inputs.json"
@@ -75,17 +73,13 @@ def write_archive(listing: Listing, files: Mapping[str, Path], target: Path, sit
             else nullcontext(file) as output,
             tarfile.open(fileobj=output, mode="w|", bufsize=BLOCK) as archive,
         ):
-            archive.addfile(_entry(LISTING, len(text)), io.BytesIO(text))
+            archive.addfile(file_header(LISTING, len(text)), io.BytesIO(text))
             for name, path in files.items():
+                header = file_header(name, path.stat().st_size, 0o755 if is_program(path) else 0o644)
                 with path.open("rb") as content:
-                    archive.addfile(entry := _entry(name, path.stat().st_size, is_program(path)), content)
-                site.progress.moved(done := done + entry.size, done / (total or 1))
-
-
-def _entry(name: str, size: int, is_executable: bool = False) -> tarfile.TarInfo:
-    entry = tarfile.TarInfo(name)
-    entry.size, entry.mtime, entry.mode = size, FILE_TIME, 0o755 if is_executable else 0o644
-    return entry
+                    archive.addfile(header, content)
+                done += header.size
+                site.progress.moved(done, done / (total or 1))
 
 
 def unpack_archive(path: Path, folder: Path, site: Site) -> Listing:
@@ -97,12 +91,14 @@ def unpack_archive(path: Path, folder: Path, site: Site) -> Listing:
     found, name, fault = dict[str, str](), "its start", ""
     with site.progress.step(f"Read {path}", "verify"), path.open("rb") as file:
         try:
-            with tarfile.open(fileobj=file, mode="r|*", bufsize=BLOCK) as archive:
-                for member in filter(tarfile.TarInfo.isfile, archive):
-                    if not is_plain_path(name := posixpath.normpath(member.name)):
-                        raise UsageError(f"{path} holds {member.name!r}, which reaches outside it.", _REMEDY)
-                    found[name] = _unpack(archive, member, folder / name)
-                    site.progress.moved(file.tell(), file.tell() / path.stat().st_size)
+            for header, content in read_entries(file):
+                if content is None:
+                    continue
+                name = posixpath.normpath(header.name)
+                if not is_plain_path(name):
+                    raise UsageError(f"{path} holds {header.name!r}, which reaches outside it.", _REMEDY)
+                found[name] = _unpack(content, header.mode, folder / name)
+                site.progress.moved(file.tell(), file.tell() / path.stat().st_size)
         except (tarfile.TarError, EOFError, zlib.error) as error:
             fault = f" It cannot be read from {name} on: {error}."
         listing = _read_listing(folder / LISTING if found.pop(LISTING, "") else None, path, fault)
@@ -118,14 +114,14 @@ def unpack_archive(path: Path, folder: Path, site: Site) -> Listing:
     return listing
 
 
-def _unpack(archive: tarfile.TarFile, member: tarfile.TarInfo, target: Path) -> str:
+def _unpack(content: Readable, mode: int, target: Path) -> str:
     digest = hashlib.sha256()
     target.parent.mkdir(parents=True, exist_ok=True)
     with target.open("wb") as copy:
-        for block in iter(partial(opened(archive, member).read, BLOCK), b""):
+        for block in blocks_of(content):
             digest.update(block)
             copy.write(block)
-    target.chmod(0o755 if member.mode & 0o100 else 0o644)
+    target.chmod(0o755 if mode & 0o100 else 0o644)
     return digest.hexdigest()
 
 

@@ -8,23 +8,31 @@ from pathlib import Path
 
 from vllm_kiln._util.cache import seal
 from vllm_kiln._util.source_trees import list_tree
-from vllm_kiln.building.downloads import fetch_downloads
+from vllm_kiln.building.assembling import Assembly
+from vllm_kiln.building.downloads import fetch_downloads, locked_files
 from vllm_kiln.downloads import model_files
 from vllm_kiln.downloads.git import tree_of
 from vllm_kiln.downloads.models import Model, fetch_model, remember_model
 from vllm_kiln.downloads.packages import Packages
-from vllm_kiln.downloads.store import LockedFile, Store
-from vllm_kiln.engine.archives import load_images, save_images
-from vllm_kiln.engine.client import Engine
+from vllm_kiln.downloads.store import Store
+from vllm_kiln.engine.archives import load_file, save_images
+from vllm_kiln.engine.client import Engine, Image
+from vllm_kiln.engine.debian import debian_key
 from vllm_kiln.locking.lock_file import lock_text
 from vllm_kiln.locking.locked_model import locked_name
+from vllm_kiln.oci.store import LayerStore
 from vllm_kiln.offline.archive import HeldModel, Listing
 from vllm_kiln.offline.sources import built_in_files
 from vllm_kiln.offline.tool_wheels import dependency_wheels, own_wheel
 from vllm_kiln.planning.plan import Plan
 from vllm_kiln.proving.known_answers import known_answers
 
-LOCK, _IMAGES, _PACKAGES, _VLLM = "lock.json", "images.tar", "packages", "vllm"
+LOCK = "lock.json"
+_IMAGES = "images.tar"
+_PACKAGES = "packages"
+_VLLM = "vllm"
+_STEPS = "steps"
+_LAYERS = "layers"
 
 
 @dataclass
@@ -50,10 +58,8 @@ class Gathering:
     def add_packages(self) -> None:
         packages, lock = Packages(self.engine.site), self.plan.lock
         assert lock is not None
-        fetch_downloads(self.plan, self.plan.layers, packages)
-        locked: list[LockedFile] = [
-            it.locked for layer in self.plan.layers for it in layer.downloads.values() if it.locked
-        ]
+        fetch_downloads(self.plan, self.plan.steps, packages)
+        locked = locked_files(self.plan.steps)
         packages.fetch(lock.python_files)
         locked += [*lock.python_files, *(lock.system.os_packages if lock.system else ())]
         self.files |= {
@@ -97,6 +103,23 @@ class Gathering:
                 f"{held.folder}/{it}": model.folder / it for it in model_files.needed_in(model.folder)
             }
 
+    def add_fetching_steps(self, root: Image) -> None:
+        """What a script or a template fetches is not locked, so the steps up to there go in as they are built."""
+        steps = self.plan.steps
+        count = max((number for number, step in enumerate(steps, 1) if step.needs_network), default=0)
+        if not count:
+            return
+        assembly = Assembly(self.engine, self.plan, root, needs_blobs=True)
+        assembly.add(steps[:count])
+        system = self.plan.lock.system if self.plan.lock else None
+        os_keys = [debian_key(system.os_packages)] if system and system.os_packages else []
+        store = LayerStore(self.engine.site.cache)
+        for key in (*os_keys, *assembly.keys):
+            self.files[f"{_STEPS}/{key}.json"] = store.result_path(key)
+            result = store.result(key)
+            for blob in map(store.blob_path, result.layers if result else ()):
+                self.files[f"{_LAYERS}/{blob.name}"] = blob
+
     def add_images(self, tags: Sequence[str]) -> None:
         if tags:
             with self.engine.site.progress.step(f"Save {tags[0]}", "export"):
@@ -111,6 +134,7 @@ def spread(listing: Listing, folder: Path, engine: Engine) -> None:
         if name.startswith(f"{_PACKAGES}/") and not store.holds(sha256):
             (folder / name).replace(store.path(sha256))
     shutil.rmtree(folder / _PACKAGES, ignore_errors=True)
+    LayerStore(site.cache).take(folder / _STEPS, folder / _LAYERS)
     if listing.vllm_commit:
         shutil.rmtree(tree := tree_of(listing.vllm_commit, site), ignore_errors=True)
         tree.parent.mkdir(parents=True, exist_ok=True)
@@ -119,5 +143,5 @@ def spread(listing: Listing, folder: Path, engine: Engine) -> None:
         remember_model(name, Model(held.name, held.revision, folder / held.folder), site.cache)
     if listing.images:
         with site.progress.step(f"Load {listing.images[0]}", "base"):
-            load_images(engine, folder / _IMAGES)
+            load_file(engine, folder / _IMAGES)
         (folder / _IMAGES).unlink()

@@ -5,20 +5,17 @@ from __future__ import annotations
 import hashlib
 import io
 import os
-import tarfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import IO, TypeVar
 
 from vllm_kiln._util.files import file_sha256, is_program, source_files
 from vllm_kiln._util.user_files import read_text
 from vllm_kiln.errors import BuildError, UsageError
+from vllm_kiln.oci.tars import Entry, blocks_of, file_header, folder_header, tar_stream
 
-# Any constant will do, so long as a wheel can hold it: ZIP starts in 1980.
-_FIXED_TIME = 1_000_000_000
 _LISTING = ".rendered-files"
 
 
@@ -121,7 +118,7 @@ def write_folder(files: Mapping[str, Content], folder: Path) -> None:
             continue
         target.parent.mkdir(parents=True, exist_ok=True)
         with _opened(content) as (source, _), target.open("wb") as stream:
-            stream.writelines(iter(partial(source.read, 1 << 20), b""))
+            stream.writelines(blocks_of(source))
         os.chmod(target, _mode(content))
 
 
@@ -147,16 +144,16 @@ def write_context(files: dict[str, Content], folder: Path) -> None:
 
 
 def write_tar(files: Mapping[str, Content], stream: IO[bytes]) -> None:
-    with tarfile.open(fileobj=stream, mode="w") as archive:
-        for name, content in sorted(files.items()):
-            entry = tarfile.TarInfo(name)
-            entry.mtime, entry.mode = _FIXED_TIME, _mode(content)
-            if isinstance(content, EmptyFolder):
-                entry.type = tarfile.DIRTYPE
-                archive.addfile(entry)
-            else:
-                with _opened(content) as (source, entry.size):
-                    archive.addfile(entry, source)
+    stream.writelines(tar_stream(entries_of(files)))
+
+
+def entries_of(files: Mapping[str, Content]) -> Iterator[Entry]:
+    for name, content in sorted(files.items()):
+        if isinstance(content, EmptyFolder):
+            yield folder_header(name), None
+        else:
+            with _opened(content) as (source, size):
+                yield file_header(name, size, _mode(content)), source
 
 
 def changed_meanwhile(path: Path) -> BuildError:
@@ -195,7 +192,10 @@ class _Checking:
     """Reads a hashed file, and fails before it hands over the end of any other content."""
 
     def __init__(self, file: HashedFile, stream: IO[bytes]) -> None:
-        self._file, self._stream, self._left, self._digest = file, stream, file.size, hashlib.sha256()
+        self._file = file
+        self._stream = stream
+        self._left = file.size
+        self._digest = hashlib.sha256()
 
     def read(self, size: int = -1, /) -> bytes:
         size = self._left if size < 0 else min(size, self._left)

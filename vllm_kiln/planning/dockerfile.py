@@ -25,6 +25,10 @@ def dockerfile_string(value: object) -> str:
     return '"' + re.sub(r'(["$\\])', r"\\\1", _single_line(value)) + '"'
 
 
+def label_name(name: str) -> str:
+    return name if re.fullmatch(r"[\w.-]+", name) else dockerfile_string(name)
+
+
 def shell_word(value: object) -> str:
     """Quote a value for a RUN line."""
     return shlex.quote(_single_line(value))
@@ -44,7 +48,9 @@ def environment() -> jinja2.Environment:
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
-    jinja.filters.update(dockerfile_string=dockerfile_string, shell_word=shell_word, exec_form=exec_form)
+    jinja.filters.update(
+        dockerfile_string=dockerfile_string, label_name=label_name, shell_word=shell_word, exec_form=exec_form
+    )
     return jinja
 
 

@@ -4,7 +4,8 @@ import json
 import posixpath
 import re
 import stat
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 
 from packaging.utils import canonicalize_name
@@ -24,14 +25,25 @@ _IN_A_PACKAGE = re.compile(r"/(?:site|dist)-packages/(\w+)")
 _LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 
 
-def team_files(device: Device) -> dict[str, Input]:
-    """The inputs of in_image/install_files.py. A user's names are only ever data in its JSON."""
-    entries, contents = list[object](), dict[str, Input]()
+@dataclass(frozen=True)
+class TeamFiles:
+    inputs: Mapping[str, Input]
+    """Those of in_image/install_files.py. A user's names are only ever data in its JSON."""
+    targets: Mapping[str, str]
+    """The path that each of them gets in the image."""
+
+
+def team_files(device: Device) -> TeamFiles:
+    entries: list[object] = []
+    inputs: dict[str, Input] = {}
+    targets: dict[str, str] = {}
 
     def add(target: str, mode: int, content: Input | None) -> None:
         source = f"contents/{len(entries)}" if content else ""
         entries.append({"target": target, "mode": mode, "source": source})
-        contents.update({source: content} if content else {})
+        if content:
+            inputs[source] = content
+            targets[source] = target
 
     for target, path in _pairs(device):
         _check_target(target, device)
@@ -42,7 +54,9 @@ def team_files(device: Device) -> dict[str, Input]:
             add(target, path.stat().st_mode & _KEPT_BITS, hashed_file(path))
     for script in map(Path, device.spec.serve.start_scripts):
         add(f"{_START_SCRIPTS}/{script.name}", 0o644, user_script(script))
-    return {**contents, "files.json": json.dumps(entries, indent=1).encode()} if entries else {}
+    if entries:
+        inputs["files.json"] = json.dumps(entries, indent=1).encode()
+    return TeamFiles(inputs, targets)
 
 
 def _pairs(device: Device) -> Iterator[tuple[str, Path]]:
@@ -127,7 +141,16 @@ def _check_target(target: str, device: Device) -> None:
             f"{where} is in the package {package}, which python.protected keeps as it is.",
             "Copy the file elsewhere. To change that package, write a patch (docs/how-to/patch-vllm.md).",
         )
-    reserved = ["/opt/kiln", "/dev", "/proc", "/sys", "/inputs", "/scratch", "/kiln-downloads"]
+    reserved = [
+        "/opt/kiln",
+        "/dev",
+        "/proc",
+        "/sys",
+        "/inputs",
+        "/scratch",
+        "/kiln-downloads",
+        "/kiln-capture",
+    ]
     reserved += [MODEL_FOLDER] if device.spec.serve.model else []
     if package == "vllm-kiln-plugin" or any(Path(target).is_relative_to(folder) for folder in reserved):
         raise UsageError(

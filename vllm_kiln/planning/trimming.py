@@ -1,57 +1,50 @@
-"""Keep a parent's `[trim]` away from the packages that its children add."""
+"""What each step that installs packages may trim. A parent's `[trim]` stays away from what its children add."""
 
-import json
-from collections.abc import Collection, Sequence
-from dataclasses import replace
-from typing import Any, cast
+from collections.abc import Collection
+from typing import Any
 
+from vllm_kiln.devices.catalog import Device
 from vllm_kiln.devices.trimming import InheritedTrim
 from vllm_kiln.downloads.store import LockedFile
 from vllm_kiln.locking.lock_file import Lock
-from vllm_kiln.planning.layers import Layer
 
-UNTRIMMED = "untrimmed"
+Trim = dict[str, Any]
+"""The trim.json of in_image/install_packages.py."""
 
 
-def lowest_layer(layer: Layer, lock: Lock, inherited: Sequence[InheritedTrim]) -> Layer:
-    """The layer of vLLM's dependencies. Where the lock is stacked, it is the parent's own layer."""
-    unstripped = set(_trim(layer)["unstripped"])
-    if lock.stacking:
-        return _with_trim(layer, unstripped & set(lock.stacking.listed_below), [])
+def trim_of_dependencies(device: Device, lock: Lock | None) -> Trim:
+    """Where the lock is stacked, this step is the parent's own."""
+    unstripped = set(device.unstripped)
+    if lock and lock.stacking:
+        return _trim(device, unstripped & set(lock.stacking.listed_below), [])
+    projects = _projects(lock) if lock else set()
     if unstripped:
-        unstripped |= _projects(lock)
-    spared = [_spared(parent, parent.added_later | _projects(lock)) for parent in inherited]
-    return _with_trim(layer, unstripped, spared)
+        unstripped |= projects
+    spared = [_spared(parent, parent.added_later | projects) for parent in device.inherited_trims]
+    return _trim(device, unstripped, spared)
 
 
-def upper_layer(layer: Layer, packages: set[str], lock: Lock, inherited: Sequence[InheritedTrim]) -> Layer:
-    """A layer of added packages. Only its own packages are named, so that a child's names do not change it."""
+def trim_of_added(device: Device, packages: set[str], lock: Lock) -> Trim:
+    """Only the step's own packages are named, so that a child's names do not change it."""
     spared = []
-    for parent in inherited:
+    for parent in device.inherited_trims:
         if packages.isdisjoint(parent.listed):
             spared.append(_spared(parent, packages))
         elif named := packages & (parent.added_later | _projects(lock)):
             spared.append(_spared(parent, named))
-    return _with_trim(layer, packages if _trim(layer)["unstripped"] else (), spared)
+    return _trim(device, packages if device.unstripped else (), spared)
 
 
-def restoring_layer(layer: Layer, lock: Lock, inherited: Sequence[InheritedTrim]) -> Layer | None:
-    """Installs again, whole, what a child names and the parent's layer has trimmed. That layer stays shared."""
-    files = named_below(lock, inherited)
-    if not files:
-        return None
-    packages = {file.name for file in files}
-    spared = [_spared(parent, packages & parent.added_later) for parent in inherited]
-    layer = _with_trim(layer, packages, spared)
-    command = [*layer.command[: layer.command.index("dependencies")], "untrimmed"]
-    return replace(layer, name=UNTRIMMED, command=command, downloads_from=UNTRIMMED)
+def trim_of_restored(device: Device, packages: set[str]) -> Trim:
+    spared = [_spared(parent, packages & parent.added_later) for parent in device.inherited_trims]
+    return _trim(device, packages, spared)
 
 
-def named_below(lock: Lock, inherited: Sequence[InheritedTrim]) -> list[LockedFile]:
-    """The packages of the parent's own layer that a child names too."""
+def to_restore(device: Device, lock: Lock) -> list[LockedFile]:
+    """The packages of the parent's own step that a child names too. They are installed again, whole."""
     if not lock.stacking:
         return []
-    named = {name for parent in inherited for name in parent.added_later} - _projects(lock)
+    named = {name for parent in device.inherited_trims for name in parent.added_later} - _projects(lock)
     return [file for file in lock.python_layers[0] if file.name in named]
 
 
@@ -64,12 +57,10 @@ def _spared(parent: InheritedTrim, packages: Collection[str]) -> dict[str, Any]:
     return {"packages": sorted(packages), "drop": parent.drop, "skip_bytecode": parent.skip_bytecode}
 
 
-def _trim(layer: Layer) -> dict[str, Any]:
-    return dict(json.loads(cast(bytes, layer.files["trim.json"])))
-
-
-def _with_trim(layer: Layer, unstripped: Collection[str], spared: list[dict[str, Any]]) -> Layer:
-    trim = _trim(layer)
-    trim["unstripped"] = sorted(unstripped) if trim["strip_symbols"] else []
-    trim["spared"] = spared
-    return replace(layer, files={**layer.files, "trim.json": json.dumps(trim).encode()})
+def _trim(device: Device, unstripped: Collection[str], spared: list[dict[str, Any]]) -> Trim:
+    trim = device.spec.trim
+    return {
+        **trim.model_dump(),
+        "unstripped": sorted(unstripped) if trim.strip_symbols else [],
+        "spared": spared,
+    }

@@ -22,8 +22,10 @@ from vllm_kiln.engine.containers import run_to_end
 from vllm_kiln.engine.launch import Launch
 from vllm_kiln.errors import UnavailableError, UsageError
 from vllm_kiln.host.hardware import Hardware
+from vllm_kiln.planning.base_python import base_environment_script
 from vllm_kiln.planning.context import write_folder
-from vllm_kiln.planning.layers import base_environment_script, device_document, plugin_sources, plugin_wheel
+from vllm_kiln.planning.document import device_document
+from vllm_kiln.planning.plugin_files import plugin_sources, plugin_wheel
 from vllm_kiln.proving.verdicts import CPU_PLATFORM
 
 LENT_HOME = "/opt/kiln-lent"

@@ -15,7 +15,7 @@ from typing import Any
 
 from vllm_kiln._util.progress import Progress
 from vllm_kiln.building.manifest import Manifest
-from vllm_kiln.engine.archives import BLOCK, saved
+from vllm_kiln.engine.archives import saved
 from vllm_kiln.engine.client import Engine
 from vllm_kiln.engine.launch import GPU_KIND
 from vllm_kiln.engine.transfers import named
@@ -23,6 +23,7 @@ from vllm_kiln.errors import PublishError
 from vllm_kiln.evidence.records import Evidence
 from vllm_kiln.evidence.rules import judge
 from vllm_kiln.host.wiring import container_port, fixed_flags, node_entries, sees_all_cards
+from vllm_kiln.oci.tars import BLOCK, Readable, read_entries
 from vllm_kiln.planning.dockerfile import render_template
 from vllm_kiln.publishing import provenance
 from vllm_kiln.publishing.gate import Proved, rehearsal_error
@@ -97,14 +98,13 @@ class _Hashing(io.BufferedIOBase):
         return self._digest.hexdigest()
 
 
-def _copy_image(source: tarfile.TarFile, archive: tarfile.TarFile) -> dict[str, str]:
+def _copy_image(source: Readable, archive: tarfile.TarFile) -> dict[str, str]:
     sums = {}
-    with source:
-        for member in source:
-            stream = _Hashing(source.extractfile(member)) if member.isfile() else None
-            archive.addfile(member, stream)
-            if stream:
-                sums[member.name] = stream.finish()
+    for header, content in read_entries(source):
+        stream = _Hashing(content) if content else None
+        archive.addfile(header, stream)
+        if stream:
+            sums[header.name] = stream.finish()
     return sums
 
 

@@ -16,7 +16,8 @@ from vllm_kiln.errors import KilnError, PublishError
 from vllm_kiln.evidence.records import BuildRun, Evidence, LayerSize, Level
 from vllm_kiln.evidence.rules import is_failure, may_be_released
 from vllm_kiln.locking.device_locks import Locker
-from vllm_kiln.planning.plan import current_input_hash, plan_image
+from vllm_kiln.planning.input_hash import current_input_hash
+from vllm_kiln.planning.plan import plan_image
 from vllm_kiln.proving.history import History, LastBuild
 from vllm_kiln.proving.lending import manifest_and_loan
 from vllm_kiln.publishing.provenance import statement
@@ -178,6 +179,6 @@ def is_current(device: Device, build: LastBuild, site: Site) -> bool:
         device = with_base_image(device, build.base_image) if build.base_image else device
         device = replace(device, source_pin=build.source_pin) if build.source_pin else device
         device = Locker(device, platform, site).with_local_source()
-        return current_input_hash(plan_image(device, platform), site) == build.inputs
+        return current_input_hash(plan_image(device, platform).inputs, site) == build.inputs
     except KilnError:  # They could be read when it was built.
         return False

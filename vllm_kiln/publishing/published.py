@@ -15,6 +15,7 @@ from vllm_kiln.engine.transfers import pull_image
 from vllm_kiln.errors import PublishError, UnavailableError
 from vllm_kiln.evidence.records import Evidence, now
 from vllm_kiln.evidence.rules import Verdict, is_failure, judge, may_be_released, waive
+from vllm_kiln.oci.manifests import OciManifest
 from vllm_kiln.proving.history import History
 from vllm_kiln.publishing import attestations, provenance
 from vllm_kiln.publishing.gate import rehearsal_error
@@ -23,7 +24,7 @@ from vllm_kiln.publishing.tags import Tags, looks_like_a_release
 from vllm_kiln.registry.attachments import attach, attached
 from vllm_kiln.registry.documents import Kind, content_of
 from vllm_kiln.registry.references import Reference
-from vllm_kiln.registry.repository import OciManifest, Repository
+from vllm_kiln.registry.repository import Repository
 from vllm_kiln.scanning.documents import openvex
 
 EVIDENCE = Kind("application/vnd.vllm-kiln.evidence.v1+json", "evidence.json")

@@ -14,6 +14,7 @@ from vllm_kiln.engine.transfers import push_image
 from vllm_kiln.errors import PublishError
 from vllm_kiln.evidence.records import Evidence, Level
 from vllm_kiln.evidence.rules import may_be_released
+from vllm_kiln.oci.manifests import DOCKER_INDEX, DOCKER_MANIFEST, OCI_INDEX, OciManifest
 from vllm_kiln.publishing.gate import Proved
 from vllm_kiln.publishing.ordering import Origin, origin_at
 from vllm_kiln.publishing.published import (
@@ -28,14 +29,7 @@ from vllm_kiln.publishing.published import (
 from vllm_kiln.publishing.signing import Signer, Trust, served
 from vllm_kiln.publishing.tags import Tags
 from vllm_kiln.registry.attachments import attach
-from vllm_kiln.registry.repository import (
-    DOCKER_INDEX,
-    DOCKER_MANIFEST,
-    OCI_INDEX,
-    OciManifest,
-    Repository,
-    WithheldError,
-)
+from vllm_kiln.registry.repository import Repository, WithheldError
 from vllm_kiln.registry.transport import RefusedError
 from vllm_kiln.scanning.documents import openvex
 

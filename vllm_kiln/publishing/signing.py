@@ -18,12 +18,13 @@ from functools import cached_property
 
 from vllm_kiln.errors import PublishError, UnavailableError, UsageError, last_lines
 from vllm_kiln.evidence.records import now
+from vllm_kiln.oci.manifests import OciManifest
 from vllm_kiln.publishing import bundles, provenance
 from vllm_kiln.publishing.attestations import Statement
 from vllm_kiln.registry import cosign_tags
 from vllm_kiln.registry.attachments import attach, attached
 from vllm_kiln.registry.documents import Kind
-from vllm_kiln.registry.repository import OciManifest, Repository, WithheldError
+from vllm_kiln.registry.repository import Repository, WithheldError
 from vllm_kiln.registry.transport import RefusedError
 from vllm_kiln.site.site import Site
 

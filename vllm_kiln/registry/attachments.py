@@ -12,6 +12,7 @@ from contextlib import suppress
 from datetime import datetime
 
 from vllm_kiln.errors import PublishError
+from vllm_kiln.oci.manifests import OCI_INDEX, Descriptor, OciManifest
 from vllm_kiln.registry import limits
 from vllm_kiln.registry.documents import (
     EMPTY_CONFIG,
@@ -21,14 +22,7 @@ from vllm_kiln.registry.documents import (
     put_artifact,
     type_and_subject,
 )
-from vllm_kiln.registry.repository import (
-    OCI_INDEX,
-    Descriptor,
-    OciManifest,
-    OvertakenError,
-    Repository,
-    WithheldError,
-)
+from vllm_kiln.registry.repository import OvertakenError, Repository, WithheldError
 from vllm_kiln.registry.transport import RefusedError
 
 _ATTEMPTS = 8

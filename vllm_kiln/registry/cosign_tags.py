@@ -8,14 +8,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from vllm_kiln.oci.manifests import OCI_MANIFEST, OciManifest, descriptor_of
 from vllm_kiln.registry import limits
-from vllm_kiln.registry.repository import (
-    OCI_MANIFEST,
-    OciManifest,
-    OvertakenError,
-    Repository,
-    descriptor_of,
-)
+from vllm_kiln.registry.repository import OvertakenError, Repository
 
 Suffix = Literal["sig", "att"]
 _SIGNATURE_TYPE = "application/vnd.dev.cosign.simplesigning.v1+json"

@@ -13,15 +13,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from vllm_kiln.errors import PublishError
+from vllm_kiln.oci.manifests import DOCKER_MANIFEST, OCI_MANIFEST, OciManifest, descriptor_of, digest_of
 from vllm_kiln.registry import limits
-from vllm_kiln.registry.repository import (
-    DOCKER_MANIFEST,
-    OCI_MANIFEST,
-    OciManifest,
-    Repository,
-    descriptor_of,
-    digest_of,
-)
+from vllm_kiln.registry.repository import Repository
 
 EMPTY_CONFIG = "application/vnd.oci.empty.v1+json"
 _EMPTY = b"{}"

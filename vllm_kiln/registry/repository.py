@@ -2,80 +2,35 @@
 
 from __future__ import annotations
 
-import hashlib
-import json
 import time
 from collections.abc import Collection
 from contextlib import suppress
-from dataclasses import dataclass
-from functools import cached_property
-from typing import Annotated, Any, TypeVar
 
-from pydantic import ConfigDict, Field, ValidationError, model_validator
-from pydantic.alias_generators import to_camel
+from pydantic import Field
 
-from vllm_kiln._util.tables import Record, first_problem
 from vllm_kiln.errors import PublishError
+from vllm_kiln.oci.manifests import (
+    DOCKER_INDEX,
+    DOCKER_MANIFEST,
+    OCI_INDEX,
+    OCI_MANIFEST,
+    AnyDocument,
+    Contents,
+    Descriptor,
+    Document,
+    OciManifest,
+    OciPlatform,
+    digest_of,
+    parse_document,
+)
 from vllm_kiln.registry import limits
 from vllm_kiln.registry.access import Login, docker_login
 from vllm_kiln.registry.references import DIGEST, Reference
 from vllm_kiln.registry.transport import RefusedError, Transport, located
 from vllm_kiln.site.site import Site
 
-OCI_MANIFEST = "application/vnd.oci.image.manifest.v1+json"
-OCI_INDEX = "application/vnd.oci.image.index.v1+json"
-DOCKER_MANIFEST = "application/vnd.docker.distribution.manifest.v2+json"
-DOCKER_INDEX = "application/vnd.docker.distribution.manifest.list.v2+json"
 _ACCEPT = {"Accept": ", ".join((OCI_MANIFEST, OCI_INDEX, DOCKER_MANIFEST, DOCKER_INDEX))}
 _BY_POLICY = 412
-
-
-class Document(Record):
-    """JSON that a registry sends, checked as it is read. Only the keys in use are named."""
-
-    model_config = ConfigDict(alias_generator=to_camel)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _null_is_absent(cls, value: Any) -> Any:
-        """Registries are written in Go, whose empty list is null."""
-        return {key: it for key, it in value.items() if it is not None} if isinstance(value, dict) else value
-
-
-class OciPlatform(Document):
-    model_config = ConfigDict(extra="allow")
-
-    os: str = ""
-    architecture: str = ""
-
-    def __str__(self) -> str:
-        return f"{self.os}/{self.architecture}"
-
-
-class Descriptor(Document):
-    model_config = ConfigDict(extra="allow")  # Others' entries in a list that we rewrite must lose nothing.
-
-    digest: Annotated[str, Field(pattern=r"^[a-z0-9]+:[0-9a-f]{32,128}$")]
-    size: Annotated[int, Field(ge=0)]
-    artifact_type: str = ""
-    platform: OciPlatform = OciPlatform()
-    annotations: dict[str, str] = {}
-
-
-class Contents(Document):
-    """Of a manifest or an index."""
-
-    config: Descriptor | None = None
-    layers: list[Descriptor] = []
-    manifests: list[Descriptor] = []
-    subject: Descriptor | None = None
-    artifact_type: str = ""
-    annotations: dict[str, str] = {}
-
-    @property
-    def images(self) -> list[Descriptor]:
-        """buildx lists its attestations among the platforms."""
-        return [entry for entry in self.manifests if str(entry.platform) != "unknown/unknown"]
 
 
 class TagList(Document):
@@ -89,61 +44,6 @@ class _RunSettings(Document):
 
 class ImageConfig(OciPlatform):
     config: _RunSettings = _RunSettings()
-
-
-AnyDocument = TypeVar("AnyDocument", bound=Document)
-
-
-def _parse(kind: type[AnyDocument], content: bytes, what: str) -> AnyDocument:
-    try:
-        return kind.model_validate_json(content)
-    except ValidationError as error:
-        raise PublishError(
-            f"{what} is malformed: {first_problem(error)}.",
-            "Check that the address is a registry's. If it is, tell whoever runs it.",
-        ) from None
-
-
-def digest_of(content: bytes) -> str:
-    return f"sha256:{hashlib.sha256(content).hexdigest()}"
-
-
-def descriptor_of(media_type: str, content: bytes) -> dict[str, Any]:
-    return {"mediaType": media_type, "digest": digest_of(content), "size": len(content)}
-
-
-@dataclass(frozen=True)
-class OciManifest:
-    media_type: str
-    content: bytes
-
-    @classmethod
-    def of(cls, media_type: str, **fields: Any) -> OciManifest:
-        return cls(media_type, json.dumps({"schemaVersion": 2, "mediaType": media_type, **fields}).encode())
-
-    @property
-    def digest(self) -> str:
-        return digest_of(self.content)
-
-    @property
-    def descriptor(self) -> dict[str, Any]:
-        return descriptor_of(self.media_type, self.content)
-
-    @property
-    def is_index(self) -> bool:
-        return self.media_type in (OCI_INDEX, DOCKER_INDEX)
-
-    @cached_property
-    def contents(self) -> Contents:
-        return _parse(Contents, self.content, f"The manifest {self.digest}")
-
-    @property
-    def config_digest(self) -> str:
-        return self.contents.config.digest if self.contents.config else ""
-
-    def is_image(self, image_id: str) -> bool:
-        """An engine names an image by its configuration or, with containerd's store, by its manifest."""
-        return bool(image_id) and image_id in (self.config_digest, self.digest)
 
 
 class Repository:
@@ -240,7 +140,9 @@ class Repository:
         name = f"{self.name}@{manifest.digest}"
         if manifest.contents.config is None:
             raise PublishError(f"{name} is no image.", "Give the tag or digest that `publish` printed.")
-        return _parse(ImageConfig, self.blob(manifest.contents.config), f"The configuration of {name}")
+        return parse_document(
+            ImageConfig, self.blob(manifest.contents.config), f"The configuration of {name}"
+        )
 
     def images_of(self, manifest: OciManifest) -> list[OciManifest]:
         if not manifest.is_index:
@@ -290,7 +192,7 @@ class Repository:
             answer = self.transport.request("GET", address, () if pages else absent)
             if not answer.ok:
                 break
-            pages[address], size = _parse(kind, answer.content, what), size + len(answer.content)
+            pages[address], size = parse_document(kind, answer.content, what), size + len(answer.content)
             address = answer.next_page and located(answer, answer.next_page)
         return list(pages.values())
 

@@ -12,10 +12,10 @@ from docker.errors import APIError, NotFound
 
 from vllm_kiln._util.cache import Cache
 from vllm_kiln.building.manifest import LOCK_FILE
-from vllm_kiln.building.sealing import unsealed_tag
 from vllm_kiln.downloads.git import CLONES
 from vllm_kiln.engine.client import Engine, Image
 from vllm_kiln.engine.containers import read_image_file
+from vllm_kiln.oci.store import LayerStore
 from vllm_kiln.proving.history import History
 
 _HASH = re.compile(r"[0-9a-f]{40,64}")
@@ -42,7 +42,6 @@ def clean(engine: Engine, *, dry_run: bool) -> Cleaning:
     found = map(engine.find, dict.fromkeys(engine.api.images(quiet=True)))
     images, last = [it for it in found if it and it.tags], History(cache).last_built_ids()
     kept = [it for it in images if it.id in last or not all(_is_a_builds(tag, it) for tag in it.tags)]
-    kept += filter(None, [engine.find(unsealed_tag(it)) for it in kept])
     used = {it["ImageID"] for it in engine.api.containers(all=True)}
     # Children first, as the engine removes no image that another is built on.
     for image in sorted(images, key=lambda it: -len(it.layers)):
@@ -60,7 +59,8 @@ def clean(engine: Engine, *, dry_run: bool) -> Cleaning:
             except APIError:  # A container has taken it meanwhile.
                 result.in_use.append(tag)
     needed = {digest for image in kept for digest in _hashes_locked_by(engine, image)}
-    result.files = list(_unneeded(cache, needed))
+    kept_layers = {diff_id for image in kept for diff_id in image.layers}
+    result.files = [*_unneeded(cache, needed), *LayerStore(cache).garbage(kept_layers)]
     sizes: dict[int, int] = {}
     for path in result.files:
         sizes |= _sizes(path)

@@ -7,7 +7,6 @@ import tarfile
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import partial
 from itertools import takewhile
 from pathlib import Path
 from typing import Any
@@ -18,16 +17,17 @@ from vllm_kiln._util.files import value_sha256
 from vllm_kiln._util.masking import MASK, is_secret, redact
 from vllm_kiln._util.tables import Record
 from vllm_kiln.building.manifest import DEVICE_FILE
-from vllm_kiln.building.sealing import timestamp
 from vllm_kiln.devices.values import patch_files
-from vllm_kiln.engine.archives import BLOCK, opened, unpack_saved
+from vllm_kiln.engine.archives import read_saved
 from vllm_kiln.engine.client import Engine, Image
 from vllm_kiln.engine.containers import read_image_file
 from vllm_kiln.errors import PublishError
 from vllm_kiln.evidence.rules import Verdict
+from vllm_kiln.oci.images import timestamp
+from vllm_kiln.oci.tars import Readable, blocks_of
 from vllm_kiln.patching.checking import describe
-from vllm_kiln.planning.layers import image_variables
 from vllm_kiln.planning.plan import Plan
+from vllm_kiln.planning.settings import image_variables
 from vllm_kiln.proving.history import History
 from vllm_kiln.proving.lending import manifest_and_loan
 from vllm_kiln.publishing.gate import is_current, sbom_of
@@ -131,23 +131,22 @@ def _files_above(engine: Engine, image: Image, count: int) -> dict[str, str]:
     """What the layers above the lowest `count` say of each path."""
     files = {}
     with engine.site.cache.scratch() as folder:
-        for path in unpack_saved(engine, image, folder)[1][count:]:
-            with tarfile.open(path) as layer:
-                for it in layer:
-                    content = hashlib.sha256()
-                    for block in iter(partial(opened(layer, it).read, BLOCK), b"") if it.isfile() else ():
-                        content.update(block)
-                    what = (
-                        content.hexdigest()[:12]
-                        if it.isfile()
-                        else f"link to {it.linkname}"
-                        if it.linkname
-                        else "folder"
-                    )
-                    name, is_removed = re.subn(r"(^|/)\.wh\.(?!\.wh\.)", r"\1", it.name)
-                    about = f"{what} {it.mode:o} {it.uid}:{it.gid} {timestamp(it.mtime)}"
-                    files[f"/{name}"] = "removed" if is_removed else about
+        for layer in read_saved(engine, image, folder).layers[count:]:
+            for header, content in layer.entries():
+                name, is_removed = re.subn(r"(^|/)\.wh\.(?!\.wh\.)", r"\1", header.name)
+                files[f"/{name}"] = "removed" if is_removed else _described(header, content)
     return files
+
+
+def _described(header: tarfile.TarInfo, content: Readable | None) -> str:
+    if content:
+        digest = hashlib.sha256()
+        for block in blocks_of(content):
+            digest.update(block)
+        what = digest.hexdigest()[:12]
+    else:
+        what = f"link to {header.linkname}" if header.linkname else "folder"
+    return f"{what} {header.mode:o} {header.uid}:{header.gid} {timestamp(header.mtime)}"
 
 
 def _shown(name: str, values: Mapping[str, str]) -> str | None:
@@ -180,7 +179,7 @@ def of_device(plan: Plan, site: Site) -> Contents:
         if all(it.covers(name, python[name]) for name in it.versions.keys() & python.keys())
     }
     sections["variables"] = {"HOME": "/home/kiln", **image_variables(spec)}
-    sections["settings"] = _settings(plan.document)
+    sections["settings"] = _settings(plan.inputs.document)
     size, evidence, history = None, "none", History(site.cache)
     with suppress(PublishError):
         if (build := history.last_build(device)) and is_current(device, build, site):

@@ -4,13 +4,11 @@ import pytest
 from docker.errors import ImageNotFound
 
 from support.fake_engine import FakeApi
-from support.site import this_site
-from vllm_kiln._util.platforms import parse_platform
-from vllm_kiln.building.pins import MissingBaseError, pinned_base
+from support.site import locker, this_site
 from vllm_kiln.devices.variants import with_base_image
 from vllm_kiln.engine.client import Engine
 from vllm_kiln.errors import UsageError
-from vllm_kiln.planning.plan import plan_image
+from vllm_kiln.locking.pins import MissingBaseError, pinned_base
 
 TAG = "vendor.invalid:5000/card:1"
 OLD, NEW = (f"sha256:{digit * 64}" for digit in "12")
@@ -53,9 +51,7 @@ def pin_file(images):
 
 
 def found(engine, device, **options):
-    return pinned_base(Engine(engine, this_site()), plan_image(device, parse_platform("amd64")), **options)[
-        0
-    ].id
+    return pinned_base(Engine(engine, this_site()), locker(device), **options)[0].id
 
 
 def test_first_digest_is_used_until_it_is_upgraded(engine, images, pin_file, kiln, monkeypatch):

@@ -4,31 +4,26 @@ import io
 import os
 import random
 import shutil
-import tarfile
 import zipfile
 from pathlib import Path
 
 import pytest
-from docker.errors import ImageNotFound
 
-from support.fake_engine import FakeApi
+from support.fake_builds import BASE, LoadingApi, RecordedSteps
 from support.mirror import wheel
 from support.site import cache_folder, locker, this_site
 from vllm_kiln import Kiln
-from vllm_kiln._util.files import value_sha256
 from vllm_kiln._util.platforms import parse_platform
-from vllm_kiln.building.bases import ProbedBase
-from vllm_kiln.building.builder import ImageBuild
+from vllm_kiln.building.builder import build_image
 from vllm_kiln.devices.values import package_name
-from vllm_kiln.engine.builders import ClassicBuilder
-from vllm_kiln.engine.client import Engine, Image
+from vllm_kiln.engine.client import Engine
 from vllm_kiln.errors import BuildError, UsageError
 from vllm_kiln.locking.lock_file import BaseContents
-from vllm_kiln.planning.plan import current_input_hash, input_hash, plan_image
+from vllm_kiln.planning.input_hash import current_input_hash, input_hash
+from vllm_kiln.planning.plan import make_plan, plan_image
 
 AMD64 = parse_platform("amd64")
 CONTENTS = BaseContents(python="3.12.0", glibc="2.35", packages={})
-BASE = ProbedBase(Image("card", "sha256:1", 1, "linux/amd64", {}, ()), CONTENTS, {"A": "1"})
 DEVICE = """
     base.image = "card"
     template = "blocks.j2"
@@ -48,36 +43,9 @@ FILES = {
 }
 
 
-class RecordingEngine(FakeApi):
-    """Keeps what it is sent. An image's id is made from its context, as a real one's is."""
-
-    def __init__(self):
-        self.ids, self.sent = {}, {}
-
-    def inspect_image(self, reference):
-        if reference not in self.ids:
-            raise ImageNotFound(reference)
-        return {
-            "Id": self.ids[reference],
-            "Size": len(repr(self.sent.get(reference))),
-            "Os": "linux",
-            "Architecture": "amd64",
-        }
-
-    def build(self, fileobj, query):
-        tag = query["t"]
-        with tarfile.open(fileobj=fileobj) as context:
-            self.sent[tag] = {
-                entry.name: (entry.mode, context.extractfile(entry).read() if entry.isfile() else None)
-                for entry in context
-            }
-        self.ids[tag] = f"sha256:{value_sha256(repr(self.sent[tag]))}"
-        return [{"stream": "Successfully built"}]
-
-    def file(self, ending):
-        return next(
-            it[1] for sent in self.sent.values() for name, it in sent.items() if name.endswith(ending)
-        )
+@pytest.fixture(autouse=True)
+def steps(monkeypatch):
+    return RecordedSteps(monkeypatch)
 
 
 @pytest.fixture
@@ -105,15 +73,12 @@ def planned(images):
     return plan_image(images.load("mine"), AMD64)
 
 
-def prepared(plan):
-    lock = locker(plan.device).current(CONTENTS, locked=False)
-    builder = ClassicBuilder(Engine(RecordingEngine(), this_site()))
-    return ImageBuild(BASE.baked_into(plan).with_lock(lock), BASE.image, builder)
+def prepared(draft):
+    return make_plan(draft.inputs, locker(draft.device).current(CONTENTS, locked=False), {"A": "1"})
 
 
-def built(plan):
-    (build := prepared(plan)).run()
-    return build.builder.engine.api
+def built(draft, api=None, **options):
+    return build_image(Engine(api or LoadingApi(), this_site()), prepared(draft), BASE, **options)
 
 
 def append(path, text):
@@ -150,51 +115,96 @@ def edits(folder, chance, word):
 
 
 def test_whatever_changes_a_layer_changes_its_key(images, folder):
-    chance, contexts, hashes = random.Random(7), {}, set()
+    chance = random.Random(7)
+    image_ids = set()
+    hashes = set()
     (folder / "tree/linked").symlink_to("../shared")
     count = len(edits(folder, chance, "x"))
     for turn, number in enumerate([None, *chance.sample(range(count), count)]):
         if number is not None:
             edits(folder, chance, f"w{turn}")[number]()
-        engine = built(plan := planned(images))
-        assert list(engine.sent)[-1] not in contexts, number
-        for tag, context in engine.sent.items():
-            assert contexts.setdefault(tag, context) == context, (number, tag)
-        hashes.add(current_input_hash(plan, this_site()))
+        draft = planned(images)
+        image_id = built(draft).image.id
+        assert image_id == built(draft, no_cache=True).image.id, number
+        image_ids.add(image_id)
+        hashes.add(current_input_hash(draft.inputs, this_site()))
+    assert len(image_ids) == count + 1
     assert len(hashes) == count + 1
 
 
-def test_times_and_the_umask_change_no_key(images, folder):
-    before = built(planned(images)).sent
+def test_times_and_the_umask_change_no_key(images, folder, steps):
+    before = built(planned(images)).image.id
     for path in (path for path in folder.rglob("*") if path.is_file()):
         os.utime(path, (1, 1))
         path.chmod(0o660)
-    assert built(planned(images)).sent == before
+    steps.given.clear()
+    assert built(planned(images)).image.id == before
+    assert steps.given == {}
 
 
 def test_an_edit_during_the_build_reaches_neither_the_image_nor_its_hash(images, folder):
-    untouched = built(planned(images)).sent
-    expected, plan = current_input_hash(planned(images), this_site()), planned(images)
-    build = prepared(plan)
-    lock = build.plan.lock
+    untouched = built(planned(images))
+    expected = current_input_hash(planned(images).inputs, this_site())
+    plan = prepared(planned(images))
     for name in ("finish.sh", "fix.patch", "blocks.j2", "device.toml"):
         append(folder / name, "\n# edited\n")
-    for name in ("linux-amd64.lock", "linux-amd64.base.json", "mine-1-py3-none-any.whl", "tree/new.py"):
+    for name in ("linux-amd64.lock", "mine-1-py3-none-any.whl", "tree/new.py"):
         (folder / name).write_text("edited")
-    build.run()
-    assert (build.builder.engine.api.sent, input_hash(plan, lock.inputs, lock, "")) == (untouched, expected)
+    again = build_image(Engine(LoadingApi(), this_site()), plan, BASE, no_cache=True)
+    assert again.image.id == untouched.image.id
+    assert input_hash(plan.inputs, plan.lock.inputs, plan.lock, "") == expected
 
 
 def test_a_build_that_writes_its_lock_has_the_hash_of_the_next_plan(images, folder):
-    lock = prepared(plan := planned(images)).plan.lock
-    assert input_hash(plan, lock.inputs, lock, "") == current_input_hash(planned(images), this_site())
+    plan = prepared(planned(images))
+    expected = current_input_hash(planned(images).inputs, this_site())
+    assert input_hash(plan.inputs, plan.lock.inputs, plan.lock, "") == expected
 
 
 def test_a_layers_size_is_compared_with_the_last_builds(images, folder):
-    assert {layer.growth for layer in prepared(planned(images)).run().layers} == {None}
+    assert {layer.growth for layer in built(planned(images)).layers} == {None}
     append(folder / "finish.sh", "12345")
-    layers = {layer.name: layer for layer in prepared(planned(images)).run().layers}
-    assert (layers["base"].growth, layers["step-2"].growth, layers["step-2"].changed) == (0, 5, ["finish.sh"])
+    layers = {layer.name: layer for layer in built(planned(images)).layers}
+    assert layers["base"].growth == 0
+    assert layers["step-2"].growth == 5
+    assert layers["step-2"].changed == ["finish.sh"]
+
+
+def test_an_edited_entry_of_files_is_named_by_its_target(images, folder):
+    append(folder / "device.toml", 'files."/opt/team/chat.jinja" = "chat.txt"')
+    for text in ("one", "two"):
+        (folder / "chat.txt").write_text(text)
+        layers = {layer.name: layer for layer in built(planned(images)).layers}
+    assert layers["files"].changed == ["chat.jinja"]
+
+
+def test_the_engine_is_sent_only_the_layers_that_it_lacks(images, folder):
+    api = LoadingApi()
+    first = built(planned(images), api)
+    assert api.layers_sent == len(first.image.layers) - 1
+    api.layers_sent = 0
+    append(folder / "fix.patch", "\n")
+    built(planned(images), api)
+    assert api.layers_sent == 2  # Those of the patches and the plugin.
+
+
+@pytest.mark.parametrize("damage", [lambda data: data[:-1], lambda data: data[:20] + b"X" + data[21:], None])
+@pytest.mark.parametrize("kind", ["blobs", "steps"])
+def test_a_damaged_store_is_found_and_made_again(images, folder, kind, damage):
+    sound = built(planned(images))
+    for path in cache_folder("layer-store", kind).iterdir():
+        path.write_bytes(damage(path.read_bytes())) if damage else path.unlink()
+    assert built(planned(images)).image.id == sound.image.id
+
+
+def test_the_layers_that_the_engine_has_need_no_blobs(images, folder, steps):
+    api = LoadingApi()
+    built(planned(images), api)
+    shutil.rmtree(cache_folder("layer-store", "blobs"))
+    steps.given.clear()
+    append(folder / "fix.patch", "\n")
+    built(planned(images), api)
+    assert list(steps.given) == ["patches", "plugin"]
 
 
 @pytest.mark.parametrize(
@@ -208,14 +218,14 @@ def test_an_edit_to_a_tree_during_the_build_stops_it(images, folder, edit):
 
 
 @pytest.mark.parametrize("damage", [lambda data: data[:-1], lambda data: b"X" + data[1:], None])
-def test_damaged_cache_files_are_fetched_or_made_again(images, folder, damage):
+def test_damaged_cache_files_are_fetched_or_made_again(images, folder, steps, damage):
     sound = built(planned(images))
     cached = [path for kind in ("downloads", "programs") for path in cache_folder(kind).iterdir()]
     for path in (path for path in cached if path.suffix != ".seal"):
         path.write_bytes(damage(path.read_bytes())) if damage else path.unlink()
-    assert built(planned(images)).sent == sound.sent
-    assert sound.file("/uv") == b"the installer"
-    assert zipfile.ZipFile(io.BytesIO(sound.file("plugin.whl"))).testzip() is None
+    assert built(planned(images), no_cache=True).image.id == sound.image.id
+    assert steps.file("/uv") == b"the installer"
+    assert zipfile.ZipFile(io.BytesIO(steps.file("plugin.whl"))).testzip() is None
 
 
 def test_every_entry_of_a_tree_is_rendered_or_named(kiln, images, folder, tmp_path):
@@ -242,12 +252,12 @@ def test_locked_and_no_cache_reach_the_stand_in(images, monkeypatch):
     def stand_in_build(**options):
         Kiln(images).build("mine", rehearse=True, platform="amd64", **options)
 
-    def stop(build):
-        raise BuildError(f"{build.plan.device.name}, no_cache={build.no_cache}")
+    def stop(engine, plan, root, builder, no_cache):
+        raise BuildError(f"{plan.device.name}, no_cache={no_cache}")
 
-    monkeypatch.setattr(ImageBuild, "run", stop)
-    RecordingEngine().connected(monkeypatch)
-    monkeypatch.setattr("vllm_kiln.building.system.System._root", lambda *_, **__: BASE.image)
+    monkeypatch.setattr("vllm_kiln.building.bases.build_image", stop)
+    LoadingApi().connected(monkeypatch)
+    monkeypatch.setattr("vllm_kiln.locking.system.System._root", lambda *_, **__: BASE)
     images.add("mine", 'extends = "mlu370"')
     with pytest.raises(BuildError, match=r"vllm-0.6, no_cache=True"):
         stand_in_build(locked=True, no_cache=True)

@@ -8,7 +8,7 @@ from vllm_kiln.building.hotfix import HotfixBase, hotfix_plan
 from vllm_kiln.engine.client import Image
 from vllm_kiln.errors import BuildError
 from vllm_kiln.locking.lock_file import Lock
-from vllm_kiln.planning.layers import device_document
+from vllm_kiln.planning.document import device_document
 from vllm_kiln.planning.plan import plan_image
 
 AMD64 = parse_platform("amd64")

@@ -7,12 +7,12 @@ import pytest
 from support.debian_mirror import package
 from support.site import locker, this_site
 from vllm_kiln._util.platforms import parse_platform
-from vllm_kiln.building import system as system_module
-from vllm_kiln.building.system import System
-from vllm_kiln.building.system_packages import LeftTheMirrorError, NoMirrorError, PackageManager
 from vllm_kiln.devices.catalog import Catalog
+from vllm_kiln.locking import system as system_module
+from vllm_kiln.locking.device_locks import Locker
 from vllm_kiln.locking.lock_file import lock_text, read_lock
-from vllm_kiln.planning.plan import plan_image
+from vllm_kiln.locking.system import System
+from vllm_kiln.locking.system_packages import LeftTheMirrorError, NoMirrorError, PackageManager
 
 TODAYS = [package("libc6", "99")[0]]
 
@@ -22,6 +22,7 @@ def prepare(monkeypatch, apart_from_this_machine):
     """Returns the OS packages that the build follows, and what was said."""
     monkeypatch.setattr(system_module, "ensure_os_image", lambda *_: "plain Debian")
     monkeypatch.setattr(system_module.debian, "make_debian", lambda *_: "locked Debian")
+    monkeypatch.setattr(system_module.debian, "find_debian", lambda *_: None)
     monkeypatch.setattr(PackageManager, "resolve", lambda *_: [TODAYS])
 
     def run(device, failure=LeftTheMirrorError, may_renew=True, **options):
@@ -32,7 +33,7 @@ def prepare(monkeypatch, apart_from_this_machine):
         monkeypatch.setattr(PackageManager, "fetch", fetch)
         events = []
         engine = SimpleNamespace(site=this_site(events.append), platform="linux/amd64", find=lambda _: None)
-        system = System(engine, plan_image(device, parse_platform("amd64")))
+        system = System(engine, Locker(device, parse_platform("amd64"), engine.site), [])
         _, _, followed = system.prepared(locker(device).state().lock, may_renew=may_renew, **options)
         return followed.system.os_packages, str(events)
 

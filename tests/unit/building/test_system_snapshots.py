@@ -8,10 +8,10 @@ import pytest
 from support.debian_mirror import DebianMirror, package
 from support.mirror import PASSWORD
 from support.site import this_site
-from vllm_kiln.building import system_snapshots
-from vllm_kiln.building.system_snapshots import fetch_from_snapshot
 from vllm_kiln.downloads.store import Store
 from vllm_kiln.errors import UnavailableError
+from vllm_kiln.locking import system_snapshots
+from vllm_kiln.locking.system_snapshots import fetch_from_snapshot
 
 FILE, CONTENT = package("libstdc++6", "1:2.0~rc1-1+deb13u1", "amd64")
 

@@ -100,7 +100,7 @@ def test_a_copied_file_of_settings_may_hold_no_secret(images, name, text):
 )
 def test_an_ordinary_file_is_copied(images, name, text):
     images.add("mine", f'extends = "cpu"\nfiles."/opt/team/" = "{name}"', {name: text})
-    assert name.encode() in team_files(images.load("mine"))["files.json"]
+    assert name.encode() in team_files(images.load("mine")).inputs["files.json"]
 
 
 def test_a_secret_that_a_bases_shell_sets_is_not_made_a_variable_of_the_image():

@@ -9,7 +9,7 @@ import yaml
 from support.printed_forms import no_keys, printed, values
 from vllm_kiln.devices.catalog import Catalog
 from vllm_kiln.host.machine import Machine
-from vllm_kiln.planning.layers import base_environment_script
+from vllm_kiln.planning.base_python import base_environment_script
 
 __all__ = ["no_keys", "printed"]  # Fixtures.
 pytestmark = pytest.mark.usefixtures("host")

@@ -4,35 +4,40 @@ from dataclasses import replace
 
 import pytest
 
+from support.fake_builds import BASE, LoadingApi, RecordedSteps
 from support.fake_engine import FakeApi
 from support.site import this_site
 from vllm_kiln._util.platforms import parse_platform
-from vllm_kiln.building.builder import ImageBuild
+from vllm_kiln.building.builder import build_image
+from vllm_kiln.building.labels import source_date
 from vllm_kiln.building.team_base import build_team_base
+from vllm_kiln.engine.archives import load
 from vllm_kiln.engine.builders import ClassicBuilder, choose_builder
-from vllm_kiln.engine.client import Engine, Image
-from vllm_kiln.errors import BuildError, UnavailableError
+from vllm_kiln.engine.client import Engine
+from vllm_kiln.errors import BuildError, UnavailableError, UsageError
 from vllm_kiln.planning.plan import plan_image
 
+pytestmark = pytest.mark.usefixtures("apart_from_this_machine")
 NO_ROUTE = "Temporary failure resolving 'mirror.example'"
 
 
-class OldEngine(FakeApi):
+class OldEngine(LoadingApi):
     def __init__(self, output=""):
-        self.output, self.networks = output, []
-
-    def build(self, context, query):
-        self.networks.append(query["networkmode"])
-        return [{"stream": f"{self.output}\n"}, {"error": "The command returned a non-zero code: 1"}]
+        super().__init__()
+        self.output = output
+        self.build_output = [{"stream": f"{output}\n"}, {"error": "The command returned a non-zero code: 1"}]
 
 
 def build_layer(images, name, engine, template="", **settings):
     text = 'base.image = "card"\nvllm = { version = "0.32.0", source = "base" }\nsystem.apt = ["g++"]'
     images.add("mine", f'{text}\ntemplate = "team.j2"', {"team.j2": template})
     plan = plan_image(images.load("mine"), parse_platform("amd64"))
-    plan = replace(plan, layers=tuple(layer for layer in plan.layers if layer.name == name))
-    base = Image("card", "sha256:1", 1, "linux/amd64", {}, ())
-    ImageBuild(plan, base, ClassicBuilder(Engine(engine, this_site(**settings)))).run()
+    plan = replace(plan, steps=[step for step in plan.steps if step.name == name])
+    with pytest.MonkeyPatch.context() as patch:
+        steps = RecordedSteps(patch)
+        steps.failure = engine.output
+        steps.networks = engine.networks
+        build_image(Engine(engine, this_site(**settings)), plan, BASE)
 
 
 def test_old_engine_gets_the_classic_builder():
@@ -62,7 +67,7 @@ def test_a_dockerfile_that_finds_no_route_is_not_given_the_hosts_network(images)
     engine = OldEngine("curl: (6) Could not resolve host: files.example")
     builder = ClassicBuilder(Engine(engine, this_site()))
     with pytest.raises(UnavailableError, match='build_network = "host"'):
-        build_team_base(builder, plan, plan.team_dockerfile, no_cache=True)
+        build_team_base(builder, plan, plan.inputs.team_dockerfile, no_cache=True)
     assert engine.networks == ["default"]
 
 
@@ -71,6 +76,22 @@ def test_offline_layer_is_given_no_network(images):
     with pytest.raises(BuildError):
         build_layer(images, "base", engine)
     assert engine.networks == ["none"]
+
+
+def test_a_layer_that_the_containerd_store_could_not_unpack_is_a_failure():
+    api = FakeApi()
+    api.load_image = lambda _: [
+        {"stream": "Loaded image: a:1\n"},
+        {"stream": "Error unpacking image a:1: no space"},
+    ]
+    with pytest.raises(UnavailableError, match="Error unpacking image a:1: no space"):
+        load(Engine(api, this_site()), [])
+
+
+@pytest.mark.parametrize("text", ["yesterday", "-1", "1.5", "²", "9" * 13])
+def test_a_bad_source_date_is_refused(text):
+    with pytest.raises(UsageError, match="whole seconds"):
+        source_date({"SOURCE_DATE_EPOCH": text})
 
 
 TEMPLATE = """{# Ours. #}

@@ -3,16 +3,13 @@ from pathlib import Path
 
 import pytest
 import yaml._yaml
-
-from vllm_kiln._util import paths
-from vllm_kiln.in_image.compile_bytecode import available_memory, job_count
+from compile_bytecode import available_memory, job_count
 
 LIBRARY = Path(yaml._yaml.__file__)
 
 
 @pytest.fixture
-def script(monkeypatch):
-    monkeypatch.syspath_prepend(paths.IN_IMAGE_SCRIPTS)
+def script():
     return importlib.import_module
 
 

@@ -39,6 +39,6 @@ def test_every_built_in_device_on_our_base_has_the_same_os():
 
 def test_a_locked_system_layer_needs_no_network():
     device = Catalog().load("cpu-native")
-    plan = plan_image(device, parse_platform("amd64")).with_lock(locker(device).state().lock)
+    plan = plan_image(device, parse_platform("amd64"), locker(device).state().lock)
     assert [layer.name for layer in plan.layers if layer.needs_network or layer.reads_site] == []
     assert any(name.startswith("packages/ninja-build_") for name in plan.layers[1].downloads)

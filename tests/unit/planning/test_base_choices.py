@@ -96,7 +96,7 @@ def test_a_dockerfiles_own_command_is_not_dropped_unasked(images, dockerfile):
     ],
 )
 def test_a_command_that_is_carried_over_or_adds_nothing_is_accepted(images, text, dockerfile):
-    assert plan(images, ON_DOCKERFILE + text, dockerfile).team_dockerfile.text == dockerfile
+    assert plan(images, ON_DOCKERFILE + text, dockerfile).inputs.team_dockerfile.text == dockerfile
 
 
 CHECK = 'smoke.checks = [{{ name = "a", prompt = "b", contains = "c", request.{} = 1 }}]\n'

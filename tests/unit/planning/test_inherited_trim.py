@@ -6,7 +6,8 @@ from vllm_kiln._util import paths
 from vllm_kiln._util.platforms import parse_platform
 from vllm_kiln.devices.catalog import Catalog
 from vllm_kiln.locking.lock_file import Stacking, read_lock
-from vllm_kiln.planning.plan import layer_inputs, plan_image
+from vllm_kiln.planning.plan import plan_image
+from vllm_kiln.planning.steps import step_inputs
 
 AMD64 = parse_platform("linux/amd64")
 
@@ -17,7 +18,7 @@ def lock():
 
 
 def layers_of(device, lock):
-    return {layer.name: layer for layer in plan_image(device, AMD64).with_lock(lock).layers}
+    return {layer.name: layer for layer in plan_image(device, AMD64, lock).layers}
 
 
 def stacked(lock, *above):
@@ -44,7 +45,7 @@ def test_a_parents_package_that_a_child_names_is_restored_above_the_shared_layer
     images.add("team", 'extends = "cpu"\npython.packages = ["transformers"]')
     layers = layers_of(images.load("team"), stacked(lock))
     parents = layers_of(Catalog().load("cpu"), lock)
-    assert layer_inputs([layers["dependencies"]]) == layer_inputs([parents["dependencies"]])
+    assert step_inputs(layers["dependencies"]) == step_inputs(parents["dependencies"])
     assert spared(layers["untrimmed"]) == [["transformers"]]
     assert any(name.startswith("packages/transformers-") for name in layers["untrimmed"].downloads)
 
@@ -54,5 +55,5 @@ def test_a_companys_pattern_still_trims_the_companys_packages(images, lock):
     images.add("team", 'extends = "company"\npython.packages = ["typer"]')
     layers = layers_of(images.load("team"), stacked(lock, ["rich"], ["typer"]))
     companys = layers_of(images.load("company"), stacked(lock, ["rich"], ["typer"]))
-    assert layer_inputs([layers["packages"]]) == layer_inputs([companys["packages"]])
+    assert step_inputs(layers["packages"]) == step_inputs(companys["packages"])
     assert spared(layers["packages-2"]) == [["typer"], ["typer"]]

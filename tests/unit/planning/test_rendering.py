@@ -106,8 +106,8 @@ def test_render_replaces_only_its_own_files(kiln, tmp_path):
 def test_own_template_fills_a_block(images):
     template = "{% block after_vllm %}\nRUN echo {{ spec.description | shell_word }}\n{% endblock %}"
     images.add("mine", 'extends = "cpu"\ndescription = "a; b"\ntemplate = "x.j2"', {"x.j2": template})
-    layers = {layer.name: layer.after for layer in plan_image(images.load("mine"), AMD64).layers}
-    assert layers["after_vllm"] == "RUN echo 'a; b'\n"
+    layers = {layer.name: layer for layer in plan_image(images.load("mine"), AMD64).layers}
+    assert layers["after_vllm"].block.text == "RUN echo 'a; b'\n"
 
 
 @pytest.mark.parametrize("name", ["ascend910b", "ascend-a3", "ascend310p", "vacc"])

@@ -74,7 +74,7 @@ def test_a_files_name_is_never_in_the_dockerfile_and_its_mode_ignores_the_umask(
     modes = {it["target"]: it["mode"] for it in json.loads(layer.files["files.json"])}
     assert modes == {"/opt/it's/run $x.sh": 0o755, "/p": 0o600, "/etc/team": 0o755, "/etc/team/a": 0o644}
     assert "it's" not in found.dockerfile
-    assert str(images) not in json.dumps(found.document)
+    assert str(images) not in json.dumps(found.inputs.document)
 
 
 @pytest.mark.parametrize(
@@ -137,7 +137,7 @@ COPY --from=0 /b /b\r
 
 def test_only_the_images_that_the_target_needs_are_looked_for(images):
     text = '[base]\ndockerfile = "Dockerfile"\ntarget = "final"\nbuild_args.TAG = 7'
-    assert set(plan(images, text, {"Dockerfile": STAGES}).team_dockerfile.parents) == {
+    assert set(plan(images, text, {"Dockerfile": STAGES}).inputs.team_dockerfile.parents) == {
         "vendor/vllm:7",
         "tools:2",
         "third:3",
@@ -156,9 +156,9 @@ def test_only_the_images_that_the_target_needs_are_looked_for(images):
 )
 def test_what_dockerignore_leaves_decides_whether_the_base_is_built_again(images, edited, counts):
     files = {"Dockerfile": "FROM x", ".dockerignore": "# Large.\r\ndata\r\n!data/keep\r\n", edited: "one"}
-    before = plan(images, 'base.dockerfile = "Dockerfile"', files).team_dockerfile.identity
+    before = plan(images, 'base.dockerfile = "Dockerfile"', files).inputs.team_dockerfile.identity
     os.utime(images.path / "team/Dockerfile", (0, 0))
-    after = plan(images, 'base.dockerfile = "Dockerfile"', {edited: "two"}).team_dockerfile.identity
+    after = plan(images, 'base.dockerfile = "Dockerfile"', {edited: "two"}).inputs.team_dockerfile.identity
     assert (after != before) == counts
 
 
@@ -166,5 +166,5 @@ def test_the_nearest_file_that_names_a_base_decides(images):
     plan(images, 'base.dockerfile = "Dockerfile"', {"Dockerfile": "FROM x"})
     images.add("child", 'extends = "team"\nbase.image = "vendor:1"')
     kiln = Kiln(images)
-    assert (kiln.plan("child").base_image, kiln.plan("child").team_dockerfile) == ("vendor:1", None)
-    assert kiln.plan("team", base_image="other:1").team_dockerfile is None
+    assert (kiln.plan("child").base_image, kiln.plan("child").inputs.team_dockerfile) == ("vendor:1", None)
+    assert kiln.plan("team", base_image="other:1").inputs.team_dockerfile is None

@@ -5,7 +5,8 @@ import pytest
 from support.site import this_site
 from vllm_kiln import UsageError
 from vllm_kiln._util.platforms import parse_platform
-from vllm_kiln.planning.plan import current_input_hash, plan_image
+from vllm_kiln.planning.input_hash import current_input_hash
+from vllm_kiln.planning.plan import plan_image
 from vllm_kiln.planning.user_template import read_instructions
 
 AMD64 = parse_platform("amd64")
@@ -54,7 +55,7 @@ def test_a_block_adds_its_instruction_and_disturbs_no_other(images, name, text):
 
 
 def test_a_block_on_one_line_ends_its_line(images):
-    assert "\nRUN mine\nENV HOME=/home/kiln \\\n" in planned(images, block("RUN mine")).dockerfile
+    assert "\nRUN mine\n\nENV HOME=" in planned(images, block("RUN mine")).dockerfile
 
 
 @pytest.mark.parametrize("start", ["<<EOF", "<<-'EOF'", "<< EOF"])
@@ -63,8 +64,8 @@ def test_a_here_document_is_left_as_it_is(images, start):
         f"RUN cat {start} >/etc/motd\n# === vllm ===\nCMD is a word \\\nEOF\nRUN echo $(( 1 << 2 )) '<<X'\n"
     )
     plan = planned(images, block(text))
-    assert text in plan.layers[-1].after
-    assert not plan.notices
+    assert text in plan.layers[-1].block.text
+    assert not plan.inputs.notices
 
 
 def test_comments_and_definitions_may_stand_outside_blocks(images):
@@ -173,7 +174,7 @@ def test_a_script_is_the_same_however_it_was_saved(images, encoding, ending):
     script, hashes = "#!/bin/bash\nmkdir /opt/é\n", []
     for content in (script, script.replace("\n", ending).encode(encoding)):
         scripted(images, content)
-        hashes.append(current_input_hash(plan_image(images.load("mine"), AMD64), this_site()))
+        hashes.append(current_input_hash(plan_image(images.load("mine"), AMD64).inputs, this_site()))
     assert hashes[0] == hashes[1]
 
 

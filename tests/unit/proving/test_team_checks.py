@@ -227,6 +227,6 @@ def test_an_older_image_opens_and_its_flawed_check_is_no_pass(keys, status):
 def test_a_check_that_a_new_image_carries_is_held_to_its_server(images):
     check = '{ name = "a", prompt = "b", contains = "Paris", request.top_k = 1 }'
     images.add("team", f'extends = "cpu"\nsmoke.checks = [{check}]')
-    (carried,) = Manifest.model_validate(Kiln(images).plan("team").document).spec.smoke.checks
+    (carried,) = Manifest.model_validate(Kiln(images).plan("team").inputs.document).spec.smoke.checks
     with pytest.raises(UsageError, match=r"ignores request\.top_k"):
         served(carried)

@@ -9,7 +9,7 @@ from vllm_kiln import UsageError
 from vllm_kiln.building.manifest import Manifest
 from vllm_kiln.devices.reading import site_policy
 from vllm_kiln.evidence.scans import Finding
-from vllm_kiln.planning.layers import device_document
+from vllm_kiln.planning.document import device_document
 from vllm_kiln.publishing.sbom import _fixes
 from vllm_kiln.scanning.components import FROM_BASE
 from vllm_kiln.scanning.gate import judged

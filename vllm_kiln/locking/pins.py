@@ -5,12 +5,13 @@ from dataclasses import replace
 from pathlib import Path
 
 from vllm_kiln._util.files import value_sha256
-from vllm_kiln.engine.archives import config_digest, load_image
+from vllm_kiln.engine.archives import load_base
 from vllm_kiln.engine.client import Engine, Image
+from vllm_kiln.engine.loading import config_digest
 from vllm_kiln.engine.transfers import pull_image, registry_digests
 from vllm_kiln.errors import BuildError, UnavailableError
+from vllm_kiln.locking.device_locks import Locker
 from vllm_kiln.locking.lock_file import BasePin
-from vllm_kiln.planning.plan import Plan
 
 _ARCHIVE_SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.xz", ".tar.bz2")
 
@@ -20,18 +21,19 @@ class MissingBaseError(UnavailableError):
 
 
 def pinned_base(
-    engine: Engine, plan: Plan, *, locked: bool = False, upgrade: bool = False
+    engine: Engine, locker: Locker, *, locked: bool = False, upgrade: bool = False
 ) -> tuple[Image, str]:
     """Return the image and the digest that is pinned for it. A base that has no pin yet gets one."""
-    device, reference, locker = plan.device, plan.base_image, plan.locker(engine.site)
+    device = locker.device
+    reference = device.base_image(locker.platform)
     pin = None if upgrade else locker.base_pin()
     if device.base_given or "@" in reference:
-        return find_base(engine, plan, reference), pin.digest if pin else ""
+        return find_base(engine, locker, reference), pin.digest if pin else ""
     if pin:
-        return image_at_pin(engine, plan, pin, "base"), pin.digest
+        return image_at_pin(engine, locker, pin, "base"), pin.digest
     pulls = upgrade and device.spec.base.pull and engine.site.settings.may_pull
     image = find_base(
-        engine, plan, pull_image(engine, reference, str(plan.platform)).reference if pulls else reference
+        engine, locker, pull_image(engine, reference, str(locker.platform)).reference if pulls else reference
     )
     if pin := None if locked else pin_of(engine, image, reference):
         locker.pin_base(pin)
@@ -46,15 +48,15 @@ def pin_of(engine: Engine, image: Image, reference: str) -> BasePin | None:
     return BasePin(image=reference, digest=digests[0], id=config_digest(engine, image)) if digests else None
 
 
-def image_at_pin(engine: Engine, plan: Plan, pin: BasePin, upgraded_as: str) -> Image:
-    tagged = engine.local(pin.image, str(plan.platform))
+def image_at_pin(engine: Engine, locker: Locker, pin: BasePin, upgraded_as: str) -> Image:
+    tagged = engine.local(pin.image, str(locker.platform))
     is_pinned = tagged and (tagged.id in (pin.id, pin.digest) or config_digest(engine, tagged) == pin.id)
     try:
         return find_base(
-            engine, plan, pin.image if is_pinned else f"{_repository_of(pin.image)}@{pin.digest}"
+            engine, locker, pin.image if is_pinned else f"{_repository_of(pin.image)}@{pin.digest}"
         )
     except MissingBaseError as error:
-        move = f"`lock --device {plan.device.name} --upgrade-package {upgraded_as}` pins what {pin.image} is now."
+        move = f"`lock --device {locker.device.name} --upgrade-package {upgraded_as}` pins what {pin.image} is now."
         raise MissingBaseError(f"{error.problem}\nThat digest is pinned; {move}", error.remedy) from None
 
 
@@ -68,8 +70,8 @@ def _repository_of(reference: str) -> str:
     return folders + slash + last.partition(":")[0]
 
 
-def find_base(engine: Engine, plan: Plan, reference: str) -> Image:
-    platform = str(plan.platform)
+def find_base(engine: Engine, locker: Locker, reference: str) -> Image:
+    platform = str(locker.platform)
     if reference.endswith(_ARCHIVE_SUFFIXES) or os.path.isfile(reference):
         image = _load_archive(engine, Path(reference).expanduser())
     elif found := engine.local(reference, platform):
@@ -77,7 +79,7 @@ def find_base(engine: Engine, plan: Plan, reference: str) -> Image:
         if found.id.removeprefix("sha256:").startswith(reference.removeprefix("sha256:")):
             # BuildKit takes no id in FROM.
             image = replace(found, reference=engine.tag(found.id, loaded_tag(found.id)))
-    elif not plan.device.spec.base.pull:
+    elif not locker.device.spec.base.pull:
         raise MissingBaseError(f"{reference} is not on this engine, and no registry has it.")
     else:
         try:
@@ -101,5 +103,5 @@ def _load_archive(engine: Engine, path: Path) -> Image:
     if image := engine.find(tag := f"vllm-kiln/loaded:{version}"):
         return image
     with engine.site.progress.step(f"Load {path.name}", "base"):
-        image = load_image(engine, path)
+        image = load_base(engine, path)
     return replace(image, reference=engine.tag(image.id, tag))

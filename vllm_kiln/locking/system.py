@@ -8,25 +8,26 @@ from filelock import FileLock
 
 from vllm_kiln._util.paths import BUILT_IN_DEVICES
 from vllm_kiln._util.platforms import parse_platform
-from vllm_kiln.building import debian
-from vllm_kiln.building.pins import image_at_pin, pin_of
-from vllm_kiln.building.system_packages import LeftTheMirrorError, NoMirrorError, PackageManager
 from vllm_kiln.devices.schema import DEFAULT_OS
 from vllm_kiln.downloads.packages import Packages
-from vllm_kiln.engine.archives import config_digest
+from vllm_kiln.engine import debian
 from vllm_kiln.engine.client import Engine, Image
+from vllm_kiln.engine.loading import config_digest
 from vllm_kiln.engine.os_image import ensure_os_image
 from vllm_kiln.engine.transfers import pull_image
 from vllm_kiln.errors import UsageError
 from vllm_kiln.locking.device_locks import Locker, system_inputs
 from vllm_kiln.locking.lock_file import Lock, LockedSystem, SystemFile, SystemLayer, read_lock
-from vllm_kiln.planning.plan import Plan
+from vllm_kiln.locking.pins import image_at_pin, pin_of
+from vllm_kiln.locking.system_packages import LeftTheMirrorError, NoMirrorError, PackageManager
 
 
 @dataclass(frozen=True)
 class System:
     engine: Engine
-    plan: Plan
+    locker: Locker
+    lockable: Sequence[list[str]]
+    """The packages of each step that installs some, as far as they can be locked."""
     vendor_base: Image | None = None
 
     def locked(self, lock: Lock, *, upgrade: bool = False) -> Lock:
@@ -44,7 +45,7 @@ class System:
                 return self._locked_again(lock, error)
         if system == before:
             return lock
-        return self._locker.write(_with_system(lock, system), lock)
+        return self.locker.write(_with_system(lock, system), lock)
 
     def prepared(
         self, lock: Lock, *, locked: bool, no_cache: bool = False, may_renew: bool = True
@@ -73,19 +74,15 @@ class System:
         if lock.system:
             self._fetch(lock.system.os_packages)
 
-    @property
-    def _locker(self) -> Locker:
-        return self.plan.locker(self.engine.site)
-
     def _note(self, text: str) -> None:
         self.engine.site.progress.note(text)
 
     def _is_users_choice(self, lock: Lock) -> bool:
         """Whether the user pinned these system packages. Those that came from a built-in lock are the tool's."""
-        if self.plan.device.built_in or lock.copied or lock.system is None:
+        if self.locker.device.built_in or lock.copied or lock.system is None:
             return False
         built_in: set[SystemFile] = set()
-        for path in self._locker.paths:
+        for path in self.locker.paths:
             if path.is_relative_to(BUILT_IN_DEVICES) and path.exists():
                 system = read_lock(path).system or LockedSystem()
                 built_in.update(system.files)
@@ -97,7 +94,7 @@ class System:
 
     def _renewed_for_this_build(self, lock: Lock, cause: LeftTheMirrorError) -> Lock:
         """The lock with today's system packages. It is not written."""
-        name = self.plan.device.name
+        name = self.locker.device.name
         self._note(f"warning: {cause.problem}\nSo this build of {name} takes today's system packages.")
         system = self._newest()
         moves = _moves(self._valid_part(lock), system)
@@ -107,13 +104,14 @@ class System:
 
     def _ready(self, lock: Lock, *, locked: bool, no_cache: bool) -> tuple[Image, Lock]:
         """The image to build on, and the part of the lock that the build follows."""
-        name = self.plan.device.name
+        name = self.locker.device.name
         system = self._valid_part(lock)
-        has_own_lock = self._locker.state().is_own and not self.plan.device.built_in
+        has_own_lock = self.locker.state().is_own and not self.locker.device.built_in
         was_for_a_base = lock.system is not None and lock.system.base_id != ""
-        if has_own_lock and was_for_a_base and not system.layers and self._lockable_lists():
+        if has_own_lock and was_for_a_base and not system.layers and self.lockable:
+            base = self.locker.device.base_image(self.locker.platform)
             raise UsageError(
-                f"The lock's system packages were chosen for another base than {self.plan.base_image}.",
+                f"The lock's system packages were chosen for another base than {base}.",
                 f"Run `lock --device {name}` and commit the result.",
             )
         try:
@@ -127,7 +125,7 @@ class System:
                 raise NoMirrorError(error.problem, f"{error.remedy}\n{unlocked}") from None
             # A site may have a mirror of the registry, and none of Debian.
             self._note(f"warning: {error.problem}\nSo {name} starts from {system.os_image} as it is here.")
-            system = system_inputs(self.plan.device)
+            system = system_inputs(self.locker.device)
             root = self._root(system)
         added = [file for layer in system.layers for file in layer.packages]
         self._fetch(added, self._manager_in(root, system))
@@ -138,19 +136,19 @@ class System:
         parts = []
         if system.os_image and not (system.os_packages or system.os_pin):
             parts.append(system.os_image)
-        system_layers = [layer for layer in self.plan.layers if layer.system]
-        if len(system.layers) < len(system_layers):
+        asks_for_packages = bool(self.locker.device.spec.system.by_manager)
+        if len(system.layers) < len(self.lockable) or (asks_for_packages and not self.lockable):
             parts.append("system packages")
         if parts:
-            name = self.plan.device.name
+            name = self.locker.device.name
             how = f"`lock --device {name} --upgrade-package os` locks what can be (docs/reference/locks.md)."
             self._note(f"The lock of {name} does not hold its {' or its '.join(parts)}. {how}")
 
     def _valid_part(self, lock: Lock) -> LockedSystem:
         """The locked system packages that are still valid. The lock may be a parent's, or for another base."""
-        system = (lock.system or LockedSystem()).for_inputs(system_inputs(self.plan.device))
+        system = (lock.system or LockedSystem()).for_inputs(system_inputs(self.locker.device))
         layers = []
-        for layer, wanted in zip(system.layers, self._lockable_lists(), strict=False):
+        for layer, wanted in zip(system.layers, self.lockable, strict=False):
             if layer.wanted != wanted:
                 break
             layers.append(layer)
@@ -158,27 +156,15 @@ class System:
             return system.model_copy(update={"layers": [], "base_id": ""})
         return system.model_copy(update={"layers": layers})
 
-    def _lockable_lists(self) -> list[list[str]]:
-        """A team's Dockerfile or template may add sources and packages, which only its build can show."""
-        if self.plan.team_dockerfile:
-            return []
-        lists = []
-        for layer in self.plan.layers:
-            if layer.block:
-                break
-            if layer.system:
-                lists.append(list(layer.system))
-        return lists
-
     def _base_id(self) -> str:
         return config_digest(self.engine, self.vendor_base) if self.vendor_base else ""
 
     def _newest(self) -> LockedSystem:
-        return self._with_layers(self._with_os(system_inputs(self.plan.device), upgrade=True))
+        return self._with_layers(self._with_os(system_inputs(self.locker.device), upgrade=True))
 
     def _with_os(self, system: LockedSystem, *, upgrade: bool) -> LockedSystem:
         name = system.os_image
-        platform = self.plan.platform
+        platform = self.locker.platform
         if not name or system.os_packages or system.os_pin:
             return system
         if name == DEFAULT_OS:
@@ -194,7 +180,7 @@ class System:
         return system.model_copy(update={"os_pin": pin, "layers": []})
 
     def _with_layers(self, system: LockedSystem) -> LockedSystem:
-        lists = self._lockable_lists()
+        lists = self.lockable
         layers = list(system.layers)
         done = len(layers)
         # An OS image that is not pinned may change under the locked packages.
@@ -213,15 +199,19 @@ class System:
         if self.vendor_base:
             return self.vendor_base
         if system.os_pin:
-            return image_at_pin(self.engine, self.plan, system.os_pin, "os")
+            return image_at_pin(self.engine, self.locker, system.os_pin, "os")
         if not system.os_packages:
-            return ensure_os_image(self.engine, system.os_image, self.plan.platform)
+            return ensure_os_image(self.engine, system.os_image, self.locker.platform)
         with FileLock(self.engine.site.cache.folder("guards") / "debian"):
-            image = self.engine.find(debian.debian_tag(system.os_packages))
-            if image and not no_cache:
+            image = (
+                None
+                if no_cache
+                else debian.find_debian(self.engine, system.os_packages, self.locker.platform)
+            )
+            if image:
                 return image
             self._fetch(system.os_packages)
-            return debian.make_debian(self.engine, system.os_packages, self.plan.platform)
+            return debian.make_debian(self.engine, system.os_packages, self.locker.platform)
 
     def _fetch(self, files: Sequence[SystemFile], manager: PackageManager | None = None) -> None:
         site = self.engine.site
@@ -236,11 +226,11 @@ class System:
     def _any_debians_manager(self) -> PackageManager:
         """Only the image's apt is used, so it need not be the locked Debian, nor for the same platform."""
         image = ensure_os_image(self.engine, DEFAULT_OS, parse_platform(self.engine.platform))
-        return PackageManager(self.engine, image, self.plan.device.name, is_plain_debian=True)
+        return PackageManager(self.engine, image, self.locker.device.name, is_plain_debian=True)
 
     def _manager_in(self, root: Image, system: LockedSystem) -> PackageManager:
         is_plain_debian = self.vendor_base is None and system.os_image == DEFAULT_OS
-        return PackageManager(self.engine, root, self.plan.device.name, is_plain_debian)
+        return PackageManager(self.engine, root, self.locker.device.name, is_plain_debian)
 
 
 def _with_system(lock: Lock, system: LockedSystem | None) -> Lock:

@@ -14,16 +14,15 @@ from vllm_kiln._util.files import file_sha256
 from vllm_kiln._util.paths import IN_IMAGE_SCRIPTS
 from vllm_kiln._util.platforms import Platform, parse_platform
 from vllm_kiln._util.remedies import NO_ROUTE
-from vllm_kiln.building.builder import MIRRORS_REMEDY, network_settings, no_route_remedy
-from vllm_kiln.building.system_snapshots import fetch_from_snapshot
 from vllm_kiln.downloads.packages import Packages
 from vllm_kiln.downloads.store import Store
 from vllm_kiln.engine.client import Engine, Image
 from vllm_kiln.engine.containers import Deadline, created
 from vllm_kiln.engine.launch import Launch
+from vllm_kiln.engine.network import MIRRORS_REMEDY, network_settings, no_route_remedy
 from vllm_kiln.errors import BuildError, UnavailableError, first_few, last_lines
 from vllm_kiln.locking.lock_file import SystemFile
-from vllm_kiln.planning.context import write_folder
+from vllm_kiln.locking.system_snapshots import fetch_from_snapshot
 
 _SECONDS = 3600
 _RPM_NOT_THERE = re.compile(r"\b(404|410)\b|No match for argument|No package \S+ available")
@@ -178,9 +177,10 @@ class PackageManager:
         site = self.engine.site
         network = site.settings.build_network
         with site.cache.scratch() as folder:
-            files = self._settings(apt_settings)
-            write_folder(files, folder / "given")
-            copies = {f"/{name}": folder / "given" / name for name in files}
+            copies = {}
+            for number, (name, content) in enumerate(self._settings(apt_settings).items()):
+                copies[f"/{name}"] = folder / f"given-{number}"
+                copies[f"/{name}"].write_bytes(content)
             try:
                 answer = self._run_on(network, arguments, copies, folder)
             except NoMirrorError:

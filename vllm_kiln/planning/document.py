@@ -1,0 +1,74 @@
+"""What an image says about itself, in /opt/kiln/device.json. It holds no path of this machine."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from vllm_kiln.devices.catalog import Device
+from vllm_kiln.devices.requirements import Direct
+from vllm_kiln.devices.schema import Spec
+from vllm_kiln.devices.values import patch_files, patch_id
+from vllm_kiln.locking.lock_file import Lock
+from vllm_kiln.planning.context import file_bytes, identity
+from vllm_kiln.planning.fixes import declared_fixes
+from vllm_kiln.planning.team_files import MODEL_FOLDER
+
+_ONLY_FOR_THE_BUILD = {"ci", "git_ignored", "reproducible", "size_budget", "trim"}
+
+
+def device_document(device: Device) -> dict[str, Any]:
+    entries = device.spec.vllm.patches
+    return {
+        "format": 1,
+        "device": device.name,
+        "rehearsal": device.rehearsal,
+        "source_patches": list(map(patch_id, device.source_patches)),
+        "runtime_patches": list(map(patch_id, device.runtime_patches)),
+        "patches": [_patch_record(entry, file) for entry in entries for file in patch_files(entry)],
+        "spec": _without_paths(device.spec),
+    }
+
+
+def with_locked_facts(document: Mapping[str, Any], lock: Lock | None) -> dict[str, Any]:
+    whole = dict(document)
+    if lock and lock.torch:
+        whole["torch"] = lock.torch
+    if lock and lock.model:
+        whole["model"] = {"name": lock.model.model, "revision": lock.model.revision, "folder": MODEL_FOLDER}
+    return whole
+
+
+def _without_paths(spec: Spec) -> dict[str, Any]:
+    stored = spec.model_dump(mode="json", exclude=_ONLY_FOR_THE_BUILD)
+    if Path(spec.base.image).is_file():
+        stored["base"]["image"] = _name(spec.base.image)
+    stored["base"].update(dockerfile=_name(spec.base.dockerfile), context="", secrets=[])
+    stored["template"] = _name(spec.template)
+    stored["kernels"]["patches"] = list(map(_name, spec.kernels.patches))
+    for step in stored["steps"]:
+        step.update({key: _name(step[key]) for key in ("package", "source", "script")})
+    stored["vllm"]["source"] = "tree" if spec.vllm.tree else spec.vllm.source
+    stored["vllm"]["patches"] = list(map(patch_id, spec.vllm.patches))
+    stored["python"]["packages"] = list(map(_package_without_place, spec.python.packages))
+    stored["python"]["requirements"] = list(map(_name, spec.python.requirements))
+    stored["files"] = {target: _name(source) for target, source in spec.files.items() if source}
+    stored["serve"]["start_scripts"] = list(map(_name, spec.serve.start_scripts))
+    if spec.serve.model.startswith("/"):
+        stored["serve"]["model"] = _name(spec.serve.model)
+    return stored
+
+
+def _name(path: str) -> str:
+    return Path(path).name
+
+
+def _package_without_place(entry: str) -> str:
+    direct = Direct.of(entry)
+    return (direct.name or direct.file_name) if direct else entry
+
+
+def _patch_record(entry: str, file: Path) -> dict[str, Any]:
+    content = file_bytes(file)
+    fixes = declared_fixes(content.decode(json.detect_encoding(content), "replace"))
+    return {"id": patch_id(entry), "file": file.name, "sha256": identity(content), "fixes": fixes}

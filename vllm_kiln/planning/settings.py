@@ -1,0 +1,125 @@
+"""What a plan changes in the image's configuration. templates/settings.j2 prints the same as instructions."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from vllm_kiln.devices.catalog import Device
+from vllm_kiln.devices.schema import Spec
+from vllm_kiln.devices.values import conda_name
+from vllm_kiln.oci.images import DEFAULT_PATH, Configuration
+
+HOME = "/home/kiln"
+_NO_USAGE_REPORTS = {"VLLM_NO_USAGE_STATS": "1"}
+_NANOSECONDS = 10**9
+
+
+@dataclass(frozen=True)
+class Healthcheck:
+    """Its times are in seconds."""
+
+    command: Sequence[str] = ("python", "-m", "vllm_kiln_plugin.healthcheck")
+    interval: int = 15
+    timeout: int = 10
+    start_period: int = 20 * 60
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What is empty stays as the image below has it."""
+
+    user: str = ""
+    shell: Sequence[str] = ()
+    working_folder: str = ""
+    variables: Mapping[str, str] = field(default_factory=dict)
+    first_on_path: str = ""
+    labels: Mapping[str, str] = field(default_factory=dict)
+    port: int = 0
+    healthcheck: Healthcheck | None = None
+    entrypoint: Sequence[str] = ()
+
+    def applied_to(self, below: Configuration) -> Configuration:
+        variables = dict(entry.partition("=")[::2] for entry in below.variables)
+        variables.update(self.variables)
+        if self.first_on_path:
+            variables["PATH"] = f"{self.first_on_path}:{variables.get('PATH', DEFAULT_PATH)}"
+        result = below.but(
+            user=self.user or below.user,
+            shell=list(self.shell or below.shell),
+            working_folder=self.working_folder or below.working_folder,
+            variables=[f"{name}={value}" for name, value in variables.items()],
+            labels={**below.labels, **self.labels},
+        )
+        if self.port:
+            result = result.but(ports={**below.ports, f"{self.port}/tcp": {}})
+        if self.healthcheck:
+            result = result.but(healthcheck=_as_configuration(self.healthcheck))
+        if self.entrypoint:
+            result = result.but(entrypoint=list(self.entrypoint), command=[])
+        return result
+
+
+def _as_configuration(check: Healthcheck) -> dict[str, object]:
+    return {
+        "Test": ["CMD", *check.command],
+        "Interval": check.interval * _NANOSECONDS,
+        "Timeout": check.timeout * _NANOSECONDS,
+        "StartPeriod": check.start_period * _NANOSECONDS,
+    }
+
+
+def own_base_settings() -> Settings:
+    return Settings(
+        working_folder=HOME, variables={"PATH": f"/opt/conda/bin:{DEFAULT_PATH}", "LANG": "C.UTF-8"}
+    )
+
+
+def vendor_base_settings(script_variables: Mapping[str, str]) -> Settings:
+    """Undo what would disturb our commands, and put our `python` launcher first.
+
+    As the image's own variables, those of the base's scripts also reach `docker exec` and any other entrypoint.
+    """
+    return Settings(
+        user="root",
+        shell=("/bin/sh", "-c"),
+        working_folder=HOME,
+        variables=dict(sorted(script_variables.items())),
+        first_on_path="/opt/kiln/bin",
+    )
+
+
+def server_settings(device: Device) -> Settings:
+    spec = device.spec
+    has_tini = not spec.base.image and "tini" in map(conda_name, spec.base.conda)
+    init = ["tini", "--"] if has_tini else []
+    labels = {
+        "org.opencontainers.image.title": f"vllm-kiln {device.name}",
+        "org.opencontainers.image.description": spec.description,
+        "org.opencontainers.image.version": full_vllm_version(spec),
+        "io.vllm-kiln.api-key": "all-routes",
+        "io.vllm-kiln.rehearsal": "true" if device.rehearsal else "false",
+        "io.vllm-kiln.device": device.name,
+    }
+    return Settings(
+        user=spec.serve.user,
+        variables={"HOME": HOME, **_NO_USAGE_REPORTS, **image_variables(spec)},
+        labels={**labels, **spec.labels},
+        port=8000,
+        healthcheck=Healthcheck(),
+        entrypoint=[*init, "python", "-m", "vllm_kiln_plugin.entrypoint"],
+    )
+
+
+def hotfix_settings(spec: Spec) -> Settings:
+    """A release from an older vllm-kiln reports usage. Podman does not tell a release's health check."""
+    variables = {name: spec.env.get(name, value) for name, value in _NO_USAGE_REPORTS.items()}
+    return Settings(user=spec.serve.user, variables=variables, healthcheck=Healthcheck())
+
+
+def image_variables(spec: Spec) -> dict[str, str]:
+    portable = {"KILN_PORTABLE": "1"} if spec.serve.portable else {}
+    return {**portable, **spec.env}
+
+
+def full_vllm_version(spec: Spec) -> str:
+    vllm = spec.vllm
+    return f"{vllm.version}+{vllm.local_version}" if vllm.local_version else vllm.version
