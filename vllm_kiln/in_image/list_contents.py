@@ -1,4 +1,4 @@
-"""Print the image's system, conda and Python packages and its patches, as JSON. It imports no package of them."""
+"""Print the image's system, conda and Python packages and its patches, as JSON. None of them is imported."""
 
 import importlib.util
 import json
@@ -33,21 +33,21 @@ _QUERIES = {
 
 def system_packages() -> Iterator[Entry]:
     for kind, command in _QUERIES.items():
-        if shutil.which(command[0]):
-            # One of the two may be there without its database, and then knows of nothing.
-            for line in subprocess.run(
-                command, capture_output=True, text=True, check=False
-            ).stdout.splitlines():
-                status, name, version, architecture, source, licence = line.split("\t")
-                if status == "installed":
-                    yield {
-                        "kind": kind,
-                        "name": name,
-                        "version": version,
-                        "licence": licence,
-                        "arch": architecture,
-                        "upstream": source,  # Distributions name the source package in their advisories.
-                    }
+        if not shutil.which(command[0]):
+            continue
+        # A package manager may be installed without its database. It then fails, and lists nothing.
+        result = subprocess.run(command, capture_output=True, text=True, check=False)
+        for line in result.stdout.splitlines():
+            status, name, version, architecture, source, licence = line.split("\t")
+            if status == "installed":
+                yield {
+                    "kind": kind,
+                    "name": name,
+                    "version": version,
+                    "licence": licence,
+                    "arch": architecture,
+                    "upstream": source,  # Distributions name the source package in their advisories.
+                }
 
 
 def conda_packages() -> Iterator[Entry]:
@@ -76,7 +76,9 @@ def packages() -> list[Entry]:
 
 def source_patches() -> Iterator[Entry]:
     record = HOME / "source-patches.json"
-    for entry in json.loads(record.read_bytes())["patches"] if record.exists() else ():
+    if not record.exists():
+        return
+    for entry in json.loads(record.read_bytes())["patches"]:
         if entry["status"] == "applied":
             yield {
                 "kind": "source",
@@ -85,31 +87,38 @@ def source_patches() -> Iterator[Entry]:
 
 
 def runtime_patches() -> Iterator[Entry]:
-    from vllm_kiln_plugin.runtime import (  # A base that is being adopted has no plugin yet.
-        declarations,
-        index,
-    )
+    # Imported here, because a base that is being adopted has no plugin yet.
+    from vllm_kiln_plugin.runtime import declarations, index
 
-    for entry in index.read(str(HOME))[0]:
-        if not entry.skipped:
-            path = declarations.path_of(entry.source(str(HOME)))
-            declared = declarations.read_declaration(path)
-            about = {"id": entry.id, "reason": declared.reason, "upstream": declared.upstream}
-            yield {
-                "kind": "runtime",
-                "target": entry.modules[0].partition(".")[0],
-                "text": importlib.util.decode_source(path.read_bytes()),
-                **about,
-            }
+    entries = index.read(str(HOME))[0]
+    for entry in entries:
+        if entry.skipped:
+            continue
+        path = declarations.path_of(entry.source(str(HOME)))
+        declared = declarations.read_declaration(path)
+        yield {
+            "kind": "runtime",
+            "target": entry.modules[0].partition(".")[0],
+            "text": importlib.util.decode_source(path.read_bytes()),
+            "id": entry.id,
+            "reason": declared.reason,
+            "upstream": declared.upstream,
+        }
+
+
+def _read_json(file: Path, if_absent: Any) -> Any:
+    if not file.exists():
+        return if_absent
+    return json.loads(file.read_bytes())
 
 
 if __name__ == "__main__":
-    release, lock = platform.freedesktop_os_release(), HOME / "lock.json"
+    release = platform.freedesktop_os_release()
     contents = {
         "os": {"name": release["ID"], "version": release.get("VERSION_ID", "")},
         "packages": packages(),
-        "base": json.loads(BASE_PACKAGES.read_bytes()) if BASE_PACKAGES.exists() else [],
+        "base": _read_json(BASE_PACKAGES, if_absent=[]),
         "patches": [*source_patches(), *runtime_patches()],
-        "lock": json.loads(lock.read_bytes()) if lock.exists() else {},
+        "lock": _read_json(HOME / "lock.json", if_absent={}),
     }
     print("\n" + json.dumps(contents))

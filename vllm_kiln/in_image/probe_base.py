@@ -1,4 +1,7 @@
-"""Print what a base image holds, as JSON. It imports none of it, so no driver or card is needed."""
+"""Print a base image's Python version, glibc version, packages and environment, as JSON.
+
+None of the packages is imported, so no driver or accelerator is needed.
+"""
 
 import importlib.util
 import json
@@ -7,7 +10,7 @@ import platform
 import re
 import runpy
 from importlib import metadata
-from typing import Dict  # noqa: UP035  An old Python must get far enough to be refused by name.
+from typing import Dict  # noqa: UP035  A Python that is too old must still report its version.
 
 
 def normalised(name: str) -> str:
@@ -20,16 +23,22 @@ def installed_packages() -> Dict[str, str]:  # noqa: UP006
         if distribution.metadata["Name"]:
             found.setdefault(normalised(distribution.metadata["Name"]), distribution.version)
     found.pop("vllm-kiln-plugin", None)
-    if "vllm" not in found and (version := version_in_sources()):
-        found["vllm"] = version
+    if "vllm" not in found:
+        version = version_in_sources()
+        if version:
+            found["vllm"] = version
     return dict(sorted(found.items()))
 
 
 def version_in_sources() -> str:
     """Some vendors ship vLLM in a distribution with a name and a version of their own."""
     spec = importlib.util.find_spec("vllm")
-    file = os.path.join(os.path.dirname(spec.origin), "_version.py") if spec and spec.origin else ""
-    return str(runpy.run_path(file).get("__version__", "")) if os.path.isfile(file) else ""
+    if not spec or not spec.origin:
+        return ""
+    file = os.path.join(os.path.dirname(spec.origin), "_version.py")
+    if not os.path.isfile(file):
+        return ""
+    return str(runpy.run_path(file).get("__version__", ""))
 
 
 if __name__ == "__main__":
