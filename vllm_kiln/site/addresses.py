@@ -1,4 +1,4 @@
-"""The login that an address holds."""
+"""Read, remove or set the user name and password in an address."""
 
 from urllib.parse import quote, unquote_to_bytes, urlsplit
 

@@ -4,7 +4,7 @@ import configparser
 import os
 import re
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -23,7 +23,7 @@ _LIST_OPTIONS = {
     "insecure-host": "insecure_hosts",
     "allow-insecure-host": "insecure_hosts",
 }
-_NAMED_INDEX = re.compile(r"(?:([\w.-]+)=)?(.*)", re.DOTALL)
+_NAMED_INDEX = re.compile(r"(?P<name>[\w.-]+)=(?P<url>.*)")
 Source = tuple[str, dict[str, Any]]
 """Where some settings are written, and their values."""
 _CHANNEL = "conda-forge"
@@ -52,33 +52,63 @@ def pip_and_uv_settings(environment: Mapping[str, str], folder: Path) -> Iterato
         yield str(path), _as_settings(_pip_options(path))
     for path in _uv_files(environment, folder):
         yield str(path), _as_uv_settings(_uv_options(path), environment)
-    for prefix in ("PIP_", "UV_"):
-        names = sorted((name for name in environment if name.startswith(prefix)), reverse=True)
-        for name in sorted(names, key=lambda name: name == "UV_INDEX"):
-            option, value = name.removeprefix(prefix).lower().replace("_", "-"), environment[name]
-            if prefix == "PIP_":
-                yield name, _as_settings({option: value})
-            elif option in ("index", "default-index"):
-                parts = (found.groups("") for found in map(_NAMED_INDEX.match, value.split()) if found)
-                indexes = [{"name": it, "url": url, "default": option != "index"} for it, url in parts]
-                yield name, _as_uv_settings({"index": indexes}, environment)
-            else:
-                yield name, _as_uv_settings({option: value}, environment)
+    pip_variables = [name for name in environment if name.startswith("PIP_")]
+    for name in sorted(pip_variables, reverse=True):
+        yield name, _as_settings({_option_of(name): environment[name]})
+    uv_variables = [name for name in environment if name.startswith("UV_") and name != "UV_INDEX"]
+    uv_variables.sort(reverse=True)
+    if "UV_INDEX" in environment:  # Its indexes go before those of every other variable.
+        uv_variables.append("UV_INDEX")
+    for name in uv_variables:
+        yield name, _as_uv_settings(_uv_variable_options(name, environment[name]), environment)
+
+
+def _option_of(variable: str) -> str:
+    """`PIP_INDEX_URL` sets the option `index-url`."""
+    return variable.partition("_")[2].lower().replace("_", "-")
+
+
+def _uv_variable_options(variable: str, value: str) -> dict[str, Any]:
+    """What a uv.toml would say to the same effect."""
+    option = _option_of(variable)
+    if option not in ("index", "default-index"):
+        return {option: value}
+    indexes = []
+    for entry in value.split():
+        named = _NAMED_INDEX.fullmatch(entry)
+        name = named["name"] if named else ""
+        url = named["url"] if named else entry
+        indexes.append({"name": name, "url": url, "default": option == "default-index"})
+    return {"index": indexes}
 
 
 def _as_uv_settings(options: Mapping[str, Any], environment: Mapping[str, str]) -> dict[str, Any]:
-    fields, indexes = _as_settings(options), []
+    fields = _as_settings(options)
+    indexes = []
     for entry in options.get("index", ()):
-        address, name = entry["url"], str(entry.get("name", ""))
-        variable = f"UV_INDEX_{re.sub('[^A-Z0-9]', '_', name.upper())}"
-        login = [environment.get(f"{variable}_{part}", "") for part in ("USERNAME", "PASSWORD")]
-        address = with_login(address, *login) if name and any(login) and not is_misread(address) else address
-        is_extra, codes = not (entry.get("default") or entry.get("explicit")), entry.get("ignore-error-codes")
-        indexes.append(UvIndex(address, name, is_extra, ignores_403=isinstance(codes, list) and 403 in codes))
+        index = _uv_index(entry, environment)
+        indexes.append(index)
         if entry.get("default"):
-            fields["python_index"] = address
+            fields["python_index"] = index.address
     indexes += map(UvIndex, fields.pop("pip_indexes", ()))
     return fields | {"uv_indexes": indexes}
+
+
+def _uv_index(entry: Mapping[str, Any], environment: Mapping[str, str]) -> UvIndex:
+    address = entry["url"]
+    name = str(entry.get("name", ""))
+    variable = f"UV_INDEX_{re.sub('[^A-Z0-9]', '_', name.upper())}"
+    user = environment.get(f"{variable}_USERNAME", "")
+    password = environment.get(f"{variable}_PASSWORD", "")
+    if name and (user or password) and not is_misread(address):
+        address = with_login(address, user, password)
+    ignored_codes = entry.get("ignore-error-codes")
+    return UvIndex(
+        address,
+        name,
+        is_extra=not (entry.get("default") or entry.get("explicit")),
+        ignores_403=isinstance(ignored_codes, list) and 403 in ignored_codes,
+    )
 
 
 def _as_settings(options: Mapping[str, Any]) -> dict[str, Any]:
@@ -95,23 +125,35 @@ def _as_settings(options: Mapping[str, Any]) -> dict[str, Any]:
             fields["no_index"] = str(value).lower() in ("1", "true", "yes", "on")
         elif option == "cert" and not os.path.isdir(value):
             fields["ca_bundles"] = (os.path.expanduser(value),)
-    if "find_links" in fields:  # pip passes over a folder that is not there; uv would stop.
-        links = (os.path.expanduser(link.removeprefix("file://")) for link in fields["find_links"])
-        fields["find_links"] = tuple(
-            link if "://" in link else os.path.abspath(link)
-            for link in links
-            if "://" in link or os.path.isdir(link)
-        )
+    if "find_links" in fields:
+        fields["find_links"] = tuple(_usable_links(fields["find_links"]))
     return fields
+
+
+def _usable_links(links: Iterable[str]) -> Iterator[str]:
+    """pip ignores a folder that is not there, but uv would stop."""
+    for link in links:
+        location = os.path.expanduser(link.removeprefix("file://"))
+        if "://" in location:
+            yield location
+        elif os.path.isdir(location):
+            yield os.path.abspath(location)
 
 
 def _pip_files(environment: Mapping[str, str]) -> list[Path]:
     named = environment.get("PIP_CONFIG_FILE")
     if named == os.devnull:
         return []
-    candidates = [Path("/etc/xdg/pip/pip.conf"), Path("/etc/pip.conf"), home(environment) / ".pip/pip.conf"]
-    candidates += [config_home(environment) / "pip/pip.conf", Path(sys.prefix, "pip.conf")]
-    return [path for path in (*candidates, *([Path(named)] if named else [])) if os.path.isfile(path)]
+    candidates = [
+        Path("/etc/xdg/pip/pip.conf"),
+        Path("/etc/pip.conf"),
+        home(environment) / ".pip/pip.conf",
+        config_home(environment) / "pip/pip.conf",
+        Path(sys.prefix, "pip.conf"),
+    ]
+    if named:
+        candidates.append(Path(named))
+    return [path for path in candidates if os.path.isfile(path)]
 
 
 def _pip_options(path: Path) -> dict[str, str]:
@@ -119,14 +161,18 @@ def _pip_options(path: Path) -> dict[str, str]:
     try:
         parser.read_string(without_long_gaps(read_text(path)))
     except configparser.Error as error:
-        # The library's own message quotes the line, which may hold a password.
+        # The library's own message quotes the line, which may contain a password.
         line = getattr(error, "lineno", None) or getattr(error, "errors", [(1, "")])[0][0]
         raise UsageError(
             f"{path}: pip's settings cannot be read at line {line}.",
             "Write each as `name = value`, under a line such as [global].",
         ) from None
-    sections = (section for section in ("global", "install") if parser.has_section(section))
-    return {key.replace("_", "-"): value for section in sections for key, value in parser.items(section)}
+    options = {}
+    for section in ("global", "install"):
+        if parser.has_section(section):
+            for key, value in parser.items(section):
+                options[key.replace("_", "-")] = value
+    return options
 
 
 def _uv_files(environment: Mapping[str, str], folder: Path) -> list[Path]:
@@ -149,8 +195,10 @@ def _uv_options(path: Path) -> dict[str, Any]:
             f"{path}: index: each needs a url.", 'Write [[index]], and under it url = "https://...".'
         )
     for option, value in options.items():
+        if option not in (*_TEXT_OPTIONS, *_LIST_OPTIONS, "cert"):
+            continue
         items = value if option in _LIST_OPTIONS and isinstance(value, list) else [value]
-        if option in (*_TEXT_OPTIONS, *_LIST_OPTIONS, "cert") and not all(isinstance(i, str) for i in items):
+        if not all(isinstance(item, str) for item in items):
             expected = "a list of quoted addresses" if option in _LIST_OPTIONS else "quoted text"
             raise UsageError(f"{path}: {option}: must be {expected}.")
     return options
@@ -165,9 +213,11 @@ def conda_settings(environment: Mapping[str, str]) -> Iterator[Source]:
     named = environment.get("CONDARC")
     files = [Path(named)] if named else [home(environment) / name for name in (".mambarc", ".condarc")]
     for path in filter(os.path.isfile, files):
-        mirrors = (_expanded(mirror, environment) for mirror in _mirrors(_read_condarc(path), path))
-        if mirror := next((m for m in mirrors if m.startswith(("http://", "https://"))), None):
-            yield str(path), {"conda_channel": mirror}
+        for written in _mirrors(_read_condarc(path), path):
+            mirror = _expanded(written, environment)
+            if mirror.startswith(("http://", "https://")):
+                yield str(path), {"conda_channel": mirror}
+                break
     if root := environment.get("CONDA_CHANNEL_ALIAS"):
         yield "CONDA_CHANNEL_ALIAS", {"conda_channel": _channel_at(root)}
 
@@ -179,7 +229,7 @@ def _read_condarc(path: Path) -> dict[str, Any]:
     try:
         document = yaml.load(text, yaml.BaseLoader) or {}
     except (yaml.YAMLError, RecursionError) as error:
-        # The library's own message quotes the line, which may hold a password.
+        # The library's own message quotes the line, which may contain a password.
         mark = getattr(error, "problem_mark", None)
         where = f" at line {mark.line + 1}, column {mark.column + 1}" if mark else ""
         raise UsageError(f"{path}: not valid YAML{where}.", _yaml_remedy(text)) from None
@@ -191,7 +241,8 @@ def _read_condarc(path: Path) -> dict[str, Any]:
 def _yaml_remedy(text: str) -> str:
     """A YAML parser often stops well below the line that is at fault."""
     for number, line in enumerate(text.split("\n"), start=1):
-        if not line.lstrip().startswith("#") and (remedy := pasted_text_remedy(line)):
+        remedy = pasted_text_remedy(line)
+        if remedy and not line.lstrip().startswith("#"):
             return f"Look at line {number}. {remedy}"
     return "Correct it. Indent with spaces, not tabs."
 
@@ -201,9 +252,12 @@ def _mirrors(document: dict[str, Any], path: Path) -> Iterator[str]:
 
     def texts(key: str, *, by_name: bool = False) -> list[str]:
         value = document.get(key) or {}
-        if by_name and not isinstance(value, dict) and value not in ("null", "~"):
+        if by_name and isinstance(value, dict):
+            value = value.get(_CHANNEL)
+        elif by_name and value not in ("null", "~"):
             raise UsageError(f"{path}: {key}: must map each channel's name to its address.")
-        value = (value.get(_CHANNEL) if by_name and isinstance(value, dict) else value) or []
+        if not value:
+            return []
         items: list[Any] = value if isinstance(value, list) else [value]
         if not all(isinstance(item, str) for item in items):
             raise UsageError(f"{path}: {key}: must be an address, or a list of them.")

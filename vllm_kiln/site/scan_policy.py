@@ -29,6 +29,10 @@ class ScanException(Table):
     """The last day on which the exception holds, in UTC, as in `2027-03-31`."""
 
 
+def _identity(exception: ScanException) -> str:
+    return f"{exception.id.upper()} {exception.package}"
+
+
 class ScanPolicy(Table):
     """The vulnerability gate. It is off until `fail_on` or `base_fail_on` is set."""
 
@@ -42,7 +46,7 @@ class ScanPolicy(Table):
     """Whether a finding passes while its makers have no fix for it. The default is `false`."""
     max_database_age: Annotated[int, Field(gt=0)] | None = None
     """The greatest age of the scanner's database, in days. The default is 5."""
-    exceptions: Annotated[list[ScanException], Adds(lambda it: f"{it.id.upper()} {it.package}")] = []
+    exceptions: Annotated[list[ScanException], Adds(_identity)] = []
 
     @property
     def is_on(self) -> bool:
@@ -54,7 +58,7 @@ class ScanPolicy(Table):
         return self.fail_on or self.base_fail_on or "never"
 
     def limits(self) -> ScanPolicy:
-        """Without all that lets a finding pass."""
+        """The same policy, without the keys that let a finding pass."""
         return ScanPolicy(
             fail_on=self.fail_on, base_fail_on=self.base_fail_on, max_database_age=self.max_database_age
         )

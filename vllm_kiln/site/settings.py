@@ -79,7 +79,7 @@ class Settings:
     """A package's name, or a pattern -> the only index that may supply it."""
     index_strategy: str = FIRST_INDEX
     indexes_that_forbid: tuple[str, ...] = ()
-    """Those of which the user has told uv that 403 means "not found". They are written without a login."""
+    """The indexes whose 403 means "not found", as the user has told uv. They are written without a login."""
     find_links: tuple[str, ...] = ()
     no_index: bool = False
     insecure_hosts: tuple[str, ...] = ()
@@ -87,7 +87,7 @@ class Settings:
     system_mirrors: Mapping[str, str] = field(default_factory=dict)
     """A distribution's ID in os-release, or the name of another of its archives -> the mirror."""
     apt_mirror: str = ""
-    """Debian's."""
+    """The mirror of Debian's archive."""
     dnf_mirror: str = ""
     """For a distribution that uses dnf or yum, and has no mirror of its own."""
     debian_snapshot: str = ""
@@ -114,20 +114,28 @@ class Settings:
 
     def pull_reference(self, reference: str) -> str:
         """Apply the longest registry rewrite that matches whole path segments."""
-        first, slash, _ = reference.partition("/")
-        names_a_host = slash and ("." in first or ":" in first or first == "localhost")
-        full = reference if names_a_host else f"docker.io/{'' if slash else 'library/'}{reference}"
-        for prefix in sorted(self.registries, key=len, reverse=True):
-            if full.startswith(f"{prefix.rstrip('/')}/"):
-                return self.registries[prefix].rstrip("/") + full[len(prefix.rstrip("/")) :]
+        full = _with_registry(reference)
+        for written in sorted(self.registries, key=len, reverse=True):
+            prefix = written.rstrip("/")
+            if full.startswith(f"{prefix}/"):
+                return self.registries[written].rstrip("/") + full.removeprefix(prefix)
         return reference
 
     def original_reference(self, reference: str) -> str:
         """Undo `pull_reference`, so that no label names the site's mirror."""
         for prefix, mirror in self.registries.items():
             if reference.startswith(f"{mirror.rstrip('/')}/"):
-                return prefix.rstrip("/") + reference[len(mirror.rstrip("/")) :]
+                return prefix.rstrip("/") + reference.removeprefix(mirror.rstrip("/"))
         return reference
+
+
+def _with_registry(reference: str) -> str:
+    first, slash, _ = reference.partition("/")
+    if not slash:
+        return f"docker.io/library/{reference}"
+    if "." in first or ":" in first or first == "localhost":
+        return reference
+    return f"docker.io/{reference}"
 
 
 def _sources(environment: Mapping[str, str], folder: Path, with_conda: bool) -> Iterator[Source]:
@@ -156,8 +164,9 @@ def load_settings(environment: Mapping[str, str], folder: Path, *, with_conda: b
     values["may_pull"] = _is_allowed("KILN_PULL", environment)
     values["may_ask_public_snapshot"] = _is_allowed("KILN_PUBLIC_SNAPSHOT", environment)
     _check_values(values, origins, environment)
-    extra = (*(index.address for index in uv_indexes if index.is_extra), *values.pop("pip_indexes", ()))
-    values.setdefault("extra_python_indexes", extra)
+    extra_of_uv = [index.address for index in uv_indexes if index.is_extra]
+    extra_of_pip = values.pop("pip_indexes", ())
+    values.setdefault("extra_python_indexes", (*extra_of_uv, *extra_of_pip))
     values |= _python_indexes(values, uv_indexes) | _system_mirrors(values)
     return Settings(**values, ca_bundles=tuple(dict.fromkeys(bundles)))
 
@@ -197,19 +206,24 @@ def _texts_in(value: Any) -> list[Any]:
 
 def _python_indexes(values: Mapping[str, Any], uv_indexes: list[UvIndex]) -> dict[str, Any]:
     """An index that is named in several places needs its login in only one of them."""
-    main, extra = values.get("python_index", ""), values["extra_python_indexes"]
+    main = values.get("python_index", "")
+    extra = values["extra_python_indexes"]
     known = (main, *extra, *(index.address for index in uv_indexes))
     with_logins = {without_login(address): address for address in reversed(known) if login_in(address)}
 
     def completed(address: str) -> str:
         return address if login_in(address) else with_logins.get(without_login(address), address)
 
-    packages = values.get("package_indexes", {}).items()
+    package_indexes = {}
+    for name, address in values.get("package_indexes", {}).items():
+        package_indexes[re.sub(r"[-_.]+", "-", name).lower()] = completed(address)
     return {
         "python_index": completed(main),
         "extra_python_indexes": tuple(dict.fromkeys(map(completed, extra))),
-        "package_indexes": {re.sub(r"[-_.]+", "-", name).lower(): completed(it) for name, it in packages},
-        "indexes_that_forbid": tuple(without_login(it.address) for it in uv_indexes if it.ignores_403),
+        "package_indexes": package_indexes,
+        "indexes_that_forbid": tuple(
+            without_login(index.address) for index in uv_indexes if index.ignores_403
+        ),
     }
 
 
@@ -231,15 +245,24 @@ def _check_address(address: str, origin: str, subject: str) -> None:
 
 
 def kiln_toml_in_use(environment: Mapping[str, str], folder: Path) -> Path | None:
-    checkout = [] if paths.INSTALLED else [paths.DATA]
-    usual = (place / "kiln.toml" for place in (folder, *checkout, config_home(environment) / "vllm-kiln"))
-    path = environment.get("KILN_CONFIG") or next(filter(os.path.lexists, usual), None)
-    return Path(path) if path else None
+    if named := environment.get("KILN_CONFIG"):
+        return Path(named)
+    places = [folder]
+    if not paths.INSTALLED:
+        places.append(paths.DATA)  # The top of the checkout.
+    places.append(config_home(environment) / "vllm-kiln")
+    for place in places:
+        if os.path.lexists(place / "kiln.toml"):
+            return place / "kiln.toml"
+    return None
 
 
 def images_folders(environment: Mapping[str, str], folder: Path) -> list[Path]:
     """Only kiln.toml is read, so that listing devices does not depend on pip's or conda's settings."""
-    return [Path(it) for _, found in _kiln_toml(environment, folder) for it in found.get("images", ())]
+    path = kiln_toml_in_use(environment, folder)
+    if path is None:
+        return []
+    return [Path(name) for name in _read_kiln_toml(path).get("images", ())]
 
 
 def _kiln_toml(environment: Mapping[str, str], folder: Path) -> Iterator[Source]:
@@ -249,13 +272,10 @@ def _kiln_toml(environment: Mapping[str, str], folder: Path) -> Iterator[Source]
 
 def _read_kiln_toml(path: Path) -> dict[str, Any]:
     document = read_toml(path)
-    if document.pop("format", FORMAT) != FORMAT:
-        raise UsageError(
-            f"{path}: format: this vllm-kiln reads format {FORMAT}.",
-            f"Write format = {FORMAT}, with no quotes, or upgrade vllm-kiln.",
-        )
+    _check_format(document.pop("format", FORMAT), path)
     values: dict[str, Any] = {"registries": document.pop("registries", {})}
-    values |= {"scan": (str(path), document.pop("scan"))} if "scan" in document else {}
+    if "scan" in document:
+        values["scan"] = (str(path), document.pop("scan"))
     problems: list[tuple[str, str]] = []
     registries = values["registries"]
     if not isinstance(registries, dict) or not all(isinstance(to, str) for to in registries.values()):
@@ -270,11 +290,12 @@ def _read_kiln_toml(path: Path) -> dict[str, Any]:
         if problem := _problem_with(key, value):
             problems.append((key, problem))
         elif key == "images":
-            values[key] = tuple(str(user_path(it, path.parent)) for it in value)
+            values[key] = tuple(str(user_path(name, path.parent)) for name in value)
         elif key == "ca_bundle":
             values["ca_bundles"] = (str(user_path(value, path.parent)),)
         else:
-            values[_KEYS[key][0]] = tuple(value) if isinstance(value, list) else value
+            field_name, _ = _KEYS[key]
+            values[field_name] = tuple(value) if isinstance(value, list) else value
     if problems:
         raise UsageError("\n".join(first_problems(path, problems, _with_hint)), "See docs/site-settings.md.")
     if values.get("python_index"):
@@ -282,15 +303,31 @@ def _read_kiln_toml(path: Path) -> dict[str, Any]:
     return values
 
 
+def _check_format(written: object, path: Path) -> None:
+    if written == FORMAT:
+        return
+    if not isinstance(written, int):
+        raise UsageError(
+            f"{path}: format: must be a whole number.", f"Write format = {FORMAT}, with no quotes."
+        )
+    raise UsageError(
+        f"{path}: format: this vllm-kiln reads format {FORMAT}.",
+        f"Write format = {FORMAT}, or upgrade vllm-kiln.",
+    )
+
+
 def _with_hint(problem: tuple[str, str]) -> str:
     key, text = problem
-    return f"{key}: {text}{'' if key in (*_KEYS, 'registries') else suggestion(key, [*_KEYS, 'scan'])}"
+    if key in _KEYS or key == "registries":
+        return f"{key}: {text}"
+    return f"{key}: {text}{suggestion(key, [*_KEYS, 'scan'])}"
 
 
 def _problem_with(key: str, value: Any) -> str:
     if key not in _KEYS:
         return "unknown key."
-    kind, items = _KEYS[key][1], _texts_in(value)
+    _, kind = _KEYS[key]
+    items = _texts_in(value)
     if not isinstance(value, kind) or not all(isinstance(item, str) for item in items):
         return "must be a quoted folder, or a list of them." if key == "images" else _EXPECTED[kind]
     if any("\0" in item for item in items):

@@ -1,4 +1,7 @@
-"""All that a run is given by the place where it runs. It is passed on, so that two runs can share a process."""
+"""A run's surroundings: the local settings, the environment, the cache, and where progress is reported.
+
+They are passed as one value and are never global, so that two runs can share a process.
+"""
 
 import ipaddress
 import json
@@ -59,11 +62,16 @@ class Site:
 
     def proxies_for(self, address: str) -> dict[str, str]:
         """By scheme. As for curl, a variable in lower case outranks one in capitals."""
-        variables = ((name.lower(), value) for name, value in sorted(self.environment.items()) if value)
-        proxies = {name.removesuffix("_proxy"): it for name, it in variables if name.endswith("_proxy")}
-        host, networks = urlsplit(address).netloc.rpartition("@")[2], proxies.get("no", "").split(",")
-        is_named = urllib.request.proxy_bypass_environment(host, proxies)  # type: ignore[attr-defined]
-        return {} if is_named or any(is_within(host, network) for network in networks) else proxies
+        proxies = {}
+        for name, value in sorted(self.environment.items()):
+            if value and name.lower().endswith("_proxy"):
+                proxies[name.lower().removesuffix("_proxy")] = value
+        host = urlsplit(address).netloc.rpartition("@")[2]
+        if urllib.request.proxy_bypass_environment(host, proxies):  # type: ignore[attr-defined]
+            return {}
+        if any(is_within(host, network) for network in proxies.get("no", "").split(",")):
+            return {}
+        return proxies
 
     def run(self, command: Sequence[str], folder: Path | None = None, /, **variables: str) -> tuple[int, str]:
         return run_captured(command, environment={**self.environment, **variables}, folder=folder)
@@ -75,17 +83,23 @@ class Site:
         **keywords: Arguments.kwargs,
     ) -> Result:
         """For a library that takes its proxy and CA bundle only from the variables of its process."""
-        command, pipe = [sys.executable, "-c", _CHILD, *sys.path], subprocess.PIPE
+        command = [sys.executable, "-c", _CHILD, *sys.path]
         with subprocess.Popen(
-            command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL, env=self.environment
+            command,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            env=self.environment,
         ) as child:
             assert child.stdin is not None
             assert child.stdout is not None
             try:
                 with child.stdin:
                     pickle.dump((self.settings, self.cache, function, arguments, keywords), child.stdin)
-                while isinstance(answer := pickle.load(child.stdout), Event):
+                answer = pickle.load(child.stdout)
+                while isinstance(answer, Event):
                     self.progress.relay(answer)
+                    answer = pickle.load(child.stdout)
             except EOFError:
                 answer = KilnError(f"A child process ended with exit code {child.wait()}.", "Run this again.")
             finally:
@@ -96,6 +110,7 @@ class Site:
 
 
 def answer_parent() -> None:
+    """The child's half of `Site.call_in_child`."""
     settings, cache, function, arguments, keywords = pickle.load(sys.stdin.buffer)
     parent = os.dup(sys.stdout.fileno())
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # What a library prints must not pass for an answer.
@@ -112,7 +127,8 @@ def answer_parent() -> None:
 def open_site(environment: Mapping[str, str], progress: Progress, *, with_conda: bool = True) -> Site:
     remember_environment_secrets(environment)
     settings = load_settings(environment, Path.cwd(), with_conda=with_conda)
-    cache, variables = find_cache(environment), dict(environment)
+    cache = find_cache(environment)
+    variables = dict(environment)
     bundle = combined_bundle(settings.ca_bundles, cache) if settings.ca_bundles else ""
     for names, value in (
         (CA_VARIABLES, bundle),
@@ -120,7 +136,8 @@ def open_site(environment: Mapping[str, str], progress: Progress, *, with_conda:
         (NO_PROXY_VARIABLES, settings.no_proxy),
         (("HF_ENDPOINT",), settings.huggingface),
     ):
-        variables.update({name: value for name in names if value})
+        if value:
+            variables.update(dict.fromkeys(names, value))
     if variables.get("HF_ENDPOINT") and not variables.get(XET_SWITCH):
         variables[XET_SWITCH] = "1"
     return Site(settings, variables, cache, progress)

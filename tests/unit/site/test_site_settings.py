@@ -209,3 +209,13 @@ def test_a_private_ca_adds_to_the_public_ones(tmp_path, monkeypatch):
     monkeypatch.setattr(ssl, "get_default_verify_paths", lambda: paths)
     Path(os.environ["KILN_CONFIG"]).write_text(f'ca_bundle = "{tmp_path}/private.pem"')
     assert Path(this_site().ca_file).read_text() == private + public
+
+
+def test_a_quoted_format_is_told_to_write_the_number():
+    message = refusal("kiln.toml", 'format = "1"')
+    assert "Write format = 1, with no quotes" in message
+    assert "upgrade" not in message
+
+
+def test_a_later_format_is_told_to_upgrade():
+    assert "upgrade vllm-kiln" in refusal("kiln.toml", "format = 2")
