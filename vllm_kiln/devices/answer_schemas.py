@@ -1,4 +1,4 @@
-"""What makes a JSON schema prove less than its author meant. JSON Schema itself passes over any unknown keyword."""
+"""Find the mistakes that make a JSON schema accept too much. JSON Schema itself ignores any unknown keyword."""
 
 import re
 import string
@@ -38,6 +38,7 @@ _SCHEMAS_OF_PARTS = (
     *("additionalItems", "additionalProperties", "allOf", "items", "prefixItems", "propertyNames"),
     *("unevaluatedItems", "unevaluatedProperties"),
 )
+# A pattern that is found in all of these is taken to match any text.
 _UNLIKE_TEXTS = ("", "a", string.printable + "\u4e2d")
 
 

@@ -17,7 +17,7 @@ from vllm_kiln._util import paths
 from vllm_kiln._util.files import file_sha256
 from vllm_kiln._util.platforms import Platform
 from vllm_kiln._util.user_files import user_path
-from vllm_kiln.devices.holding import BuiltInParent, held_parent
+from vllm_kiln.devices.holding import BuiltInParent, locked_parent
 from vllm_kiln.devices.reading import inconsistencies, merge, read_spec
 from vllm_kiln.devices.schema import Base, Spec
 from vllm_kiln.devices.secrets import stored_secrets
@@ -45,7 +45,7 @@ class Device:
     own_patches: frozenset[str]
     """The patch files that its own file or any of the user's files lists. They must fit; others may be out of range."""
     overridden: bool = False
-    """The command line changed its base or source, so its lock is the user's own affair."""
+    """The command line changed its base or source, so the lock beside its file does not apply."""
     base_given: bool = False
     """The command line named its base, which is then never pinned."""
     rehearsal: bool = False
@@ -67,8 +67,7 @@ class Device:
     parent: BuiltInParent | None = None
     """What a user's device takes from the built-in ones, for its lock to remember."""
     unheld: Device | None = None
-    """Where its lock holds it on an earlier built-in parent: the device on today's parent."""
-
+    """If its lock keeps it on an earlier built-in parent, this is the same device on today's parent."""
     dropped_patches: frozenset[str] = frozenset()
     """The ids in `vllm.remove_patches` of the user's files."""
 
@@ -91,7 +90,8 @@ class Device:
             return
         own = set(map(patch_id, self.spec.vllm.patches))
         retired = set(map(patch_id, self.parent.retired_patches))
-        if lost := sorted(retired - own - self.dropped_patches):
+        lost = sorted(retired - own - self.dropped_patches)
+        if lost:
             raise UsageError(
                 f"{self.name} was locked with the patch {', '.join(lost)}, which vllm-kiln no longer has.",
                 f"Run `upgrade --device {self.name}`. To stay on vLLM {self.spec.vllm.version} without it, write "
@@ -108,11 +108,12 @@ class Device:
 
     @property
     def file_hashes(self) -> dict[str, str]:
-        """Of its own file and each parent's, by names that hold on any machine."""
-        names = (
-            f"{'built-in/' * (it not in self.users_files)}{it.parent.name}/{it.name}" for it in self.chain
-        )
-        return dict(zip(names, map(file_sha256, self.chain), strict=True))
+        """The hash of its own file and of each parent's, under names that are the same on any machine."""
+        hashes = {}
+        for file in self.chain:
+            prefix = "built-in/" if _is_built_in(file) else ""
+            hashes[f"{prefix}{file.parent.name}/{file.name}"] = file_sha256(file)
+        return hashes
 
     @property
     def repository(self) -> str:
@@ -120,11 +121,11 @@ class Device:
 
     @property
     def users_files(self) -> list[Path]:
-        return [file for file in self.chain if not file.is_relative_to(paths.BUILT_IN_DEVICES)]
+        return [file for file in self.chain if not _is_built_in(file)]
 
     @property
     def adds_packages(self) -> bool:
-        """To those of the device that its chain starts from."""
+        """Whether it has packages beyond those of the device that its chain starts from."""
         has_own_steps = "steps" in self.own_keys and any(step.package for step in self.spec.steps)
         return "python.packages" in self.own_keys or has_own_steps
 
@@ -137,13 +138,19 @@ class Device:
         return [entry for entry in self.spec.vllm.patches if patch_files(entry)[0].suffix != ".py"]
 
     def base_image(self, platform: Platform) -> str:
-        """Somebody else's base, or nothing where `Dockerfile.base` makes ours."""
+        """The vendor's or the user's base image. It is empty if the tool makes its own base."""
         base = self.spec.base
-        return (base.arm64_image if platform.architecture == "arm64" else "") or base.image
+        if platform.architecture == "arm64" and base.arm64_image:
+            return base.arm64_image
+        return base.image
 
     @property
     def built_in(self) -> bool:
-        return self.file.is_relative_to(paths.BUILT_IN_DEVICES)
+        return _is_built_in(self.file)
+
+
+def _is_built_in(file: Path) -> bool:
+    return file.is_relative_to(paths.BUILT_IN_DEVICES)
 
 
 def _name_key(name: str) -> str:
@@ -171,7 +178,7 @@ class Catalog:
             self._misnamed.update(_misnamed_files(folder))
 
     def _refuse_misnamed(self, name: str) -> None:
-        """Otherwise a built-in device of that name would be built in its place."""
+        """A built-in device of that name must not be built in place of a user's misnamed file."""
         if file := self._misnamed.get(_name_key(name)):
             raise UsageError(
                 f"{file} is not read, because of its name.",
@@ -187,11 +194,14 @@ class Catalog:
 
     def select(self, selectors: Iterable[str]) -> list[Device]:
         """Take names, globs and `all`, each possibly a comma-separated list."""
-        parts = (part.strip() for group in selectors for part in group.split(","))
-        names = [name for part in parts if part for name in self._matching(part)]
+        names = []
+        for part in ",".join(selectors).split(","):
+            if part.strip():
+                names += self._matching(part.strip())
         if not names:
             raise UsageError("--device names no device.", f"The devices are: {', '.join(self.names())}.")
-        devices, problems = [], []
+        devices = []
+        problems = []
         for name in dict.fromkeys(names):
             try:
                 devices.append(self.load(name))
@@ -202,8 +212,10 @@ class Catalog:
         return devices
 
     def _matching(self, selector: str) -> list[str]:
-        pattern, names = "*" if selector.lower() == "all" else selector.lower(), self.names()
-        if matches := [n for n in names if fnmatchcase(n, pattern) or _name_key(n) == _name_key(pattern)]:
+        pattern = "*" if selector.lower() == "all" else selector.lower()
+        names = self.names()
+        matches = [name for name in names if fnmatchcase(name, pattern) or self.is_same_name(name, pattern)]
+        if matches:
             return matches
         self._refuse_misnamed(selector)
         raise UsageError(
@@ -223,28 +235,43 @@ class Catalog:
             raise UsageError("\n".join(problems))
         device = self._on_its_parent(name, chain, problems)
         for file in chain:
-            secrets = stored_secrets(self._read[file][0], device.spec.not_secret)
+            secrets = stored_secrets(self._spec_in(file), device.spec.not_secret)
             problems += first_problems(file, list(secrets))
-        problems = problems or first_problems(chain[0], list(inconsistencies(device.spec)))
+        if not problems:
+            problems = first_problems(chain[0], list(inconsistencies(device.spec)))
         if problems:
             raise UsageError("\n".join(problems))
         return device
 
+    def _spec_in(self, file: Path) -> Spec:
+        """One file's own keys. `_chain` must have read the file."""
+        return self._read[file][0]
+
     def _on_its_parent(self, name: str, chain: list[Path], problems: list[str]) -> Device:
         """The built-in end of the chain counts as the device's lock remembers it, or else as it is today."""
-        built_in = [*takewhile(lambda file: file.is_relative_to(paths.BUILT_IN_DEVICES), reversed(chain))]
-        own, inherited = chain[: len(chain) - len(built_in)], self._merged(Spec(), built_in, problems)
-        today = BuiltInParent.of(built_in[-1].parent.name, inherited) if own and built_in else None
-        own_version = next(filter(None, (self._read[file][0].vllm.version for file in own)), "")
-        users_files = [file for file in own if not file.is_relative_to(paths.BUILT_IN_DEVICES)]
-        held = held_parent(today, inherited, users_files, own_version) if today else None
-        device = self._device(
-            name, chain, self._merged(inherited, own[::-1], [] if held else problems), today
-        )
-        if held is None:
-            return device
-        spec = self._merged(held[1], own[::-1], problems, held[0].retired_patches)
-        return replace(self._device(name, chain, spec, held[0]), unheld=device)
+        # Both lists are in the order of merging: a parent comes before its child.
+        built_in_files = list(takewhile(_is_built_in, reversed(chain)))
+        own_files = chain[::-1][len(built_in_files) :]
+        inherited = self._merged(Spec(), built_in_files, problems)
+
+        todays_parent = None
+        locked = None
+        if own_files and built_in_files:
+            todays_parent = BuiltInParent.of(built_in_files[-1].parent.name, inherited)
+            nearest_first = own_files[::-1]
+            versions = (self._spec_in(file).vllm.version for file in nearest_first)
+            own_version = next(filter(None, versions), "")
+            users_files = [file for file in nearest_first if not _is_built_in(file)]
+            locked = locked_parent(todays_parent, inherited, users_files, own_version)
+        if locked is None:
+            return self._device(name, chain, self._merged(inherited, own_files, problems), todays_parent)
+
+        # Problems with today's parent do not count while the device stays on the earlier one.
+        todays_spec = self._merged(inherited, own_files, problems=[])
+        on_todays_parent = self._device(name, chain, todays_spec, todays_parent)
+        parent, parents_spec = locked
+        spec = self._merged(parents_spec, own_files, problems, parent.retired_patches)
+        return replace(self._device(name, chain, spec, parent), unheld=on_todays_parent)
 
     def _merged(
         self, spec: Spec, files: Sequence[Path], problems: list[str], retired: Sequence[str] = ()
@@ -252,38 +279,35 @@ class Catalog:
         """A file may remove a `retired` patch, although there is nothing left to remove."""
         for file in files:
             found: list[str] = []
-            spec = merge(spec, _without_removals(self._read[file][0], retired), found)
+            spec = merge(spec, _without_removals(self._spec_in(file), retired), found)
             problems += first_problems(file, found)
         return spec
 
     def _device(self, name: str, chain: list[Path], spec: Spec, parent: BuiltInParent | None) -> Device:
-        specs = [self._read[file][0] for file in chain]
-        own_files = [chain[0], *(file for file in chain if not file.is_relative_to(paths.BUILT_IN_DEVICES))]
-        listed = (entry for file in own_files for entry in self._read[file][0].vllm.patches)
-        own_patches = frozenset(entry for entry in listed if Path(entry).is_absolute())
-        children = takewhile(lambda it: not it.trim.strip_symbols, specs)
-        added = tuple(package_name(entry) for child in children for entry in child.python.packages)
-        # A budget is not inherited: a child that adds packages is meant to be larger.
-        own = {"size_budget": specs[0].size_budget, "hardware": _with_kernels_needs(spec)}
-        spec = spec.model_copy(update={**own, "base": _with_nearest_origin(spec.base, specs, name)})
-        count = sum(not file.is_relative_to(paths.BUILT_IN_DEVICES) for file in chain[:-1])
-        users_specs = [
-            self._read[file][0] for file in chain if not file.is_relative_to(paths.BUILT_IN_DEVICES)
-        ]
+        specs = [self._spec_in(file) for file in chain]
+        users_specs = [self._spec_in(file) for file in chain if not _is_built_in(file)]
+        # The last file of the chain extends nothing, so it adds to no other device.
+        adding_count = len([file for file in chain[:-1] if not _is_built_in(file)])
+        adding_specs = specs[:adding_count]
+        inherited_specs = specs[adding_count:]
+        derived = {
+            # A budget is not inherited: a child that adds packages is meant to be larger.
+            "size_budget": specs[0].size_budget,
+            "hardware": _with_kernels_needs(spec),
+            "base": _with_nearest_origin(spec.base, specs, name),
+        }
         return Device(
             name,
-            spec,
+            spec.model_copy(update=derived),
             tuple(chain),
-            own_patches,
-            unstripped=added,
+            own_patches=_patch_files_in([specs[0], *users_specs]),
+            unstripped=_added_after_stripping(specs),
             inherited_trims=inherited_trims(specs),
-            own_keys=frozenset(key for it in specs[:count] for key in _keys_set_by(it)),
+            own_keys=frozenset(key for adding in adding_specs for key in _keys_set_by(adding)),
             has_users_base=any(map(_names_a_base, users_specs)),
             chosen_keys=frozenset(_keys_chosen_for_base(users_specs)),
-            dropped_patches=frozenset(
-                patch_id(entry) for own in users_specs for entry in own.vllm.remove_patches
-            ),
-            own_system=frozenset(_system_packages(specs[:count]) - _system_packages(specs[count:])),
+            dropped_patches=_removed_patches(users_specs),
+            own_system=frozenset(_system_packages(adding_specs) - _system_packages(inherited_specs)),
             parent=parent,
         )
 
@@ -303,7 +327,8 @@ class Catalog:
         return devices[0]
 
     def _chain(self, file: Path) -> tuple[list[Path], list[str]]:
-        chain, problems = [], []
+        chain = []
+        problems = []
         while True:
             chain.append(file)
             if file not in self._read:
@@ -314,7 +339,7 @@ class Catalog:
                 return chain, problems
             self._refuse_misnamed(spec.extends)
             candidates = self._files.get(_name_key(spec.extends), [])
-            if file in candidates[:-1]:
+            if file in candidates[:-1]:  # It extends the device whose name it has taken.
                 candidates = candidates[candidates.index(file) + 1 :]
             if not candidates:
                 problem = f"there is no device {spec.extends!r}.{suggestion(spec.extends, self.names())}"
@@ -336,13 +361,32 @@ def _without_removals(spec: Spec, patches: Sequence[str]) -> Spec:
     if ids.isdisjoint(map(patch_id, spec.vllm.remove_patches)):
         return spec
     removals = [entry for entry in spec.vllm.remove_patches if patch_id(entry) not in ids]
-    return spec.model_copy(update={"vllm": spec.vllm.model_copy(update={"remove_patches": removals})})
+    vllm = spec.vllm.model_copy(update={"remove_patches": removals})
+    return spec.model_copy(update={"vllm": vllm})
+
+
+def _patch_files_in(specs: Sequence[Spec]) -> frozenset[str]:
+    """A file is listed by its absolute path, and a built-in patch by its id."""
+    entries = [entry for spec in specs for entry in spec.vllm.patches]
+    return frozenset(entry for entry in entries if Path(entry).is_absolute())
+
+
+def _removed_patches(specs: Sequence[Spec]) -> frozenset[str]:
+    return frozenset(patch_id(entry) for spec in specs for entry in spec.vllm.remove_patches)
+
+
+def _added_after_stripping(specs: Sequence[Spec]) -> tuple[str, ...]:
+    """The packages of the files that extend the nearest one with `trim.strip_symbols`."""
+    children = takewhile(lambda spec: not spec.trim.strip_symbols, specs)
+    return tuple(package_name(entry) for child in children for entry in child.python.packages)
 
 
 def _keys_set_by(spec: Spec) -> Iterator[str]:
     for name in spec.model_fields_set:
         yield name
-        yield from (f"{name}.{key}" for key in getattr(getattr(spec, name), "model_fields_set", ()))
+        table = getattr(spec, name)
+        for key in getattr(table, "model_fields_set", ()):
+            yield f"{name}.{key}"
 
 
 def _names_a_base(spec: Spec) -> bool:
@@ -358,12 +402,16 @@ def _keys_chosen_for_base(users_specs: Sequence[Spec]) -> Iterator[str]:
 
 
 def _system_packages(specs: Sequence[Spec]) -> set[str]:
-    return {name for it in specs for name in (*it.system.packages, *it.system.apt, *it.system.dnf)}
+    names: set[str] = set()
+    for spec in specs:
+        names.update(spec.system.packages, spec.system.apt, spec.system.dnf)
+    return names
 
 
 def _with_nearest_origin(base: Base, specs: Sequence[Spec], name: str) -> Base:
     """Once it is built, a Dockerfile's image is a base like any vendor's."""
-    if next((it.base.dockerfile for it in specs if it.base.image or it.base.dockerfile), ""):
+    origins = [spec.base for spec in specs if spec.base.image or spec.base.dockerfile]
+    if origins and origins[0].dockerfile:
         return base.model_copy(update={"image": f"vllm-kiln/base:{name}", "arm64_image": ""})
     return base.model_copy(update={"dockerfile": ""})
 
@@ -391,9 +439,10 @@ def _misnamed_files(folder: Path) -> Iterator[tuple[str, Path]]:
     """What was meant as a device's file, by that device's name: cpu/Device.toml, cpu/device.yaml, cpu.toml."""
     for file in (*folder.glob("*"), *folder.glob("*/*")):
         found = _SETTINGS_FILE.fullmatch(file.name.lower().strip())
-        stem, owner = _name_key(found[1] if found else file.name.removesuffix(".toml")), file.parent
+        stem = _name_key(found[1] if found else file.name.removesuffix(".toml"))
+        owner = file.parent
         is_toml = file.suffix.lower() == ".toml"
-        is_near = found and difflib.get_close_matches(stem, ["device"], cutoff=0.8)
+        is_near = found is not None and bool(difflib.get_close_matches(stem, ["device"], cutoff=0.8))
         if is_near or (is_toml and stem == _name_key(owner.name)):
             if not os.path.lexists(owner / FILE_NAME) and not os.path.isdir(file):
                 yield _name_key(owner.name), file

@@ -6,7 +6,7 @@ import textwrap
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic import BaseModel
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
@@ -31,35 +31,59 @@ class Setting:
     """It is one entry of a list that each file adds to."""
 
 
+class _Value(NamedTuple):
+    key: _Key
+    value: Any
+    is_entry: bool = False
+
+
 def settings_of(device: Device) -> list[Setting]:
     """Every value that is not empty, with passwords masked."""
-    written = [(str(file), list(_values(read_spec(file)[0], only_set=True))) for file in device.chain]
-    defaults, settings = list(_values(Spec())), []
-    lock = next((str(path) for file in device.users_files for path in file.parent.glob("*linux-*.lock")), "")
+    written = {file: list(_values(read_spec(file)[0], only_set=True)) for file in device.chain}
+    defaults = list(_values(Spec()))
+
+    def origin_of(found: _Value) -> str:
+        for file, values in written.items():
+            if found in values:
+                return str(file)
+        if found in defaults:
+            return "default"
+        return _nearest_lock(device) if device.unheld else "derived"
+
+    settings = []
     for found in _values(device.spec):
-        key, value, is_entry = found
-        other = "default" if found in defaults else lock if device.unheld else "derived"
-        file = next((file for file, values in written if found in values), other)
-        if value or file != "default":
-            settings.append(
-                Setting(key, _masked(to_jsonable_python(value, exclude_none=True)), file, is_entry)
-            )
+        origin = origin_of(found)
+        if found.value or origin != "default":
+            value = _masked(to_jsonable_python(found.value, exclude_none=True))
+            settings.append(Setting(found.key, value, origin, found.is_entry))
     return settings
 
 
-def _values(table: Table, prefix: _Key = (), *, only_set: bool = False) -> Iterator[tuple[_Key, Any, bool]]:
+def _nearest_lock(device: Device) -> str:
+    for file in device.users_files:
+        for lock in file.parent.glob("*linux-*.lock"):
+            return str(lock)
+    return ""
+
+
+def _values(table: Table, prefix: _Key = (), *, only_set: bool = False) -> Iterator[_Value]:
     for name, field in type(table).model_fields.items():
-        key, value = (*prefix, name), getattr(table, name)
         if only_set and name not in table.model_fields_set:
             continue
+        key = (*prefix, name)
+        value = getattr(table, name)
         if isinstance(value, Table):
             yield from _values(value, key, only_set=only_set)
         elif isinstance(value, dict):
-            yield from (((*key, inner), it, False) for inner, it in value.items())
+            for inner_name, inner_value in value.items():
+                yield _Value((*key, inner_name), inner_value)
         elif any(isinstance(mark, Adds) for mark in field.metadata):
-            yield from ((key, _plain(entry), True) for entry in value)
+            for entry in value:
+                yield _Value(key, _plain(entry), is_entry=True)
+        elif isinstance(value, list):
+            yield _Value(key, [_plain(entry) for entry in value])
         else:
-            yield key, list(map(_plain, value)) if isinstance(value, list) else value, False
+            yield _Value(key, value)
 
 
 def _plain(entry: Any) -> Any:
@@ -83,7 +107,8 @@ def descriptions_of(model: type[BaseModel]) -> dict[str, str]:
 
 class _Described(GenerateJsonSchema):
     def model_schema(self, schema: core_schema.ModelSchema) -> JsonSchemaValue:
-        described, model = super().model_schema(schema), schema["cls"]
+        described = super().model_schema(schema)
+        model = schema["cls"]
         for name, text in descriptions_of(model).items():
             described["properties"][name]["description"] = text
         for name, field in model.model_fields.items():

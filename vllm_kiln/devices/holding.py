@@ -28,7 +28,7 @@ class BuiltInParent(Frozen):
     keys: dict[str, Any]
     """As in a device file that lies in the folder of the built-in devices."""
     has_pins: bool = False
-    """It named versions that the release now decides. The lock's inputs hold those, so they stay."""
+    """It named versions that the release now decides. They are among the lock's inputs, so they stay."""
 
     @classmethod
     def of(cls, device: str, spec: Spec) -> "BuiltInParent":
@@ -43,11 +43,9 @@ class BuiltInParent(Frozen):
 
     @property
     def retired_patches(self) -> list[str]:
-        """Those that this vllm-kiln no longer ships."""
+        """The patches that it had then, and that this vllm-kiln no longer ships."""
         listed = self.keys.get("vllm", {}).get("patches", [])
-        return [
-            it for it in listed if not (it in built_in_patches() or (paths.BUILT_IN_DEVICES / it).exists())
-        ]
+        return [entry for entry in listed if not _is_shipped(entry)]
 
     def laid_over(self, today: Spec) -> Spec:
         """While the parent stays on its release, the device still gets that parent's new fixes."""
@@ -61,6 +59,10 @@ class BuiltInParent(Frozen):
         return today.model_copy(update={"base": base, "python": then.python})
 
 
+def _is_shipped(patch: str) -> bool:
+    return patch in built_in_patches() or (paths.BUILT_IN_DEVICES / patch).exists()
+
+
 class _Inputs(Record):
     vllm_version: str
 
@@ -72,7 +74,7 @@ class _Lock(Record):
     torch_asked: str = ""
 
 
-def held_parent(
+def locked_parent(
     today: BuiltInParent, spec: Spec, users_files: Sequence[Path], own_version: str
 ) -> tuple[BuiltInParent, Spec] | None:
     """The parent as the nearest lock has it, if that is not the parent of today, whose merged keys are `spec`."""
@@ -80,7 +82,9 @@ def held_parent(
     if nearest is None:
         return None
     path, lock = nearest
-    then = lock.parent or (None if lock.torch_asked else _in_first_release(today.device))
+    then = lock.parent
+    if then is None and not lock.torch_asked:  # The first release's locks have neither of the two.
+        then = _in_first_release(today.device)
     if then is None or then.device != today.device:
         return None
     try:
@@ -98,12 +102,12 @@ def held_parent(
 
 def _nearest_lock(users_files: Sequence[Path]) -> tuple[Path, _Lock] | None:
     """A copy of a built-in lock counts only where the user's files have no other."""
-    patterns = ("linux-*.lock", "rehearsal-linux-*.lock")
-    files = (
-        path for file in users_files for pattern in patterns for path in sorted(file.parent.glob(pattern))
-    )
+    lock_files = []
+    for file in users_files:
+        lock_files += sorted(file.parent.glob("linux-*.lock"))
+        lock_files += sorted(file.parent.glob("rehearsal-linux-*.lock"))
     copies = []
-    for path in files:
+    for path in lock_files:
         lock = _read(path)
         if lock is None:
             return None
@@ -126,7 +130,7 @@ def _in_first_release(device: str) -> BuiltInParent | None:
 
 def _with_relative_paths(value: Any) -> Any:
     if isinstance(value, dict):
-        return {key: _with_relative_paths(it) for key, it in value.items()}
+        return {key: _with_relative_paths(inner) for key, inner in value.items()}
     if isinstance(value, list):
         return list(map(_with_relative_paths, value))
     return value.removeprefix(f"{paths.BUILT_IN_DEVICES}/") if isinstance(value, str) else value

@@ -1,4 +1,4 @@
-"""Read device files, lay each over its parent, and word every problem in them."""
+"""Read device files, merge each with its parent, and describe every problem in them."""
 
 import typing
 from collections.abc import Iterator
@@ -31,7 +31,7 @@ AnyTable = TypeVar("AnyTable", bound=Table)
 
 
 def read_spec(path: Path) -> tuple[Spec, list[str]]:
-    """Return the file's spec and its problems. With problems, the spec holds only `extends`."""
+    """Return the file's spec and its problems. With problems, the spec has only `extends`."""
     return _validated(read_toml(path), path)
 
 
@@ -49,7 +49,8 @@ def read_checks(path: Path) -> list[TeamCheck]:
 def site_policy(settings: Settings) -> ScanPolicy:
     if settings.scan is None:
         return ScanPolicy()
-    spec, problems = _validated({"scan": settings.scan[1]}, Path(settings.scan[0]))
+    file, table = settings.scan
+    spec, problems = _validated({"scan": table}, Path(file))
     if problems:
         raise UsageError("\n".join(problems), "See docs/how-to/scan.md.")
     return spec.scan
@@ -61,18 +62,27 @@ def _validated(document: dict[str, Any], path: Path) -> tuple[Spec, list[str]]:
     except ValidationError as error:
         parent = document.get("extends")
         partial = Spec.model_construct(extends=parent if isinstance(parent, str) else "")
-        return partial, first_problems(
-            path, error.errors(), lambda p: f"{_dotted_key(p['loc'])}: {_wording(p)}"
-        )
+        return partial, first_problems(path, error.errors(), _describe)
+
+
+def _describe(problem: ErrorDetails) -> str:
+    return f"{_dotted_key(problem['loc'])}: {_wording(problem)}"
 
 
 def _dotted_key(location: tuple[int | str, ...]) -> str:
-    parts = (f"[{part}]" if isinstance(part, int) else f".{part}" for part in location if part != "[key]")
-    return "".join(parts).lstrip(".")
+    key = ""
+    for part in location:
+        if isinstance(part, int):
+            key += f"[{part}]"
+        elif part != "[key]":  # pydantic's mark for a problem in a table's key, and not in its value.
+            key += f".{part}"
+    return key.lstrip(".")
 
 
 def _wording(problem: ErrorDetails) -> str:
-    kind, value, location = problem["type"], problem["input"], problem["loc"]
+    kind = problem["type"]
+    value = problem["input"]
+    location = problem["loc"]
     if kind == "extra_forbidden":
         return f"unknown key.{_nearest_key(location)}"
     if location == ("format",):
@@ -90,14 +100,15 @@ def _wording(problem: ErrorDetails) -> str:
 def _nearest_key(location: tuple[int | str, ...]) -> str:
     *table, typed = (part for part in location if isinstance(part, str))
     keys = list(_all_keys(Spec, ()))
-    if nearest := suggestion(typed, (key[-1] for key in keys if list(key[:-1]) == table)):
+    keys_of_table = [key[-1] for key in keys if list(key[:-1]) == table]
+    nearest = suggestion(typed, keys_of_table)
+    if nearest:
         return nearest
-    homes = [
-        f"under [{'.'.join(key[:-1])}]" if key[:-1] else "above the first table"
-        for key in keys
-        if key[-1] == typed
-    ]
-    return f" It belongs {' or '.join(homes)}." if homes else " docs/device-file.md lists the keys."
+    other_tables = [".".join(key[:-1]) for key in keys if key[-1] == typed]
+    if not other_tables:
+        return " docs/device-file.md lists the keys."
+    places = [f"under [{name}]" if name else "above the first table" for name in other_tables]
+    return f" It belongs {' or '.join(places)}."
 
 
 def _all_keys(annotation: Any, prefix: tuple[str, ...]) -> Iterator[tuple[str, ...]]:
@@ -114,22 +125,26 @@ def merge(parent: AnyTable, child: AnyTable, problems: list[str], prefix: str = 
     """Tables merge key by key, lists marked `Adds` grow, and anything else replaces."""
     changes: dict[str, Any] = {}
     for name, field in type(child).model_fields.items():
-        inherited, own = getattr(parent, name), getattr(child, name)
-        if adds := next((mark for mark in field.metadata if isinstance(mark, Adds)), None):
+        inherited = getattr(parent, name)
+        own = getattr(child, name)
+        adds = next((mark for mark in field.metadata if isinstance(mark, Adds)), None)
+        if adds:
             entries = {adds.identity(entry): entry for entry in inherited}
             for removed in getattr(child, adds.removed_by, []):
                 if entries.pop(adds.identity(removed), None) is None:
                     hint = suggestion(removed, entries)
                     problems.append(f"{prefix}{adds.removed_by}: {removed!r} is not inherited.{hint}")
-            replaced = {adds.identity(entry) for entry in own}
-            kept = [entry for entry in inherited if adds.identity(entry) in entries.keys() - replaced]
+            staying = entries.keys() - {adds.identity(entry) for entry in own}
+            kept = [entry for entry in inherited if adds.identity(entry) in staying]
             changes[name] = kept + list(dict.fromkeys(own))
         elif name not in child.model_fields_set:
             continue
         elif isinstance(own, Table) and isinstance(field.default, Table):
             changes[name] = merge(inherited, own, problems, f"{prefix}{name}.")
+        elif isinstance(own, dict):
+            changes[name] = {**inherited, **own}
         else:
-            changes[name] = {**inherited, **own} if isinstance(own, dict) else own
+            changes[name] = own
     return parent.model_copy(update=changes)
 
 
@@ -142,9 +157,11 @@ def inconsistencies(spec: Spec) -> Iterator[str]:
         yield 'base.conda: names no Python. Add "python", or start from another device: extends = "cpu".'
     if spec.compiles_kernels and not (spec.base.image or spec.base.keep_headers):
         yield 'kernels.instruction_sets: compiling needs base.keep_headers and a compiler: extends = "cpu-native".'
-    for name, entry in ((package_name(entry), entry) for entry in spec.python.packages):
+    version = spec.vllm.version or "0"
+    for entry in spec.python.packages:
+        name = package_name(entry)
         if name == "vllm":
-            if Direct.of(entry) or not Requirement(entry).specifier.contains(spec.vllm.version or "0", True):
+            if Direct.of(entry) or not Requirement(entry).specifier.contains(version, prereleases=True):
                 yield (
                     f"python.packages: vLLM itself is chosen under [vllm], which has {spec.vllm.version}. "
                     "Set its version or source there, and list only its extras here, as in vllm[audio]."

@@ -17,7 +17,7 @@ from vllm_kiln.errors import UsageError
 
 ARCHIVES = (".whl", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".zip")
 _DEEPEST_INCLUDE = 16
-# By the parser's names for them.
+# pip's options, by the names that the parser gives them.
 _OPTIONS_READ_HERE = (
     "index_url",
     "extra_index_urls",
@@ -34,7 +34,12 @@ _OPTION_NAMES = {
     "global_options": "global_option",
 }
 _NAMED = re.compile(r"(?P<name>[A-Za-z0-9][\w.-]*)\s*(?:\[(?P<extras>[\w,. -]*)\])?\s*@\s*(?P<place>.+)")
+_EGG = re.compile(r"://.*[#&]egg=(?P<name>[\w.-]+)(?:\[(?P<extras>[\w,.-]*)\])?")
 _UNNAMED = re.compile(r"(?P<place>.+?)(?:\[(?P<extras>[\w,. -]*)\])?")
+
+
+def _is_place(text: str) -> bool:
+    return "/" in text or "\\" in text or text.startswith(".") or text.endswith(ARCHIVES)
 
 
 @dataclass(frozen=True)
@@ -54,13 +59,19 @@ class Direct:
                 return None
         text, *marker = re.split(r"\s;\s*|;\s+", entry, maxsplit=1)
         found = _NAMED.fullmatch(text.strip()) or _UNNAMED.fullmatch(text.strip())
-        if not found or not (re.search(r"[/\\]|^\.", found["place"]) or found["place"].endswith(ARCHIVES)):
+        if not found or not _is_place(found["place"]):
             return None
-        egg = re.search(r"://.*[#&]egg=([\w.-]+)(?:\[([\w,.-]*)\])?", text)
-        name = found.groupdict().get("name") or (egg[1] if egg else "")
-        extras = re.findall(r"[\w.-]+", found["extras"] or (egg and egg[2]) or "")
+        name = found.groupdict().get("name") or ""
+        extras = found["extras"] or ""
+        egg = _EGG.search(text)
+        if egg:
+            name = name or egg["name"]
+            extras = extras or egg["extras"] or ""
         return cls(
-            found["place"], canonicalize_name(name), tuple(extras), str(Marker(*marker)) if marker else ""
+            place=found["place"],
+            name=canonicalize_name(name),
+            extras=tuple(re.findall(r"[\w.-]+", extras)),
+            marker=str(Marker(marker[0])) if marker else "",
         )
 
     def __str__(self) -> str:
@@ -129,56 +140,78 @@ def read_requirements(
 
     `checked` returns what to keep of an entry, or raises ValueError.
     """
-    from pip_requirements_parser import OptionParsingError, TextLine, get_line_parser, preprocess
+    reader = _FileReader(text_of, origin, checked)
+    reader.read((name,), text_of(name) or "", is_constraint=False)
+    return reader.found
 
-    found, parse_line = Requirements(), get_line_parser()
-    done: set[tuple[str, bool]] = set()
 
-    def read(chain: tuple[str, ...], text: str, is_constraint: bool) -> None:
-        for line in (line for line in preprocess(without_long_gaps(text)) if isinstance(line, TextLine)):
-            where = f"{origin}/{chain[-1]}: line {line.line_number}"
+class _FileReader:
+    """Reads one requirements file and all that it includes. A `chain` is the files that lead to the current one."""
+
+    def __init__(
+        self, text_of: Callable[[str], str | None], origin: str, checked: Callable[[str], str]
+    ) -> None:
+        self.found = Requirements()
+        self._text_of = text_of
+        self._origin = origin
+        self._checked = checked
+        self._done: set[tuple[str, bool]] = set()
+
+    def read(self, chain: tuple[str, ...], text: str, *, is_constraint: bool) -> None:
+        # The parser is slow to import.
+        from pip_requirements_parser import OptionParsingError, TextLine, get_line_parser, preprocess
+
+        parse_line = get_line_parser()
+        for line in preprocess(without_long_gaps(text)):
+            if not isinstance(line, TextLine):
+                continue
+            where = f"{self._origin}/{chain[-1]}: line {line.line_number}"
             try:
                 requirement, options, _ = parse_line(line.line)
                 for entry in filter(None, (requirement.strip(), *options.editables)):
-                    entry = (_from_an_index if is_constraint else checked)(entry)
-                    (found.constraints if is_constraint else found.wanted).append(entry)
-                    if options.hashes and not Direct.of(entry):
-                        allowed = found.hashes.setdefault(canonicalize_name(Requirement(entry).name), [])
-                        allowed += [it.removeprefix("sha256:") for it in options.hashes]
+                    self._add(entry, options.hashes, is_constraint=is_constraint)
             except (OptionParsingError, ValueError) as error:
-                is_ours = type(error) is ValueError and checked is not _from_an_index
-                raise UsageError(
-                    f"{where}: {error}"
-                    if is_ours
-                    else f"{where} is not a requirement such as `orjson>=3`, nor one of pip's options.",
-                    "Correct that line.",
-                ) from None
+                raise self._bad_line(where, error) from None
             for address in filter(None, (options.index_url, *options.extra_index_urls, *options.find_links)):
-                found.indexes[address] = where
-            found.options += _other_options(vars(options), where)
+                self.found.indexes[address] = where
+            self.found.options += _other_options(vars(options), where)
             for included in options.requirements:
-                include(chain, included, where, is_constraint=False)
+                self._include(chain, included, where, is_constraint=False)
             for included in options.constraints:
-                include(chain, included, where, is_constraint=True)
+                self._include(chain, included, where, is_constraint=True)
 
-    def include(chain: tuple[str, ...], typed: str, where: str, *, is_constraint: bool) -> None:
-        path = posixpath.normpath(posixpath.join(posixpath.dirname(chain[-1]), typed))
+    def _add(self, entry: str, hashes: list[str] | None, *, is_constraint: bool) -> None:
+        if is_constraint:
+            entry = _from_an_index(entry)
+            self.found.constraints.append(entry)
+        else:
+            entry = self._checked(entry)
+            self.found.wanted.append(entry)
+        if hashes and not Direct.of(entry):
+            allowed = self.found.hashes.setdefault(canonicalize_name(Requirement(entry).name), [])
+            allowed.extend(digest.removeprefix("sha256:") for digest in hashes)
+
+    def _bad_line(self, where: str, error: Exception) -> UsageError:
+        is_from_callers_check = type(error) is ValueError and self._checked is not _from_an_index
+        if is_from_callers_check:
+            problem = f"{where}: {error}"
+        else:
+            problem = f"{where} is not a requirement such as `orjson>=3`, nor one of pip's options."
+        return UsageError(problem, "Correct that line.")
+
+    def _include(self, chain: tuple[str, ...], typed: str, where: str, *, is_constraint: bool) -> None:
         if "://" in typed:
             raise UsageError(
                 f"{where} includes an address.", "Save that file beside this one, and include its path."
             )
+        path = posixpath.normpath(posixpath.join(posixpath.dirname(chain[-1]), typed))
+        longer_chain = (*chain, path)
         if path in chain or len(chain) == _DEEPEST_INCLUDE:
-            raise UsageError(
-                f"{where}: its includes never end: {' -> '.join((*chain, path))}.", "Remove one."
-            )
-        if (path, is_constraint) not in done:
-            done.add((path, is_constraint))
-            text = text_of(path)
-            if text is None:
-                raise UsageError(
-                    f"{where} includes {path}, which is not there.", "Add it, or remove that line."
-                )
-            read((*chain, path), text, is_constraint)
-
-    read((name,), text_of(name) or "", is_constraint=False)
-    return found
+            raise UsageError(f"{where}: its includes never end: {' -> '.join(longer_chain)}.", "Remove one.")
+        if (path, is_constraint) in self._done:
+            return
+        self._done.add((path, is_constraint))
+        text = self._text_of(path)
+        if text is None:
+            raise UsageError(f"{where} includes {path}, which is not there.", "Add it, or remove that line.")
+        self.read(longer_chain, text, is_constraint=is_constraint)

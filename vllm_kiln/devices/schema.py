@@ -34,14 +34,20 @@ DEFAULT_OS = "debian:trixie-slim"
 
 
 def _secret(text: str, info: ValidationInfo) -> str:
-    """Its file is read only by a build, so a machine that lacks it can still plan one."""
-    keys = dict(part.partition("=")[::2] for part in text.split(","))
-    file, variable = keys.pop("src", "") or keys.pop("source", ""), keys.pop("env", "")
-    name, kind = keys.pop("id", ""), keys.pop("type", "")
+    """A secret's file is read only by a build, so a machine that lacks it can still plan one."""
+    keys = {}
+    for part in text.split(","):
+        key, _, value = part.partition("=")
+        keys[key] = value
+    name = keys.pop("id", "")
+    kind = keys.pop("type", "")
+    file = keys.pop("src", "") or keys.pop("source", "")
+    variable = keys.pop("env", "")
     if keys or not re.fullmatch(r"[\w.-]+", name) or (file and variable):
         raise ValueError('must be "id=NAME,src=FILE" or "id=NAME,env=VARIABLE", and never the secret itself.')
     if file and kind != "env":
-        return f"id={name},src={user_path(file, info.context['folder'] if info.context else Path())}"
+        folder = info.context["folder"] if info.context else Path()
+        return f"id={name},src={user_path(file, folder)}"
     return f"id={name},env={variable or file or name}"
 
 
@@ -64,6 +70,8 @@ class Base(Table):
     """The stage of it to build. The default is the last."""
     build_args: Variables = {}
     """Its build arguments. Secrets are refused."""
+    contexts: dict[values.ContextName, values.NamedContext] = {}
+    """Its named contexts, as for `docker build --build-context`: a folder, or `"docker-image://IMAGE"`."""
     secrets: list[Annotated[Line, AfterValidator(_secret)]] = []
     """Its secrets, as for `docker build --secret`: `"id=NAME,src=FILE"` or `"id=NAME,env=VARIABLE"`."""
     pull: bool = True
@@ -182,29 +190,29 @@ class Python(Table):
     @model_validator(mode="before")
     @classmethod
     def _with_included_files(cls, keys: Any) -> Any:
-        packages, files = (
-            keys.get(it, []) if isinstance(keys, dict) else None for it in ("packages", "requirements")
-        )
-        if not (
-            isinstance(packages, list)
-            and isinstance(files, list)
-            and any(map(values.included_file, packages))
-        ):
+        """Move each `-r FILE` from `packages` to `requirements`."""
+        if not isinstance(keys, dict):
             return keys
-        files = [*files, *filter(None, map(values.included_file, packages))]
+        packages = keys.get("packages", [])
+        files = keys.get("requirements", [])
+        if not isinstance(packages, list) or not isinstance(files, list):
+            return keys
+        included = [values.included_file(entry) for entry in packages if values.included_file(entry)]
+        if not included:
+            return keys
         return {
             **keys,
-            "requirements": files,
-            "packages": [it for it in packages if not values.included_file(it)],
+            "requirements": files + included,
+            "packages": [entry for entry in packages if not values.included_file(entry)],
         }
 
     @model_validator(mode="after")
     def _with_their_lines(self, info: ValidationInfo) -> Python:
+        """Add the lines of the requirements files to `packages` and `constraints`."""
         table = self
         for file in map(Path, self.requirements):
-            found = values.read_requirements_file(
-                file, user_path(info.context["folder"]) if info.context else file.parent
-            )
+            folder = user_path(info.context["folder"]) if info.context else file.parent
+            found = values.read_requirements_file(file, folder)
             lines = {
                 "packages": table.packages + found.wanted,
                 "constraints": table.constraints + found.constraints,
@@ -246,8 +254,9 @@ class System(Table):
     @property
     def by_manager(self) -> list[tuple[str, str]]:
         """Each package with the manager that installs it."""
-        lists = {"apt": self.apt, "dnf": self.dnf}
-        return [(manager, it) for manager, own in lists.items() for it in (*self.packages, *own)]
+        for_apt = [("apt", name) for name in self.packages + self.apt]
+        for_dnf = [("dnf", name) for name in self.packages + self.dnf]
+        return for_apt + for_dnf
 
 
 class Step(Table):
@@ -416,7 +425,7 @@ class Spec(Table):
 
     @property
     def compiles_kernels(self) -> bool:
-        """A wheel, or a base, brings its own."""
+        """A wheel or a base brings kernels that are already compiled."""
         tree = self.vllm.tree
         has_source = self.vllm.source == "sdist" or (tree is not None and not tree.path.endswith(".whl"))
         return bool(self.kernels.instruction_sets) and has_source

@@ -14,8 +14,13 @@ from vllm_kiln.errors import UsageError
 
 Secret = secret_finding.Secret
 LOGIN = "a URL's login"
-# The image gets only the names of these packages and files, and nothing of base.secrets.
-_NOT_STORED: dict[str, Any] = {"python": {"packages"}, "base": {"secrets"}, "files": True, "not_secret": True}
+# The image gets only the names of these packages and files, and nothing of base.secrets and base.contexts.
+_NOT_STORED: dict[str, Any] = {
+    "python": {"packages"},
+    "base": {"secrets", "contexts"},
+    "files": True,
+    "not_secret": True,
+}
 # A sentence may mention a flag such as --api-key.
 _PROSE = ("description", "obtain", "prompt", "content")
 _SETTINGS_FILE = re.compile(
@@ -31,16 +36,21 @@ def stored_secrets(spec: Spec, allowed: Sequence[str]) -> Iterator[str]:
     settings = spec.model_dump(mode="json", exclude_unset=True, exclude=_NOT_STORED)
     for key, secrets in _secrets_by_key(settings, ""):
         for name in names_of(secrets, allowed):
-            is_variable = key == f"env.{name}"
-            remedy = f"Pass it at run time: docker run -e {name}." if is_variable else "Pass it at run time."
-            if key.startswith("base.build_args"):
-                remedy = "Use base.secrets."
-            if key.startswith("vllm.source"):
-                remedy = "Put the login in ~/.netrc."
+            remedy = _remedy_for(key, name)
             yield f"{key}: the value of {name} would be stored in the image. {remedy}{how_to_allow(name)}"
     for script in filter(None, (spec.template, *spec.serve.start_scripts)):
         for name in names_of(secrets_in_script(Path(script)), allowed):
             yield f"{script} holds {name}, which would be stored in the image. Remove it.{how_to_allow(name)}"
+
+
+def _remedy_for(key: str, name: str) -> str:
+    if key.startswith("vllm.source"):
+        return "Put the login in ~/.netrc."
+    if key.startswith("base.build_args"):
+        return "Use base.secrets."
+    if key == f"env.{name}":
+        return f"Pass it at run time: docker run -e {name}."
+    return "Pass it at run time."
 
 
 def how_to_allow(name: str) -> str:
@@ -50,7 +60,7 @@ def how_to_allow(name: str) -> str:
 
 
 def names_of(secrets: Iterable[Secret], allowed: Sequence[str]) -> list[str]:
-    """The names of those that the user has not allowed. The values of the others are no longer masked."""
+    """The names of the secrets that the user has not allowed. The values of the others are no longer masked."""
     names = []
     for secret in secrets:
         if any(secret_names.is_same_name(secret.name, name) for name in allowed):
@@ -84,7 +94,7 @@ def secrets_in_script(file: Path) -> Iterator[Secret]:
 
 
 def secrets_in_config(file: Path) -> Iterator[Secret]:
-    """Only formats that have names and values are read. Code and data can hold any text."""
+    """Only formats that have names and values are read. Code and data can contain any text."""
     if _SAMPLE_FILE.fullmatch(file.name):
         return
     if file.name in (".netrc", "netrc"):

@@ -1,4 +1,4 @@
-"""A team's own requests to the server, with what each answer must hold."""
+"""A team's own checks. Each sends one request to the server and tests the answer."""
 
 import json
 import re
@@ -15,7 +15,7 @@ from vllm_kiln.devices.request_keys import describe_ignored, is_typo, keys_of_an
 from vllm_kiln.devices.values import own_file
 
 CHAT = "/v1/chat/completions"
-# It reaches the container in one variable, which Linux limits to 128 KiB.
+# A request reaches the container in one variable, which Linux limits to 128 KiB.
 _LARGEST_REQUEST = 100_000
 
 
@@ -30,9 +30,14 @@ def _pattern(text: str) -> str:
 def _schema(schema: dict[str, JsonValue]) -> dict[str, JsonValue]:
     from vllm_kiln.devices.answer_schemas import invalidity  # jsonschema is slow to import.
 
-    if problem := invalidity(schema):
+    problem = invalidity(schema)
+    if problem:
         raise ValueError(problem)
     return schema
+
+
+def _as_list(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
 
 
 def _inside(value: Any, *keys: str) -> Any:
@@ -54,7 +59,7 @@ class TeamCheck(Table):
     """More keys of the JSON body, such as `messages`, `tools` or `max_tokens`."""
     contains: Annotated[
         list[Annotated[str, matching(r"(?s).+", "some text")]],
-        BeforeValidator(lambda it: [it] if isinstance(it, str) else it, str | list[str]),
+        BeforeValidator(_as_list, str | list[str]),
     ] = []
     """A text, or a list of texts, that the answer must hold."""
     matches: Annotated[str, AfterValidator(_pattern)] = ""
@@ -84,7 +89,8 @@ class TeamCheck(Table):
             raise ValueError("a request may have up to 100 KB. Shorten it, or use a smaller picture.")
         if self.request.get("stream"):
             raise ValueError("a check reads the whole answer. Remove request.stream.")
-        if info.context and (flaws := list(self.flaws())):
+        flaws = list(self.flaws()) if info.context else []
+        if flaws:
             raise ValueError("\n  ".join(flaws))
         return self
 
@@ -132,7 +138,9 @@ class TeamCheck(Table):
         for keys in (("response_format", "json_schema", "schema"), ("structured_outputs", "json")):
             yield ".".join(("request", *keys)), _inside(self.request, *keys)
         tools = self.request.get("tools")
-        for index, tool in enumerate(tools if isinstance(tools, list) else ()):
+        if not isinstance(tools, list):
+            return
+        for index, tool in enumerate(tools):
             yield f"request.tools[{index}].function.parameters", _inside(tool, "function", "parameters")
 
     def __hash__(self) -> int:
@@ -149,7 +157,9 @@ def from_file(value: Any, info: ValidationInfo) -> Any:
         return value
     document = read_toml(Path(own_file(value, info)))
     if document.pop("format", 1) != 1:
-        raise ValueError(f"{value}: this vllm-kiln reads format 1. Write format = 1, or upgrade it.")
+        raise ValueError(
+            f"{value}: this vllm-kiln reads format 1. Write format = 1, with no quotes, or upgrade it."
+        )
     if list(document) != ["checks"] or not document["checks"]:
         raise ValueError(f"{value} must hold one or more [[checks]] tables, and nothing else.")
     return document["checks"]
@@ -157,6 +167,7 @@ def from_file(value: Any, info: ValidationInfo) -> Any:
 
 def with_distinct_names(checks: list[TeamCheck]) -> list[TeamCheck]:
     names = [check.name for check in checks]
-    for name in (name for name in names if names.count(name) > 1):
-        raise ValueError(f"two checks are called {name!r}. Rename one.")
+    for name in names:
+        if names.count(name) > 1:
+            raise ValueError(f"two checks are called {name!r}. Rename one.")
     return checks

@@ -1,4 +1,4 @@
-"""The kinds of value that device files hold, each with its check."""
+"""The kinds of value in device files, each with its check."""
 
 import os
 import posixpath
@@ -31,6 +31,7 @@ from vllm_kiln.site.addresses import without_login
 
 PATCH_SUFFIXES = (".patch", ".diff", ".py")
 CONDA_TORCH = "pytorch"
+IMAGE_CONTEXT = "docker-image://"
 _OUR_LABELS = re.compile(r"io\.vllm-kiln\..*|org\.opencontainers\.image\.(created|revision|base\..*)")
 _PROJECT_FILES = ("pyproject.toml", "setup.py")
 
@@ -39,7 +40,8 @@ _PROJECT_FILES = ("pyproject.toml", "setup.py")
 def built_in_patches() -> dict[str, list[Path]]:
     """Map each id to its module or its diffs. `ID@LABEL.patch` holds the diff for one range of versions."""
     found: dict[str, list[Path]] = {}
-    diffs, modules = paths.BUILT_IN_PATCHES.glob("*.patch"), paths.BUILT_IN_RUNTIME_PATCHES.glob("[!_]*.py")
+    diffs = paths.BUILT_IN_PATCHES.glob("*.patch")
+    modules = paths.BUILT_IN_RUNTIME_PATCHES.glob("[!_]*.py")
     for path in sorted([*diffs, *modules]):
         found.setdefault(patch_id(path.name), []).append(path)
     return found
@@ -51,14 +53,16 @@ def patch_files(entry: str) -> list[Path]:
 
 def patch_id(entry: str) -> str:
     path = Path(entry)
-    stem = (path.stem if path.suffix in PATCH_SUFFIXES else path.name).partition("@")[0]
+    name = path.stem if path.suffix in PATCH_SUFFIXES else path.name
+    stem = name.partition("@")[0]
     return stem.replace("_", "-") if path.suffix == ".py" else stem
 
 
 @cache
 def package_name(entry: str) -> str:
     """The normalised name in an entry. A project that is only given by its place gets one made from that."""
-    if not (direct := Direct.of(entry)):
+    direct = Direct.of(entry)
+    if not direct:
         return canonicalize_name(Requirement(entry).name)
     if direct.file_name.endswith(".whl"):
         return parse_wheel_filename(direct.file_name)[0]
@@ -76,7 +80,8 @@ def conda_name(spec: str) -> str:
 
 
 def names_no_version(conda_spec: str) -> bool:
-    return conda_spec[len(conda_name(conda_spec)) :].split()[:1] in ([], ["*"])
+    words_after_name = conda_spec[len(conda_name(conda_spec)) :].split()
+    return not words_after_name or words_after_name[0] == "*"
 
 
 def matches_any(name: str, patterns: Iterable[str]) -> bool:
@@ -97,6 +102,10 @@ def _image_reference(value: str) -> str:
     if not re.fullmatch(r"[a-zA-Z0-9][\w./:@-]*", value):
         raise ValueError(f"{value!r} is not an image reference.")
     return value
+
+
+def _optional_image_reference(value: str) -> str:
+    return _image_reference(value) if value else ""
 
 
 def _normalised_by(parse: Callable[[str], object], expectation: str) -> AfterValidator:
@@ -142,7 +151,7 @@ def inside(path: Path, folder: Path) -> Path:
 
 
 def refuse_links_out(tree: Path, names: Iterable[str], device_files: Iterable[Path]) -> None:
-    """The same for each file of a tree."""
+    """Stop at any file of the tree that is a link out of a device's folder."""
     try:
         for name, file in product(names, device_files):
             inside(tree / name, user_path(file.parent))
@@ -161,19 +170,36 @@ def _folder_of(info: ValidationInfo) -> Path:
 def _own_path(value: str, info: ValidationInfo) -> str:
     if not value:
         return ""
-    return _existing_path(str(inside(_typed_path(value, _folder_of(info)), _folder_of(info))), info)
+    folder = _folder_of(info)
+    path = inside(_typed_path(value, folder), folder)
+    return _existing_path(str(path), info)
 
 
 def own_file(value: str, info: ValidationInfo) -> str:
-    if not os.path.isfile(path := _own_path(value, info)):
+    path = _own_path(value, info)
+    if not os.path.isfile(path):
         raise ValueError(f"{value!r} is not a file.")
+    return path
+
+
+def _named_context(value: str, info: ValidationInfo) -> str:
+    """An image stays as it is written, and a folder becomes its real path. `""` removes an inherited context."""
+    if value.startswith(IMAGE_CONTEXT):
+        _image_reference(value.removeprefix(IMAGE_CONTEXT))
+        return value
+    if "://" in value:
+        raise ValueError(f'must be a folder, or "{IMAGE_CONTEXT}IMAGE".')
+    path = _own_path(value, info)
+    if path and not os.path.isdir(path):
+        raise ValueError(f'{path} is a file. Give a folder, or "{IMAGE_CONTEXT}IMAGE".')
     return path
 
 
 def _model(value: str, info: ValidationInfo) -> str:
     if not value or (HUB_NAME.fullmatch(value) and not os.path.lexists(_folder_of(info) / value)):
         return value
-    if not os.path.isdir(path := _own_path(value, info)):
+    path = _own_path(value, info)
+    if not os.path.isdir(path):
         raise ValueError(f"{path} is a file. Give the folder that holds the model's config.json.")
     return path
 
@@ -181,7 +207,8 @@ def _model(value: str, info: ValidationInfo) -> str:
 def _target(value: str) -> str:
     if not value.startswith("/") or ".." in value.split("/") or not value.strip("/."):
         raise ValueError('must be an absolute path in the image, such as "/opt/team/chat.jinja".')
-    return posixpath.normpath(f"/{value.lstrip('/')}") + "/" * value.endswith("/")
+    path = posixpath.normpath(f"/{value.lstrip('/')}")
+    return f"{path}/" if value.endswith("/") else path
 
 
 def _label(name: str) -> str:
@@ -196,9 +223,9 @@ def _without_comment(entry: str) -> str:
 
 def included_file(entry: object) -> str:
     """The FILE of an entry `-r FILE`."""
-    found = isinstance(entry, str) and re.fullmatch(
-        r"(?:-r|--requirement)[\s=]*(.+)", _without_comment(entry)
-    )
+    if not isinstance(entry, str):
+        return ""
+    found = re.fullmatch(r"(?:-r|--requirement)[\s=]*(.+)", _without_comment(entry))
     return found[1] if found else ""
 
 
@@ -209,34 +236,45 @@ def _package(value: str, info: ValidationInfo) -> str:
             f"{entry.split()[0].partition('=')[0]} is an option of pip, and no package. "
             "Name an index under [mirrors] in kiln.toml (docs/site-settings.md)."
         )
-    return _placed(entry, _folder_of(info), _folder_of(info))
+    return _checked_entry(entry, _folder_of(info), _folder_of(info))
 
 
-def _placed(entry: str, beside: Path, folder: Path) -> str:
-    """Check a package that is named by its place. A path starts `beside`, and becomes absolute."""
-    if not (direct := Direct.of(entry)):
+def _checked_entry(entry: str, beside: Path, folder: Path) -> str:
+    """Check a requirement, a path or an address. A path is relative to `beside`, and is made absolute."""
+    direct = Direct.of(entry)
+    if not direct:
         return _from_an_index(entry)
     if direct.place.startswith("file:"):
         direct = replace(direct, place=unquote(urlsplit(direct.place).path))
     if direct.is_local:
         path = inside(_typed_path(direct.place, beside), folder)
-        if not _exists(path):
-            raise ValueError(f"{path} does not exist. Paths are relative to the file that names them.")
-        if not (path.name.endswith(ARCHIVES) or any((path / it).is_file() for it in _PROJECT_FILES)):
-            raise ValueError(
-                f"{path} is no wheel, no source archive, and no folder with a pyproject.toml or setup.py."
-            )
+        _check_local_package(path)
         direct = replace(direct, place=str(path))
-    elif is_misread(direct.place):
-        raise ValueError(f"has an address that is not valid. {HOW_TO_WRITE}")
     else:
-        if "${" not in direct.place and not direct.place.startswith("git+ssh:"):
-            remember_password_in(direct.place)
-        if not re.fullmatch(r"(https?|git\+(https?|ssh|file|git))://\S+|git\+file:///.+", direct.place):
-            raise ValueError("an address must start with https://, http:// or git+, and hold no space.")
+        _check_package_address(direct.place)
     if direct.file_name.endswith(".whl"):
         _check_wheel_name(direct.file_name)
     return str(direct)
+
+
+def _check_local_package(path: Path) -> None:
+    if not _exists(path):
+        raise ValueError(f"{path} does not exist. Paths are relative to the file that names them.")
+    if path.name.endswith(ARCHIVES):
+        return
+    if not any((path / name).is_file() for name in _PROJECT_FILES):
+        raise ValueError(
+            f"{path} is no wheel, no source archive, and no folder with a pyproject.toml or setup.py."
+        )
+
+
+def _check_package_address(place: str) -> None:
+    if is_misread(place):
+        raise ValueError(f"has an address that is not valid. {HOW_TO_WRITE}")
+    if "${" not in place and not place.startswith("git+ssh:"):
+        remember_password_in(place)
+    if not re.fullmatch(r"(https?|git\+(https?|ssh|file|git))://\S+|git\+file:///.+", place):
+        raise ValueError("an address must start with https://, http:// or git+, and hold no space.")
 
 
 def read_requirements_file(file: Path, folder: Path) -> Requirements:
@@ -260,7 +298,7 @@ def _read_with_includes(file: Path, folder: Path, read: list[Path]) -> Requireme
 
     # pip starts a path where it is run, which as a rule is the folder of the first file.
     return read_requirements(
-        file.name, text_of, str(file.parent), lambda entry: _placed(entry, file.parent, folder)
+        file.name, text_of, str(file.parent), lambda entry: _checked_entry(entry, file.parent, folder)
     )
 
 
@@ -307,7 +345,8 @@ def with_distinct_names(entries: list[str]) -> list[str]:
     """An image knows each patch by its id, which is its file's name."""
     seen: dict[tuple[str, bool], str] = {}
     for entry in entries:
-        earlier = seen.setdefault((patch_id(entry), patch_files(entry)[0].suffix == ".py"), entry)
+        is_runtime_patch = patch_files(entry)[0].suffix == ".py"
+        earlier = seen.setdefault((patch_id(entry), is_runtime_patch), entry)
         if earlier != entry:
             raise ValueError(f"{earlier} and {entry} share the name {patch_id(entry)!r}. Rename one of them.")
     return entries
@@ -331,6 +370,8 @@ PackageRequirement = Annotated[Line, AfterValidator(_requirement)]
 PackageEntry = Annotated[str, matching(r"[^\x00\n\r]*", "one line"), AfterValidator(_package)]
 OwnPath = Annotated[Line, AfterValidator(_own_path)]
 OwnFile = Annotated[Line, AfterValidator(own_file)]
+ContextName = Annotated[str, matching(r"\w[\w.:/-]*", "the name of a build context")]
+NamedContext = Annotated[Line, AfterValidator(_named_context)]
 ModelName = Annotated[Line, AfterValidator(_model)]
 Target = Annotated[Line, AfterValidator(_target)]
 PackagePattern = Annotated[
@@ -341,7 +382,7 @@ PackagePattern = Annotated[
 CondaSpec = Annotated[str, matching(r"[\w.-][\w .*=<>!~,|+-]*", 'a conda package such as "python 3.12.*"')]
 PatchEntry = Annotated[Line, AfterValidator(_patch)]
 ImageReference = Annotated[str, AfterValidator(_image_reference)]
-OptionalImage = Annotated[str, AfterValidator(lambda value: value and _image_reference(value))]
+OptionalImage = Annotated[str, AfterValidator(_optional_image_reference)]
 VariableName = Annotated[str, matching(r"[A-Za-z_][A-Za-z0-9_]*", "a variable name (letters, digits and _)")]
 Variables = dict[VariableName, Word]
 LabelName = Annotated[Line, matching(r"[^\s=]+", "a label's name"), AfterValidator(_label)]

@@ -12,7 +12,7 @@ from vllm_kiln._util.masking import holds_password
 from vllm_kiln._util.tables import PASSWORD_REFUSED
 from vllm_kiln.devices.catalog import Catalog, Device
 from vllm_kiln.devices.reading import merge, read_spec
-from vllm_kiln.devices.schema import System, VllmTree
+from vllm_kiln.devices.schema import Rehearsal, Step, System, VllmTree
 from vllm_kiln.devices.values import matches_any, package_name
 from vllm_kiln.errors import UsageError
 from vllm_kiln.host.hardware import Hardware
@@ -23,8 +23,8 @@ _CPU_PLATFORM = "vllm.platforms.cpu.CpuPlatform"
 
 
 def with_keys(device: Device, table: str, **keys: Any) -> Device:
-    """With another `vllm.version`, a device is no longer held on the built-in parent of its lock."""
-    unheld = device.unheld and with_keys(device.unheld, table, **keys)
+    """With another `vllm.version`, a device no longer stays on the built-in parent of its lock."""
+    unheld = with_keys(device.unheld, table, **keys) if device.unheld else None
     changed = getattr(device.spec, table).model_copy(update=keys)
     spec = device.spec.model_copy(update={table: changed})
     if unheld and spec.vllm.version != device.spec.vllm.version:
@@ -36,12 +36,7 @@ def with_vllm_source(device: Device, source: str) -> Device:
     """Take a path, an address, or `git+ADDRESS[@REF]` as pip writes it."""
     if "://" in source and holds_password(source):
         raise UsageError(f"--vllm-source: {PASSWORD_REFUSED}")
-    if source.startswith("git+") or ("://" in source and source.endswith(".git")):
-        address = source.removeprefix("git+")
-        with_ref = re.fullmatch(r"(\w+://[^/]*/[^@]*)@(.+)", address)
-        keys = {"git": with_ref[1], "ref": with_ref[2]} if with_ref else {"git": address}
-    else:
-        keys = {"url": source} if "://" in source else {"path": os.path.abspath(os.path.expanduser(source))}
+    keys = _source_keys(source)
     if "path" in keys and not os.path.exists(keys["path"]):
         raise UsageError(f"--vllm-source: {keys['path']} does not exist.", _SOURCES)
     try:
@@ -53,6 +48,19 @@ def with_vllm_source(device: Device, source: str) -> Device:
     device = replace(device, spec=device.spec.model_copy(update={"size_budget": ""}))
     device = with_keys(device, "vllm", source=tree)
     return replace(device, overridden=True, chosen_keys=device.chosen_keys | {"vllm.source"})
+
+
+def _source_keys(source: str) -> dict[str, str]:
+    """The `[vllm.source]` table that means the same."""
+    if source.startswith("git+") or ("://" in source and source.endswith(".git")):
+        address = source.removeprefix("git+")
+        with_ref = re.fullmatch(r"(\w+://[^/]*/[^@]*)@(.+)", address)
+        if with_ref:
+            return {"git": with_ref[1], "ref": with_ref[2]}
+        return {"git": address}
+    if "://" in source:
+        return {"url": source}
+    return {"path": os.path.abspath(os.path.expanduser(source))}
 
 
 def with_base_image(device: Device, reference: str) -> Device:
@@ -68,22 +76,20 @@ def as_rehearsal(device: Device, catalog: Catalog) -> Device:
             f"{device.name} has no rehearsal.",
             "Build it without --rehearse. A device on a vendor's base names its stand-in under [rehearsal].",
         )
-    unheld = device.unheld and as_rehearsal(device.unheld, catalog)
+    unheld = as_rehearsal(device.unheld, catalog) if device.unheld else None
     if rehearsal.recipe:
         (recipe,) = catalog.select([rehearsal.recipe])
         device = _on_top_of(recipe, device)
     (stand_in,) = Catalog([paths.STAND_INS, *catalog.user_folders]).select([rehearsal.stand_in])
     spec = device.spec
-    steps = [
-        s
-        for s in spec.steps
-        if not (s.package and matches_any(package_name(s.package), rehearsal.skip_steps))
-    ]
-    simulated = {"KILN_SIMULATED_CARD": rehearsal.card} if rehearsal.card else {}
-    # The stand-in is itself an image in portable mode.
-    simulated |= {"KILN_PORTABLE": "0", **rehearsal.cpu_mode} if rehearsal.cpu_mode else {}
-    changes = {"steps": steps, "env": spec.env | simulated, "hardware": Hardware(), "system": System()}
-    device = replace(device, spec=spec.model_copy(update={**changes, "rehearsal": rehearsal}))
+    changes = {
+        "steps": [step for step in spec.steps if not _is_skipped(step, rehearsal)],
+        "env": spec.env | _rehearsal_variables(rehearsal),
+        "hardware": Hardware(),
+        "system": System(),
+        "rehearsal": rehearsal,
+    }
+    device = replace(device, spec=spec.model_copy(update=changes))
     public_only = {name: range_ for name, range_ in spec.base.requires.items() if name == "torch"}
     image = f"vllm-kiln/stand-in:{stand_in.name}"
     device = with_keys(device, "base", image=image, arm64_image="", dockerfile="", requires=public_only)
@@ -95,9 +101,24 @@ def as_rehearsal(device: Device, catalog: Catalog) -> Device:
     return replace(device, rehearsal=True, stand_in=stand_in, unheld=unheld)
 
 
+def _is_skipped(step: Step, rehearsal: Rehearsal) -> bool:
+    return bool(step.package) and matches_any(package_name(step.package), rehearsal.skip_steps)
+
+
+def _rehearsal_variables(rehearsal: Rehearsal) -> dict[str, str]:
+    variables = {}
+    if rehearsal.card:
+        variables["KILN_SIMULATED_CARD"] = rehearsal.card
+    if rehearsal.cpu_mode:
+        variables["KILN_PORTABLE"] = "0"  # The stand-in is itself an image in portable mode.
+        variables.update(rehearsal.cpu_mode)
+    return variables
+
+
 def _on_top_of(recipe: Device, device: Device) -> Device:
     """A user's own files go on top of the other recipe, so that their patches and packages are rehearsed."""
-    own_files, spec = [file for file in device.chain if file not in recipe.chain], recipe.spec
+    own_files = [file for file in device.chain if file not in recipe.chain]
+    spec = recipe.spec
     for file in reversed(own_files):
         spec = merge(spec, read_spec(file)[0], [])
     return replace(device, spec=spec, chain=(*own_files, *recipe.chain))
