@@ -65,9 +65,9 @@ def refuse_unguarded_apps(config: ModuleType) -> None:
     def initialise_if_guarded(self: Any, app: Any, *args: Any, **kwargs: Any) -> None:
         is_api_server = sys._getframe(1).f_code.co_name == "serve_http"
         if is_api_server and not hasattr(app, _KEYS_ATTRIBUTE) and _this_process_has_a_key():
-            from .runtime import registry
+            from .runtime.stopping import end_server
 
-            registry.end_server(
+            end_server(
                 "an API key is set, but this vLLM makes its server in a way that the key cannot close. "
                 "Use `vllm serve` of a supported release, or check the key in a proxy and set none here."
             )
@@ -105,7 +105,9 @@ def _is_allowed(app: Any, scope: dict[str, Any]) -> bool:
     headers = Headers(scope=scope)
     if _has_key(headers, keys):
         return True
-    return scope["type"] == "http" and (_is_open_route(app, scope) or _is_preflight(app, scope, headers))
+    if scope["type"] != "http":
+        return False
+    return _is_open_route(app, scope) or _is_preflight(app, scope, headers)
 
 
 def _has_key(headers: Mapping[str, str], keys: Sequence[str]) -> bool:

@@ -1,6 +1,6 @@
 """In FIPS mode, keeps Python from importing a package whose own copy of OpenSSL would abort the process.
 
-Wheels that are built on Red Hat's systems, such as OpenCV's, may hold Red Hat's OpenSSL 1. In FIPS mode it
+Wheels that are built on Red Hat's systems, such as OpenCV's, may contain Red Hat's OpenSSL 1. In FIPS mode it
 checks its own file as it loads, and a copy in a wheel always fails that check. FIPS mode itself stays as it is.
 """
 
@@ -46,15 +46,24 @@ def aborting_packages() -> dict[str, list[str]]:
         for entry in _listing(folder):
             if not entry.endswith(".dist-info"):
                 continue
-            record = _read(os.path.join(folder, entry, "RECORD"))
-            if b"libcrypto" not in record:
-                continue
-            files = [os.fsdecode(line).partition(",")[0] for line in record.splitlines()]
-            copies = [file for file in files if os.path.basename(file).startswith("libcrypto")]
-            if any(_aborts(os.path.join(folder, file)) for file in copies):
+            files = _files_if_aborting(folder, entry)
+            if files:
+                package = entry.partition("-")[0].replace("_", "-")
                 modules = {_importable_top(folder, file) for file in files if file.endswith(".so")}
-                found[entry.partition("-")[0].replace("_", "-")] = sorted(filter(None, modules))
+                found[package] = sorted(filter(None, modules))
     return found
+
+
+def _files_if_aborting(folder: str, dist_info: str) -> list[str]:
+    """All of a package's files, if one of them is an OpenSSL that would abort. Otherwise none."""
+    record = _read(os.path.join(folder, dist_info, "RECORD"))
+    if b"libcrypto" not in record:
+        return []
+    files = [os.fsdecode(line).partition(",")[0] for line in record.splitlines()]
+    copies = [file for file in files if os.path.basename(file).startswith("libcrypto")]
+    if any(_aborts(os.path.join(folder, file)) for file in copies):
+        return files
+    return []
 
 
 def _aborts(library: str) -> bool:
@@ -63,7 +72,7 @@ def _aborts(library: str) -> bool:
 
 
 def _importable_top(folder: str, file: str) -> str:
-    """The outermost package or module that holds the file. A namespace holds other packages too."""
+    """The outermost package or module that contains the file. A namespace contains other packages too."""
     *parents, name = file.split("/")
     if not all(parent.isidentifier() for parent in parents):
         return ""

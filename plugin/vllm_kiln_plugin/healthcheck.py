@@ -38,7 +38,7 @@ def _ask(server: dict[str, Any], host: str) -> int:
         else:
             connection.connect()
         if server["tls"]:
-            # The certificate names the public host, not this container, and the request holds no secret.
+            # The certificate names the public host, not this container, and the request contains no secret.
             context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
             context.check_hostname = False
             context.verify_mode = ssl.CERT_NONE

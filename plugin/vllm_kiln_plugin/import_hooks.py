@@ -1,6 +1,6 @@
 """Run code right after a module is imported, without importing it.
 
-Every Python start in an image loads this file, so it imports only what the interpreter already holds.
+Every Python start in an image loads this file, so it imports only what the interpreter has already loaded.
 """
 
 from __future__ import annotations

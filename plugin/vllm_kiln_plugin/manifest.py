@@ -45,7 +45,7 @@ def spec(folder: Path) -> dict[str, Any]:
 
 
 def own_model(folder: Path) -> dict[str, str]:
-    """The `name` and `folder` of the model that the image holds, if it holds one."""
+    """The `name` and `folder` of the model that the image contains, if there is one."""
     with suppress(ManifestError):
         return read(folder / "device.json", "model")
     return {}
@@ -56,7 +56,8 @@ def locked_packages(folder: Path) -> dict[str, str]:
     packages: dict[str, str] = {}
     for layer in LAYERS:
         packages |= read(folder / "installed" / f"{layer}.json", "packages")
-    if (steps := folder / "installed/steps.json").exists():
+    steps = folder / "installed/steps.json"
+    if steps.exists():
         packages |= read(steps, "packages")
     return {name: version for name, version in packages.items() if version}  # A step may remove one.
 

@@ -1,6 +1,6 @@
 """Why vLLM could not load a model from this path, as far as its files show. The tool on the host uses it too.
 
-A folder may hold files that vLLM never opens, so a fault counts only if it leaves vLLM nothing else to load.
+A folder may contain files that vLLM never opens, so a fault counts only if it leaves vLLM nothing else to load.
 """
 
 from __future__ import annotations
@@ -49,8 +49,10 @@ def model_fault(model: str, command: Command, *, portable: bool) -> Fault | None
             return _folder_fault(path, command)
     except OSError as error:
         return _unreachable(path, error)
-    if is_gguf(model) or file_fault(path):
-        return file_fault(path)
+    if fault := file_fault(path):
+        return fault
+    if is_gguf(model):
+        return None
     return Fault(f"{path} is a file, but a model is a folder.", "Give the folder that holds its config.json.")
 
 
@@ -75,17 +77,23 @@ def _folder_fault(folder: Path, command: Command) -> Fault | None:
     configs = [[name] for name in CONFIGS if name in names]
     if not configs:
         return None if matching(names, "*.gguf") else _not_a_model(folder, names)
+    # Each need is a list of choices, and each choice a list of files. One sound choice meets the need.
     needs = [configs]
     if command.value("load-format") in (None, "auto", "safetensors") and not command.loads_elsewhere:
         needs.append(_weights(folder, names))
     if not command.has("tokenizer") and not command.is_on("skip-tokenizer-init"):
         needs.append([[name] for name in _TOKENIZERS if name in names])
     for choices in needs:
-        faults = [
-            next(filter(None, (file_fault(folder / name) for name in files)), None) for files in choices
-        ]
+        faults = [_first_fault(folder, files) for files in choices]
         if faults and all(faults):
             return faults[0]
+    return None
+
+
+def _first_fault(folder: Path, names: list[str]) -> Fault | None:
+    for name in names:
+        if fault := file_fault(folder / name):
+            return fault
     return None
 
 
@@ -94,9 +102,8 @@ def _weights(folder: Path, names: list[str]) -> list[list[str]]:
     mistral = matching(names, "consolidated*.safetensors")
     shards = [name for name in matching(names, "[!.]*.safetensors") if name not in mistral]
     with suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
-        indexed = set(
-            json.loads((folder / "model.safetensors.index.json").read_bytes())["weight_map"].values()
-        )
+        index = json.loads((folder / "model.safetensors.index.json").read_bytes())
+        indexed = set(index["weight_map"].values())
         shards = [name for name in shards if name in indexed]
     return [files for files in (shards, mistral) if files] or [matching(names, "pytorch_model*.bin")]
 
@@ -104,8 +111,8 @@ def _weights(folder: Path, names: list[str]) -> list[list[str]]:
 def _not_a_model(folder: Path, names: list[str]) -> Fault:
     if not names:
         return Fault(f"The folder {folder} is empty.", _ABSENT.format(path=folder))
-    inner = (found.parent for depth in ("*", "snapshots/*") for found in folder.glob(f"{depth}/config.json"))
-    example = next((f", such as {path}" for path in inner), "")
+    inner = next(folder.glob("*/config.json"), None) or next(folder.glob("snapshots/*/config.json"), None)
+    example = f", such as {inner.parent}" if inner else ""
     return Fault(f"The folder {folder} has no config.json.", f"Give the folder of one model{example}.")
 
 

@@ -21,19 +21,26 @@ class Traits(TypedDict):
 
 
 def traits_of(folder: Path) -> Traits:
-    config, tokenizer = _table(folder / "config.json"), _table(folder / "tokenizer_config.json")
-    pools = (folder / "modules.json").exists() or any(
-        _POOLING.search(it) for it in config.get("architectures") or ()
-    )
-    # Mistral's models hold their weights twice.
-    weights = [it for it in folder.glob("*.safetensors") if not it.name.startswith("consolidated")]
+    config = _table(folder / "config.json")
+    tokenizer = _table(folder / "tokenizer_config.json")
+    architectures = config.get("architectures") or ()
+    pools = (folder / "modules.json").exists() or any(_POOLING.search(name) for name in architectures)
     return {
         "has_chat_template": any(folder.glob("chat_template.j*")) or bool(tokenizer.get("chat_template")),
         "is_quantised": bool(config.get("quantization_config")),
         "continues_text": not (pools or config.get("is_encoder_decoder")),
-        "parameters": sum(map(_parameters, weights or folder.glob("*.safetensors")))
-        or sum(it.stat().st_size // 2 for it in folder.glob("pytorch_model*.bin")),
+        "parameters": _count_parameters(folder),
     }
+
+
+def _count_parameters(folder: Path) -> int:
+    files = list(folder.glob("*.safetensors"))
+    # Mistral's models contain their weights twice.
+    without_repeats = [file for file in files if not file.name.startswith("consolidated")]
+    if count := sum(_parameters(file) for file in without_repeats or files):
+        return count
+    # PyTorch's own format has no header to read, so each parameter is taken to be two bytes.
+    return sum(file.stat().st_size // 2 for file in folder.glob("pytorch_model*.bin"))
 
 
 def _table(path: Path) -> dict[str, Any]:
@@ -44,6 +51,7 @@ def _table(path: Path) -> dict[str, Any]:
 
 def _parameters(path: Path) -> int:
     with suppress(OSError, ValueError, TypeError, AttributeError), path.open("rb") as stream:
-        header = json.loads(stream.read(min(int.from_bytes(stream.read(8), "little"), _LARGEST_HEADER)))
-        return sum(math.prod(it["shape"]) for it in header.values() if "shape" in it)
+        header_size = int.from_bytes(stream.read(8), "little")
+        header = json.loads(stream.read(min(header_size, _LARGEST_HEADER)))
+        return sum(math.prod(tensor["shape"]) for tensor in header.values() if "shape" in tensor)
     return 0

@@ -26,11 +26,11 @@ def _report_model(wrapper: Any, *_: object, **__: object) -> None:
         layers = list(wrapper.worker.get_model().modules())
         architectures = wrapper.vllm_config.model_config.hf_config.architectures
     except (AttributeError, NotImplementedError):
-        return  # A vendor's worker need not hold a torch model.
+        return  # A vendor's worker need not have a torch model.
     classes = {base for layer in layers for base in type(layer).__mro__}
     model = {
         "architectures": architectures or [],
         "served_by": f"{type(layers[0]).__module__}.{type(layers[0]).__name__}",
-        "modules": sorted({each.__module__ for each in classes}),
+        "modules": sorted({layer_class.__module__ for layer_class in classes}),
     }
     process_report.add_section("model", lambda: model)

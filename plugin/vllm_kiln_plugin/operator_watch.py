@@ -17,7 +17,8 @@ def install(names: Sequence[str]) -> None:
 
 
 def _watch(wrapper: Any, names: Sequence[str]) -> None:
-    original, uses = wrapper.execute_model, dict[str, object]()
+    original = wrapper.execute_model
+    uses: dict[str, object] = {}
 
     @functools.wraps(original)
     def execute_model(self: Any, scheduler_output: Any, *args: Any, **kwargs: Any) -> Any:

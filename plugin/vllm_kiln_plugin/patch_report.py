@@ -51,10 +51,11 @@ def describe(file: Path, vllm: Path | None = None) -> dict[str, Any]:
     if file.suffix == ".py":
         declaration = read_declaration(file)
         facts = {key: getattr(declaration, key) for key in ("id", "reason", "remove_when", "upstream")}
+        patched = [str(target) for target in declaration.targets if target.kind != "needs"]
         facts |= {
             "kind": "runtime",
             "packages": _targeted(declaration),
-            "targets": list(dict.fromkeys(str(each) for each in declaration.targets if each.kind != "needs")),
+            "targets": list(dict.fromkeys(patched)),
             "versions": declaration.versions,
             "processes": list(declaration.processes),
             "is_guess": False,
@@ -74,11 +75,13 @@ def describe(file: Path, vllm: Path | None = None) -> dict[str, Any]:
 
 
 def _trees(packages: _Packages) -> dict[str, tuple[Path, str]]:
-    return {name: (Path(each.folder), each.version) for name, each in packages.items() if each.folder}
+    return {
+        name: (Path(package.folder), package.version) for name, package in packages.items() if package.folder
+    }
 
 
 def _baselines(packages: _Packages) -> dict[str, Path]:
-    return {name: Path(each.baseline) for name, each in packages.items() if each.baseline}
+    return {name: Path(package.baseline) for name, package in packages.items() if package.baseline}
 
 
 def _qualified(finding: _Finding, kind: str, targeted: list[str], packages: _Packages) -> _Finding:
@@ -108,9 +111,8 @@ def _unread_source(planned: PlannedPatch, version: str) -> _Finding:
 def _check_sources(entries: list[dict[str, Any]], packages: _Packages) -> list[_Finding]:
     plan = parse_plan({"patches": entries}, Path())
     findings = []
-    for planned, judged in zip(
-        plan.patches, check_plan(plan, _trees(packages), _baselines(packages)), strict=True
-    ):
+    verdicts = check_plan(plan, _trees(packages), _baselines(packages))
+    for planned, judged in zip(plan.patches, verdicts, strict=True):
         package = packages[planned.target]
         finding: _Finding = _unread_source(planned, package.version) if package.unread else dict(judged)
         if not finding["in_range"] and (package.folder or package.unread):
@@ -135,8 +137,10 @@ def _check_runtime(entry: dict[str, Any], packages: _Packages) -> _Finding:
     if unread.intersection(_targeted(declaration)) and finding["status"] == "ok":
         finding["detail"] = ""
     if why := out_of_range(declaration.versions, lambda name: packages[name].version):
-        detail = finding["detail"] if why in finding["detail"] else f"{finding['detail']}\n{why}".strip()
-        finding |= {"in_range": False, "fails_build": not inherited, "detail": detail}
+        if why not in finding["detail"]:
+            finding["detail"] = f"{finding['detail']}\n{why}".strip()
+        finding["in_range"] = False
+        finding["fails_build"] = not inherited
     return _qualified(finding, "runtime", _targeted(declaration), packages)
 
 
@@ -144,11 +148,14 @@ def check(request: dict[str, Any]) -> list[_Finding]:
     packages = {name: Package(**facts) for name, facts in request["packages"].items()}
     runtime = [entry for entry in request["patches"] if entry["files"][0].endswith(".py")]
     sources = [entry for entry in request["patches"] if not entry["files"][0].endswith(".py")]
-    return [*_check_sources(sources, packages), *(_check_runtime(entry, packages) for entry in runtime)]
+    findings = _check_sources(sources, packages)
+    findings += [_check_runtime(entry, packages) for entry in runtime]
+    return findings
 
 
 def result_of(file: Path, folder: Path, version: str) -> dict[str, str | None]:
-    patch, tree = load_patch(file), Tree(folder)
+    patch = load_patch(file)
+    tree = Tree(folder)
     if not patch.covers(version):
         raise PatchError(
             f"{file} has Versions {patch.versions}, which leaves out {version}. Correct that line."

@@ -10,7 +10,7 @@ import sys
 from _thread import RLock
 
 from .import_hooks import after_call
-from .runtime import registry
+from .runtime import checkpoints, registry
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -37,10 +37,6 @@ def install() -> None:
     for module in _WORKER_MODULES:
         after_call(module, "WorkerWrapperBase.init_worker", _worker_built)
         after_call(module, "WorkerWrapperBase.initialize_from_config", _worker_cache_ready)
-    if watched := os.environ.get("KILN_WATCH_MODULES"):
-        from . import module_watch
-
-        module_watch.install(watched.split(","))
 
 
 def add_section(name: str, content: Callable[[], object]) -> None:
@@ -51,18 +47,20 @@ def add_section(name: str, content: Callable[[], object]) -> None:
 
 def report(role: str, vllm_config: Any = None, *, ready: bool = True) -> None:
     """Take a role. A process that is `ready` in it must by now have the patches that name it."""
-    registry.recheck_applied()
+    checkpoints.recheck_applied()
     with _lock:
         _roles.add(role)
         _config.update(_settings(vllm_config))
     if registry.armed:
         from .runtime.guards import require_patches
 
-        _sections["patch_processes"] = lambda: {
-            name: each.entry.processes for name, each in registry.armed.items()
-        }
+        _sections["patch_processes"] = _patch_processes
         require_patches(role if ready else None)
     rewrite()
+
+
+def _patch_processes() -> dict[str, list[str]]:
+    return {name: armed.entry.processes for name, armed in registry.armed.items()}
 
 
 def rewrite() -> None:
@@ -74,14 +72,16 @@ def rewrite() -> None:
 
     path = os.path.join(state, "processes", f"{os.getpid()}.json")
     with _lock:
-        record = {
+        record: dict[str, object] = {
             "format": 1,
             "pid": os.getpid(),
             "roles": sorted(_roles),
             "platform": _platform(),
-            **({"config": _config} if _config else {}),
-            **{name: content() for name, content in _sections.items()},
         }
+        if _config:
+            record["config"] = _config
+        for name, content in _sections.items():
+            record[name] = content()
         try:
             os.makedirs(os.path.dirname(path), exist_ok=True)
             with open(f"{path}.part", "w", encoding="utf-8") as file:
@@ -101,10 +101,12 @@ def _forget_parent() -> None:
 
 
 def _platform() -> str | None:
-    # Asking the module for `current_platform` would start detection; its namespace holds only a finished one.
+    # Asking the module for `current_platform` would start detection; its namespace has only a finished result.
     names = getattr(sys.modules.get("vllm.platforms"), "__dict__", {})
     platform = names.get("current_platform") or names.get("_current_platform")
-    return None if platform is None else f"{type(platform).__module__}.{type(platform).__qualname__}"
+    if platform is None:
+        return None
+    return f"{type(platform).__module__}.{type(platform).__qualname__}"
 
 
 def _settings(vllm_config: Any) -> dict[str, object]:
@@ -129,7 +131,7 @@ def _plugins_loaded() -> None:
 
 
 def _engine_built(engine: Any, *_: object, **__: object) -> None:
-    # The V0 engine holds the parts of the config itself.
+    # The V0 engine has the parts of the config as its own attributes.
     report("engine-core", getattr(engine, "vllm_config", engine))
 
 

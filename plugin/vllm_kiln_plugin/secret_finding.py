@@ -66,12 +66,20 @@ def _values_after(named: re.Match[str]) -> Iterator[re.Match[str]]:
             if not gap:
                 return
             position = gap.end()
-        found = next(filter(None, (pattern.match(text, position) for pattern in patterns)), None)
-        if found:
-            yield found
-        if not (found and is_list):
+        found = _first_match(patterns, text, position)
+        if not found:
+            return
+        yield found
+        if not is_list:
             return
         position = found.end()
+
+
+def _first_match(patterns: list[re.Pattern[str]], text: str, position: int) -> re.Match[str] | None:
+    for pattern in patterns:
+        if found := pattern.match(text, position):
+            return found
+    return None
 
 
 def secrets_in_arguments(arguments: Sequence[str]) -> Iterator[Secret]:
@@ -83,14 +91,14 @@ def secrets_in_arguments(arguments: Sequence[str]) -> Iterator[Secret]:
 
 
 def secrets_in_variable(name: str, value: str) -> Iterator[Secret]:
-    """A variable with an ordinary name may hold flags, headers, JSON or a URL."""
+    """A variable with an ordinary name may contain flags, headers, JSON or a URL."""
     if is_secret(name, value):
         yield Secret(name, value)
         return
     yield from secrets_in_text(value)
     for option in serve_flags.split(value.split()).options:
-        for secret in _secret_values(option)[:1]:
-            yield Secret(option.flag, secret)
+        if secrets := _secret_values(option):
+            yield Secret(option.flag, secrets[0])
 
 
 def _secret_values(option: serve_flags.Option) -> list[str]:

@@ -1,4 +1,4 @@
-"""Find the `user:password` in a URL, even if the password holds an unescaped `/`, `#`, `?`, `@` or `:`."""
+"""Find the `user:password` in a URL, even if the password contains an unescaped `/`, `#`, `?`, `@` or `:`."""
 
 from __future__ import annotations
 
@@ -34,9 +34,10 @@ def login_spans(word: str) -> Iterator[tuple[int, int]]:
     for piece in word.split("://"):
         has_scheme = offset > 0
         user = _USER_AFTER_SCHEME.search(piece) if has_scheme else _USER.search(piece)
-        end = _password_end(piece, user, has_scheme=has_scheme) if user else None
-        if user and end:
-            yield offset + user.start(), offset + end
+        if user:
+            end = _password_end(piece, user, has_scheme=has_scheme)
+            if end:
+                yield offset + user.start(), offset + end
         offset += len(piece) + len("://")
 
 

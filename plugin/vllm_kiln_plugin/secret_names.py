@@ -8,6 +8,7 @@ from __future__ import annotations
 import re
 from enum import Enum
 from functools import lru_cache
+from itertools import pairwise
 
 
 def _set_of(words: str) -> frozenset[str]:
@@ -21,7 +22,7 @@ _SECRET_WORD = re.compile(
     r"|.*(api|access|secret|private|license|account)keys?|.*(api|auth|access|session)token"
 )
 _SECRET_LAST_WORDS = _set_of("pat pwd pass pw creds cookie jwt")
-# A name that ends in one of these says something about a secret, and does not hold it.
+# A name that ends in one of these says something about a secret, and is not the secret itself.
 _DESCRIPTIONS = _set_of(
     "file files path paths dir directory folder name names id ids url uri endpoint host port region type kind "
     "mode method provider backend store manager helper command cmd stdin env var variable ref arn header "
@@ -65,8 +66,8 @@ def kind_of(name: str) -> Kind:
         return Kind.ORDINARY
     if any(_SECRET_WORD.fullmatch(word) for word in words):
         return Kind.CREDENTIAL
-    for index, word in enumerate(words[1:]):
-        if word in ("key", "keys", "token") and words[index] in _OWNERS:
+    for before, word in pairwise(words):
+        if before in _OWNERS and word in ("key", "keys", "token"):
             return Kind.CREDENTIAL
     return _kind_by_last_word(words[-1], frozenset(words[:-1]))
 

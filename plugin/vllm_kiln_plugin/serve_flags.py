@@ -78,7 +78,7 @@ _TAKE_TEXT = ("api-key", "chat-template", "served-model-name")
 
 
 class FlagError(Exception):
-    """vLLM would refuse the arguments, or misread them. The message holds the cause and the remedy."""
+    """vLLM would refuse the arguments, or misread them. The message gives the cause and the remedy."""
 
     exit_code = 2
 
@@ -128,8 +128,10 @@ class Option:
         return self.words[0][len(self.flag) :][:1].isspace()
 
     def masked(self, mask: str) -> tuple[str, ...]:
-        first = self.words[0] if self.words[0] == self.flag else self.words[0][: len(self.flag) + 1] + mask
-        return (first, *[mask] * (len(self.words) - 1))
+        first, *others = self.words
+        if first != self.flag:  # The value is attached, after one separating character.
+            first = first[: len(self.flag) + 1] + mask
+        return (first, *(mask for _ in others))
 
     def sets(self, other: Option) -> bool:
         """Whether this is the same flag. No flag that takes JSON is the start of another."""
@@ -165,8 +167,11 @@ class Command:
         return "ray" in backends or self.value("data-parallel-size-local") == "0"
 
     def last(self, name: str) -> Option | None:
-        """The option that counts."""
-        return next((each for each in reversed(self.configured + self.options) if each.name == name), None)
+        """Of the options with this name, the one that vLLM uses."""
+        for option in reversed(self.configured + self.options):
+            if option.name == name:
+                return option
+        return None
 
     def has(self, name: str) -> bool:
         return self.last(name) is not None
@@ -189,7 +194,9 @@ class Command:
 
     def over(self, defaults: Sequence[str]) -> Command:
         """This command, plus each of `defaults` that it does not set itself."""
-        kept = [left for default in split(defaults).options for left in self._left_of(default)]
+        kept: list[Option] = []
+        for default in split(defaults).options:
+            kept += self._unset_parts(default)
         return replace(self, options=(*kept, *self.options))
 
     def overridden(self, name: str, value: str) -> Command:
@@ -207,7 +214,8 @@ class Command:
                     f'Split them into separate arguments, as in ["{option.flag}", "VALUE"].'
                 )
 
-    def _left_of(self, default: Option) -> Iterator[Option]:
+    def _unset_parts(self, default: Option) -> Iterator[Option]:
+        """The default if this command lacks its flag, or else those of its JSON keys that the command lacks."""
         given = [option for option in self.configured + self.options if option.sets(default)]
         if not given:
             yield default
@@ -216,21 +224,26 @@ class Command:
             root = given[-1].flag.partition(".")[0]
             for keys, value in _dotted(default):
                 if not any(keys[: len(option.keys)] == option.keys[: len(keys)] for option in given):
-                    yield Option((f"{'.'.join((root, *keys))}={value}",))
+                    flag = ".".join((root, *keys))
+                    yield Option((f"{flag}={value}",))
 
 
 def split(words: Sequence[str]) -> Command:
     """Group the words by flag. This opens no file, and refuses nothing."""
     groups: list[list[str]] = [[]]
     for word in words:
-        if _FLAG.match(word) and not (len(groups) > 1 and _is_text_of(groups[-1], word)):
+        follows_a_flag = len(groups) > 1
+        if _FLAG.match(word) and not (follows_a_flag and _is_text_of(groups[-1], word)):
             groups.append([])
         groups[-1].append(word)
-    return Command(tuple(groups[0]), tuple(Option(tuple(group)) for group in groups[1:]))
+    positional, *flagged = groups
+    return Command(tuple(positional), tuple(Option(tuple(group)) for group in flagged))
 
 
 def _is_text_of(group: list[str], word: str) -> bool:
-    before, option = Option(tuple(group)), Option((word,))
+    """Whether `word`, although it looks like a flag, is the value that the flag in `group` still lacks."""
+    before = Option(tuple(group))
+    option = Option((word,))
     is_no_flag = option.is_joined or option.name.startswith("-")
     return is_no_flag and before.name in _TAKE_TEXT and not before.values
 
@@ -239,7 +252,9 @@ def parse(words: Sequence[str]) -> Command:
     """The command in a form that every release takes, with its --config file read."""
     typed = split(words)
     typed.refuse_joined()
-    positional, options, configured = typed.positional, [], []
+    positional = typed.positional
+    options = []
+    configured = []
     for option in typed.options:
         if option.name not in ("model", "config"):
             options.append(option)
@@ -268,9 +283,10 @@ def read_config(path: str) -> list[Option]:
     except OSError as error:
         raise FlagError(f"Cannot read {path}: {error.strerror}. Mount it into the container.") from None
     except (yaml.YAMLError, ValueError, RecursionError) as error:
-        # The parser's own message can quote the file, and the file can hold a key.
+        # The parser's own message can quote the file, and the file can contain a key.
         mark = getattr(error, "problem_mark", None)
-        raise FlagError(f"{path} is not valid YAML{f' at line {mark.line + 1}' if mark else ''}.") from None
+        where = f" at line {mark.line + 1}" if mark else ""
+        raise FlagError(f"{path} is not valid YAML{where}.") from None
     if not isinstance(config, dict):
         raise FlagError(f"{path} must map option names to values, as in `port: 8000`.")
     return [_configured(key, value) for key, value in config.items() if value != []]
@@ -281,7 +297,9 @@ def _configured(key: object, value: object) -> Option:
         return Option((f"--{key}" if value else f"--no-{key}",))
     if isinstance(value, dict):
         return Option((f"--{key}", json.dumps(value, default=str, skipkeys=True)))
-    return Option((f"--{key}", *map(str, value if isinstance(value, list) else [value])))
+    if isinstance(value, list):
+        return Option((f"--{key}", *map(str, value)))
+    return Option((f"--{key}", str(value)))
 
 
 def _dotted(option: Option) -> Iterator[tuple[tuple[str, ...], str]]:

@@ -41,6 +41,10 @@ if os.environ.get("KILN_STATE_DIR") and os.environ.get("KILN_SERVER_PID"):
     from . import process_report
 
     process_report.install()
+    if os.environ.get("KILN_WATCH_MODULES"):
+        from . import module_watch
+
+        module_watch.install(os.environ["KILN_WATCH_MODULES"].split(","))
     when_imported("vllm.plugins", _guard_plugins)
     if os.environ.get("KILN_WATCH_OPERATORS"):
         from . import operator_watch

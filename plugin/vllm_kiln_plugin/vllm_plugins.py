@@ -91,7 +91,7 @@ class Plugins:
 
     @property
     def may_need_a_card(self) -> bool:
-        if self.is_rehearsal or self._is_lent:
+        if self.is_rehearsal or self._is_foreign_image:
             return True
         is_card = self._setting("hardware", "name") and not self._setting("hardware", "cpu_vendor")
         return bool(is_card) and not self._setting("serve", "portable")
@@ -108,8 +108,8 @@ class Plugins:
             name = error.name or ""
             # vLLM's native libraries have such names, and a stand-in for the vendor's base has none.
             return name.startswith("vllm._") or self._is_accelerator_module(name)
-        *_, (frame, _line) = traceback.walk_tb(error.__traceback__)
-        raised_in = _top(frame.f_globals.get("__name__", ""))
+        frames = [frame for frame, _line in traceback.walk_tb(error.__traceback__)]
+        raised_in = _top(frames[-1].f_globals.get("__name__", ""))
         if raised_in == plugin.top_module:
             return False
         return raised_in == "vllm" or self._is_accelerator_module(raised_in)
@@ -154,13 +154,14 @@ class Plugins:
         return {name for path in records for name in manifest.read(path, "packages")}
 
     @property
-    def _is_lent(self) -> bool:
+    def _is_foreign_image(self) -> bool:
+        """Whether another tool built this image, and the plugin is here only for a test."""
         return bool(self._device.get("lent"))
 
     @property
     def _protected(self) -> list[str]:
-        """A foreign image's record names every package, for the audit's sake."""
-        return [] if self._is_lent else list(self._setting("python", "protected") or ())
+        """None in a foreign image, whose record lists every package so that the audit checks them all."""
+        return [] if self._is_foreign_image else list(self._setting("python", "protected") or ())
 
     def _setting(self, table: str, key: str) -> Any:
         return self._device.get("spec", {}).get(table, {}).get(key)
@@ -186,7 +187,7 @@ def stop_at_a_failed_import() -> None:
 
 
 def _judge_failure(point: EntryPoint, error: Exception) -> None:
-    from .runtime import registry
+    from .runtime.stopping import end_server
 
     plugins = Plugins(manifest.home())
     has_no_card = os.environ.get("KILN_PORTABLE") == "1" or plugins.is_rehearsal
@@ -201,7 +202,7 @@ def _judge_failure(point: EntryPoint, error: Exception) -> None:
             print(warning, file=sys.stderr, flush=True)
             return
         traceback.print_exception(error)
-        registry.end_server(
+        end_server(
             f"{problem.rstrip('.')}. Correct the plugin, or take its package out of the device, "
             "and rebuild the image."
         )

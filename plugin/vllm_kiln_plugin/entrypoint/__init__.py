@@ -4,7 +4,7 @@ from ..portable.errors import DECLINED
 
 
 class StartError(Exception):
-    """The server cannot start. The message holds the cause and the remedy."""
+    """The server cannot start. The message gives the cause and the remedy."""
 
     exit_code = 3
 

@@ -24,15 +24,17 @@ def _vllm_command() -> list[str]:
     """vLLM's own command. The `vllm` that comes first on PATH is ours, and leads back here."""
     beside = Path(sys.executable).parent
     folders = [beside.with_name("libexec"), beside, *map(Path, os.get_exec_path())]
-    script = shutil.which(
-        "vllm", path=":".join(str(each) for each in folders if each != manifest.home() / "bin")
-    )
+    ours = manifest.home() / "bin"
+    search_path = ":".join(str(folder) for folder in folders if folder != ours)
+    script = shutil.which("vllm", path=search_path)
     if script is None:
         raise StartError(f"no vllm command is beside {sys.executable} or on PATH. Rebuild the image.")
     with open(script, "rb") as file:
         first_line = file.readline(300)
-    # Its own Python may be the one that this venv was made from, which has vLLM but not our plugin.
-    return [sys.executable, script] if first_line.startswith(b"#!") and b"python" in first_line else [script]
+    if first_line.startswith(b"#!") and b"python" in first_line:
+        # The script may name the Python that this venv was made from, which has vLLM but not our plugin.
+        return [sys.executable, script]
+    return [script]
 
 
 def _as_vllm_arguments(arguments: list[str]) -> list[str]:
@@ -54,7 +56,8 @@ def _serve(arguments: list[str]) -> None:
             reports, last_words.expect(folder), limits.memory_events, limits.memory_limit_in_words
         )
     spec = manifest.spec(manifest.home())
-    if (names := spec["serve"].get("start_scripts")) and not is_back_from_scripts:
+    names = spec["serve"].get("start_scripts")
+    if names and not is_back_from_scripts:
         scripts.source_then_serve([manifest.home() / "start" / name for name in names], arguments)
     plan = launch.plan(arguments, os.environ, spec, limits, manifest.own_model(manifest.home()))
     vllm = _vllm_command()

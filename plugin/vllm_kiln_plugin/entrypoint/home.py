@@ -21,16 +21,17 @@ def misplaced_cache(environment: dict[str, str]) -> list[str]:
     chosen = [environment[name] for name in ("HF_HOME", "HF_HUB_CACHE") if environment.get(name)]
     proper = Path(environment.get("HOME") or "/", ".cache/huggingface")
     mounts = {Path(line.split()[4]) for line in text_of(MOUNTS).splitlines()}
-    if mounts.isdisjoint({*ROOTS_CACHE.parents[:2], ROOTS_CACHE, ROOTS_CACHE / "hub"}):
-        return []
-    if not mounts.isdisjoint({proper.parent, proper, proper / "hub"}) or environment.get("XDG_CACHE_HOME"):
+    is_mounted_for_root = bool(mounts & {*ROOTS_CACHE.parents[:2], ROOTS_CACHE, ROOTS_CACHE / "hub"})
+    is_mounted_properly = bool(mounts & {proper.parent, proper, proper / "hub"})
+    if not is_mounted_for_root or is_mounted_properly or environment.get("XDG_CACHE_HOME"):
         return []
     if not all(path.startswith("/root/") for path in chosen):
         return []
     if not os.access(ROOTS_CACHE.parent, os.X_OK):
+        also = ", and unset HF_HOME" if chosen else ""
         return [
             f"WARNING: the Hugging Face cache at {ROOTS_CACHE} is not used, because this image runs as user "
-            f"{os.getuid()}, who cannot enter /root. Mount it at {proper}{', and unset HF_HOME' * bool(chosen)}."
+            f"{os.getuid()}, who cannot enter /root. Mount it at {proper}{also}."
         ]
     if chosen or proper == ROOTS_CACHE:
         return []
@@ -39,7 +40,7 @@ def misplaced_cache(environment: dict[str, str]) -> list[str]:
 
 
 def settle(environment: Mapping[str, str]) -> dict[str, str]:
-    """The variables to change."""
+    """Make sure that the user has a name and a writable home. Returns the variables to change."""
     scratch = Path(environment.get("TMPDIR") or "/tmp")
     if not _writable(scratch):
         raise StartError(

@@ -39,9 +39,8 @@ def plan(
 ) -> Launch:
     command = serve_flags.parse(words).over(spec["serve"]["args"])
     if own_model and command.model in (None, own_model["name"]):
-        command = replace(command, positional=(own_model["folder"],)).over(
-            [f"--served-model-name={own_model['name']}"]
-        )
+        command = replace(command, positional=(own_model["folder"],))
+        command = command.over([f"--served-model-name={own_model['name']}"])
     launch = Launch(command, dict(environment), spec)
     _choose_plugins(launch)
     share = spec["serve"]["kv_cache_share"]
@@ -53,7 +52,7 @@ def plan(
         _size_kv_cache(launch, share, limits)
         _fit_threads(launch, limits)
         is_plain = launch.command.workers == 1 and "VLLM_WORKER_MULTIPROC_METHOD" not in environment
-        # Not as a fallback: a card's torch may have opened its driver, which does not survive a fork.
+        # A fast start forks. An accelerator's image gets none: its torch may have opened a driver by then.
         if spec["serve"].get("portable") and launch.release >= (0, 32) and is_plain:
             launch.environment.setdefault(fast_start.SWITCH, "1")
     return launch
@@ -90,7 +89,8 @@ def _size_kv_cache(launch: Launch, share: float, limits: Limits) -> None:
     else:
         size = max(GIB, size // GIB * GIB)
         launch.environment["VLLM_CPU_KVCACHE_SPACE"] = str(size // GIB)
-        setting, rounding = "VLLM_CPU_KVCACHE_SPACE", ", in whole GiB"
+        setting = "VLLM_CPU_KVCACHE_SPACE"
+        rounding = ", in whole GiB"
     launch.notes.append(
         f"KV cache: {size / GIB:.2f} GiB per worker, from {share:.0%} of the"
         f" {limits.memory_bytes / GIB:.2f} GiB that this container can use{rounding}."

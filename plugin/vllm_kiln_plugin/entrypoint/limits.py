@@ -29,26 +29,29 @@ class Limits:
 
 def read_limits(root: Path) -> Limits:
     available = re.findall(r"^MemAvailable:\s*(\d+) kB", text_of(root / "proc/meminfo"), re.MULTILINE)
-    memory, events = [], []
+    memory = []
+    events = []
     for group in _groups(root, "memory"):
         texts = (text_of(group / "memory.max"), text_of(group / "memory.limit_in_bytes"))
         # Version 1 spells "no limit" as a number near 2**63.
         memory += [int(text) for text in texts if text.isdigit() and int(text) < 2**62]
-        events += [path for name in ("memory.events", "memory.oom_control") if text_of(path := group / name)]
-    quotas = [quota for group in _groups(root, "cpu") if (quota := _cpu_quota(group))]
+        events += [path for path in (group / "memory.events", group / "memory.oom_control") if text_of(path)]
+    available_bytes = [int(kibibytes) * 1024 for kibibytes in available]
+    innermost_events = max(events, key=lambda path: len(path.parts), default="")
+    quotas = [_cpu_quota(group) for group in _groups(root, "cpu")]
     cpus = len(os.sched_getaffinity(0))
     return Limits(
-        memory_bytes=min([*memory, *(int(kibibytes) * 1024 for kibibytes in available)], default=None),
-        cpu_quota=min((quota for quota in quotas if quota < cpus), default=None),
+        memory_bytes=min(memory + available_bytes, default=None),
+        cpu_quota=min((quota for quota in quotas if quota and quota < cpus), default=None),
         memory_limit=min(memory, default=None),
-        memory_events=str(max(events, key=lambda path: len(path.parts), default="")),
+        memory_events=str(innermost_events),
     )
 
 
 def _cpu_quota(group: Path) -> float | None:
-    text = text_of(group / "cpu.max") or " ".join(
-        text_of(group / name) for name in ("cpu.cfs_quota_us", "cpu.cfs_period_us")
-    )
+    text = text_of(group / "cpu.max")
+    if not text:  # Version 1 has a file for each of the two numbers.
+        text = text_of(group / "cpu.cfs_quota_us") + " " + text_of(group / "cpu.cfs_period_us")
     match = re.fullmatch(r"(\d+) ([1-9]\d*)", text)
     return int(match[1]) / int(match[2]) if match else None
 

@@ -20,9 +20,10 @@ def confirm(environment: Mapping[str, str], home: Path) -> list[str]:
         raise UsageError(f"{registry.SWITCH} must be on or off, not {switch!r}.")
     declared = json.loads((home / "device.json").read_bytes()).get("runtime_patches", [])
     try:
-        installed = [entry.id for entry in index.read(str(home))[0]]
+        entries, _ = index.read(str(home))
     except PatchError as error:
         raise StartError(str(error)) from error
+    installed = [entry.id for entry in entries]
     if absent := [name for name in declared if name not in installed]:
         raise StartError(f"{index.location(str(home))} lacks {', '.join(absent)}. Rebuild the image.")
     if installed and switch == "off":
@@ -38,11 +39,13 @@ def _confirm_vendor_plugins(environment: Mapping[str, str]) -> list[str]:
         return []
     allowed = environment["VLLM_PLUGINS"].split(",")
     platforms = [point.name for point in guards.vendor_platforms()]
-    # Where an image holds several, VLLM_PLUGINS is how one is chosen.
+    # Where an image has several platforms, VLLM_PLUGINS is how one is chosen.
     if platforms and set(platforms).isdisjoint(allowed):
         raise UsageError(
             f"VLLM_PLUGINS leaves out the vendor's platform plugin, {' or '.join(platforms)}, so vLLM would not "
             f"use the accelerator. Add it, unset VLLM_PLUGINS, or set {portable.SWITCH}=1 to serve on the CPU."
         )
     left_out = [point.name for point in guards.vendor_plugins() if point.name not in allowed]
-    return [f"WARNING: VLLM_PLUGINS leaves out the vendor's {', '.join(left_out)}."] if left_out else []
+    if left_out:
+        return [f"WARNING: VLLM_PLUGINS leaves out the vendor's {', '.join(left_out)}."]
+    return []

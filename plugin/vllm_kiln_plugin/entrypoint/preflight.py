@@ -26,12 +26,16 @@ _FILE_FLAGS = ("chat-template", "ssl-certfile", "ssl-keyfile", "tokenizer")
 def check(launch: Launch) -> None:
     """Refuse the launch, or correct it and add to its notes."""
     _check_model(launch)
-    for notes in (_shared_memory, _files, _service_links, _ipv6, _time_zone):
-        launch.notes += notes(launch)
+    launch.notes += _check_shared_memory(launch)
+    launch.notes += _check_files(launch)
+    launch.notes += _drop_service_links(launch)
+    launch.notes += _fall_back_to_ipv4(launch)
+    launch.notes += _check_time_zone(launch)
 
 
 def _check_model(launch: Launch) -> None:
-    model, environment = launch.command.model, launch.environment
+    model = launch.command.model
+    environment = launch.environment
     if not model or environment.get("VLLM_MODEL_REDIRECT_PATH"):
         return
     if re.match(r"(vllm|serve)\s|\S+\s+-", model) and not os.path.lexists(model):
@@ -45,7 +49,7 @@ def _check_model(launch: Launch) -> None:
         raise kind(f"The model cannot be loaded. {fault.problem} {fault.remedy}")
 
 
-def _shared_memory(launch: Launch) -> Iterator[str]:
+def _check_shared_memory(launch: Launch) -> Iterator[str]:
     command = launch.command
     if command.workers_per_replica == 1 or not os.path.isdir(SHARED_MEMORY):
         return
@@ -66,21 +70,21 @@ def _shared_memory(launch: Launch) -> Iterator[str]:
     yield f"WARNING: {problem}"
 
 
-def _files(launch: Launch) -> Iterator[str]:
+def _check_files(launch: Launch) -> Iterator[str]:
     for name in _FILE_FLAGS:
         path = launch.command.value(name) or ""
         if re.fullmatch(r"/[^{\n]*", path) and not os.access(path, os.R_OK):
             yield f"WARNING: --{name} names {path}, which is not mounted, or closed to user {os.getuid()}."
 
 
-def _service_links(launch: Launch) -> Iterator[str]:
+def _drop_service_links(launch: Launch) -> Iterator[str]:
     for name, value in list(launch.environment.items()):
         if re.fullmatch(r"VLLM_(\w+_)?PORT", name) and value.startswith(("tcp://", "udp://", "sctp://")):
             del launch.environment[name]
             yield f"Ignoring {name}={value}: Kubernetes sets it for a Service, but vLLM would expect a number."
 
 
-def _ipv6(launch: Launch) -> Iterator[str]:
+def _fall_back_to_ipv4(launch: Launch) -> Iterator[str]:
     if launch.command.value("host") != "::":
         return
     with suppress(OSError), socket.socket(socket.AF_INET6):
@@ -89,7 +93,7 @@ def _ipv6(launch: Launch) -> Iterator[str]:
     yield "This kernel has no IPv6, so the server listens on 0.0.0.0 in place of ::."
 
 
-def _time_zone(launch: Launch) -> Iterator[str]:
+def _check_time_zone(launch: Launch) -> Iterator[str]:
     zone = launch.environment.get("TZ", "").removeprefix(":")
     # The C library needs no file for UTC, or for a rule such as JST-9.
     if zone in ("", "UTC", "GMT", "Etc/UTC") or re.match(r"([A-Za-z]{3,}|<.*>)[+-]?\d", zone):

@@ -28,9 +28,9 @@ def start(command: Command, environment: Mapping[str, str]) -> dict[str, str]:
     }
     folder = Path(state_folder(environment)).absolute()
     try:
-        folder = _claimed(folder)
+        folder = _claim(folder)
         (folder / "processes").mkdir(exist_ok=True)
-        # Only our own files go: KILN_STATE_DIR may name a folder that holds the user's too.
+        # Only our own files go: KILN_STATE_DIR may name a folder that contains the user's too.
         for stale in (folder / "processes").glob("[0-9]*.json*"):
             stale.unlink()
         partial = folder / "server.json.part"
@@ -44,14 +44,14 @@ def start(command: Command, environment: Mapping[str, str]) -> dict[str, str]:
     return {"KILN_STATE_DIR": str(folder), "KILN_SERVER_PID": str(os.getpid())}
 
 
-def _claimed(folder: Path) -> Path:
+def _claim(folder: Path) -> Path:
     """A second server, started by hand in the same container, leaves the first one's state alone."""
     folder.mkdir(parents=True, exist_ok=True)
-    held = os.open(folder, os.O_RDONLY)
-    os.set_inheritable(held, True)
+    lock = os.open(folder, os.O_RDONLY)
+    os.set_inheritable(lock, True)  # The lock must last through the exec of vLLM.
     with suppress(OSError):  # Some file systems have no locks.
         try:
-            fcntl.flock(held, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             return Path(tempfile.mkdtemp(dir=folder))
     return folder

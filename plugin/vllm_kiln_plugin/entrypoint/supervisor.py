@@ -15,7 +15,8 @@ _AWAITED = signal.valid_signals() - _FAULTS - _JOB_CONTROL - {signal.SIGKILL}
 _STOPS = {signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT}
 _FROM_A_TERMINAL = {signal.SIGINT, signal.SIGQUIT, signal.SIGWINCH}
 _SENT_BY_THE_KERNEL = 0x80
-_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+_PR_SET_PDEATHSIG = 1
+_PR_SET_CHILD_SUBREAPER = 36
 _LAST_WORDS_SECONDS = 2
 
 
@@ -32,7 +33,7 @@ def fork_server(reports: str, last_words: str, memory_events: str, memory_limit:
     facts = [reports, last_words, memory_events, memory_limit, str(_memory_kills(memory_events))]
     prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    # The kernel drops a signal that process 1 does not handle, but holds a blocked one, even across exec.
+    # The kernel drops a signal that process 1 does not handle, but keeps a blocked one, even across exec.
     before = signal.pthread_sigmask(signal.SIG_BLOCK, _AWAITED)
     server = os.fork()
     if server == 0:
@@ -59,12 +60,7 @@ def _supervise(
     if was_stopped or not (exit_code or gave_up):
         return exit_code
     if _memory_kills(memory_events) > int(earlier_kills):
-        cause = "The server ran out of memory, and the kernel killed one of its processes. " + (
-            f"This container's memory limit is {memory_limit}. Raise it (--memory, or resources.limits.memory"
-            " in Kubernetes), or use a smaller model or KV cache."
-            if memory_limit
-            else "This container has no memory limit, so free some on the host, or use a smaller model or KV cache."
-        )
+        cause = _out_of_memory(memory_limit)
     elif gave_up:
         cause = "The server stopped although the container was not asked to, as it does when its engine dies."
     elif exit_code > 128:
@@ -73,6 +69,16 @@ def _supervise(
         return exit_code
     _say_last(cause)
     return exit_code or 1
+
+
+def _out_of_memory(memory_limit: str) -> str:
+    cause = "The server ran out of memory, and the kernel killed one of its processes."
+    if memory_limit:
+        return (
+            f"{cause} This container's memory limit is {memory_limit}. Raise it (--memory, or"
+            " resources.limits.memory in Kubernetes), or use a smaller model or KV cache."
+        )
+    return f"{cause} This container has no memory limit, so free some on the host, or use a smaller model or KV cache."
 
 
 def _first_line(path: str) -> str:
@@ -89,14 +95,16 @@ def _say_last(cause: str) -> None:
 def _wait(server: int) -> tuple[int, bool]:
     """The server's exit code, and whether it was asked to stop."""
     was_stopped = False
-    while (exit_code := _reap(server)) is None:
+    while True:
+        exit_code = _reap(server)
+        if exit_code is not None:
+            return exit_code, was_stopped or bool(signal.sigpending() & _STOPS)
         received = signal.sigwaitinfo(_AWAITED)
         was_stopped |= received.si_signo in _STOPS
         # Ctrl-C reaches the whole process group; a second one would make the server skip its clean stop.
-        has_it = received.si_signo in _FROM_A_TERMINAL and received.si_code == _SENT_BY_THE_KERNEL
-        if received.si_signo != signal.SIGCHLD and not has_it:
+        server_got_it = received.si_signo in _FROM_A_TERMINAL and received.si_code == _SENT_BY_THE_KERNEL
+        if received.si_signo != signal.SIGCHLD and not server_got_it:
             os.kill(server, received.si_signo)
-    return exit_code, was_stopped or bool(signal.sigpending() & _STOPS)
 
 
 def _reap(server: int) -> int | None:
@@ -119,7 +127,10 @@ def _let_orphans_finish() -> None:
 
 
 def _signal_name(number: int) -> str:
-    return next((each.name for each in signal.Signals if each == number), "unnamed")
+    try:
+        return signal.Signals(number).name
+    except ValueError:
+        return "unnamed"
 
 
 def _memory_kills(events: str) -> int:

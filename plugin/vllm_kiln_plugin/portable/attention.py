@@ -26,7 +26,7 @@ class Scoring:
 
     @property
     def fused(self) -> bool:
-        """Whether PyTorch's fused attention, which never holds all the scores, can compute it."""
+        """Whether PyTorch's fused attention, which never stores all the scores, can compute it."""
         return self.soft_cap is None and self.alibi_slopes is None and self.sinks is None
 
 
@@ -42,15 +42,18 @@ def paged_attention(
     plan = batch.plan(key_cache, scoring.window)
     by_kv_head = (query.shape[0], key_cache.shape[1], query.shape[1] // key_cache.shape[1], query.shape[2])
     # Always float32: without a BLAS for 16-bit floats, PyTorch's attention is some 20 times slower in them.
-    output, query = output.view(by_kv_head), query.float().view(by_kv_head)
+    output = output.view(by_kv_head)
+    query = query.float().view(by_kv_head)
     for decodes in plan.decodes:
-        key, value = decodes.reader.read(key_cache).float(), decodes.reader.read(value_cache).float()
+        key = decodes.reader.read(key_cache).float()
+        value = decodes.reader.read(value_cache).float()
         if decodes.rows.shape[0] == by_kv_head[0]:  # The usual step, in which every row decodes.
             output.copy_(_decode(query, key, value, decodes, scoring))
         else:
             output[decodes.rows] = _decode(query[decodes.rows], key, value, decodes, scoring).to(output.dtype)
     for prefill in plan.prefills:
-        key, value = prefill.reader.read(key_cache).float(), prefill.reader.read(value_cache).float()
+        key = prefill.reader.read(key_cache).float()
+        value = prefill.reader.read(value_cache).float()
         rows = slice(prefill.request.first_row, prefill.request.first_row + prefill.request.query_count)
         _prefill(output[rows], query[rows], key, value, prefill, scoring)
 
@@ -75,8 +78,10 @@ def _prefill(
 ) -> None:
     request = prefill.request
     # From here on: [kv heads, heads of each, tokens, head size].
-    output, query = output.permute(1, 2, 0, 3), query.permute(1, 2, 0, 3)
-    key, value = (cached.transpose(0, 1).expand(-1, query.shape[1], -1, -1) for cached in (key, value))
+    output = output.permute(1, 2, 0, 3)
+    query = query.permute(1, 2, 0, 3)
+    key = key.transpose(0, 1).expand(-1, query.shape[1], -1, -1)
+    value = value.transpose(0, 1).expand(-1, query.shape[1], -1, -1)
 
     unwindowed = scoring.window is None or scoring.window >= max(request.key_count, request.query_count)
     if scoring.fused and unwindowed and (request.first_query == 0 or not request.causal):

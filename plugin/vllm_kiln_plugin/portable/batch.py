@@ -97,7 +97,9 @@ class Batch:
         )
 
     def _decodes(self, group: dict[Request, range], cache: torch.Tensor) -> Decodes:
-        columns = sorted((it.index, it.first_row, keys[0], keys[-1]) for it, keys in group.items())
+        columns = sorted(
+            (request.index, request.first_row, keys[0], keys[-1]) for request, keys in group.items()
+        )
         indices, rows, first, last = torch.tensor(columns).T[..., None]
         distance = torch.arange(max(map(len, group.values()))).flip(0)
         positions = last - distance

@@ -10,7 +10,7 @@ import torch
 def slots_of(
     block_table: torch.Tensor, requests: torch.Tensor, positions: torch.Tensor, block_size: int
 ) -> torch.Tensor:
-    """The slot (block * block size + offset) that holds each position of each request."""
+    """The slot (block * block size + offset) of each position of each request."""
     return block_table[requests, positions // block_size].long() * block_size + positions % block_size
 
 
@@ -24,20 +24,22 @@ def write(
     """Store [tokens, kv heads, head size] keys and values. Padding has a negative slot, or none."""
     tokens, places = _places(tuple(slots.tolist()), key.shape[0], key_cache.shape[2])
     if tokens is not None:
-        key, value = key[tokens], value[tokens]
+        key = key[tokens]
+        value = value[tokens]
     key_cache.transpose(1, 2).index_put_(places, key)
     value_cache.transpose(1, 2).index_put_(places, value)
 
 
-@functools.lru_cache(maxsize=8)  # The layers of a step ask alike.
+@functools.lru_cache(maxsize=8)  # Every layer of a step passes the same arguments.
 def _places(
     slots: tuple[int, ...], count: int, block_size: int
 ) -> tuple[torch.Tensor | None, tuple[torch.Tensor, ...]]:
-    """Which of `count` tokens are stored, unless all are; and their blocks and offsets."""
+    """Which of `count` tokens are stored (None if all are), and their blocks and offsets."""
     given = torch.tensor(slots[:count], dtype=torch.int64)
     tokens = (given >= 0).nonzero().flatten()
     real = given[tokens]
-    return None if len(tokens) == count else tokens, (real // block_size, real % block_size)
+    stored = None if len(tokens) == count else tokens
+    return stored, (real // block_size, real % block_size)
 
 
 class Reader:

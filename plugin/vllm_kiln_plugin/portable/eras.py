@@ -8,12 +8,14 @@ from dataclasses import dataclass, field
 
 @dataclass(frozen=True)
 class Era:
+    """The releases of vLLM that one adapter serves."""
+
     adapter: str
     """A module in `adapters/`, with an `install()`."""
     needs: tuple[str | tuple[str, ...], ...]
     """Targets, written as a runtime patch's are. Of a tuple, any one will do."""
     replaces: Mapping[str, str] = field(default_factory=dict)
-    """Each public function of a module in `adapters/` replaces its namesake in a module of vLLM."""
+    """Each public function of a module in `adapters/` replaces the one of that name in a module of vLLM."""
     callers: tuple[str, ...] = ()
     """Patterns for the files of vLLM that call native operators in every request."""
 
@@ -100,7 +102,7 @@ ERAS = (
     ),
 )
 
-# vLLM's callers name these, but the adapters lead around them.
+# vLLM's code names these operators, but with an adapter installed it never calls them.
 BYPASSED_OPERATORS = (
     "cpu_topk_sampling",
     "cpu_topp_sampling",

@@ -23,7 +23,8 @@ def _gated(activation: Callable[[torch.Tensor], torch.Tensor]) -> Callable[[torc
 
 def _clamped_swiglu(x: torch.Tensor) -> torch.Tensor:
     """gpt-oss's activation, whose two inputs alternate."""
-    gate, up = x[:, ::2].clamp(max=SWIGLU_LIMIT), x[:, 1::2].clamp(-SWIGLU_LIMIT, SWIGLU_LIMIT)
+    gate = x[:, ::2].clamp(max=SWIGLU_LIMIT)
+    up = x[:, 1::2].clamp(-SWIGLU_LIMIT, SWIGLU_LIMIT)
     return gate * (1.702 * gate).sigmoid() * (up + 1)
 
 

@@ -20,13 +20,13 @@ def install() -> None:
     usual = gc.get_threshold()
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     after_call("vllm.utils.gc_utils", "freeze_gc_heap", lambda: gc.set_threshold(*usual))
-    # It first collects, in each process. Frozen before any weights are loaded, most objects are spared that.
+    # Each process collects garbage before vLLM freezes it. Freezing before weights load spares most objects that.
     when_imported("vllm.v1.engine.core_client", lambda _: gc.freeze())
     when_imported("vllm.platforms.cpu", _fork_the_engine)
 
 
 def _fork_the_engine(module: Any) -> None:
-    """vLLM spawns it to give native kernels their thread settings, and so imports everything a second time."""
+    """vLLM spawns the engine to give native kernels their thread settings, and so imports everything a second time."""
     settle = module.CpuPlatform.check_and_update_config.__func__
 
     def check_and_update_config(cls: Any, config: Any) -> None:

@@ -25,21 +25,24 @@ class Fit:
 
 
 def nearest_era(vllm: Path) -> Fit:
-    """The first era that fits the package in this folder, or else the one of which most is left."""
-    sources, misfits = Sources({"vllm": vllm}), []
+    """The first era that fits the package in this folder, or else the one with the smallest share of problems."""
+    sources = Sources({"vllm": vllm})
+    misfits = []
     for era in ERAS:
         verdicts = [*_needs(era, sources), *_replacements(era, sources)]
         fit = Fit(era, [problem for problem in verdicts if problem])
         if not fit.problems:
             return fit
         misfits.append((len(fit.problems) / len(verdicts), fit))
-    return min(misfits, key=lambda misfit: misfit[0])[1]
+    _, nearest = min(misfits, key=lambda misfit: misfit[0])
+    return nearest
 
 
 def _needs(era: Era, sources: Sources) -> Iterator[str]:
-    """One verdict for each, which is empty if all is well."""
+    """One verdict for each of the era's needs. It is empty if the need is met."""
     for need in era.needs:
-        verdicts = [_judge(text, sources) for text in ((need,) if isinstance(need, str) else need)]
+        choices = (need,) if isinstance(need, str) else need
+        verdicts = [_judge(text, sources) for text in choices]
         yield verdicts[0] if all(verdicts) else ""
 
 
@@ -67,7 +70,8 @@ def _compare(ours: ast.FunctionDef, module: str, sources: Sources) -> str:
         return f"{module}:{ours.name} is missing"
     if found.signature is None:
         return ""
-    given, known = re.findall(r"\w+", found.signature), [argument.arg for argument in ours.args.args]
+    given = re.findall(r"\w+", found.signature)
+    known = [argument.arg for argument in ours.args.args]
     required = known[: len(known) - len(ours.args.defaults)]
     changes = [f"has the new parameter {name}" for name in given if name not in known]
     changes += [f"has lost the parameter {name}" for name in required if name not in given]

@@ -19,7 +19,8 @@ def decode(
 
     A cached vector is the key, and its latent part is also the value.
     """
-    count, cache = len(lengths), cache[:, None]
+    count = len(lengths)
+    cache = cache[:, None]
     batch = Batch(range(count + 1), lengths.tolist(), [True] * count, block_table)
     for decodes in batch.plan(cache, None).decodes:
         key = decodes.reader.read(cache).float()

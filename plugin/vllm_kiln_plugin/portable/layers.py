@@ -11,7 +11,7 @@ from torch.nn import functional
 
 # From this many rows on, widening a weight to float32 costs less than PyTorch's fallback for 16-bit floats.
 WIDEN_FROM_ROWS = 16
-# The most elements of a weight that are held in float32 at once.
+# The most elements of a weight that are kept in float32 at once.
 WIDEN_LIMIT = 1 << 21
 # oneDNN repacks the second factor of a product. Up to this many rows, it is quicker to make that the input.
 FEW_ROWS = 32
@@ -35,14 +35,17 @@ def linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> 
 def _float32_linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
     if not (_has_slow_blas() and x.numel() and weight.is_contiguous()):
         return functional.linear(x, weight, bias)
-    rows, product = x.numel() // x.shape[-1], torch.ops.mkldnn._linear_pointwise.default
+    rows = x.numel() // x.shape[-1]
+    product = torch.ops.mkldnn._linear_pointwise.default
     if rows > FEW_ROWS:
         return product(x, weight, bias, "none", [], "")
     if rows == 1:  # For a vector, OpenBLAS repacks nothing.
         output = torch.mv(weight, x.reshape(-1))
     else:
         output = product(weight, x.reshape(rows, -1).contiguous(), None, "none", [], "").T.contiguous()
-    return (output if bias is None else output.add_(bias)).view(*x.shape[:-1], -1)
+    if bias is not None:
+        output.add_(bias)
+    return output.view(*x.shape[:-1], -1)
 
 
 @functools.cache

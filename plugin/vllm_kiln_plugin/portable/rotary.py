@@ -13,7 +13,7 @@ def rotate(x: torch.Tensor, cosines: torch.Tensor, sines: torch.Tensor) -> torch
     return (halves * cosines).addcmul_(halves.flip(2), sines).view(x.shape)
 
 
-@functools.lru_cache(maxsize=4)  # The layers of a step ask alike.
+@functools.lru_cache(maxsize=4)  # Every layer of a step passes the same arguments.
 def turns(table: torch.Tensor, positions: tuple[int, ...]) -> tuple[torch.Tensor, torch.Tensor]:
     """What `rotate` needs, from a table with a row of cosines, then sines, for each position."""
     cosines, sines = table[torch.tensor(positions)].view(len(positions), 1, 2, -1).chunk(2, dim=2)

@@ -44,7 +44,8 @@ def main(arguments: list[str] | None = None) -> int:
         )
         return 1
     for finding in findings:
-        print(f"{finding['id']}: {'installed' if finding['in_range'] else 'skipped'} ({finding['detail']})")
+        outcome = "installed" if finding["in_range"] else "skipped"
+        print(f"{finding['id']}: {outcome} ({finding['detail']})")
     return 0
 
 

@@ -7,7 +7,7 @@ import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from .copies import Slot, holders, stale_copies
+from .copies import Slot, bindings_of, stale_copies
 from .errors import PatchError
 from .targets import Target, check_signature, function_of, member_of
 
@@ -17,13 +17,16 @@ _layers: dict[int, _Layer] = {}
 
 
 class _Layer:
-    """One wrapper around one function. Once retired it only forwards, since others may still hold it."""
+    """One wrapper around one function. Once retired it only forwards, since other code may still call it."""
 
     def __init__(self, original: Any, wrapper: Callable[..., Any]) -> None:
-        self.original, self.retired = original, False
+        self.original = original
+        self.retired = False
 
         def call(*args: Any, **kwargs: Any) -> Any:
-            return original(*args, **kwargs) if self.retired else wrapper(original, *args, **kwargs)
+            if self.retired:
+                return original(*args, **kwargs)
+            return wrapper(original, *args, **kwargs)
 
         async def call_async(*args: Any, **kwargs: Any) -> Any:
             result = call(*args, **kwargs)
@@ -55,12 +58,18 @@ def _same_kind(owner: Any, name: str, member: Any, function: Any) -> Any:
         cached.__set_name__(owner, name)
         return cached
     # A callable that does not bind must not start to receive `self`.
-    return staticmethod(function) if isinstance(owner, type) and not hasattr(member, "__get__") else function
+    if isinstance(owner, type) and not hasattr(member, "__get__"):
+        return staticmethod(function)
+    return function
 
 
 class _Change:
     def __init__(self, owner: Any, name: str, value: Any, wraps: bool, target: Target | None = None) -> None:
-        self.owner, self.name, self.value, self.wraps, self.target = owner, name, value, wraps, target
+        self.owner = owner
+        self.name = name
+        self.value = value
+        self.wraps = wraps
+        self.target = target
         self.label = f"{getattr(owner, '__name__', type(owner).__name__)}.{name}"
         self.layer: _Layer | None = None
         self.copies: list[tuple[Slot, Any]] = []
@@ -73,18 +82,22 @@ class _Change:
             return _ABSENT
 
     def install(self) -> None:
-        current, earlier = self._current(), self.installed
-        new, layer = self.value, None
+        current = self._current()
+        earlier = self.installed
+        new = self.value
+        layer = None
         if self.wraps:
             if not callable(function_of(current)) or isinstance(current, type):
-                raise PatchError(f"{self.label} is {'missing' if current is _ABSENT else 'not a function'}")
+                problem = "missing" if current is _ABSENT else "not a function"
+                raise PatchError(f"{self.label} is {problem}")
             if self.target:
                 check_signature(self.target, current)
             layer = _Layer(function_of(current), self.value)
             new = _same_kind(self.owner, self.name, current, layer.function)
         inherited = isinstance(self.owner, type) and self.name not in vars(self.owner)
         setattr(self.owner, self.name, new)
-        self.previous, self.installed = _ABSENT if inherited else current, new
+        self.previous = _ABSENT if inherited else current
+        self.installed = new
         stale = stale_copies(self.owner, current, new)
         if self.layer:
             self.layer.retired = True
@@ -95,7 +108,8 @@ class _Change:
             names[key] = new
 
     def is_live(self) -> bool:
-        current, ours = self._current(), function_of(self.installed)
+        current = self._current()
+        ours = function_of(self.installed)
         if inspect.ismethod(ours) and current == ours:
             return True
         return any(function is ours for function in _beneath_our_layers(current))
@@ -111,7 +125,7 @@ class _Change:
                 names[key] = before
         if self.layer:
             self.layer.retired = True
-            for _, (names, key) in holders(self.layer.function):
+            for _, (names, key) in bindings_of(self.layer.function):
                 names[key] = self.layer.original
 
 
@@ -128,11 +142,8 @@ class Changes:
     def wrap(self, owner: Any, name: str, wrapper: Callable[..., Any], target: Target | None = None) -> None:
         """Send calls of a function to `wrapper(original, *args, **kwargs)`, once however often this is called."""
         for change in self._made:
-            if (
-                change.owner is owner
-                and (change.name, change.wraps) == (name, True)
-                and change.value is wrapper
-            ):
+            is_same_attribute = change.owner is owner and change.name == name
+            if is_same_attribute and change.wraps and change.value is wrapper:
                 if not change.is_live():
                     change.install()
                 return

@@ -30,32 +30,43 @@ def check_declaration(
     Out of range, a set fails the build unless it is inherited.
     """
     folders = {package: folder for package, (folder, _) in trees.items() if folder.is_dir()}
-    skipped = out_of_range(
-        declaration.versions, lambda package: trees[package][1] if package in trees else ""
-    )
+    versions = {package: version for package, (_, version) in trees.items()}
+    skipped = out_of_range(declaration.versions, lambda package: versions.get(package, ""))
     baselines = baselines or {}
-    sources, earlier = Sources(folders), Sources(baselines)
+    sources = Sources(folders)
+    earlier = Sources(baselines)
     notes: dict[str, list[str]] = {"missing": [], "signature": [], "body": [], "unread": []}
     for target in declaration.targets:
         if target.package not in folders:
             notes["missing"].append(f"the package {target.package} is not there")
         elif note := _judge(target, sources, earlier):
-            notes[note[0]].append(note[1])
+            kind, text = note
+            notes[kind].append(text)
     for package in sorted(declaration.versions):
-        if package not in trees or not trees[package][1]:
+        if not versions.get(package):
             notes["unread"].append(f"the version of {package} is unknown")
-    status = "missing" if notes["missing"] else "changed" if notes["signature"] or notes["body"] else "ok"
-    lines = dict.fromkeys(line for group in ([skipped], *notes.values()) for line in group if line)
+
+    if notes["missing"]:
+        status = "missing"
+    elif notes["signature"] or notes["body"]:
+        status = "changed"
+    else:
+        status = "ok"
+    lines = [skipped] if skipped else []
+    for group in notes.values():
+        lines += group
+    is_broken = bool(notes["missing"] or notes["signature"])
     return Finding(
         id=declaration.id,
         status=status,
         in_range=not skipped,
-        detail="\n".join(lines) or "every target is as declared",
-        fails_build=not inherited if skipped else bool(notes["missing"] or notes["signature"]),
+        detail="\n".join(dict.fromkeys(lines)) or "every target is as declared",
+        fails_build=not inherited if skipped else is_broken,
     )
 
 
 def _judge(target: Target, sources: Sources, earlier: Sources) -> tuple[str, str] | None:
+    """The kind and the text of a note, unless the target is as declared."""
     found = sources.find(target.module, target.name)
     if found is None:
         return "missing", f"{target} is missing"
@@ -96,7 +107,8 @@ def check_installed(home: Path) -> list[Finding]:
             )
         else:
             if (finding["in_range"] and entry.skipped) or declaration.modules != entry.modules:
-                finding["status"], finding["fails_build"] = "changed", True
+                finding["status"] = "changed"
+                finding["fails_build"] = True
                 finding["detail"] = (
                     "the patch or its packages changed after it was installed, so it would not run"
                 )

@@ -11,7 +11,7 @@ from typing import Any
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
 from .errors import DeclarationError
-from .registry import id_of, is_file
+from .index import id_of, is_file
 from .targets import ROLES, Target, parse_target
 
 BUILT_IN_FOLDER = Path(__file__).parent.parent / "vendors"
@@ -79,19 +79,13 @@ def read_declaration(path: Path) -> Declaration:
 def _declaration(patch_id: str, tree: ast.Module) -> Declaration:
     if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9.-]*", patch_id):
         raise DeclarationError("the file's name is the patch's id. Use letters, digits, _ and - in it.")
-    sets = [
-        (ast.unparse(node.targets[0] if isinstance(node, ast.Assign) else node.target), node.value)
-        for node in tree.body
-        if isinstance(node, ast.Assign | ast.AnnAssign)
-        and isinstance(node.value, ast.Call)
-        and ast.unparse(node.value.func).rpartition(".")[2] == "PatchSet"
-    ]
+    sets = _patch_sets(tree)
     if len(sets) != 1:
         raise DeclarationError(f"it needs one `patch = PatchSet(...)` at the top level, and has {len(sets)}.")
     variable, call = sets[0]
     given = _arguments(call, _SET_ARGUMENTS, positional=0)
-    versions, processes = given.get("versions", {}), tuple(given.get("processes", ()))
-    versions = {package.replace("-", "_"): wanted for package, wanted in versions.items()}
+    processes = tuple(given.get("processes", ()))
+    versions = {package.replace("-", "_"): wanted for package, wanted in given.get("versions", {}).items()}
     for package, wanted in versions.items():
         try:
             SpecifierSet(wanted)
@@ -99,8 +93,28 @@ def _declaration(patch_id: str, tree: ast.Module) -> Declaration:
             raise DeclarationError(f"{wanted!r} for {package} is not a range such as >=0.32,<0.33.") from None
     if unknown := [name for name in processes if name not in ROLES]:
         raise DeclarationError(f"{unknown[0]!r} is not a process. Choose from: {', '.join(ROLES)}.")
-    reason, remove_when, upstream = (given.get(key, "") for key in ("reason", "remove_when", "upstream"))
-    return Declaration(patch_id, reason, versions, remove_when, upstream, processes, _targets(tree, variable))
+    return Declaration(
+        id=patch_id,
+        reason=given.get("reason", ""),
+        versions=versions,
+        remove_when=given.get("remove_when", ""),
+        upstream=given.get("upstream", ""),
+        processes=processes,
+        targets=_targets(tree, variable),
+    )
+
+
+def _patch_sets(tree: ast.Module) -> list[tuple[str, ast.Call]]:
+    """The variable and the call of each top-level `variable = PatchSet(...)`."""
+    found = []
+    for node in tree.body:
+        if not isinstance(node, ast.Assign | ast.AnnAssign) or not isinstance(node.value, ast.Call):
+            continue
+        called = ast.unparse(node.value.func).rpartition(".")[2]
+        if called == "PatchSet":
+            variable = node.targets[0] if isinstance(node, ast.Assign) else node.target
+            found.append((ast.unparse(variable), node.value))
+    return found
 
 
 def _targets(tree: ast.Module, variable: str) -> tuple[Target, ...]:
@@ -108,7 +122,7 @@ def _targets(tree: ast.Module, variable: str) -> tuple[Target, ...]:
     calls = [
         node for node in ast.walk(tree) if isinstance(node, ast.Call) and ast.unparse(node.func) in kinds
     ]
-    decorators = [each for node in tree.body for each in getattr(node, "decorator_list", ())]
+    decorators = [decorator for node in tree.body for decorator in getattr(node, "decorator_list", ())]
     targets: list[Target] = []
     for call in sorted(calls, key=lambda call: call.lineno):
         kind = kinds[ast.unparse(call.func)]
@@ -117,9 +131,8 @@ def _targets(tree: ast.Module, variable: str) -> tuple[Target, ...]:
                 f"line {call.lineno}: {variable}.{kind} must decorate a top-level function."
             )
         given = _arguments(call, _STEP_ARGUMENTS[kind], positional=1)
-        targets.append(
-            parse_target(given.get("target") or given.get("module", ""), kind, given.get("signature"))
-        )
+        text = given.get("target") or given.get("module", "")
+        targets.append(parse_target(text, kind, given.get("signature")))
         targets += [parse_target(need, "needs") for need in given.get("needs", ())]
     if not targets:
         raise DeclarationError(
@@ -130,9 +143,9 @@ def _targets(tree: ast.Module, variable: str) -> tuple[Target, ...]:
 
 def _arguments(call: ast.Call, types: dict[str, type], positional: int) -> dict[str, Any]:
     where = f"line {call.lineno}: {ast.unparse(call.func)}"
-    nodes = dict(zip(types, call.args, strict=False)) | {
-        word.arg or "**": word.value for word in call.keywords
-    }
+    nodes = dict(zip(types, call.args, strict=False))
+    for keyword in call.keywords:
+        nodes[keyword.arg or "**"] = keyword.value
     if len(call.args) > positional or not nodes.keys() <= types.keys():
         raise DeclarationError(f"{where} takes only these keywords: {', '.join(list(types)[positional:])}.")
     given = {}
@@ -143,7 +156,8 @@ def _arguments(call: ast.Call, types: dict[str, type], positional: int) -> dict[
             raise DeclarationError(
                 f"{where}: write `{name}` as a literal, so that it can be read as text."
             ) from None
-        value = list(value) if isinstance(value, tuple) else value
+        if isinstance(value, tuple):
+            value = list(value)
         parts = [*value, *value.values()] if isinstance(value, dict) else value
         if not isinstance(value, types[name]) or not all(isinstance(part, str) for part in parts):
             wanted = "a string" if types[name] is str else f"a {types[name].__name__} of strings"

@@ -15,3 +15,9 @@ class DeclarationError(PatchError):
 
 class NotNeeded(Exception):
     """Raise this with the reason while a set is being applied: it is rolled back and reported `not-needed`."""
+
+
+def describe(error: BaseException) -> str:
+    if isinstance(error, PatchError):
+        return str(error)
+    return f"{type(error).__name__}: {error}"

@@ -8,7 +8,8 @@ from importlib.metadata import EntryPoint, entry_points
 
 from .. import portable
 from . import index, registry
-from .errors import PatchError
+from .errors import PatchError, describe
+from .stopping import stop
 
 HOOK_MISSING = (
     "the image has runtime patches, but Python did not run vllm_kiln_plugin.pth. "
@@ -44,9 +45,9 @@ def require_hook() -> None:
     try:
         entries, _ = index.read(index.default_home())
     except PatchError as error:
-        registry.stop(str(error))
+        stop(str(error))
     if entries:
-        registry.stop(HOOK_MISSING)
+        stop(HOOK_MISSING)
 
 
 def require_vendor_plugins() -> None:
@@ -59,7 +60,7 @@ def require_vendor_plugins() -> None:
             if allowed is None or point.name in allowed.split(","):
                 point.load()
         except Exception as error:
-            registry.stop(f"the vendor's plugin {point.name} cannot be imported: {registry.describe(error)}")
+            stop(f"the vendor's plugin {point.name} cannot be imported: {describe(error)}")
 
 
 def require_patches(role: str | None) -> None:
@@ -67,12 +68,12 @@ def require_patches(role: str | None) -> None:
     for name, armed in registry.armed.items():
         state, detail = armed.status()
         if state == "failed":
-            registry.stop(f"runtime patch {name} failed: {detail}")
+            stop(f"runtime patch {name} failed: {detail}")
         if state != "armed" or role not in armed.entry.processes:
             continue
         hidden = _hidden_packages().intersection(map(_package, armed.waiting_for()))
         if not hidden:
-            registry.stop(f"runtime patch {name} is needed in the {role} process, but {detail}")
+            stop(f"runtime patch {name} is needed in the {role} process, but {detail}")
         armed.entry.skipped = f"portable mode does not load {', '.join(sorted(hidden))}"
 
 

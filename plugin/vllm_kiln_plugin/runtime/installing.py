@@ -13,7 +13,7 @@ from . import index
 from .check import check_declaration, installed_trees
 from .declarations import path_of, read_declaration
 from .errors import DeclarationError, PatchError
-from .registry import id_of, is_file
+from .index import id_of, is_file
 
 
 def install(
@@ -25,28 +25,36 @@ def install(
         raise DeclarationError(f"two runtime patches are called {repeated[0]}. Rename one of the files.")
     if unknown := sorted(set(inherited) - set(ids)):
         raise DeclarationError(f"--inherited names {unknown[0]}, which is not among the patches to install.")
-    entries, findings, files = [], [], {}
+    entries = []
+    findings = []
+    files = {}
     for source in sources:
         declared = read_declaration(path_of(source))
         is_inherited = declared.id in inherited
-        finding = check_declaration(
-            declared, installed_trees(declared.packages, versions), inherited=is_inherited
-        )
+        trees = installed_trees(declared.packages, versions)
+        finding = check_declaration(declared, trees, inherited=is_inherited)
         if not finding["in_range"] and is_inherited:
             finding["detail"] = finding["detail"].partition("\n")[0]
-        skipped = "" if finding["in_range"] else finding["detail"]
-        roles = list(declared.processes)
-        entries.append(
-            index.Entry(declared.id, not is_file(source), is_inherited, roles, declared.modules, skipped)
+        entry = index.Entry(
+            id=declared.id,
+            built_in=not is_file(source),
+            inherited=is_inherited,
+            processes=list(declared.processes),
+            modules=declared.modules,
+            skipped="" if finding["in_range"] else finding["detail"],
         )
+        entries.append(entry)
         findings.append(finding)
         if is_file(source):
             files[f"{declared.id}.py"] = Path(source).read_bytes()
     if misfits := [finding for finding in findings if finding["fails_build"]]:
-        problems = "".join(f"runtime patch {each['id']} does not fit: {each['detail']}\n" for each in misfits)
-        removal = how_to_remove([each["id"] for each in misfits])
+        problems = "".join(
+            f"runtime patch {misfit['id']} does not fit: {misfit['detail']}\n" for misfit in misfits
+        )
+        removal = how_to_remove([misfit["id"] for misfit in misfits])
         raise PatchError(f"{problems}Update the patch for these versions. {removal}")
-    _replace(home / index.FOLDER, {**files, "index": index.text(entries, dict(versions)).encode()})
+    files["index"] = index.text(entries, dict(versions)).encode()
+    _replace(home / index.FOLDER, files)
     return findings
 
 

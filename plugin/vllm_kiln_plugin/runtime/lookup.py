@@ -20,7 +20,7 @@ _EMPTY_BASES = ("object", "ABC", "Generic", "Protocol")
 
 @dataclass(frozen=True)
 class Found:
-    """With no `node`, the text cannot show what the name holds: it is compiled, computed or from elsewhere."""
+    """With no `node`, the text cannot show what the name is: it is compiled, computed or from elsewhere."""
 
     file: Path | None = None
     name: str = ""
@@ -50,15 +50,42 @@ def _statements(body: Sequence[ast.AST]) -> Iterator[ast.AST]:
 
 def _defines(node: ast.AST, name: str) -> bool:
     if isinstance(node, ast.ClassDef | ast.FunctionDef | ast.AsyncFunctionDef):
-        decorators = [
-            ast.unparse(each).rpartition(".")[2] for each in node.decorator_list if node.name == name
-        ]
-        return node.name == name and {"overload", "setter", "deleter"}.isdisjoint(decorators)
+        if node.name != name:
+            return False
+        decorators = [ast.unparse(decorator).rpartition(".")[2] for decorator in node.decorator_list]
+        return {"overload", "setter", "deleter"}.isdisjoint(decorators)
     if isinstance(node, ast.Assign | ast.AnnAssign):
         targets = node.targets if isinstance(node, ast.Assign) else [node.target]
         parts = (part for target in targets for part in getattr(target, "elts", [target]))
         return any(isinstance(part, ast.Name) and part.id == name for part in parts)
     return False
+
+
+def _is_compiled(module: Path) -> bool:
+    return any(any(module.parent.glob(f"{module.name}.{end}")) for end in ("so", "*.so", "pyc"))
+
+
+def _imports_of(
+    module: str, file: Path, body: list[ast.stmt], names: list[str]
+) -> Iterator[tuple[str, list[str]]]:
+    """For each import that may bind the first of `names`: the module to look in, and the names to look for."""
+    package = module if file.name == "__init__.py" else module.rpartition(".")[0]
+    for node in _statements(body):
+        if isinstance(node, ast.ImportFrom):
+            origin = resolve_name("." * node.level + (node.module or ""), package)
+            if origin == module:
+                continue
+            for alias in node.names:
+                if alias.name == "*":
+                    yield origin, names
+                elif (alias.asname or alias.name) == names[0]:
+                    yield origin, [alias.name, *names[1:]]
+        elif isinstance(node, ast.Import):
+            for alias in node.names:
+                # `import a.b` binds `a`, but `import a.b as c` binds `a.b`.
+                imported = alias.name if alias.asname else alias.name.partition(".")[0]
+                if (alias.asname or imported) == names[0]:
+                    yield imported, names[1:]
 
 
 class Sources:
@@ -77,7 +104,7 @@ class Sources:
             return None
         path = self._folders[package].joinpath(*inner)
         files = [file for file in (path / "__init__.py", path.with_suffix(".py")) if file.is_file()]
-        if not files and any(any(path.parent.glob(f"{path.name}.{end}")) for end in ("so", "*.so", "pyc")):
+        if not files and _is_compiled(path):
             return Found()
         if not names:
             return Found() if files or path.is_dir() else None
@@ -100,34 +127,23 @@ class Sources:
             return Found()
         if defined := self._in_scope(module, file, body, "", names, hops):
             return defined if isinstance(defined, Found) else None
-        found: Found | None = None
-        package = module if file.name == "__init__.py" else module.rpartition(".")[0]
-        for node in _statements(body):
-            if isinstance(node, ast.ImportFrom):
-                origin = resolve_name("." * node.level + (node.module or ""), package)
-                for alias in node.names:
-                    wanted = names if alias.name == "*" else [alias.name, *names[1:]]
-                    if (alias.asname or alias.name) in ("*", names[0]) and origin != module:
-                        found = found or self._in_module(origin, wanted, hops + 1)
-            elif isinstance(node, ast.Import):
-                for alias in node.names:
-                    if (alias.asname or alias.name.partition(".")[0]) == names[0]:
-                        found = found or self._in_module(
-                            alias.name if alias.asname else names[0], names[1:], hops + 1
-                        )
+        for origin, wanted in _imports_of(module, file, body, names):
+            if found := self._in_module(origin, wanted, hops + 1):
+                return found
         is_lazy = any(_defines(node, "__getattr__") for node in body)
-        return found or (Found() if is_lazy else None)
+        return Found() if is_lazy else None
 
     def _in_scope(
         self, module: str, file: Path, body: list[ast.stmt], prefix: str, names: list[str], hops: int
     ) -> Found | bool:
-        """True if the scope defines the first name, but that lacks the rest."""
+        """False if the scope does not define the first name. True if it does, but the other names are not in it."""
         nodes = [
             node for node in _statements(body) if isinstance(node, ast.stmt) and _defines(node, names[0])
         ]
         if not nodes:
             return False
-        node, rest = nodes[-1], names[1:]
+        node = nodes[-1]
+        rest = names[1:]
         if not rest:
             return Found(file, prefix + names[0], node)
         if not isinstance(node, ast.ClassDef):
@@ -138,8 +154,8 @@ class Sources:
             return Found()
         for base in node.bases:
             parts = ast.unparse(base).partition("[")[0].split(".")
-            if parts[-1] not in _EMPTY_BASES and (
-                inherited := self._in_module(module, parts + rest, hops + 1)
-            ):
+            if parts[-1] in _EMPTY_BASES:
+                continue
+            if inherited := self._in_module(module, parts + rest, hops + 1):
                 return inherited
         return Found() if hasattr(object, rest[0]) else True

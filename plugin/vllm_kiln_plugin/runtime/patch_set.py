@@ -9,11 +9,13 @@ from types import ModuleType
 from typing import Any, TypeVar
 
 from ..import_hooks import is_imported, when_imported
-from . import registry
 from .changes import Changes
-from .errors import NotNeeded, PatchError
+from .checkpoints import watch_vendors
+from .errors import NotNeeded, PatchError, describe
+from .index import id_of
+from .stopping import stop
 from .targets import Target, locate, parse_target
-from .versions import out_of_range
+from .versions import installed_version, out_of_range
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _applied: list[PatchSet] = []
@@ -31,10 +33,14 @@ class PatchSet:
         versions: Mapping[str, str] | None = None,
         processes: Sequence[str] = (),
     ) -> None:
-        self.id = registry.id_of(sys._getframe(1).f_globals.get("__file__") or "unnamed")
-        self.reason, self.remove_when, self.upstream = reason, remove_when, upstream
-        self.versions, self.processes = dict(versions or {}), tuple(processes)
-        self.state, self.detail = "armed", ""
+        self.id = id_of(sys._getframe(1).f_globals.get("__file__") or "unnamed")
+        self.reason = reason
+        self.remove_when = remove_when
+        self.upstream = upstream
+        self.versions = dict(versions or {})
+        self.processes = tuple(processes)
+        self.state = "armed"
+        self.detail = ""
         self._steps: list[tuple[Target, Callable[..., Any]]] = []
         self._needs: list[Target] = []
         self._changes = Changes()
@@ -74,7 +80,7 @@ class PatchSet:
         self._settle("armed", "undone")
 
     def is_in_range(self) -> bool:
-        why_not = out_of_range(self.versions, registry.version_of)
+        why_not = out_of_range(self.versions, installed_version)
         if why_not:
             self._settle("not-needed", why_not)
         return not why_not
@@ -92,7 +98,7 @@ class PatchSet:
         except NotNeeded as reason:
             self._settle("not-needed", str(reason))
         except BaseException as error:
-            self._settle("failed", registry.describe(error))
+            self._settle("failed", describe(error))
             if not isinstance(error, Exception):
                 raise
             raise PatchError(f"runtime patch {self.id} failed: {self.detail}") from error
@@ -105,14 +111,15 @@ class PatchSet:
         for target, function in self._steps:
             module = sys.modules[target.module]
             if target.kind == "wrap":
-                self._changes.wrap(*locate(target, module), function, target)
+                owner, name = locate(target, module)
+                self._changes.wrap(owner, name, function, target)
             else:
                 function(module, self._changes)
         for need in later:
             self._check_need(need)
         self._owners = self._current_owners()
         self._settle("applied", "")
-        registry.watch_vendors()
+        watch_vendors()
 
     def _check_need(self, need: Target) -> bool:
         """False if its module has not run to its end, as when that is what imports the target."""
@@ -153,7 +160,8 @@ class PatchSet:
                 _applied.remove(self)
         elif self not in _applied:
             _applied.append(self)
-        self.state, self.detail = state, detail
+        self.state = state
+        self.detail = detail
 
 
 def recheck(_imported: ModuleType | None = None) -> None:
@@ -164,4 +172,4 @@ def recheck(_imported: ModuleType | None = None) -> None:
         for patch in list(_applied):
             patch._attempt(patch._confirm)
     except PatchError as error:
-        registry.stop(str(error))
+        stop(str(error))

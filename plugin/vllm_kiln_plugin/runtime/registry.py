@@ -1,6 +1,6 @@
 """The sets that are armed in this process. A patch file is loaded only once its targets are imported.
 
-Every Python start in an image loads this file, so it imports only what the interpreter already holds.
+Every Python start in an image loads this file, so it imports only what the interpreter has already loaded.
 """
 
 from __future__ import annotations
@@ -8,29 +8,28 @@ from __future__ import annotations
 import os
 import sys
 
-from ..import_hooks import after_call, is_imported, when_imported
+from ..import_hooks import is_imported, when_imported
 from . import index
-from .errors import DeclarationError, PatchError
+from .checkpoints import watch_vendors
+from .errors import DeclarationError, PatchError, describe
+from .index import id_of, is_file
+from .stopping import rewrite_report, stop
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable
-    from typing import NoReturn
-
     from .patch_set import PatchSet
 
 SWITCH = "KILN_PATCHES"
-# Vendors patch as vLLM is imported, and its command line is parsed before general plugins load.
-_CHECKPOINTS = ("vllm", "vllm.scripts", "vllm.entrypoints.cli.main")
 
 armed: dict[str, Armed] = {}
-_declared_versions: dict[str, str] = {}
-_watching = False
 
 
 class Armed:
     def __init__(self, entry: index.Entry, source: str, patch: PatchSet | None = None) -> None:
-        self.entry, self.source, self.patch, self.problem = entry, source, patch, ""
+        self.entry = entry
+        self.source = source
+        self.patch = patch
+        self.problem = ""
 
     def waiting_for(self) -> list[str]:
         return [module for module in self.entry.modules if not is_imported(module)]
@@ -42,25 +41,26 @@ class Armed:
             return self.patch.state, self.patch.detail
         if self.entry.skipped:
             return "not-needed", self.entry.skipped
-        waiting = ", ".join(self.waiting_for())
-        return (
-            "armed",
-            f"{waiting} has not been imported" if waiting else "it was undone, or its hook did not run",
-        )
+        if waiting := ", ".join(self.waiting_for()):
+            return "armed", f"{waiting} has not been imported"
+        return "armed", "it was undone, or its hook did not run"
 
     def watch(self) -> None:
-        for module in () if self.entry.skipped else self.entry.modules:
+        if self.entry.skipped:
+            return
+        for module in self.entry.modules:
             when_imported(module, self._apply_if_ready)
 
     def _apply_if_ready(self, _module: object) -> None:
-        if self.status()[0] == "armed" and not self.waiting_for():
+        state, _ = self.status()
+        if state == "armed" and not self.waiting_for():
             try:
                 self.patch = self.patch or load(self.source)
                 self.patch.apply()
             except Exception as error:
                 if not self.patch or self.patch.state != "failed":
                     self.problem = describe(error)
-            _rewrite_report()
+            rewrite_report()
         state, detail = self.status()
         if state == "failed":
             stop(f"runtime patch {self.entry.id} failed: {detail}")
@@ -70,36 +70,20 @@ def is_switched_off() -> bool:
     return os.environ.get(SWITCH) == "off"
 
 
-def is_file(source: str) -> bool:
-    return source.endswith(".py")
-
-
-def id_of(source: str) -> str:
-    return os.path.basename(source).removesuffix(".py").replace("_", "-")
-
-
-def describe(error: BaseException) -> str:
-    return str(error) if isinstance(error, PatchError) else f"{type(error).__name__}: {error}"
-
-
-def version_of(package: str) -> str:
-    from ..source_patches.installed import find_version
-
-    return _declared_versions.get(package.replace("-", "_")) or find_version(package)
-
-
 def load(source: str) -> PatchSet:
     from importlib import import_module, util
 
     from .declarations import path_of
     from .patch_set import PatchSet
 
-    path, name = path_of(source), id_of(source).replace("-", "_")
+    path = path_of(source)
+    name = id_of(source).replace("-", "_")
     if is_file(source):
         spec = util.spec_from_file_location(f"vllm_kiln_patch_{name}", path)
         assert spec is not None
         assert spec.loader is not None
-        module = sys.modules[spec.name] = util.module_from_spec(spec)
+        module = util.module_from_spec(spec)
+        sys.modules[spec.name] = module
         spec.loader.exec_module(module)
     else:
         module = import_module(f"vllm_kiln_plugin.vendors.{name}")
@@ -117,8 +101,15 @@ def arm(source: str | os.PathLike[str]) -> PatchSet:
         known.patch = known.patch or load(known.source)
         return known.patch
     patch = load(source)
-    patch.is_in_range()
-    entry = index.Entry(id_of(source), not is_file(source), False, list(patch.processes), patch.modules, "")
+    patch.is_in_range()  # Out of range, this marks the set `not-needed`.
+    entry = index.Entry(
+        id=id_of(source),
+        built_in=not is_file(source),
+        inherited=False,
+        processes=list(patch.processes),
+        modules=patch.modules,
+        skipped="",
+    )
     armed[entry.id] = Armed(entry, source, patch)
     watch_vendors()
     armed[entry.id].watch()
@@ -136,7 +127,7 @@ def arm_installed() -> None:
         message = str(error)
         when_imported("vllm", lambda _: stop(message))
         return
-    _declared_versions.update(versions)
+    index.declared_versions.update(versions)
     for entry in entries:
         watch_vendors()
         if entry.id not in armed:
@@ -144,53 +135,9 @@ def arm_installed() -> None:
             armed[entry.id].watch()
 
 
-def watch_vendors() -> None:
-    global _watching
-    if not _watching:
-        _watching = True
-        after_call("vllm.plugins", "load_general_plugins", recheck_applied)
-        for module in _CHECKPOINTS:
-            if not is_imported(module):
-                when_imported(module, recheck_applied)
-
-
-def recheck_applied(*_: object) -> None:
-    recheck: Callable[[], None] | None = getattr(sys.modules.get(f"{__package__}.patch_set"), "recheck", None)
-    if recheck:
-        recheck()
-
-
 def states() -> dict[str, dict[str, str]]:
-    return {name: dict(zip(("state", "detail"), each.status(), strict=True)) for name, each in armed.items()}
-
-
-def _rewrite_report() -> None:
-    if report := sys.modules.get("vllm_kiln_plugin.process_report"):
-        report.rewrite()
-
-
-def stop(problem: str) -> NoReturn:
-    """End the process. vLLM logs a plugin's exception and carries on, so an ordinary one would not."""
-    end_server(
-        f"{problem.rstrip('.')}. Stopping, so that vLLM does not run unpatched. "
-        "Correct the cause, or take the patch out of the device, and rebuild the image."
-    )
-
-
-def end_server(cause: str) -> NoReturn:
-    """The container then ends with our exit code and `cause`, whichever of its processes this is."""
-    from .. import last_words
-
-    message = f"vllm-kiln: {cause}"
-    if not os.environ.get("KILN_SERVER_PID"):
-        raise SystemExit(message)
-    try:
-        last_words.leave(PatchError.exit_code, cause)
-        print(message, file=sys.stderr, flush=True)
-        _rewrite_report()
-        if multiprocessing := sys.modules.get("multiprocessing"):
-            for child in multiprocessing.active_children():
-                child.terminate()
-    finally:
-        # A thread or a bare `except` would swallow SystemExit.
-        os._exit(PatchError.exit_code)
+    found = {}
+    for name, armed_set in armed.items():
+        state, detail = armed_set.status()
+        found[name] = {"state": state, "detail": detail}
+    return found

@@ -37,8 +37,12 @@ def parse_target(text: str, kind: str, signature: str | None = None) -> Target:
     if not match or (kind == "wrap" and not match[2]) or (kind == "on_import" and match[2]):
         form = "package.module" if kind == "on_import" else "package.module:Class.method"
         raise DeclarationError(f"the target {text!r} is not of the form {form}.")
-    signature = match[3] if signature is None else signature
-    return Target(match[1], match[2] or "", None if signature is None else _normalize(signature), kind)
+    module, name, signature_in_text = match.groups()
+    if signature is None:
+        signature = signature_in_text
+    if signature is not None:
+        signature = _normalize(signature)
+    return Target(module, name or "", signature, kind)
 
 
 def _normalize(signature: str) -> str:
@@ -53,12 +57,16 @@ def _normalize(signature: str) -> str:
 
 def written_signature(arguments: ast.arguments) -> str:
     words = [argument.arg for argument in arguments.posonlyargs]
-    words += ["/"] if words else []
+    if words:
+        words.append("/")
     words += [argument.arg for argument in arguments.args]
-    if arguments.vararg or arguments.kwonlyargs:
-        words.append(f"*{arguments.vararg.arg if arguments.vararg else ''}")
+    if arguments.vararg:
+        words.append(f"*{arguments.vararg.arg}")
+    elif arguments.kwonlyargs:
+        words.append("*")
     words += [argument.arg for argument in arguments.kwonlyargs]
-    words += [f"**{arguments.kwarg.arg}"] if arguments.kwarg else []
+    if arguments.kwarg:
+        words.append(f"**{arguments.kwarg.arg}")
     return f"({', '.join(words)})"
 
 
@@ -99,12 +107,14 @@ def check_signature(target: Target, member: Any) -> None:
         parameters = inspect.signature(function).parameters.values()
     except (TypeError, ValueError):
         raise PatchError(target.mismatch("of no Python function")) from None
-    found = str(inspect.Signature([inspect.Parameter(each.name, each.kind) for each in parameters]))
+    bare = [inspect.Parameter(parameter.name, parameter.kind) for parameter in parameters]
+    found = str(inspect.Signature(bare))
+    if found == target.signature:
+        return
     # A decorator, or a vendor's own wrapper, may forward whatever it is given.
     forwarding = re.fullmatch(r"(\(.*?)(?:, )?\*\w+, \*\*\w+\)", found)
-    is_stand_in = getattr(function, "__name__", "") != target.name.rpartition(".")[2]
-    is_stand_in = is_stand_in or getattr(function, "__module__", "") != target.module
-    if found != target.signature and not (
-        forwarding and is_stand_in and target.signature.startswith(forwarding[1])
-    ):
-        raise PatchError(target.mismatch(found))
+    has_other_name = getattr(function, "__name__", "") != target.name.rpartition(".")[2]
+    has_other_module = getattr(function, "__module__", "") != target.module
+    if forwarding and (has_other_name or has_other_module) and target.signature.startswith(forwarding[1]):
+        return
+    raise PatchError(target.mismatch(found))

@@ -7,7 +7,14 @@ from collections.abc import Callable, Mapping
 from packaging.specifiers import SpecifierSet
 from packaging.version import InvalidVersion, Version
 
+from . import index
 from .errors import PatchError
+
+
+def installed_version(package: str) -> str:
+    from ..source_patches.installed import find_version
+
+    return index.declared_versions.get(package.replace("-", "_")) or find_version(package)
 
 
 def out_of_range(ranges: Mapping[str, str], version_of: Callable[[str], str]) -> str:

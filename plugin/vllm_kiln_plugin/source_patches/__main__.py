@@ -20,7 +20,8 @@ def _apply(path: Path) -> None:
     entries = apply_plan(plan, Path(os.environ.get("KILN_HOME") or "/opt/kiln"))
     for planned, entry in zip(plan.patches, entries, strict=True):
         print(f"{entry.id}: {entry.status} ({entry.detail})")
-        for notice in (planned.variant_for(entry.version) or planned.variants[0]).notices:
+        patch = planned.variant_for(entry.version) or planned.variants[0]
+        for notice in patch.notices:
             print(f"{entry.id}: {notice}")
 
 
@@ -35,7 +36,8 @@ def answer(*files: str) -> dict[str, object]:
 def main(arguments: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m vllm_kiln_plugin.source_patches")
     verbs = parser.add_subparsers(dest="verb", required=True)
-    verbs.add_parser("apply", help="patch the installed packages").add_argument("plan", type=Path)
+    apply = verbs.add_parser("apply", help="patch the installed packages")
+    apply.add_argument("plan", type=Path)
     options = parser.parse_args(arguments)
     try:
         _apply(options.plan)

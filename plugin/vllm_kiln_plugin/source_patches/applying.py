@@ -22,16 +22,18 @@ def fails_build(status: str, in_range: bool, inherited: bool) -> bool:
     return status in ("missing", "conflict")
 
 
-def _settle(planned: PlannedPatch, patch: Patch | None, tree: Tree, version: str) -> Entry:
+def _try_planned(planned: PlannedPatch, patch: Patch | None, tree: Tree, version: str) -> Entry:
     if patch is None:
-        status, detail = "out-of-range", f"it is for {planned.target} {planned.ranges}"
+        status = "out-of-range"
+        detail = f"it is for {planned.target} {planned.ranges}"
     else:
         status, detail = try_patch(patch, tree)
     if fails_build(status, patch is not None, planned.inherited):
-        remedy = {
+        remedies = {
             "out-of-range": "If it is still needed, widen its Versions.",
             "upstream": "It is no longer needed.",
-        }.get(status, "Make the diff again from this version.")
+        }
+        remedy = remedies.get(status, "Make the diff again from this version.")
         raise MisfitError(
             f"Patch {planned.id} does not fit {planned.target} {version}: {detail}. "
             f"{remedy} {how_to_remove([planned.id])}"
@@ -50,17 +52,17 @@ def _settle(planned: PlannedPatch, patch: Patch | None, tree: Tree, version: str
 
 
 def _entry_for(planned: PlannedPatch, tree: Tree, version: str, earlier: Entry | None) -> Entry:
-    """`earlier` is what an earlier run recorded under this id, if the files still bear it out."""
+    """`earlier` is what an earlier run recorded under this id, if the files still agree with it."""
     patch = planned.variant_for(version)
-    if earlier and (earlier.folder, earlier.version) == (str(tree.folder), version):
+    if earlier and earlier.folder == str(tree.folder) and earlier.version == version:
         is_same = earlier.sha256 == (patch or planned.variants[0]).sha256
         if is_same and (earlier.status == "applied" or planned.inherited):
             return earlier
         if earlier.status == "applied":
-            # Under later patches the old edition may not come out; the new one must then fit on top.
+            # Later patches may keep the old edition from being reverted. The new one must then fit on top.
             with suppress(MisfitError):
                 revert_patch(earlier.patch(), tree)
-    return _settle(planned, patch, tree, version)
+    return _try_planned(planned, patch, tree, version)
 
 
 def as_installed(plan: PatchPlan) -> PatchPlan:
@@ -84,7 +86,7 @@ def _installed_folder(planned: PlannedPatch) -> Path:
     return folder
 
 
-def _in_memory(
+def _apply_in_memory(
     plan: PatchPlan, home: Path, *, compiles_each: bool
 ) -> tuple[dict[str, Entry], dict[str, Tree], dict[Path, int]]:
     entries = {entry.id: entry for entry in read_record(home)}
@@ -108,9 +110,10 @@ def _in_memory(
 def apply_plan(plan: PatchPlan, home: Path) -> list[Entry]:
     """Returns the entries of the plan's patches. On any error, no file has changed."""
     recorded = read_record(home)
-    entries, trees, modes = _in_memory(plan, home, compiles_each=False)
+    entries, trees, modes = _apply_in_memory(plan, home, compiles_each=False)
     if not all(tree.compiles() for tree in trees.values()):
-        entries, trees, modes = _in_memory(plan, home, compiles_each=True)  # Names the patch at fault.
+        # Compiling after each patch is slow, but it shows which patch is at fault.
+        entries, trees, modes = _apply_in_memory(plan, home, compiles_each=True)
     contents: Contents = {}
     for tree in trees.values():
         contents |= contents_to_write(tree, modes)

@@ -27,16 +27,23 @@ class Finding(TypedDict):
 
 def _touched(path: str, before: Tree, after: Tree) -> dict[str, str | None]:
     """The definitions that differ, as they are afterwards."""
-    old, new = (definitions(tree.read(path) or "") for tree in (before, after))
+    old = definitions(before.read(path) or "")
+    new = definitions(after.read(path) or "")
     return {name: new.get(name) for name in sorted({*old, *new}) if old.get(name) != new.get(name)}
 
 
 def _upstream_diff(patch: Patch, before: Tree, after: Tree, baseline: Path) -> str:
     lines: list[str] = []
-    for path in (path for path in patch.paths if path.endswith(".py")):
-        then, now = (definitions(Tree(folder).read(path) or "") for folder in (baseline, before.folder))
-        for name in _touched(path, before, after) if then != now else ():
-            old, new = then.get(name, "").splitlines(), now.get(name, "").splitlines()
+    for path in patch.paths:
+        if not path.endswith(".py"):
+            continue
+        then = definitions(Tree(baseline).read(path) or "")
+        now = definitions(Tree(before.folder).read(path) or "")
+        if then == now:
+            continue
+        for name in _touched(path, before, after):
+            old = then.get(name, "").splitlines()
+            new = now.get(name, "").splitlines()
             lines += difflib.unified_diff(
                 old, new, f"baseline {path}: {name}", f"{path}: {name}", lineterm=""
             )
@@ -63,15 +70,17 @@ def _judge(patch: Patch, tree: Tree, baseline: Path | None) -> tuple[str, str, s
     """What a build would find, the status in the light of the baseline, and the detail."""
     before = tree.fork()
     status, detail = try_patch(patch, tree)
-    if baseline and status == "ok" and (diff := _upstream_diff(patch, before, tree, baseline)):
-        return status, "changed", diff
+    if baseline and status == "ok":
+        diff = _upstream_diff(patch, before, tree, baseline)
+        if diff:
+            return status, "changed", diff
     if baseline and status == "conflict" and _has_baseline_result(patch, tree, baseline):
         return status, "upstream", "the change is already there, but rewritten so that a build cannot tell"
     return status, status, detail
 
 
 def _check(planned: PlannedPatch, version: str, built: Tree, tried: Tree, baseline: Path | None) -> Finding:
-    """`built` holds the earlier patches that a build applies; `tried` also those out of range."""
+    """`built` has the earlier patches that a build applies; `tried` also has those out of range."""
     patch = planned.variant_for(version)
     if patch:
         try_patch(patch, tried)
@@ -91,7 +100,9 @@ def check_plan(
     """`releases` maps each target to its package folder and version; `baselines` to an older folder."""
     # Compiling a file after each of its patches is slow, and needed only to tell which one broke it.
     findings, compiles = _check_all(plan, releases, baselines or {}, compiles_each=False)
-    return findings if compiles else _check_all(plan, releases, baselines or {}, compiles_each=True)[0]
+    if not compiles:
+        findings, _ = _check_all(plan, releases, baselines or {}, compiles_each=True)
+    return findings
 
 
 def _check_all(
@@ -109,14 +120,12 @@ def _check_all(
     findings = []
     for planned in plan.patches:
         if planned.target in trees:
-            version, baseline = releases[planned.target][1], baselines.get(planned.target)
-            findings.append(_check(planned, version, *trees[planned.target], baseline))
+            _, version = releases[planned.target]
+            built, tried = trees[planned.target]
+            findings.append(_check(planned, version, built, tried, baselines.get(planned.target)))
         else:
-            detail = (
-                f"the package {planned.target} is not there.{planned.variants[0].other_reading}".removesuffix(
-                    "."
-                )
-            )
+            advice = planned.variants[0].other_reading
+            detail = f"the package {planned.target} is not there.{advice}".removesuffix(".")
             findings.append(
                 Finding(id=planned.id, status="missing", in_range=True, detail=detail, fails_build=True)
             )

@@ -55,8 +55,10 @@ def _name(line: str) -> tuple[str, bool]:
 def _git_names(text: str) -> tuple[str, str]:
     """Names with spaces are not quoted. Unless the file moves, the two have the same length."""
     match = _GIT_NAMES.fullmatch(text)
-    old, new = match.groups() if match else (text[: len(text) // 2], text[len(text) // 2 + 1 :])
-    return _unquote(old), _unquote(new)
+    if match:
+        return _unquote(match[1]), _unquote(match[2])
+    middle = len(text) // 2
+    return _unquote(text[:middle]), _unquote(text[middle + 1 :])
 
 
 class _Reader:
@@ -110,21 +112,28 @@ class _Reader:
         unsupported = ""
         if self.at_names():
             plain = self.plain_change()
-            old, new, hunks, names = plain.old, plain.new, plain.hunks, plain.names or both
+            old = plain.old
+            new = plain.new
+            hunks = plain.hunks
+            names = plain.names or both
         elif _BINARY.match(self.peek()):
             self.take()
             unsupported = "a binary file"
         for verb in ("rename", "copy"):
             if f"{verb} from" in fields and f"{verb} to" in fields:
-                old, new, names = _unquote(fields[f"{verb} from"]), _unquote(fields[f"{verb} to"]), None
+                old = _unquote(fields[f"{verb} from"])
+                new = _unquote(fields[f"{verb} to"])
+                names = None
         modes = {value.rpartition(" ")[2] for key, value in fields.items() if key.endswith(("mode", "index"))}
         if modes & {"120000", "160000"}:
             unsupported = "a symlink or submodule"
         mode = fields.get("new file mode") or fields.get("new mode", "")
-        return FileChange(old, new, hunks, "copy from" in fields, mode, unsupported, names)
+        copied = "copy from" in fields
+        return FileChange(old, new, hunks, copied, mode, unsupported, names)
 
     def plain_change(self) -> FileChange:
-        (old, existed), (new, exists) = _name(self.take()), _name(self.take())
+        old, existed = _name(self.take())
+        new, exists = _name(self.take())
         hunks = []
         while self.peek().startswith("@@"):
             hunks.append(self.hunk())
@@ -138,17 +147,18 @@ class _Reader:
         if not match:
             raise self.error("a hunk must start like `@@ -1,3 +1,4 @@`")
         self.take()
-        old_count, new_count = int(match[2] or 1), int(match[4] or 1)
+        old_count = int(match[2] or 1)
+        new_count = int(match[4] or 1)
         lines = self.hunk_lines(old_count, new_count)
         while self.peek().isspace():
             self.take()
         is_signature = self.peek() in ("-- \n", "--\n") and self.peek(1)[:1].isalnum()
-        if not lines or (
-            self.peek().startswith((" ", "+", "-")) and not is_signature and not self.at_names()
-        ):
+        goes_on = self.peek().startswith((" ", "+", "-")) and not is_signature and not self.at_names()
+        if not lines or goes_on:
             raise self.error(f"the hunk is longer than its heading {match[0]} says")
-        # An empty side names the line before it.
-        old_index, new_index = int(match[1]) - bool(old_count), int(match[3]) - bool(new_count)
+        # A heading counts lines from 1, but for an empty side it gives the line before.
+        old_index = int(match[1]) - 1 if old_count else int(match[1])
+        new_index = int(match[3]) - 1 if new_count else int(match[3])
         return Hunk(match[0], max(old_index, 0), max(new_index, 0), tuple(lines))
 
     def hunk_lines(self, old_left: int, new_left: int) -> list[str]:
@@ -158,9 +168,12 @@ class _Reader:
             # Editors strip the space from blank context lines, and drop those that end the file.
             if line == "\n" or (not line and old_left == new_left <= 2):
                 line = " \n"
-            old_left -= line[:1] in (" ", "-")
-            new_left -= line[:1] in (" ", "+")
-            if line[:1] not in (" ", "+", "-") or min(old_left, new_left) < 0:
+            sign = line[:1]
+            if sign in (" ", "-"):
+                old_left -= 1
+            if sign in (" ", "+"):
+                new_left -= 1
+            if sign not in (" ", "+", "-") or min(old_left, new_left) < 0:
                 raise self.error("the hunk's lines do not add up to the counts in its `@@` heading")
             self.take()
             if self.peek().startswith("\\"):
@@ -183,7 +196,8 @@ def parse_diff(text: str) -> list[FileChange]:
 def _git_lines(change: FileChange) -> Iterator[str]:
     yield f"diff --git a/{change.old or change.new} b/{change.new or change.old}\n"
     if not (change.old and change.new):
-        yield f"{'deleted' if change.old else 'new'} file mode {change.mode or 100644}\n"
+        kind = "deleted" if change.old else "new"
+        yield f"{kind} file mode {change.mode or 100644}\n"
     elif change.old != change.new:
         verb = "copy" if change.copied else "rename"
         yield f"{verb} from {change.old}\n{verb} to {change.new}\n"

@@ -54,7 +54,8 @@ def _nearest_first(expected: int, first: int, last: int) -> Iterator[int]:
 def _place(hunk: Hunk, lines: list[str], first: int, expected: int) -> int | None:
     old = hunk.old
     last = len(lines) - len(old)
-    leads, trails = hunk.lines[0][0] == " ", hunk.lines[-1][0] == " "
+    leads = hunk.lines[0][0] == " "
+    trails = hunk.lines[-1][0] == " "
     candidates: Iterable[int] = _nearest_first(expected, first, last)
     # Context on one side only means that the hunk sits at that edge of the file.
     if not old:
@@ -63,14 +64,18 @@ def _place(hunk: Hunk, lines: list[str], first: int, expected: int) -> int | Non
         candidates = [last]
     elif trails and not leads and hunk.old_index == 0:
         candidates = [0]
-    return next((at for at in candidates if first <= at <= last and lines[at : at + len(old)] == old), None)
+    for at in candidates:
+        if first <= at <= last and lines[at : at + len(old)] == old:
+            return at
+    return None
 
 
 def locate(hunks: Sequence[Hunk], text: str) -> list[int]:
     """The index of the line at which each hunk starts."""
     lines = split_lines(text.replace("\r\n", "\n"))
     found: list[int] = []
-    first = offset = 0
+    first = 0
+    offset = 0
     for number, hunk in enumerate(hunks, 1):
         at = _place(hunk, lines, first, hunk.old_index + offset)
         if at is None:
@@ -79,7 +84,8 @@ def locate(hunks: Sequence[Hunk], text: str) -> list[int]:
             cause = f"the file has no line {gone.rstrip()!r}" if gone else "the lines around it have changed"
             raise MisfitError(f"hunk {number} of {len(hunks)} ({hunk.heading}) does not fit: {cause}")
         found.append(at)
-        first, offset = at + len(hunk.old), at - hunk.old_index
+        first = at + len(hunk.old)
+        offset = at - hunk.old_index
     return found
 
 
@@ -114,7 +120,8 @@ def _fit(hunks: Sequence[Hunk], text: str) -> tuple[int, int] | None:
 
 def is_applied(hunks: Sequence[Hunk], text: str) -> bool:
     """In repetitive code a diff can fit both ways; then the better fit decides."""
-    forward, backward = _fit(hunks, text), _fit([hunk.reverse() for hunk in hunks], text)
+    forward = _fit(hunks, text)
+    backward = _fit([hunk.reverse() for hunk in hunks], text)
     if forward and not all(hunk.new for hunk in hunks):
         return False  # A deletion without context can be undone anywhere, which proves nothing.
     return backward is not None and (forward is None or backward < forward)

@@ -35,8 +35,9 @@ def find_folder(name: str) -> Path | None:
     ]
     # A leftover folder without __init__.py must not hide an editable install.
     for spec in sorted(filter(None, specs), key=lambda spec: spec.origin is None):
-        for location in spec.submodule_search_locations or ():
-            return Path(location).resolve()
+        locations = list(spec.submodule_search_locations or ())
+        if locations:
+            return Path(locations[0]).resolve()
     return None
 
 
@@ -105,4 +106,6 @@ def contents_to_write(tree: Tree, with_new_modes: Collection[Path]) -> Contents:
             contents[file] = data
             if file.suffix == ".py":
                 contents |= _bytecode(file, decode(data))
-    return contents | _distribution_records(tree.folder, contents) if contents else {}
+    if contents:
+        contents |= _distribution_records(tree.folder, contents)
+    return contents

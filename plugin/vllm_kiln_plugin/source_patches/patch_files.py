@@ -20,7 +20,7 @@ from .errors import PatchError
 from .hunks import encode
 
 _KEYS = ("format", "id", "target", "versions", "reason", "remove-when", "upstream", "drop")
-# Commit messages have these too, so they alone do not make a header.
+# Only the tool on the host reads these keys. Commit messages have them too, so alone they make no header.
 _FOR_THE_TOOL = ("fixes", "cve")
 _NATIVE_FILE = re.compile(r"(\.(c|cc|cpp|cu|cuh|cxx|h|hip|hpp|pyx|rs|cmake)|CMakeLists\.txt)$")
 
@@ -198,12 +198,24 @@ def _read_paths(written: list[FileChange], named: str) -> tuple[str, list[FileCh
     folders = [named] if named else roots.package_folders(paths)
     if named or is_installed or "vllm" in folders:
         is_guess = False
+    elif roots.folder_above(paths, "vllm") is None:
+        is_guess = may_be_inside
     else:
-        is_guess = may_be_inside if roots.folder_above(paths, "vllm") is None else bool(folders)
+        is_guess = bool(folders)
     if len(folders) > 1 and not is_guess:
         raise PatchError(f"it changes {' and '.join(folders)}. Split it, or name one in a `Target:` line.")
     target = folders[0] if len(folders) == 1 else "vllm"
     return target, roots.from_package(changes, target, may_be_inside), is_guess
+
+
+def _is_as_git_writes(written: list[FileChange], changes: list[FileChange]) -> bool:
+    """Whether reading the paths took no more than removing git's `a/` and `b/`, and every file is text."""
+    for before, after in zip(written, changes, strict=True):
+        old = before.old.removeprefix("a/") if before.old else before.old
+        new = before.new.removeprefix("b/") if before.new else before.new
+        if old != after.old or new != after.new or after.unsupported:
+            return False
+    return True
 
 
 def parse_patch(text: str, patch_id: str, target: str = "") -> Patch:
@@ -226,8 +238,6 @@ def parse_patch(text: str, patch_id: str, target: str = "") -> Patch:
     notices = [f"Dropped {path}, which is outside the package." for path in outside]
     if any(map(_is_bytecode, changes)):
         notices.append("Dropped the bytecode in __pycache__, which the build writes anew.")
-    sides = [(c.old and c.old.removeprefix("a/"), c.new and c.new.removeprefix("b/")) for c in written]
-    is_plain = sides == [(c.old, c.new) for c in changes] and not any(c.unsupported for c in changes)
     return Patch(
         id=patch_id,
         target=target,
@@ -241,7 +251,7 @@ def parse_patch(text: str, patch_id: str, target: str = "") -> Patch:
         notices=tuple(notices),
         lost=_lost(outside, header),
         is_guess=is_guess,
-        is_plain=is_plain and "drop" not in header,
+        is_plain=_is_as_git_writes(written, changes) and "drop" not in header,
     )
 
 
@@ -295,7 +305,8 @@ def load_patch(path: Path, target: str = "") -> Patch:
 
 def load_patches(paths: list[Path], target: str = "") -> list[Patch]:
     """Reports every file's problem together."""
-    patches, problems = [], []
+    patches = []
+    problems = []
     for path in paths:
         try:
             patches.append(load_patch(path, target))

@@ -68,9 +68,9 @@ def parse_plan(document: dict[str, Any], folder: Path) -> PatchPlan:
         versions = {name: str(version) for name, version in document.get("versions", {}).items() if version}
     except (AttributeError, KeyError, TypeError):
         raise PatchError('A plan needs "patches": a list of objects, each with "id" and "files".') from None
-    if repeated := sorted(
-        name for name, count in Counter(patch.id for patch in patches).items() if count > 1
-    ):
+    counts = Counter(patch.id for patch in patches)
+    repeated = sorted(name for name, count in counts.items() if count > 1)
+    if repeated:
         raise PatchError(f"The plan lists {', '.join(repeated)} twice. Give each patch its own name.")
     return PatchPlan(patches, versions)
 

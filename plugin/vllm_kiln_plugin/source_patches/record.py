@@ -1,4 +1,4 @@
-"""The image's record of its source patches, and whether the files still hold them."""
+"""The image's record of its source patches, and whether the files still contain them."""
 
 from __future__ import annotations
 
@@ -54,9 +54,8 @@ def read_record(home: Path) -> list[Entry]:
 
 
 def render_record(entries: list[Entry]) -> bytes:
-    return (
-        json.dumps({"format": 1, "patches": [asdict(entry) for entry in entries]}, indent=2) + "\n"
-    ).encode()
+    record = {"format": 1, "patches": [asdict(entry) for entry in entries]}
+    return (json.dumps(record, indent=2) + "\n").encode()
 
 
 def _unwind(entry: Entry, tree: Tree) -> None:
@@ -77,7 +76,8 @@ def verify(home: Path) -> list[PatchResult]:
     results = []
     for entry in reversed(read_record(home)):
         try:
-            _unwind(entry, trees.setdefault(entry.folder, Tree(Path(entry.folder))))
+            tree = trees.setdefault(entry.folder, Tree(Path(entry.folder)))
+            _unwind(entry, tree)
             results.append(PatchResult(entry.id, entry.status, entry.detail))
         except (MisfitError, OSError) as error:
             results.append(PatchResult(entry.id, "failed", f"{error}. Was {entry.target} installed again?"))

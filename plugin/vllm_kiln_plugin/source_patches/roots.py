@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from itertools import takewhile
+from functools import partial
 from pathlib import PurePosixPath
 
 from .diffs import FileChange
@@ -46,56 +46,78 @@ def plain(name: str) -> str:
 
 
 def _renamed(change: FileChange, old: _Renaming, new: _Renaming) -> FileChange:
-    return replace(change, old=change.old and old(change.old), new=change.new and new(change.new))
+    if change.old:
+        change = replace(change, old=old(change.old))
+    if change.new:
+        change = replace(change, new=new(change.new))
+    return change
 
 
 def _split(old: str, new: str) -> tuple[str, str, str]:
     """The folder of each copy, and the path that both share. That is empty if the files' names differ."""
-    pairs = zip(*(reversed(plain(name).split("/")) for name in (old, new)), strict=False)
-    shared = "/".join(reversed([part for part, _ in takewhile(lambda pair: pair[0] == pair[1], pairs)]))
-    return plain(old).removesuffix(shared), plain(new).removesuffix(shared), shared
+    old = plain(old)
+    new = plain(new)
+    shared_parts: list[str] = []
+    for old_part, new_part in zip(reversed(old.split("/")), reversed(new.split("/")), strict=False):
+        if old_part != new_part:
+            break
+        shared_parts.insert(0, old_part)
+    shared = "/".join(shared_parts)
+    return old.removesuffix(shared), new.removesuffix(shared), shared
 
 
 def _real_side(names: tuple[str, str], package: str) -> str:
     """Of two names for one file, the start that leads to the package and not to a scratch copy."""
     old, new, shared = _split(*names)
-    ranks = [
-        (is_installed_path(name), package in start.split("/")[:-1])
-        for name, start in zip(names, (old, new), strict=True)
-    ]
-    if ranks[0] != ranks[1]:
-        return old if ranks[0] > ranks[1] else new
+    old_names_package = package in old.split("/")[:-1]
+    new_names_package = package in new.split("/")[:-1]
+    old_rank = (is_installed_path(names[0]), old_names_package)
+    new_rank = (is_installed_path(names[1]), new_names_package)
+    if old_rank != new_rank:
+        return old if old_rank > new_rank else new
     # A copy is named after its original: x.py.orig, x_new.py, torch.orig/.
     shorter, longer = sorted((old, new), key=len)
     stem = os.path.splitext(shorter.rstrip("/"))[0]
     is_original = longer.startswith(stem) and (not shared or PurePosixPath(shorter).name.isidentifier())
     if is_original and not shared.startswith(shorter):
         return shorter
-    return new if not shared or ranks[1][1] else ""
+    return new if not shared or new_names_package else ""
 
 
 def with_one_name(changes: Sequence[FileChange], package: str) -> list[FileChange]:
     """Merges the two copies that a diff compares: git's i/ and w/, vllm/ and vllm_edited/, x.py and x.py.orig."""
-    starts: tuple[dict[str, str], dict[str, str]] = ({}, {})
-    for names in filter(None, (change.names for change in changes)):
-        for side, start in zip(starts, _split(*names), strict=False):
-            side.setdefault(start, _real_side(names, package))
-
-    def merged(name: str, side: dict[str, str]) -> str:
-        """A file that is made, deleted or moved has one name, and follows the files that have two."""
-        name = plain(name)
-        folders = [name, *(name[: slash.end()] for slash in reversed(list(re.finditer("/", name))))]
-        start = next((folder for folder in folders if folder in side), "")
-        return (side[start] if start else "") + name.removeprefix(start)
+    # For each side of the diff: how its paths start, and the start that takes the place of each.
+    old_starts: dict[str, str] = {}
+    new_starts: dict[str, str] = {}
+    for change in changes:
+        if change.names:
+            old_start, new_start, _ = _split(*change.names)
+            real_start = _real_side(change.names, package)
+            old_starts.setdefault(old_start, real_start)
+            new_starts.setdefault(new_start, real_start)
 
     result = []
     for change in changes:
         if change.names and change.old and change.new:
-            name = _real_side(change.names, package) + _split(*change.names)[2]
+            _, _, shared = _split(*change.names)
+            name = _real_side(change.names, package) + shared
             result.append(replace(change, old=name, new=name))
         else:
-            result.append(_renamed(change, lambda n: merged(n, starts[0]), lambda n: merged(n, starts[1])))
+            # A file that is made, deleted or moved has one name, and follows the files that have two.
+            result.append(
+                _renamed(change, partial(_with_real_start, old_starts), partial(_with_real_start, new_starts))
+            )
     return result
+
+
+def _with_real_start(starts: dict[str, str], name: str) -> str:
+    """Replace the longest start of the name that is in `starts`."""
+    name = plain(name)
+    folders = [name[: slash.end()] for slash in re.finditer("/", name)]
+    for start in [name, *reversed(folders)]:
+        if start and start in starts:
+            return starts[start] + name.removeprefix(start)
+    return name
 
 
 def package_folders(paths: Sequence[str]) -> list[str]:
@@ -110,27 +132,34 @@ def folder_above(paths: Sequence[str], package: str) -> str | None:
     is_checkout = package == "vllm" and any(path.startswith("vllm/vllm/") for path in paths)
     if not is_checkout and any(path.startswith(f"{package}/") for path in paths):
         return ""
-    found = (
-        path.rpartition(f"/{package}/") for path in paths if path.partition("/")[0] not in NEVER_INSTALLED
-    )
-    return max((f"{above}/" for above, named, _ in found if named), key=len, default=None)
+    found = []
+    for path in paths:
+        above, named, _ = path.rpartition(f"/{package}/")
+        if named and path.partition("/")[0] not in NEVER_INSTALLED:
+            found.append(f"{above}/")
+    return max(found, key=len, default=None)
 
 
 def may_start_inside(paths: Sequence[str], is_named: bool) -> bool:
-    """Not if any is absolute, or belongs to a checkout. vLLM has `benchmarks/` both beside and in the package."""
+    """Whether the paths could start inside a package: none is absolute, and none belongs to a checkout."""
+    # vLLM has `benchmarks/` both beside and in the package.
     outside = _NOT_PACKAGES - {"benchmarks"} if is_named else _NOT_PACKAGES
-    return all(
-        first.isidentifier() and first not in outside
-        if slash
-        else first.endswith(".py") and first != "setup.py"
-        for first, slash, _ in (path.partition("/") for path in paths)
-    )
+    for path in paths:
+        first, slash, _ = path.partition("/")
+        if slash:
+            if not first.isidentifier() or first in outside:
+                return False
+        elif not first.endswith(".py") or first == "setup.py":
+            return False
+    return True
 
 
 def from_package(changes: Sequence[FileChange], package: str, may_be_inside: bool) -> list[FileChange]:
     above = folder_above(paths_of(changes), package)
 
     def rename(path: str) -> str:
-        return f"{package}/{path}" if above is None and may_be_inside else path.removeprefix(above or "")
+        if above is None and may_be_inside:
+            return f"{package}/{path}"
+        return path.removeprefix(above or "")
 
     return [_renamed(change, rename, rename) for change in changes]

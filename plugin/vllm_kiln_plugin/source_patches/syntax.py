@@ -15,7 +15,7 @@ from .hunks import Hunk, encode, split_lines
 _TOKEN = re.compile(r"""#.*|"(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'|\w+|[^\s\\]""")
 _Token = tuple[str, int, int | None]  # Its text, its line and, if it starts that line, its column.
 _Definition = ast.ClassDef | ast.FunctionDef | ast.AsyncFunctionDef
-# By column and source. Each patch to a file leaves most of its statements as they were.
+# A cache of `_layout`, by column and source. Each patch to a file leaves most of its statements as they were.
 _layouts: dict[tuple[int, str], str] = {}
 _MOST_LAYOUTS = 20_000
 
@@ -58,13 +58,17 @@ def _layout(statement: ast.stmt) -> str:
 
 
 def _collect(body: list[ast.stmt], prefix: str, lines: list[str], found: dict[str, str]) -> None:
-    for node in body[1:] if body and _is_docstring(body[0]) else body:
+    if body and _is_docstring(body[0]):
+        body = body[1:]
+    for node in body:
         members: list[ast.stmt] = []
-        if isinstance(node, ast.ClassDef):
-            members, node.body = node.body, []
-        first = min(each.lineno for each in (node, *getattr(node, "decorator_list", ())))
+        if isinstance(node, ast.ClassDef):  # Its members are collected one by one, below.
+            members = node.body
+            node.body = []
+        first = min(part.lineno for part in (node, *getattr(node, "decorator_list", ())))
         source = (node.col_offset, "".join(lines[first - 1 : node.end_lineno]))
-        code = _layouts[source] = _layouts.get(source) or _layout(node)
+        code = _layouts.get(source) or _layout(node)
+        _layouts[source] = code
         if isinstance(node, _Definition):
             name = node.name
         elif isinstance(node, ast.Assign | ast.AnnAssign):
@@ -97,7 +101,9 @@ def _tokens(lines: list[str]) -> list[_Token]:
                 word = f'"{word[1:-1]}"'
             if word[0] != "#":
                 found.append((word, number, None if index else match.start()))
-    return found[:-1] if found and found[-1][0] == "," else found
+    if found and found[-1][0] == ",":
+        found.pop()
+    return found
 
 
 @lru_cache(maxsize=1 << 16)
@@ -114,20 +120,32 @@ def _occurrences(
     if not wanted:
         return []
     rarest = min(range(len(wanted)), key=lambda index: len(places.get(wanted[index], ())))
-    starts = (at - rarest for at in places.get(wanted[rarest], ()) if at >= rarest)
-    return [
-        span
-        for span in (range(start, start + len(wanted)) for start in starts)
-        if [token[0] for token in code[span.start : span.stop]] == wanted
-        # Where a statement starts, indentation is meaning and not formatting.
-        and all(
-            ours is None or theirs is None or ours == theirs or line not in statement_lines
-            for (_, _, ours), (_, line, theirs) in zip(fragment, code[span.start : span.stop], strict=True)
-        )
-    ]
+    spans = []
+    for at in places.get(wanted[rarest], ()):
+        start = at - rarest
+        if start < 0:
+            continue
+        candidate = code[start : start + len(wanted)]
+        words = [token[0] for token in candidate]
+        if words == wanted and _is_indented_alike(fragment, candidate, statement_lines):
+            spans.append(range(start, start + len(wanted)))
+    return spans
 
 
-def holds_results(hunks: Sequence[Hunk], text: str) -> bool:
+def _is_indented_alike(fragment: list[_Token], candidate: list[_Token], statement_lines: set[int]) -> bool:
+    """Where a statement starts, indentation is meaning and not formatting."""
+    for (_, _, our_column), (_, line, their_column) in zip(fragment, candidate, strict=True):
+        both_start_a_line = our_column is not None and their_column is not None
+        if both_start_a_line and line in statement_lines and our_column != their_column:
+            return False
+    return True
+
+
+def _is_within(inner: range, spans: list[range]) -> bool:
+    return any(span.start <= inner.start and inner.stop <= span.stop for span in spans)
+
+
+def contains_results(hunks: Sequence[Hunk], text: str) -> bool:
     """Whether the code has what every hunk makes, and no longer what it replaces."""
     lines = split_lines(text)
     # Most patches are not upstream, and this shows it without parsing the file.
@@ -140,12 +158,13 @@ def holds_results(hunks: Sequence[Hunk], text: str) -> bool:
     statement_lines = {node.lineno for node in ast.walk(_parse(text)) if isinstance(node, ast.stmt)}
     proved = False
     for hunk in hunks:
-        before, after = (_occurrences(side, code, places, statement_lines) for side in (hunk.old, hunk.new))
+        before = _occurrences(hunk.old, code, places, statement_lines)
+        after = _occurrences(hunk.new, code, places, statement_lines)
         if not after:
             return False
         if before == after:  # The hunk edits only comments, so it proves nothing either way.
             continue
-        if not all(any(new.start <= old.start and old.stop <= new.stop for new in after) for old in before):
+        if not all(_is_within(old, after) for old in before):
             return False
         proved = True
     return proved

@@ -11,7 +11,7 @@ from .diffs import FileChange
 from .errors import MisfitError, MissingError
 from .hunks import apply_hunks, decode, encode, is_applied
 from .patch_files import Patch
-from .syntax import holds_results, syntax_problem
+from .syntax import contains_results, syntax_problem
 
 
 @dataclass
@@ -47,9 +47,13 @@ class Tree:
 
 
 def _new_syntax_problem(path: str, before: Tree, after: Tree) -> str:
-    problem = syntax_problem(after.read(path) or "") if path.endswith(".py") else ""
+    if not path.endswith(".py"):
+        return ""
+    problem = syntax_problem(after.read(path) or "")
     # A release may use syntax that is newer than the Python that checks it.
-    return problem if problem and not syntax_problem(before.read(path) or "") else ""
+    if problem and syntax_problem(before.read(path) or ""):
+        return ""
+    return problem
 
 
 def _make(change: FileChange, tree: Tree) -> None:
@@ -84,9 +88,10 @@ def apply_patch(patch: Patch, tree: Tree) -> None:
     trial = tree.fork()
     for change in patch.changes:
         _make(change, trial)
-    for path in patch.paths if tree.compiles_each else ():
-        if problem := _new_syntax_problem(path, tree, trial):
-            raise MisfitError(f"{path} would no longer compile: {problem}")
+    if tree.compiles_each:
+        for path in patch.paths:
+            if problem := _new_syntax_problem(path, tree, trial):
+                raise MisfitError(f"{path} would no longer compile: {problem}")
     tree.edits = trial.edits
 
 
@@ -109,14 +114,10 @@ def is_upstream(patch: Patch, tree: Tree) -> bool:
         lacks_context = change.old is not None and not all(hunk.old for hunk in change.hunks)
         if not is_python or lacks_context:
             return False
-        if not holds_results(change.hunks, trial.read(change.paths[-1]) or ""):
+        if not contains_results(change.hunks, trial.read(change.paths[-1]) or ""):
             return False
-        if (
-            change.old
-            and change.old != change.new
-            and not change.copied
-            and trial.read(change.old) is not None
-        ):
+        moves = change.old != change.new and not change.copied
+        if moves and change.old and trial.read(change.old) is not None:
             return False
     return True
 
@@ -128,6 +129,7 @@ def try_patch(patch: Patch, tree: Tree) -> tuple[str, str]:
             return "upstream", "the change is already there"
         apply_patch(patch, tree)
     except MisfitError as error:
-        advice = patch.other_reading
-        return error.status, f"{error}.{advice.removesuffix('.')}" if advice else str(error)
+        if advice := patch.other_reading:
+            return error.status, f"{error}.{advice.removesuffix('.')}"
+        return error.status, str(error)
     return "ok", ""

@@ -13,7 +13,8 @@ from vllm_kiln_plugin.runtime import recheck
 SIMULATED_CARD = "KILN_SIMULATED_CARD"
 _VENDOR_SETTINGS = "vllm_mlu._mlu_utils"
 # The vendor's package takes exactly these spellings for "on", and anything else for "off".
-_ON, _OFF = ("1", "true", "True", "TRUE"), ("0", "false", "False", "FALSE")
+_ON = ("1", "true", "True", "TRUE")
+_OFF = ("0", "false", "False", "FALSE")
 
 
 def card_name() -> str:
@@ -59,7 +60,7 @@ def tell_vendor(paged: bool, block_size: int) -> None:
     _load_vendor()
     settings = sys.modules.get(_VENDOR_SETTINGS)
     if getattr(settings, "USE_PAGED", paged) != paged:
-        # It took a "3" elsewhere in the name for a 3xx card. Its modules hold copies, and workers decide anew.
+        # The vendor takes any "3" in the name for a 3xx card. Its modules have copies, and workers decide anew.
         os.environ["USE_PAGED"] = str(int(paged))
         for name, module in list(sys.modules.items()):
             if name.partition(".")[0] == "vllm_mlu" and "USE_PAGED" in vars(module):

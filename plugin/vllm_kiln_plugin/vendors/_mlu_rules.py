@@ -18,7 +18,7 @@ GRAPH_SETTINGS = {
     "context_seq_len_to_capture": None,
 }
 
-# Holds the settled arguments on an EngineArgs while its config is being built.
+# The attribute in which an EngineArgs keeps the settled arguments while its config is being built.
 _SETTLED = "_kiln_mlu_settled"
 _logger = logging.getLogger("vllm.kiln.mlu")
 
@@ -33,10 +33,11 @@ class _Choices(list[str]):
 
 def add_cli_args(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     parser = original(*args, **kwargs)
-    block_size, cache_type = (
-        parser._option_string_actions[flag] for flag in ("--block-size", "--kv-cache-dtype")
-    )
-    block_size.choices, block_size.default, block_size.type = None, UNSET, _parse_block_size
+    block_size = parser._option_string_actions["--block-size"]
+    cache_type = parser._option_string_actions["--kv-cache-dtype"]
+    block_size.choices = None
+    block_size.default = UNSET
+    block_size.type = _parse_block_size
     block_size.help = (
         f"Tokens in a KV cache block. Paged mode takes only {PAGED_BLOCK_SIZE}. Unpaged mode (MLU3xx, or "
         f"USE_PAGED=0) defaults to {UNPAGED_BLOCK_SIZE}, and a request must fit in one block. {UNSET} means unset."
@@ -58,7 +59,8 @@ def create_engine_config(original: Callable[..., Any], self: Any, *args: Any, **
         "disable_custom_all_reduce": True,
     }
     card.tell_vendor(paged, settled["block_size"])
-    vars(self).update(settled, **{_SETTLED: settled})
+    vars(self).update(settled)
+    vars(self)[_SETTLED] = settled
     try:
         config = original(self, *args, **kwargs)
     finally:
@@ -72,7 +74,7 @@ def create_engine_config(original: Callable[..., Any], self: Any, *args: Any, **
 
 
 def create_model_config(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
-    # vLLM builds this part first, so here ends whatever the vendor's wrapper changed on its way in.
+    # vLLM builds this part first, so this is the place to undo what the vendor's wrapper changed on its way in.
     vars(self).update(getattr(self, _SETTLED, {}))
     config = original(self, *args, **kwargs)
     if not card.is_paged():

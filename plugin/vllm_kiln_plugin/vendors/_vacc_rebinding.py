@@ -24,10 +24,9 @@ def rebinding_copies(vendor: str) -> Iterator[None]:
             continue
         for name, value in list(names.items()):
             # Not isinstance: that would wake lazy proxies.
-            if (
-                not issubclass(type(value), _DEFINITIONS)
-                or _package(getattr(value, "__module__", "")) != "vllm"
-            ):
+            if not issubclass(type(value), _DEFINITIONS):
+                continue
+            if _package(getattr(value, "__module__", "")) != "vllm":
                 continue
             is_copy = name == value.__name__ or before.get(module, {}).get(name) is value
             if is_copy and module != value.__module__:
@@ -36,7 +35,8 @@ def rebinding_copies(vendor: str) -> Iterator[None]:
 
 def _replacement(value: Any, before: Namespaces, now: Namespaces, vendor: str) -> Any:
     """What took `value`'s place in the module that defines it, or in a package above that exports it."""
-    holder, name = value.__module__, value.__name__
+    holder = value.__module__
+    name = value.__name__
     while holder:
         current = now.get(holder, {}).get(name, value)
         earlier = before.get(holder, {}).get(name)

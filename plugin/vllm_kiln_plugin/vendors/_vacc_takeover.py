@@ -15,12 +15,10 @@ class Takeover:
     """An import finder and loader for one module."""
 
     def __init__(self, module_name: str, name: str, replacement: object, changes: Changes) -> None:
-        self._module_name, self._name, self._replacement, self._changes = (
-            module_name,
-            name,
-            replacement,
-            changes,
-        )
+        self._module_name = module_name
+        self._name = name
+        self._replacement = replacement
+        self._changes = changes
         self._loader: Any = None
         self.active = False
 
@@ -44,14 +42,16 @@ class Takeover:
         later = sys.meta_path[sys.meta_path.index(self) + 1 :]
         spec = next(filter(None, (finder.find_spec(name, path, target) for finder in later)), None)
         if spec is not None and spec.loader is not None:
-            self._loader, spec.loader = spec.loader, self  # type: ignore[assignment]
+            self._loader = spec.loader
+            spec.loader = self  # type: ignore[assignment]
         return spec
 
     def create_module(self, spec: ModuleSpec) -> Any:
         return self._loader.create_module(spec)
 
     def exec_module(self, module: Any) -> None:
-        module.__loader__ = module.__spec__.loader = self._loader
+        module.__loader__ = self._loader
+        module.__spec__.loader = self._loader
         code = self._loader.get_code(module.__name__)
         if code is None:  # A compiled extension.
             self._loader.exec_module(module)
@@ -64,7 +64,8 @@ class _TopLevel:
     """A module's top level binds names in its locals. These pass them on to its globals, and tell the takeover."""
 
     def __init__(self, names: dict[str, Any], takeover: Takeover) -> None:
-        self._names, self._takeover = names, takeover
+        self._names = names
+        self._takeover = takeover
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._names, name)

@@ -60,7 +60,7 @@ class _SharedSwitch:
         self._captures = 0
 
     @contextmanager
-    def hold(self, original: _Original) -> Iterator[None]:
+    def during_capture(self, original: _Original) -> Iterator[None]:
         with self._lock:
             if not self._captures:
                 self._switch.enter_context(original())
@@ -111,5 +111,5 @@ def _capture(utils: ModuleType, _original: _Original, *args: Any, **kwargs: Any)
 )
 def harden(utils: ModuleType, changes: Changes) -> None:
     changes.wrap(utils, "torch_cuda_wrapper", partial(_alias_all_or_none, utils))
-    changes.wrap(utils, "communicator_switch", _SharedSwitch().hold)
+    changes.wrap(utils, "communicator_switch", _SharedSwitch().during_capture)
     changes.wrap(utils, "torch_npu_graph_wrapper", partial(_capture, utils))

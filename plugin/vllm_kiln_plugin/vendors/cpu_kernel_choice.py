@@ -1,4 +1,4 @@
-"""vLLM picks its CPU kernels by the processor alone. Make it pick the best of those that the image holds."""
+"""vLLM picks its CPU kernels by the processor alone. Make it pick the best of those that the image contains."""
 
 from pathlib import Path
 from typing import Any
@@ -23,16 +23,19 @@ _LEVELS = (
 
 @patch.on_import("vllm.platforms.cpu", needs=["vllm.platforms.cpu:CpuPlatform.import_kernels(cls)"])
 def hide_sets_without_kernels(platforms: Any, changes: Changes) -> None:
-    cpu, folder = platforms.torch.cpu, Path(platforms.__file__).parent.parent
-    held = [name for name, library, _ in _LEVELS if any(folder.glob(f"{library}.*so"))]
+    cpu = platforms.torch.cpu
+    folder = Path(platforms.__file__).parent.parent
+    compiled = [name for name, library, _ in _LEVELS if any(folder.glob(f"{library}.*so"))]
     offered = [name for name, _, questions in _LEVELS if getattr(cpu, questions[0])()]
-    if not set(held) & set(offered):
+    if not set(compiled) & set(offered):
         raise RuntimeError(
-            f"this image has kernels for {', '.join(held) or 'nothing'}, but this CPU offers "
+            f"this image has kernels for {', '.join(compiled) or 'nothing'}, but this CPU offers "
             f"{', '.join(offered) or 'none of them'}. Add one to kernels.instruction_sets, or use the cpu image"
         )
     for name, _, questions in _LEVELS:
-        if name in held and name in offered:
+        if name not in offered:
+            continue
+        if name in compiled:
             return
-        for question in questions if name in offered else ():
+        for question in questions:
             changes.set(cpu, question, lambda: False)

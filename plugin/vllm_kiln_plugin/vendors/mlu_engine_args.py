@@ -44,7 +44,8 @@ def adjust_engine_args(module: ModuleType, changes: Changes) -> None:
 
 
 def _initialise(original: Callable[..., None], self: Any, *args: Any, **kwargs: Any) -> None:
-    if len(args) <= list(self.__dataclass_fields__).index("block_size"):
+    block_size_position = list(self.__dataclass_fields__).index("block_size")
+    if len(args) <= block_size_position:
         kwargs.setdefault("block_size", rules.UNSET)
     graph = {name: kwargs.pop(name) for name in rules.GRAPH_SETTINGS if name in kwargs}
     original(self, *args, **kwargs)

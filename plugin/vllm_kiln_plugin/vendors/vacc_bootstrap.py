@@ -12,7 +12,8 @@ from typing import Any, NoReturn
 
 from vllm_kiln_plugin.portable import SWITCH
 from vllm_kiln_plugin.runtime import Changes, NotNeeded, PatchError, PatchSet, recheck
-from vllm_kiln_plugin.runtime.registry import describe, stop
+from vllm_kiln_plugin.runtime.errors import describe
+from vllm_kiln_plugin.runtime.stopping import stop
 from vllm_kiln_plugin.vendors._vacc_bootinfos import record_boot
 from vllm_kiln_plugin.vendors._vacc_rebinding import rebinding_copies
 from vllm_kiln_plugin.vendors._vacc_takeover import Takeover
@@ -56,13 +57,16 @@ def replace_bootstrap(module: ModuleType, changes: Changes) -> None:
 
 class _Bootstrap:
     def __init__(self, rehearsal: bool) -> None:
-        self._rehearsal, self._started, self.running = rehearsal, False, False
+        self._rehearsal = rehearsal
+        self._started = False
+        self.running = False
 
     def exec_patching(self) -> None:
-        # Set first: the steps import modules that may call this again.
+        # The steps import modules that may call this again, so `_started` is set before they run.
         if self._started:
             return
-        self._started = self.running = True
+        self._started = True
+        self.running = True
         try:
             self._run()
         finally:
@@ -90,7 +94,7 @@ def _run_vendor_steps() -> bool:
                 getattr(steps, step)()
             for step in ("patch_vllm", "patch_vllm_v1"):
                 getattr(steps, step)(manager)
-        # Apart, so that the modules which the steps imported count as earlier importers too.
+        # This step has its own block, so that copies in the modules that the steps imported are rebound too.
         step = "apply_patches"
         with rebinding_copies(VENDOR):
             manager.apply_patches()
@@ -127,5 +131,6 @@ def _require_platform() -> None:
 
 def _fail(problem: str) -> NoReturn:
     # The vendor's steps cannot be rolled back, so the process must end.
-    patch.state, patch.detail = "failed", problem
+    patch.state = "failed"
+    patch.detail = problem
     stop(f"runtime patch {patch.id} failed: {problem}")

@@ -19,7 +19,8 @@ class ModelConfig:
 
 
 def lengths(folder, device, *calls, **variables):
-    device, site = Catalog().load(device), PatchSite(folder)
+    device = Catalog().load(device)
+    site = PatchSite(folder)
     (patch,) = (entry for entry in device.runtime_patches if "max_model_len" in entry)
     site.write(
         {
@@ -50,4 +51,5 @@ def test_an_empty_variable_turns_it_off(tmp_path):
 def test_a_bad_variable_is_named(tmp_path, text):
     result = lengths(tmp_path, "vacc", "131072", KILN_DEFAULT_MAX_MODEL_LEN=text)
     assert f"KILN_DEFAULT_MAX_MODEL_LEN is '{text}'. Set it to a number" in result.stderr
-    assert (result.returncode != 0, result.stdout) == (True, "")
+    assert result.returncode != 0
+    assert result.stdout == ""

@@ -134,6 +134,7 @@ def test_each_signal_reaches_the_server_once():
         assert init.stdout.readline() == "SIGINT\n"
         init.send_signal(signal.SIGCONT)
         init.terminate()
-        assert (init.stdout.read(), init.wait(60)) == ("", 0)
+        assert init.stdout.read() == ""
+        assert init.wait(60) == 0
     os.close(keyboard)
     os.close(terminal)

@@ -117,18 +117,21 @@ def test_the_package_becomes_what_was_edited(site, tmp_path, way):
 def test_a_file_moves_between_two_copies(site, tmp_path):
     script = "cp -r vllm x; tweak x/envs.py; mv x/v1/old.py x/moved.py; git diff --no-index -M vllm x"
     assert apply(site, bash(script, shutil.copytree(site, tmp_path / "work"))) == 0
-    assert ((site / "vllm/moved.py").read_text(), (site / "vllm/v1/old.py").exists()) == ("C = 1", False)
+    assert (site / "vllm/moved.py").read_text() == "C = 1"
+    assert not (site / "vllm/v1/old.py").exists()
     assert [result.status for result in verify(tmp_path / "home")] == ["applied"]
 
 
 def test_an_installed_package_of_that_name_comes_first_and_a_target_settles_it(site, capsys):
-    other, own = site / "tokenizers/__init__.py", site / "vllm/tokenizers/__init__.py"
+    other = site / "tokenizers/__init__.py"
+    own = site / "vllm/tokenizers/__init__.py"
     other.parent.mkdir()
     other.write_text("E = 1\n")
     assert apply(site, edit_of("tokenizers/__init__.py")) == 4
     assert "`Target: vllm`" in capsys.readouterr().err
     assert apply(site, "Target: vllm\n\n" + edit_of("tokenizers/__init__.py")) == 0
-    assert (other.read_text(), own.read_text()) == ("E = 1\n", "D = 2\n")
+    assert other.read_text() == "E = 1\n"
+    assert own.read_text() == "D = 2\n"
     assert apply(site, edit_of("tokenizers/__init__.py", "E = 1")) == 0
     assert other.read_text() == "D = 2\n"
 

@@ -19,7 +19,7 @@ config = N(model_config=N(dtype="torch.bfloat16"), cache_config=N(block_size=16)
 
 @pytest.fixture
 def reports(tmp_path):
-    def run(modules, script, server_pid="1"):
+    def run(modules, script, server_pid="1", **variables):
         for name, text in ({"platforms": PLATFORMS} | modules).items():
             path = tmp_path / "vllm" / f"{name}.py"
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -28,6 +28,7 @@ def reports(tmp_path):
             "PYTHONPATH": str(Path(vllm_kiln_plugin.__file__).parents[1]),
             "KILN_STATE_DIR": str(tmp_path),
             "KILN_SERVER_PID": server_pid,
+            **variables,
         }
         subprocess.run([sys.executable, "-c", PRELUDE + script], cwd=tmp_path, env=environment, check=True)
         found = [json.loads(path.read_text()) for path in tmp_path.glob("processes/*")]
@@ -50,7 +51,9 @@ import inspect
 from vllm.{app.replace("/", ".")} import build_app
 from vllm.v1.engine.core import EngineCore
 from vllm.v1.worker.worker_base import WorkerWrapperBase
-assert (build_app(3), build_app.__name__, str(inspect.signature(build_app))) == (3, "build_app", "(args)")
+assert build_app(3) == 3
+assert build_app.__name__ == "build_app"
+assert str(inspect.signature(build_app)) == "(args)"
 if os.fork():
     assert os.wait()[1] == 0
 else:
@@ -59,9 +62,11 @@ else:
     vllm_kiln_plugin.process_report.add_section("patches", lambda: dict(a="applied"))
 """
     core, front = reports(modules, script)
-    assert (core["roles"], front["roles"]) == (["engine-core", "worker"], ["front-end"])
+    assert core["roles"] == ["engine-core", "worker"]
+    assert front["roles"] == ["front-end"]
     assert core["config"] == {"dtype": "bfloat16", "block_size": 8}
-    assert (core["patches"], front["patches"]) == ({"a": "applied"}, {})
+    assert core["patches"] == {"a": "applied"}
+    assert front["patches"] == {}
     assert core["platform"] == front["platform"] == "vllm.platforms.Cpu"
 
 
@@ -72,7 +77,9 @@ START_V0 = "from vllm.engine.llm_engine import LLMEngine; LLMEngine(config)"
 def test_the_v0_engine_is_a_core_and_detection_is_never_started(reports):
     undetected = PLATFORMS.replace("= Cpu()", "= None")
     [core] = reports({"engine/llm_engine": V0_ENGINE, "platforms": undetected}, START_V0)
-    assert (core["roles"], core["config"]["block_size"], core["platform"]) == (["engine-core"], 16, None)
+    assert core["roles"] == ["engine-core"]
+    assert core["config"]["block_size"] == 16
+    assert core["platform"] is None
 
 
 def test_an_alias_of_the_v1_client_is_no_core(reports):
@@ -87,11 +94,9 @@ def test_nothing_is_loaded_outside_a_server(reports):
 def test_a_watched_module_is_reported_even_if_it_is_imported_late(reports):
     modules = {"entrypoints/openai/api_server": "def build_app(args): pass", "late": "", "never": ""}
     script = """
-from vllm_kiln_plugin import module_watch
-module_watch.install(["vllm.late", "vllm.never"])
 from vllm.entrypoints.openai.api_server import build_app
 build_app(None)
 import vllm.late
 """
-    (report,) = reports(modules, script)
+    (report,) = reports(modules, script, KILN_WATCH_MODULES="vllm.late,vllm.never")
     assert report["imported"] == ["vllm.late"]

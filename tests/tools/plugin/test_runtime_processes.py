@@ -56,8 +56,9 @@ def test_a_start_that_imports_no_target_loads_almost_nothing(site):
     hooked = set(site.output(script, **site.server))
     site.hook.unlink()
     added = {name.removeprefix("vllm_kiln_plugin.") for name in hooked - set(site.output(script))}
-    ours = {"startup", "import_hooks", "process_report", "runtime", "runtime.registry", "runtime.index"}
-    assert added - {"__future__"} == {"vllm_kiln_plugin", "runtime.errors", "fips", *ours}
+    ours = {"vllm_kiln_plugin", "startup", "fips", "import_hooks", "process_report", "runtime"}
+    ours |= {f"runtime.{name}" for name in ("checkpoints", "errors", "index", "registry", "stopping")}
+    assert added - {"__future__"} == ours
 
 
 def test_a_spawned_worker_is_patched_once_whatever_loads_twice(site):
@@ -105,7 +106,9 @@ def test_a_server_never_runs_unpatched(site, body, files, action, message):
     site.installed(body, 'processes=["front-end"]')
     site.write(files)
     result = site.run(SERVE.format(action), **site.server)
-    assert (result.returncode, "serving" in result.stdout, "Traceback" in result.stderr) == (4, False, False)
+    assert result.returncode == 4
+    assert "serving" not in result.stdout
+    assert "Traceback" not in result.stderr
     assert message in result.stderr
 
 
@@ -117,12 +120,11 @@ def test_portable_mode_does_not_wait_for_the_vendors_modules(site):
 
 
 def test_the_declared_version_decides_the_range(site):
-    file, script = (
-        site.patch(WRAP, 'versions={"vllm": "==0.11.0"}'),
-        "import vllm.sizes; print(vllm.sizes.size(1))",
-    )
+    file = site.patch(WRAP, 'versions={"vllm": "==0.11.0"}')
+    script = "import vllm.sizes; print(vllm.sizes.size(1))"
     refused = site.install(file)
-    assert (refused.returncode, site.home.exists()) == (4, False)
+    assert refused.returncode == 4
+    assert not site.home.exists()
     assert "for vllm ==0.11.0, not 0.11.1.dev0+cpu" in refused.stderr
     assert "skipped" in site.install(file, "--inherited", "my-fix").stdout
     assert site.output(script) == ["1"]
@@ -146,10 +148,8 @@ def test_install_and_audit_read_the_packages_without_importing_them(site):
         "vllm.sizes:size has the signature (x, *, unit), but the patch was written for (x)" in refused.stderr
     )
     assert sorted(path.name for path in site.home.glob("*/*")) == ["index", "my-fix.py"]
-    assert (site.install("no-such-id").returncode, site.install("my_fix.py", "my_fix.py").returncode) == (
-        2,
-        2,
-    )
+    assert site.install("no-such-id").returncode == 2
+    assert site.install("my_fix.py", "my_fix.py").returncode == 2
 
 
 @pytest.mark.parametrize(
@@ -177,4 +177,5 @@ def test_the_entrypoint_says_what_would_be_missing(site, variables, removed, cod
         next(site.folder.rglob(removed)).rename(site.folder / "removed")
     folders = dict.fromkeys(("HOME", "TMPDIR", "KILN_STATE_DIR"), str(site.folder))
     result = site.python("-m", "vllm_kiln_plugin.entrypoint", "model", **folders, **variables)
-    assert (result.returncode, message in result.stderr) == (code, True), result.stderr
+    assert result.returncode == code, result.stderr
+    assert message in result.stderr, result.stderr

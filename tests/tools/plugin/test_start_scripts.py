@@ -61,7 +61,8 @@ def test_scripts_are_sourced_in_order_and_signals_still_reach_the_server(start, 
             False,
         ]
         server.send_signal(signal.SIGTERM)
-        assert (server.stdout.read(), server.wait()) == ("stopped cleanly\n", 0)
+        assert server.stdout.read() == "stopped cleanly\n"
+        assert server.wait() == 0
 
 
 @pytest.mark.parametrize(
@@ -70,7 +71,8 @@ def test_scripts_are_sourced_in_order_and_signals_still_reach_the_server(start, 
 def test_a_script_that_fails_is_named_and_nothing_is_served(start, script, code):
     with start("true", script) as server:
         output, errors = server.communicate()
-    assert (server.returncode, output) == (code, "")
+    assert server.returncode == code
+    assert output == ""
     assert "the start script it's 1.sh" in errors.splitlines()[-1]
 
 

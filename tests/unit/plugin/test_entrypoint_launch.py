@@ -45,7 +45,8 @@ def test_a_config_file_wins_over_defaults_but_not_over_flags(tmp_path):
     config.write_text("enforce_eager: false\nport: 1\nhost: localhost\n")
     command = plan(f"--port 2 --model=m --config={config}", "--enforce-eager").command
     assert command.words() == ["m", "--port", "2", "--config", str(config)]
-    assert (command.value("port"), command.value("host")) == ("2", "localhost")
+    assert command.value("port") == "2"
+    assert command.value("host") == "localhost"
 
 
 @pytest.mark.parametrize(
@@ -98,7 +99,8 @@ def test_the_cache_is_split_between_workers():
 
 def test_old_releases_get_whole_gibibytes():
     result = plan("m", share=0.25, version="0.18.1")
-    assert (result.command.words(), result.environment) == (["m"], {"VLLM_CPU_KVCACHE_SPACE": "2"})
+    assert result.command.words() == ["m"]
+    assert result.environment == {"VLLM_CPU_KVCACHE_SPACE": "2"}
 
 
 @pytest.mark.parametrize(
@@ -112,7 +114,9 @@ def test_old_releases_get_whole_gibibytes():
 )
 def test_a_chosen_cache_size_is_left_alone(words, environment):
     result = plan(words, environment=environment, share=0.5)
-    assert (result.command.words(), result.environment, result.notes) == (words.split(), environment, [])
+    assert result.command.words() == words.split()
+    assert result.environment == environment
+    assert result.notes == []
 
 
 def test_threads_follow_the_quota_unless_chosen():

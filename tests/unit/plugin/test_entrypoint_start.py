@@ -49,7 +49,8 @@ def test_the_portable_kernels_decline_a_gguf_model(executed, monkeypatch):
 
 
 def test_no_arguments_give_the_usage(executed, capsys):
-    assert (entrypoint.main([]), executed) == (2, [])
+    assert entrypoint.main([]) == 2
+    assert executed == []
     assert "usage:" in capsys.readouterr().err
 
 
@@ -58,7 +59,8 @@ def test_no_arguments_give_the_usage(executed, capsys):
 )
 def test_an_unusable_folder_is_explained(tmp_path, executed, monkeypatch, capsys, variable, remedy):
     monkeypatch.setenv(variable, str(tmp_path / "vllm"))
-    assert (entrypoint.main(["m"]), executed) == (3, [])
+    assert entrypoint.main(["m"]) == 3
+    assert executed == []
     assert remedy in capsys.readouterr().err
 
 
@@ -118,7 +120,10 @@ def test_vllms_own_words_may_come_first(tmp_path, executed, given, run):
 def test_the_vllm_command_leads_here_and_on_to_vllms_own(
     tmp_path, executed, monkeypatch, is_vendors, ours, theirs
 ):
-    for name in ("env/bin/python", "env/bin/vllm", *["bin/python"] * is_vendors):
+    programs = ["env/bin/python", "env/bin/vllm"]
+    if is_vendors:
+        programs.append("bin/python")
+    for name in programs:
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text('#!/bin/sh\necho "$@"\n')
         (tmp_path / name).chmod(0o755)
@@ -128,14 +133,16 @@ def test_the_vllm_command_leads_here_and_on_to_vllms_own(
     install_plugin.wrap_vllm_command()
     assert shutil.which("vllm") == str(tmp_path / ours / "vllm")
     _, module, *arguments = subprocess.check_output(["vllm", "serve", "m"], text=True).split()
-    assert (module, entrypoint.main(arguments)) == (entrypoint.__package__, 0)
+    assert module == entrypoint.__package__
+    assert entrypoint.main(arguments) == 0
     assert executed[0][1] == [str(tmp_path / theirs / "vllm"), "serve", "m", "--port", "81"]
 
 
 def test_a_second_server_leaves_the_first_ones_state(tmp_path, executed):
     entrypoint.main(["m"])
     entrypoint.main(["m", "--port", "82"])
-    assert (len(executed), json.loads((tmp_path / "server.json").read_text())["port"]) == (2, 81)
+    assert len(executed) == 2
+    assert json.loads((tmp_path / "server.json").read_text())["port"] == 81
 
 
 @pytest.fixture
@@ -155,7 +162,8 @@ def small_shared_memory(monkeypatch):
     ],
 )
 def test_a_start_that_must_fail_is_refused(executed, capsys, words, code, message):
-    assert (entrypoint.main(words), executed) == (code, [])
+    assert entrypoint.main(words) == code
+    assert executed == []
     said = capsys.readouterr().err
     assert message in said
     assert "sesame" not in said
@@ -180,7 +188,9 @@ def test_a_start_that_may_work_gets_at_most_a_warning(
     monkeypatch.setenv("TZ", zone)
     entrypoint.main(words.split())
     said = capsys.readouterr().err.splitlines()
-    assert (len(executed), [warning in line for line in said]) == (1, [True] * bool(warning))
+    assert len(executed) == 1
+    assert len(said) == (1 if warning else 0)
+    assert all(warning in line for line in said)
 
 
 def test_a_kubernetes_services_address_is_not_taken_for_a_port(executed, monkeypatch):
@@ -188,7 +198,8 @@ def test_a_kubernetes_services_address_is_not_taken_for_a_port(executed, monkeyp
     monkeypatch.setenv("VLLM_DP_MASTER_PORT", "9000")
     entrypoint.main(["m"])
     [(_, _, environment)] = executed
-    assert (environment.get("VLLM_PORT"), environment["VLLM_DP_MASTER_PORT"]) == (None, "9000")
+    assert environment.get("VLLM_PORT") is None
+    assert environment["VLLM_DP_MASTER_PORT"] == "9000"
 
 
 def test_a_kernel_without_ipv6_serves_on_ipv4(executed, monkeypatch):
@@ -214,7 +225,9 @@ def test_a_cache_in_roots_home_is_used_or_pointed_out(tmp_path, monkeypatch, mou
     monkeypatch.setattr(home, "ROOTS_CACHE", cache)
     monkeypatch.setattr(home, "MOUNTS", tmp_path / "mountinfo")
     environment = {"HOME": "/home/kiln"}
-    assert [note in line for line in home.misplaced_cache(environment)] == [True] * bool(note)
+    notes = home.misplaced_cache(environment)
+    assert len(notes) == (1 if note else 0)
+    assert all(note in line for line in notes)
     assert environment.get("HF_HOME") == (str(cache) if "Using" in note else None)
 
 

@@ -48,7 +48,9 @@ def test_a_release_is_judged_by_its_syntax(tmp_path, core, status, fails, detail
         (tmp_path / f"{name}.py").write_text(text)
     declared = declare(tmp_path, "patch = PatchSet()" + STEP)
     found = check_declaration(declared, {"pkg": (tmp_path / "new", "1")}, {"pkg": tmp_path / "old"})
-    assert (found["id"], found["status"], found["fails_build"]) == ("my-fix", status, fails)
+    assert found["id"] == "my-fix"
+    assert found["status"] == status
+    assert found["fails_build"] == fails
     assert detail in found["detail"]
 
 
@@ -56,7 +58,9 @@ def test_a_release_is_judged_by_its_syntax(tmp_path, core, status, fails, detail
 def test_an_absent_vendor_package_matters_only_in_range(tmp_path, vllm, fails):
     declared = declare(tmp_path, 'patch = PatchSet(versions={"vllm": "==0.11.0"})' + STEP)
     found = check_declaration(declared, {"vllm": (tmp_path, vllm)}, inherited=True)
-    assert (found["status"], found["in_range"], found["fails_build"]) == ("missing", fails, fails)
+    assert found["status"] == "missing"
+    assert found["in_range"] == fails
+    assert found["fails_build"] == fails
 
 
 @pytest.mark.parametrize(

@@ -54,7 +54,8 @@ def patch():
 
 
 def test_wrappers_keep_their_name_signature_and_kind_and_can_be_undone(target, patch):
-    thing, before = target.Thing(), dict(vars(target.Thing))
+    thing = target.Thing()
+    before = dict(vars(target.Thing))
     for name in ("static", "made", "size", "inherited"):
         patch.wrap(f"target:Thing.{name}")(ours)
 
@@ -64,26 +65,35 @@ def test_wrappers_keep_their_name_signature_and_kind_and_can_be_undone(target, p
 
     patch.apply()
     patch.apply()
-    thing.size, child = 3, type("Child", (target.Thing,), {})
+    thing.size = 3
+    child = type("Child", (target.Thing,), {})
     results = [thing.static(1), child.made(), thing.size, thing.inherited(), asyncio.run(thing.fetch())]
     assert results == [[1, "ours"], [child, "ours"], [3, "ours"], ["ours"], ["ours"]]
     assert target.Base().inherited() == []
     assert inspect.iscoroutinefunction(thing.fetch)
-    assert (thing.static.__name__, str(inspect.signature(thing.static))) == ("static", "(x)")
+    assert thing.static.__name__ == "static"
+    assert str(inspect.signature(thing.static)) == "(x)"
     assert all(type(vars(target.Thing)[name]) is type(member) for name, member in before.items())
     patch.undo()
-    assert (dict(vars(target.Thing)), patch.state) == (before, "armed")
+    assert dict(vars(target.Thing)) == before
+    assert patch.state == "armed"
 
 
 def test_copies_are_rebound_but_equal_constants_are_not(target, module, patch):
-    early, original = module("early", "from target import plain as renamed\nONE = 1"), target.plain
+    early = module("early", "from target import plain as renamed\nONE = 1")
+    original = target.plain
     patch.wrap("target:plain", signature="(x, y=0)")(ours)
     patch.on_import("target")(lambda module, changes: changes.set(module, "LIMIT", 2))
     patch.apply()
     late = module("late", "from target import plain")
-    assert (early.renamed(1), early.ONE, target.LIMIT) == ([1, "ours"], 1, 2)
+    assert early.renamed(1) == [1, "ours"]
+    assert early.ONE == 1
+    assert target.LIMIT == 2
     patch.undo()
-    assert (early.renamed, late.plain, target.plain, target.LIMIT) == (original, original, original, 1)
+    assert early.renamed == original
+    assert late.plain == original
+    assert target.plain == original
+    assert target.LIMIT == 1
 
 
 @pytest.mark.parametrize(
@@ -105,7 +115,8 @@ def test_a_failure_leaves_nothing_behind(target, patch, need, error, detail):
 
     with pytest.raises(PatchError, match=detail):
         patch.apply()
-    assert (vars(target), patch.state) == (before, "failed")
+    assert vars(target) == before
+    assert patch.state == "failed"
 
 
 def test_a_set_that_is_not_needed_is_rolled_back(target, patch):
@@ -116,7 +127,9 @@ def test_a_set_that_is_not_needed_is_rolled_back(target, patch):
         raise NotNeeded("no card")
 
     patch.apply()
-    assert (target.plain(1), patch.state, patch.detail) == ([1], "not-needed", "no card")
+    assert target.plain(1) == [1]
+    assert patch.state == "not-needed"
+    assert patch.detail == "no card"
 
 
 @pytest.mark.parametrize("vendor_first", [True, False])

@@ -47,8 +47,11 @@ def outside(path):
 
 class Site:
     def __init__(self, root):
-        self.root, self.home, self.package = root, root / "home", root / "site/toy"
-        self.module, self.record = self.package / "m.py", root / "site/toy_dist-1.0.dist-info/RECORD"
+        self.root = root
+        self.home = root / "home"
+        self.package = root / "site/toy"
+        self.module = self.package / "m.py"
+        self.record = root / "site/toy_dist-1.0.dist-info/RECORD"
         self.package.mkdir(parents=True)
         self.record.parent.mkdir()
         (self.package / "__init__.py").write_text("raise RuntimeError('imported')\n")
@@ -109,7 +112,9 @@ def test_each_form_applies_once(site, form):
     assert site.apply({"p": FORMS[form]}) == 0
     before = site.snapshot()
     assert site.apply({"p": FORMS[form]}) == 0
-    assert (site.module.read_text(), site.snapshot(), site.statuses()) == (NEW, before, ["applied"])
+    assert site.module.read_text() == NEW
+    assert site.snapshot() == before
+    assert site.statuses() == ["applied"]
 
 
 @pytest.mark.parametrize(
@@ -250,7 +255,8 @@ def test_ranges_pick_a_file_and_inherited_patches_are_skipped(site):
     old = "Versions: <2\n\n" + diff(OLD, OLD.replace("+ 1", "+ 9"))
     patches = {"p@1": old, "p@2": "Versions: >=2\n\n" + diff(), "old": old, "same": diff()}
     assert site.apply(patches, inherited=True, toy="2.0") == 0
-    assert (site.module.read_text(), site.statuses()) == (NEW, ["applied", "out-of-range", "upstream"])
+    assert site.module.read_text() == NEW
+    assert site.statuses() == ["applied", "out-of-range", "upstream"]
 
 
 def test_stacked_patches_are_verified_and_come_back_after_a_reinstall(site):
@@ -270,7 +276,8 @@ def test_links_mode_bytecode_and_record(site):
     site.module.chmod(0o640)
     os.link(site.module, site.root / "cached")
     assert site.apply({"p": diff()}) == 0
-    assert ((site.root / "cached").read_text(), site.module.stat().st_mode & 0o777) == (OLD, 0o640)
+    assert (site.root / "cached").read_text() == OLD
+    assert site.module.stat().st_mode & 0o777 == 0o640
     assert Path(cache_from_source(site.module)).read_bytes()[4:16] == b"\3\0\0\0" + source_hash(NEW.encode())
     scope = {"g": lambda *_: 0}
     exec(SourceFileLoader("m", str(site.module)).get_code("m"), scope)
@@ -308,7 +315,8 @@ def test_check(site, text, status, version):
         (release / "m.py").write_text(text)
     plan = load_plan(site.plan({"p": "Versions: <2\n\n" + diff()}, inherited=True))
     [finding] = check_plan(plan, {"toy": (release, version)}, {"toy": site.package})
-    assert (finding["status"], finding["in_range"]) == (status, version == "1.0")
+    assert finding["status"] == status
+    assert finding["in_range"] == (version == "1.0")
     assert finding["fails_build"] == (version == "1.0" and status in ("conflict", "missing"))
     assert ("+    a = 7" in finding["detail"]) == (status == "changed")
     assert not text or (release / "m.py").read_text() == text
@@ -337,15 +345,19 @@ def test_a_file_is_compiled_once_for_all_its_patches_and_a_broken_one_is_named(s
             for found in check_plan(load_plan(site.plan(patches)), {"toy": (site.package, "1")})
         ]
 
-    assert (statuses(patches), read) == (["ok"] * 30, [texts[-1]])
+    assert statuses(patches) == ["ok"] * 30
+    assert read == [texts[-1]]
     broken = {"broken": diff(texts[0], texts[0].replace("y + 38", "y +"))}
     assert statuses(broken | patches) == ["conflict"] + ["ok"] * 30
 
 
 def test_each_hunk_is_sought_near_its_own_line(monkeypatch):
-    tried, real = [], hunks._nearest_first
+    tried = []
+    real = hunks._nearest_first
     monkeypatch.setattr(hunks, "_nearest_first", lambda *span: (tried.append(at) or at for at in real(*span)))
-    old, new, above = functions(300), functions(300, range(300)), "# note\n" * 50
+    old = functions(300)
+    new = functions(300, range(300))
+    above = "# note\n" * 50
     [change] = parse_diff(diff(old, new, context=1))
     assert apply_hunks(change.hunks, above + old) == above + new
     assert len(tried) < len(change.hunks) + 2 * 51
@@ -360,7 +372,8 @@ def test_round_trip_against_difflib():
         for _ in range(rng.randint(1, 4)):
             at = rng.randint(0, len(lines))
             lines[at : at + rng.randrange(3)] = rng.choices(words, k=rng.randrange(3))
-        new, context = "".join(lines) + rng.choice(["", "end"]), rng.randrange(4)
+        new = "".join(lines) + rng.choice(["", "end"])
+        context = rng.randrange(4)
         if old != new:
             [change] = parse_diff(diff(old, new, context=context))
             assert apply_hunks(change.hunks, old) == new
@@ -368,9 +381,11 @@ def test_round_trip_against_difflib():
 
 
 def test_an_insertion_that_still_fits_is_seen_as_applied():
-    old, new = "a\n" * 3, "a\n" * 3 + "b\n" + "a\n" * 3
+    old = "a\n" * 3
+    new = "a\n" * 3 + "b\n" + "a\n" * 3
     [change] = parse_diff(diff(old, new))
-    assert (is_applied(change.hunks, old), is_applied(change.hunks, new)) == (False, True)
+    assert not is_applied(change.hunks, old)
+    assert is_applied(change.hunks, new)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

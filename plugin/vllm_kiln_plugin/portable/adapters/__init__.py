@@ -24,8 +24,9 @@ def activate() -> None:
     """Install the adapter for the installed vLLM, once in each process."""
     era = installed_era()
     importlib.import_module(f"{__name__}.{era.adapter}").install()
-    for ours, module in era.replaces.items():
-        when_imported(module, functools.partial(_replace, importlib.import_module(f"{__name__}.{ours}")))
+    for our_name, their_name in era.replaces.items():
+        ours = importlib.import_module(f"{__name__}.{our_name}")
+        when_imported(their_name, functools.partial(_replace, ours))
     importlib.import_module(f"{__name__}.features").install()
     when_imported("vllm.model_executor.models.registry", _inspect_models_here)
     # Collecting all of torch and vLLM at exit takes seconds in each process, and `docker stop` allows ten.
@@ -50,12 +51,18 @@ def _replace(ours: ModuleType, theirs: ModuleType) -> None:
 def _by_name(function: Callable[..., Any], original: Callable[..., Any]) -> Callable[..., Any]:
     """`function`, with the order of parameters and the defaults that `original` has."""
     parameters = inspect.signature(original).parameters
-    defaults = {name: each.default for name, each in parameters.items() if each.default is not each.empty}
+    defaults = {
+        name: parameter.default
+        for name, parameter in parameters.items()
+        if parameter.default is not parameter.empty
+    }
     names = tuple(parameters)
 
     @functools.wraps(original)
     def call(*args: Any, **kwargs: Any) -> Any:
-        return function(**defaults | dict(zip(names, args, strict=False)) | kwargs)
+        positional = dict(zip(names, args, strict=False))
+        arguments = defaults | positional | kwargs
+        return function(**arguments)
 
     return call
 

@@ -21,7 +21,8 @@ def install() -> None:
 
 def _replace(kind: Any, forward: Any) -> None:
     """A release that gives the layer other arguments only loses the shorter way."""
-    ours, theirs = (list(inspect.signature(each).parameters)[1:] for each in (forward, kind.forward_native))
+    ours = list(inspect.signature(forward).parameters)[1:]
+    theirs = list(inspect.signature(kind.forward_native).parameters)[1:]
     if ours == theirs:
         kind.forward_native = forward
 
@@ -32,9 +33,9 @@ def _shorten_norm(kind: Any) -> None:
     def forward_native(layer: Any, x: torch.Tensor, residual: torch.Tensor | None = None) -> Any:
         weight = layer.weight
         # In 16 bits, vLLM rounds at other points than PyTorch does.
-        if not (x.dtype is weight.dtype is torch.float32 and layer.has_weight) or (
-            layer.variance_size_override or (residual is not None and residual.dtype is not x.dtype)
-        ):
+        if not (x.dtype is weight.dtype is torch.float32 and layer.has_weight):
+            return usual(layer, x, residual)
+        if layer.variance_size_override or (residual is not None and residual.dtype is not x.dtype):
             return usual(layer, x, residual)
         if residual is None:
             return torch.rms_norm(x, weight.shape, weight, layer.variance_epsilon)
@@ -52,12 +53,10 @@ def _shorten_rotation(kind: Any) -> None:
     ) -> Any:
         table = layer.cos_sin_cache
         turns_whole_heads = layer.is_neox_style and layer.rotary_dim == layer.head_size
-        if key is None or not (
-            turns_whole_heads
-            and table.dtype is query.dtype is key.dtype
-            and positions.ndim == 1
-            and query.numel()
-        ):
+        if key is None or not turns_whole_heads:
+            return usual(layer, positions, query, key)
+        has_one_dtype = table.dtype is query.dtype is key.dtype
+        if not (has_one_dtype and positions.ndim == 1 and query.numel()):
             return usual(layer, positions, query, key)
         turns = rotary.turns(table, tuple(positions.tolist()))
         return rotary.rotate(query, *turns), rotary.rotate(key, *turns)

@@ -54,7 +54,7 @@ def _is_bound(module_name: str) -> bool:
 
 
 def _exists(module_name: str) -> bool:
-    """Without importing the module's packages, as `find_spec` would."""
+    """Whether the module is installed. Asking `find_spec` for it would import its packages."""
     package, *parts = module_name.split(".")
     spec = importlib.util.find_spec(package)
     folders = spec.submodule_search_locations if spec else None
@@ -70,7 +70,11 @@ def _replace(owner: Any, name: str, kernel: Callable[..., object]) -> bool:
         inspect.signature(kernel).bind(**theirs.parameters)
     except TypeError:
         return False
-    setattr(owner, name, lambda *args, **kwargs: kernel(**theirs.bind(*args, **kwargs).arguments))
+
+    def call_by_name(*args: Any, **kwargs: Any) -> object:
+        return kernel(**theirs.bind(*args, **kwargs).arguments)
+
+    setattr(owner, name, call_by_name)
     return True
 
 
@@ -98,8 +102,9 @@ def _bind_modular_layer(module: Any) -> None:
 
 def _bind_expert_kernels(module: Any) -> bool:
     # There is one layout of the weights, whatever instruction set vLLM names.
-    unpacked = _replace(module, "cpu_prepack_moe_weight", lambda weight, isa: weight.data)
-    return unpacked and _replace(module, "cpu_fused_moe", _fused_moe)
+    if not _replace(module, "cpu_prepack_moe_weight", lambda weight, isa: weight.data):
+        return False
+    return _replace(module, "cpu_fused_moe", _fused_moe)
 
 
 def _fused_moe(
@@ -117,7 +122,8 @@ def _fused_moe(
 ) -> torch.Tensor:
     # With `skip_weighted`, vLLM has already multiplied the input by the router's weights.
     shares = torch.ones_like(topk_weights) if skip_weighted else topk_weights
-    up, down = experts.Projection(w13, w13_bias), experts.Projection(w2, w2_bias)
+    up = experts.Projection(w13, w13_bias)
+    down = experts.Projection(w2, w2_bias)
     mixed = experts.mix(input, up, act, down, topk_ids, shares)
     return mixed.to(input.dtype) if out is None else out.copy_(mixed)
 

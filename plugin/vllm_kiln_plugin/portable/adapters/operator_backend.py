@@ -1,4 +1,4 @@
-"""What the eras do alike in which vLLM's CPU back end calls C++ operators for attention."""
+"""What is common to the adapters for releases whose CPU back end calls C++ operators for attention."""
 
 from __future__ import annotations
 
@@ -29,7 +29,8 @@ def install() -> None:
 
 
 def _adapt_platform(platform: Any) -> None:
-    check, has_defaults = platform.check_and_update_config.__func__, hasattr(platform, _DEFAULTS)
+    check = platform.check_and_update_config.__func__
+    has_defaults = hasattr(platform, _DEFAULTS)
 
     def check_and_update_config(cls: type, config: Any) -> None:
         if not has_defaults:

@@ -18,7 +18,9 @@ def refuse_unsupported(config: Any, *checks: Callable[[Any], Iterator[str]]) -> 
     """Report every problem at once. `checks` yield those of one generation alone."""
     if config.model_config is None:
         return
-    problems = [line for check in (_model_problems, _setting_problems, *checks) for line in check(config)]
+    problems: list[str] = []
+    for check in (_model_problems, _setting_problems, *checks):
+        problems += check(config)
     if problems:
         raise refusal(problems)
 
@@ -57,7 +59,7 @@ def _model_problems(config: Any) -> Iterator[str]:
 def _expert_problems(config: Any) -> Iterator[str]:
     if not model_layers.serves_experts():
         yield f"mixture-of-experts layers on this vLLM. Use another vLLM release, or {NATIVE}."
-    # vLLM's CPU layer takes no notice of which experts a worker holds.
+    # vLLM's CPU layer takes no notice of which experts a worker has.
     parallel = config.parallel_config
     if _has(parallel, "enable_expert_parallel") or getattr(parallel, "data_parallel_size", 1) > 1:
         yield f"expert or data parallelism for a mixture of experts. Use --tensor-parallel-size, or {CARD}."

@@ -1,4 +1,4 @@
-"""vLLM's wrappers of the operators that keep the second model runner's books, under vLLM's names.
+"""vLLM's wrappers of the operators that update the second model runner's state, under vLLM's names.
 
 A request keeps one row of the runner's state for life. `idx_mapping` gives that row for each request of
 the step, and `query_start_loc` says where its tokens start among the step's.
@@ -61,7 +61,8 @@ def prepare_prefill_inputs_cpu(
     prefill_len: Tensor,
     num_computed_tokens: Tensor,
 ) -> None:
-    lengths, computed = prefill_len.tolist(), num_computed_tokens.tolist()
+    lengths = prefill_len.tolist()
+    computed = num_computed_tokens.tolist()
     for row, (start, stop) in _spans(idx_mapping, query_start_loc):
         if computed[row] < lengths[row]:
             end = computed[row] + stop - start
@@ -106,7 +107,8 @@ def prepare_mrope_positions_cpu(
     num_computed_tokens: Tensor,
 ) -> None:
     rows, offsets = _tokens(idx_mapping, query_start_loc)
-    places, axes = num_computed_tokens[rows] + offsets, torch.arange(len(positions))[:, None]
+    places = num_computed_tokens[rows] + offsets
+    axes = torch.arange(len(positions))[:, None]
     in_prompt = places < prefill_lens[rows]
     given = prefill_positions[rows * len(positions) + axes, places * in_prompt]
     positions[:, : len(rows)] = torch.where(in_prompt, given, places + prefill_delta[rows])
@@ -146,10 +148,12 @@ def post_update_cpu(
     all_token_ids: Tensor,
     total_len: Tensor,
 ) -> None:
-    count, real = len(idx_mapping), idx_mapping >= 0
+    count = len(idx_mapping)
+    real = idx_mapping >= 0
     for column in range(sampled_tokens.shape[1]):
         has_token = real & (num_sampled[:count] > column)
-        rows, tokens = idx_mapping[has_token], sampled_tokens[:count, column][has_token]
+        rows = idx_mapping[has_token]
+        tokens = sampled_tokens[:count, column][has_token]
         last_sampled_tokens.view(-1)[rows] = tokens
         all_token_ids[rows, total_len[rows]] = tokens.to(all_token_ids.dtype)
         total_len[rows] += 1
@@ -169,10 +173,12 @@ def gumbel_sample_cpu(
     is_drafting: bool,
     use_fp64: bool,
 ) -> Tensor:
-    tokens, temperatures = sampling.greedy(logits), temperature.tolist()
+    tokens = sampling.greedy(logits)
+    temperatures = temperature.tolist()
     for index, row in enumerate(expanded_idx_mapping.tolist()):
         if row >= 0 and temperatures[row]:
-            scores = logits[index, None].double() / (temperatures[row] if apply_temperature else 1)
+            divisor = temperatures[row] if apply_temperature else 1
+            scores = logits[index, None].double() / divisor
             # A request has one seed for all its tokens. Python hashes whole numbers alike in every process.
             seed = hash((int(seeds[row]), int(positions[index]), is_drafting))
             tokens[index] = sampling.gumbel(scores, torch.tensor([seed]))
@@ -195,9 +201,11 @@ def apply_logit_bias_cpu(
     check_all_masked_rows: bool,
 ) -> None:
     for scores, row, position in zip(logits, expanded_idx_mapping.tolist(), positions.tolist(), strict=False):
-        if len(allowed := allowed_token_ids[row, : num_allowed_token_ids[row]]):
+        allowed = allowed_token_ids[row, : num_allowed_token_ids[row]]
+        if len(allowed):
             kept = scores[allowed]
-            scores.fill_(-torch.inf)[allowed] = kept
+            scores.fill_(-torch.inf)
+            scores[allowed] = kept
         biased = slice(int(num_logit_bias[row]))
         scores.index_add_(0, logit_bias_token_ids[row, biased], logit_bias[row, biased])
         if position + 1 < min_lens[row]:

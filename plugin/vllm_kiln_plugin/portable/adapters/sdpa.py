@@ -58,7 +58,8 @@ def _adapt_attention(module: Any) -> None:
 
 def _build(builder: Any, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False) -> Step:
     common = common_attn_metadata
-    starts, slots = common.query_start_loc_cpu.tolist(), common.slot_mapping.long()
+    starts = common.query_start_loc_cpu.tolist()
+    slots = common.slot_mapping.long()
     # Only an encoder's attention is not causal, and an encoder has no cache.
     if not common.causal:
         return uncached_step(starts, False, slots)

@@ -59,14 +59,17 @@ def attend(
     step: Step,
 ) -> torch.Tensor:
     """Activations are [tokens, heads * head size]. The cache is [2, blocks, the rest], or empty."""
-    heads, size = layer.num_kv_heads, layer.head_size
+    heads = layer.num_kv_heads
+    size = layer.head_size
     query = query.view(-1, layer.num_heads, size)
-    key, value = key.view(-1, heads, size), value.view(-1, heads, size)
+    key = key.view(-1, heads, size)
+    value = value.view(-1, heads, size)
     if kv_cache.numel():
         key_cache, value_cache = kv_cache.unflatten(2, (heads, -1, size))
         cache.write(key_cache, value_cache, key, value, step.slots)
     if step.uncached:
-        key_cache, value_cache = _one_token_blocks(key), _one_token_blocks(value)
+        key_cache = _one_token_blocks(key)
+        value_cache = _one_token_blocks(value)
     output = query.new_empty(query.shape)
     paged_attention(output, query, key_cache, value_cache, step.batch, layer.scoring)
     return output.flatten(1)

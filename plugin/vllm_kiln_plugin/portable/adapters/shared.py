@@ -1,4 +1,4 @@
-"""What the adapters of several eras do alike."""
+"""What is common to several adapters."""
 
 from __future__ import annotations
 
@@ -89,7 +89,8 @@ def adapt_structured_output(module: Any) -> None:
         """Before 0.18, a type other than float32 or a row with no grammar ends the engine on a CPU."""
         given = signature.bind(*args, **kwargs).arguments
         constrained = given.get("grammar_output", given["scheduler_output"]).structured_output_request_ids
-        logits, places = given["logits"], given["input_batch"].req_id_to_index
+        logits = given["logits"]
+        places = given["input_batch"].req_id_to_index
         names = [name for name in constrained if name in places]
         if rows := [places[name] for name in names]:
             batch = SimpleNamespace(

@@ -1,4 +1,4 @@
-"""The V0 engine of vLLM 0.6.4, whose steps hold either whole prompts or single tokens."""
+"""The V0 engine of vLLM 0.6.4, whose steps contain either whole prompts or single tokens."""
 
 from __future__ import annotations
 
@@ -111,7 +111,8 @@ def _forward(
 ) -> torch.Tensor:
     # vLLM makes the metadata anew for each step, and hands it to every layer.
     if not hasattr(attn_metadata, "portable_step"):
-        attn_metadata.portable_step = _step(attn_metadata, attn_type is None or attn_type.name == "DECODER")
+        causal = attn_type is None or attn_type.name == "DECODER"
+        attn_metadata.portable_step = _step(attn_metadata, causal)
     return attend(layer, query, key, value, kv_cache, attn_metadata.portable_step)
 
 
