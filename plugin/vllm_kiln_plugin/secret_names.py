@@ -64,6 +64,8 @@ def kind_of(name: str) -> Kind:
     words = [word.lower() for word in _WORD.findall(name)]
     if not words or words[-1] in _DESCRIPTIONS:
         return Kind.ORDINARY
+    if words == ["not", "secret"]:  # The device file's key of that name lists names, and errors quote it.
+        return Kind.ORDINARY
     if any(_SECRET_WORD.fullmatch(word) for word in words):
         return Kind.CREDENTIAL
     for before, word in pairwise(words):

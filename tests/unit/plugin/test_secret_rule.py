@@ -125,3 +125,9 @@ def test_text_that_only_mentions_a_secret_is_left_alone(text):
 @pytest.mark.parametrize("unit", ["token=", 'token="', '"token":', '"token":["', 'a_key=\\"', "token=0 "])
 def test_a_very_long_line_is_no_obstacle(unit):
     assert mask_text(f"{unit * 20_000}\npassword=made-up").endswith("password=****")
+
+
+def test_the_key_that_lists_ordinary_names_is_not_masked():
+    remedy = 'If it is no secret, write not_secret = ["SECRET_KEY"]'
+    assert mask_text(remedy) == remedy
+    assert is_secret("NOT_SECRET_KEY", "hunter2")
