@@ -9,19 +9,21 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from vllm_kiln.building.manifest import read_manifest
+from vllm_kiln.building.manifest import DEVICE_FILE, LOCK_FILE, read_manifest
 from vllm_kiln.devices.catalog import Device
 from vllm_kiln.devices.reading import read_spec
 from vllm_kiln.engine.client import Engine, Image
 from vllm_kiln.engine.containers import read_image_file
-from vllm_kiln.errors import BuildError, UsageError
-from vllm_kiln.locking.device_locks import Locker
-from vllm_kiln.locking.lock_file import BaseContents, Lock
+from vllm_kiln.errors import BuildError, UsageError, first_few
+from vllm_kiln.locking.device_locks import Locker, system_inputs
+from vllm_kiln.locking.lock_file import BaseContents, Lock, LockedSystem
+from vllm_kiln.planning.input_digests import VLLM_TREE, fixed_inputs
 from vllm_kiln.planning.plan import Plan, plan_hotfix
 from vllm_kiln.site.site import Site
 
+_DIGESTS = "input_digests"
 _FULL_BUILD = "A hotfix only adds or changes patches and Python packages. Build without --from."
-# These shape layers, variables or flags that a hotfix does not touch. `base` is the release's own affair.
+# These shape layers, variables or flags that a hotfix does not touch. The base is always the release's.
 _FIXED = ("template", "vllm", "kernels", "system", "steps", "env", "serve", "hardware")
 # The last three concern only the host, and the hotfix is tested with their new values.
 _FREE = (
@@ -43,69 +45,146 @@ class HotfixBase:
 
 def read_release(engine: Engine, image: Image) -> HotfixBase:
     read_manifest(engine, image)
-    names = ("device", "lock", "installed/base")
-    device, lock_text, base = (
-        read_image_file(engine, image.id, f"/opt/kiln/{it}.json") or b"{}" for it in names
-    )
+
+    def read(path: str) -> bytes:
+        return read_image_file(engine, image.id, path) or b"{}"
+
+    document = json.loads(read(DEVICE_FILE))
     try:
-        lock, document = Lock.model_validate_json(lock_text), json.loads(device)
+        lock = Lock.model_validate_json(read(LOCK_FILE))
     except ValidationError:
         raise UsageError(
             f"{image.reference} holds no lock that this vllm-kiln can read.",
             "Start from an image that `build` made, with that version of vllm-kiln or a newer one.",
         ) from None
-    contents = lock.base.model_copy(update={"packages": json.loads(base).get("packages", {})})
-    return HotfixBase(image, document, lock, contents if document["spec"]["base"]["image"] else None)
+    if not document["spec"]["base"]["image"]:
+        return HotfixBase(image, document, lock, None)
+    packages = json.loads(read("/opt/kiln/installed/base.json")).get("packages", {})
+    return HotfixBase(image, document, lock, lock.base.model_copy(update={"packages": packages}))
 
 
 def hotfix_plan(plan: Plan, released: HotfixBase, site: Site, *, locked: bool) -> Plan:
-    """With its lock. A device that differs from the release in anything else is refused."""
+    """The plan has its lock. A device that differs from the release in anything else is refused."""
     name = released.image.reference
+    _refuse_other_device(plan, released)
     document = copy.deepcopy(dict(plan.inputs.document))
-    progress = site.progress
-    own = plan.device.name, str(plan.platform)
-    theirs = released.document["device"], released.image.platform
-    if own != theirs:
-        raise UsageError(
-            f"{name} is {' for '.join(theirs)}, but this build is {' for '.join(own)}.",
-            "Give the release's own --device and --platform.",
+    gained = _drop_what_built_ins_gained(plan.device, document["spec"], released.document["spec"])
+    if gained:
+        site.progress.note(
+            f"{name} was built before vllm-kiln added {', '.join(gained)}. Only a full build has that."
         )
-    if newer := _drop_what_built_ins_gained(plan.device, document["spec"], released.document["spec"]):
-        progress.note(
-            f"{name} was built before vllm-kiln added {', '.join(newer)}. Only a full build has that."
-        )
-    if misfits := list(_misfits(released.document, document)):
+    misfits = list(_misfits(released.document, document))
+    if misfits:
         raise BuildError(f"{plan.device.name} differs from {name} in: {', '.join(misfits)}.", _FULL_BUILD)
-    lock = _lock(plan.locker(site), released, locked=locked)
-    if misfits := list(_lock_misfits(released.lock, lock)):
+    _compare_fixed_inputs(plan, released, site)
+    locker = plan.locker(site)
+    _refuse_moved_system(locker, released)
+    lock = _lock(locker, released, locked=locked)
+    misfits = list(_lock_misfits(released.lock, lock))
+    if misfits:
         raise BuildError(f"The lock differs from that of {name} in: {', '.join(misfits)}.", _FULL_BUILD)
-    if (lock.system.files if lock.system else []) != (
-        released.lock.system.files if released.lock.system else []
-    ):
-        progress.note(f"The hotfix keeps the system of {name}. Only a full build has the lock's own.")
     lock = lock.model_copy(update={"system": released.lock.system})
     added = tuple(file for file in lock.python if file not in released.lock.python)
     if added:
-        progress.note(f"The hotfix installs {', '.join(f'{file.name} {file.version}' for file in added)}.")
-    document["rehearsal"] = released.document["rehearsal"]
-    document["spec"]["base"] = released.document["spec"]["base"]
-    if not released.document["spec"].get("publish", {}).get("redistributable", True):
-        document["spec"]["publish"]["redistributable"] = False
+        versions = ", ".join(f"{file.name} {file.version}" for file in added)
+        site.progress.note(f"The hotfix installs {versions}.")
+    _keep_facts_of_release(document, released.document)
     return plan_hotfix(plan.inputs, lock, document, added)
+
+
+def _refuse_other_device(plan: Plan, released: HotfixBase) -> None:
+    wanted = f"{plan.device.name} for {plan.platform}"
+    found = f"{released.document['device']} for {released.image.platform}"
+    if wanted != found:
+        raise UsageError(
+            f"{released.image.reference} is {found}, but this build is {wanted}.",
+            "Give the release's own --device and --platform.",
+        )
+
+
+def _keep_facts_of_release(document: dict[str, Any], released: Mapping[str, Any]) -> None:
+    """The hotfix must describe the layers that it has, and not those that a full build would make."""
+    document["rehearsal"] = released["rehearsal"]
+    document["spec"]["base"] = released["spec"]["base"]
+    if not released["spec"].get("publish", {}).get("redistributable", True):
+        document["spec"]["publish"]["redistributable"] = False
+    document.pop(_DIGESTS, None)
+    if _DIGESTS in released:
+        document[_DIGESTS] = released[_DIGESTS]
+
+
+def _compare_fixed_inputs(plan: Plan, released: HotfixBase, site: Site) -> None:
+    """The user's own edits are refused. What a newer tool changed in a built-in device must not bar a hotfix."""
+    name = released.image.reference
+    recorded = released.document.get(_DIGESTS)
+    fixed = list(fixed_inputs(plan.inputs))
+    if recorded is None:
+        _refuse_unknown_contents(plan, released, [entry.name for entry in fixed if entry.is_users])
+        return
+    changed = [entry for entry in fixed if recorded.get(entry.name) != entry.digest]
+    edited = [entry.name for entry in changed if entry.is_users]
+    # A step that is gone shows in the device's keys. A Dockerfile that is gone does not.
+    edited += sorted(recorded.keys() - {entry.name for entry in fixed})
+    if edited:
+        raise BuildError(f"{plan.device.name} differs from {name} in: {', '.join(edited)}.", _FULL_BUILD)
+    if changed:
+        names = ", ".join(entry.name for entry in changed)
+        site.progress.note(f"{name} was built before vllm-kiln changed {names}. Only a full build has that.")
+
+
+def _refuse_unknown_contents(plan: Plan, released: HotfixBase, users_inputs: list[str]) -> None:
+    """For a release with no digests. Only a fetched vLLM can still be compared, by its pin in the lock."""
+    pin = plan.device.source_pin
+    if pin and pin == released.lock.inputs.vllm_pin:
+        users_inputs = [name for name in users_inputs if name != VLLM_TREE]
+    if users_inputs:
+        raise BuildError(
+            f"{released.image.reference} is from an older vllm-kiln, which did not record the contents of "
+            f"{', '.join(users_inputs)}. A hotfix would drop any change to that unnoticed.",
+            "Build once without --from. That release records it, and takes hotfixes.",
+        )
+
+
+def _refuse_moved_system(locker: Locker, released: HotfixBase) -> None:
+    state = locker.state(released.vendor_base)
+    if state.lock is None or state.lock.system is None:
+        return
+    wanted = state.lock.system.for_inputs(system_inputs(locker.device))
+    installed = released.lock.system or LockedSystem()
+    if not state.is_own:  # A parent's lock may have packages for steps that this device does not share.
+        shared = [layer.wanted for layer in installed.layers]
+        layers = [layer for layer in wanted.layers if layer.wanted in shared]
+        wanted = wanted.model_copy(update={"layers": layers})
+    versions = installed.versions()
+    moves = [
+        f"{name} {versions.get(name, '(none)')} -> {version}"
+        for name, version in wanted.versions().items()
+        if versions.get(name) != version
+    ]
+    if moves:
+        raise BuildError(
+            f"The OS in {state.path} differs from that of {released.image.reference}: {first_few(moves, 5)}.",
+            f"{_FULL_BUILD}\nOr, to keep the release's OS, put the image's {LOCK_FILE} beside your device file "
+            f"as {state.path.name}.",
+        )
 
 
 def _drop_what_built_ins_gained(
     device: Device, spec: dict[str, Any], released: Mapping[str, Any]
 ) -> list[str]:
     """A built-in device may gain variables and scripts. That must not bar the user's hotfix."""
-    built_in = [read_spec(file)[0] for file in reversed(device.chain) if file not in device.users_files]
-    variables = {name: value for each in built_in for name, value in each.env.items()}
-    scripts = {Path(step.script).name for each in built_in for step in each.steps if step.script}
+    variables: dict[str, str] = {}
+    scripts: set[str] = set()
+    for file in reversed(device.chain):
+        if file not in device.users_files:
+            built_in = read_spec(file)[0]
+            variables.update(built_in.env)
+            scripts.update(Path(step.script).name for step in built_in.steps if step.script)
     scripts -= {step["script"] for step in released.get("steps", ())}
     names = [
         name
-        for name, it in spec["env"].items()
-        if name not in released.get("env", {}) and variables.get(name) == it
+        for name, value in spec["env"].items()
+        if name not in released.get("env", {}) and variables.get(name) == value
     ]
     names += [step["script"] for step in spec["steps"] if step["script"] in scripts]
     spec["env"] = {name: value for name, value in spec["env"].items() if name not in names}
@@ -115,7 +194,8 @@ def _drop_what_built_ins_gained(
 
 def _misfits(released: Mapping[str, Any], wanted: Mapping[str, Any]) -> Iterator[str]:
     for table in _FIXED:
-        old, new = released["spec"].get(table), wanted["spec"][table]
+        old = released["spec"].get(table)
+        new = wanted["spec"][table]
         if isinstance(old, dict) and isinstance(new, dict):
             # A key that the release's vllm-kiln did not know is no difference; a new variable is.
             keys = old.keys() | new.keys() if table == "env" else old.keys() & new.keys()
@@ -141,9 +221,9 @@ def _lock(locker: Locker, released: HotfixBase, *, locked: bool) -> Lock:
     if state.inputs == released.lock.inputs and not (state.is_fresh and state.lock):
         return released.lock
     if state.is_fresh:
-        return (None if state.inputs.adds_nothing else state.lock) or Lock(
-            inputs=state.inputs, base=released.lock.base
-        )
+        if state.lock and not state.inputs.adds_nothing:
+            return state.lock
+        return Lock(inputs=state.inputs, base=released.lock.base)
     if locked:
         raise locker.stale_error(state)
     return locker.refresh(replace(state, lock=released.lock))

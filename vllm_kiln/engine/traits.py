@@ -59,15 +59,20 @@ class Traits:
         return cls(is_podman=is_podman, is_rootless=is_podman and os.getuid() != 0, has_selinux=has_selinux)
 
     def __str__(self) -> str:
-        name = f"{'rootless ' * self.is_rootless}{'Podman' if self.is_podman else 'Docker'} {self.version}"
-        store = (
-            f"the containerd store ({self.driver})"
-            if self.has_containerd_store
-            else f"the {self.driver} store"
-        )
-        return (
-            f"{name} with {store}{', under SELinux' * self.has_selinux}{f', on {self.host}' * self.is_remote}"
-        )
+        text = f"rootless {self.product}" if self.is_rootless else self.product
+        if self.has_containerd_store:
+            text += f" with the containerd store ({self.driver})"
+        else:
+            text += f" with the {self.driver} store"
+        if self.has_selinux:
+            text += ", under SELinux"
+        if self.is_remote:
+            text += f", on {self.host}"
+        return text
+
+    @property
+    def product(self) -> str:
+        return f"{'Podman' if self.is_podman else 'Docker'} {self.version}"
 
     @property
     def has_dockers_own_store(self) -> bool:

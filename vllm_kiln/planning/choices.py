@@ -1,10 +1,8 @@
 """Where a device's files leave open which image is meant: stop, and name the line that settles it."""
 
-import json
 import re
 import shlex
 from collections.abc import Sequence
-from contextlib import suppress
 
 from vllm_kiln.devices.catalog import Device
 from vllm_kiln.devices.request_keys import describe_ignored, keys_of_release
@@ -23,7 +21,7 @@ _SHELLS = ("bash", "sh", "/bin/bash", "/bin/sh")
 
 
 def refuse_open_choices(device: Device, base_image: str, dockerfile: TeamDockerfile | None) -> None:
-    """Those that show without an engine."""
+    """Refuse the open choices that show without an engine."""
     origin = dockerfile.origin if dockerfile else base_image
     if inherits_portable_mode(device) and _ACCELERATOR_IMAGE.search(origin):
         raise portable_on_accelerator(device, [f"it starts from {origin}"])
@@ -33,7 +31,7 @@ def refuse_open_choices(device: Device, base_image: str, dockerfile: TeamDockerf
 
 
 def inherits_portable_mode(device: Device) -> bool:
-    """On a base of the user's, for which nobody has said that it is to compute on the CPU."""
+    """Whether portable mode is on for a base of the user's, although nobody chose it for that base."""
     return device.spec.serve.portable and device.leaves_open("serve.portable")
 
 
@@ -73,23 +71,17 @@ def needs_no_carrying_over(command: Sequence[str]) -> bool:
 def _refuse_lost_command(device: Device, dockerfile: TeamDockerfile) -> None:
     if says_how_to_start(device):
         return
-    last = {instruction.keyword: instruction.words for instruction in dockerfile.final_instructions}
-    command = [word for keyword in ("ENTRYPOINT", "CMD") for word in _command(last.get(keyword, []))]
+    last = {instruction.keyword: instruction for instruction in dockerfile.final_instructions}
+    command = []
+    for keyword in ("ENTRYPOINT", "CMD"):
+        if keyword in last:
+            command += last[keyword].flags + last[keyword].arguments
     if not needs_no_carrying_over(command):
         raise UsageError(
             f"{dockerfile.base.dockerfile}: its ENTRYPOINT and CMD would not run: {shlex.join(command)[:200]}",
             f"Under [serve] in {device.file}, put their flags in args, and their set-up in start_scripts. "
             "If the image needs neither, write start_scripts = [] there.",
         )
-
-
-def _command(words: list[str]) -> list[str]:
-    """An instruction has its command as a JSON list, or else as a line for the shell."""
-    with suppress(ValueError):
-        parsed = json.loads(" ".join(words))
-        if isinstance(parsed, list):
-            return [str(word) for word in parsed]
-    return words
 
 
 def _refuse_ignored_request_keys(device: Device) -> None:

@@ -1,4 +1,4 @@
-"""What an image says about itself, in /opt/kiln/device.json. It holds no path of this machine."""
+"""What an image says about itself, in /opt/kiln/device.json. It contains no path of this machine."""
 
 import json
 from collections.abc import Mapping
@@ -18,14 +18,16 @@ _ONLY_FOR_THE_BUILD = {"ci", "git_ignored", "reproducible", "size_budget", "trim
 
 
 def device_document(device: Device) -> dict[str, Any]:
-    entries = device.spec.vllm.patches
+    patches = []
+    for entry in device.spec.vllm.patches:
+        patches += [_patch_record(entry, file) for file in patch_files(entry)]
     return {
         "format": 1,
         "device": device.name,
         "rehearsal": device.rehearsal,
         "source_patches": list(map(patch_id, device.source_patches)),
         "runtime_patches": list(map(patch_id, device.runtime_patches)),
-        "patches": [_patch_record(entry, file) for entry in entries for file in patch_files(entry)],
+        "patches": patches,
         "spec": _without_paths(device.spec),
     }
 
@@ -43,7 +45,7 @@ def _without_paths(spec: Spec) -> dict[str, Any]:
     stored = spec.model_dump(mode="json", exclude=_ONLY_FOR_THE_BUILD)
     if Path(spec.base.image).is_file():
         stored["base"]["image"] = _name(spec.base.image)
-    stored["base"].update(dockerfile=_name(spec.base.dockerfile), context="", secrets=[])
+    stored["base"].update(dockerfile=_name(spec.base.dockerfile), context="", contexts={}, secrets=[])
     stored["template"] = _name(spec.template)
     stored["kernels"]["patches"] = list(map(_name, spec.kernels.patches))
     for step in stored["steps"]:
@@ -65,7 +67,9 @@ def _name(path: str) -> str:
 
 def _package_without_place(entry: str) -> str:
     direct = Direct.of(entry)
-    return (direct.name or direct.file_name) if direct else entry
+    if direct is None:
+        return entry
+    return direct.name or direct.file_name
 
 
 def _patch_record(entry: str, file: Path) -> dict[str, Any]:

@@ -12,15 +12,10 @@ from jinja2 import nodes
 from vllm_kiln._util.user_files import read_text
 from vllm_kiln.errors import UsageError, suggestion
 from vllm_kiln.planning.dockerfile import environment
+from vllm_kiln.planning.instructions import Instruction, InstructionError, read_instructions
 
-_PARENT, _DOCUMENTED_PARENT = "blocks.j2", "Dockerfile.j2"
-_KEYWORDS = re.compile(
-    "ADD|ARG|CMD|COPY|ENTRYPOINT|ENV|EXPOSE|FROM|HEALTHCHECK|LABEL|MAINTAINER|ONBUILD|RUN|SHELL|STOPSIGNAL|USER"
-    "|VOLUME|WORKDIR"
-)
-_CONTINUATION = re.compile(r"\\[ \t]*$")
-_WORD = re.compile(r"""(?:"(?:\\.|[^"\\])*"|'[^']*'|\\.|\S)+""")
-_HERE_DOCUMENT = re.compile(r"\d*<<(-?)([^<]+)")
+_PARENT = "blocks.j2"
+_DOCUMENTED_PARENT = "Dockerfile.j2"
 _ADDRESS = re.compile(r"://|^git@")
 _DEFINITIONS = (nodes.Block, nodes.Macro, nodes.Import, nodes.FromImport, nodes.Assign, nodes.AssignBlock)
 _OUR_LABELS = re.compile(
@@ -34,60 +29,6 @@ _INSTEAD = {
 }
 
 
-class InstructionError(ValueError):
-    """The text is no list of whole instructions."""
-
-
-@dataclass(frozen=True)
-class Instruction:
-    keyword: str
-    words: list[str]
-
-    @property
-    def names(self) -> list[str]:
-        """The variables or labels that ENV or LABEL sets, in the `NAME=VALUE` or the `NAME VALUE` form."""
-        pairs = self.words if self.words and "=" in self.words[0] else self.words[:1]
-        return [pair.partition("=")[0].strip("\"'") for pair in pairs]
-
-
-def read_instructions(text: str) -> tuple[list[Instruction], str]:
-    """Return the instructions, and the text in a form that anything can follow."""
-    if "\0" in text:
-        raise InstructionError("it holds a NUL character")
-    lines = text.removesuffix("\n").split("\n")
-    remaining = iter(enumerate(lines))
-    significant = ((n, line) for n, line in remaining if line.strip() and not line.lstrip().startswith("#"))
-    instructions = []
-    for number, line in significant:
-        whole = _CONTINUATION.sub("", line)
-        while _CONTINUATION.search(line):
-            if following := next(significant, None):
-                number, line = following
-                whole += _CONTINUATION.sub("", line)
-            else:  # As at the end of a Dockerfile, the instruction ends here.
-                lines[number], line = line.rstrip("\\ \t"), ""
-        keyword, *words = _WORD.findall(whole) or ["\\"]
-        if not _KEYWORDS.fullmatch(keyword.upper()):
-            raise InstructionError(f"{whole.strip()[:80]!r} is not a Dockerfile instruction")
-        instructions.append(Instruction(keyword.upper(), words))
-        for strips_tabs, end in _here_documents(instructions[-1], lines[number + 1 :]):
-            if not any((body.lstrip("\t") if strips_tabs else body) == end for _, body in remaining):
-                raise InstructionError(f"no line {end!r} ends the here-document of {whole.strip()[:80]!r}")
-    return instructions, "\n".join([*lines, ""]) if text else ""
-
-
-def _here_documents(instruction: Instruction, later_lines: list[str]) -> list[tuple[bool, str]]:
-    found = []
-    words = instruction.words if instruction.keyword in ("RUN", "COPY", "ADD", "ONBUILD") else []
-    for word, following in zip(words, [*words[1:], ""], strict=False):
-        # `<< EOF` is one only to newer builders, and `$(( 1 << 2 ))` looks the same.
-        if word in ("<<", "<<-") and following.strip("\"'") in map(str.strip, later_lines):
-            word += following
-        if (start := _HERE_DOCUMENT.fullmatch(word)) and word != "<<-":
-            found.append((bool(start[1]), start[2].strip("\"'\\")))
-    return found
-
-
 @dataclass(frozen=True)
 class Block:
     name: str
@@ -99,13 +40,17 @@ class Block:
 
     def line_of(self, instruction: str) -> int:
         """Where the template has this instruction of the block, told by the text before any value. Otherwise 0."""
-        starts = (re.split(r"\{\{|[\\$]", re.sub(r"\{%.*?%\}", "", line))[0] for line in self.source)
-        fitting = [
-            (len(start), -number)
-            for number, start in enumerate((" ".join(start.split()) for start in starts), self.line)
-            if start and " ".join(instruction.split()).startswith(start)
-        ]
-        return -max(fitting)[1] if fitting else 0
+        wanted = " ".join(instruction.split())
+        best_line = 0
+        best_length = 0
+        for number, line in enumerate(self.source, self.line):
+            without_tags = re.sub(r"\{%.*?%\}", "", line)
+            before_values = re.split(r"\{\{|[\\$]", without_tags)[0]
+            start = " ".join(before_values.split())
+            if len(start) > best_length and wanted.startswith(start):
+                best_line = number
+                best_length = len(start)
+        return best_line
 
 
 @dataclass(frozen=True)
@@ -130,7 +75,7 @@ class UserTemplate:
             raise self._explained(error) from None
 
     def render(self, values: Mapping[str, object]) -> list[Block]:
-        """The blocks that hold any instruction."""
+        """The blocks that contain any instruction."""
         blocks = []
 
         def keep_block(name: str, caller: jinja2.runtime.Macro) -> str:
@@ -140,7 +85,7 @@ class UserTemplate:
             except InstructionError as error:
                 raise self._error(line, f"in the block {name}, {error}.") from None
             if self._instructions[name]:
-                end = min((it for it in self._block_lines.values() if it > line), default=None)
+                end = min((start for start in self._block_lines.values() if start > line), default=None)
                 blocks.append(Block(name, text, self._path, line, self._source.split("\n")[line - 1 : end]))
             return ""
 
@@ -174,12 +119,15 @@ class UserTemplate:
         blocks = f"The blocks are {', '.join(self._known)}."
         for block in tree.find_all(nodes.Block):
             self._block_lines[block.name] = block.lineno
-            if any(it.template == _constant(_DOCUMENTED_PARENT) for it in block.find_all(nodes.Include)):
+            included = [node.template for node in block.find_all(nodes.Include)]
+            if _constant(_DOCUMENTED_PARENT) in included:
                 raise self._error(block.lineno, f"the block {block.name} includes the whole Dockerfile.")
             if block.name not in self._known:
                 problem = f"there is no block {block.name!r}.{suggestion(block.name, self._known)}"
                 raise self._error(block.lineno, problem, blocks)
-        for line, text in _outside_blocks(tree.body):
+        stray = next(_outside_blocks(tree.body), None)
+        if stray:
+            line, text = stray
             raise self._error(
                 line,
                 f"{text} is outside any block, where it would do nothing.",
@@ -236,8 +184,9 @@ def _without_effect(theirs: Sequence[Instruction], settings: FinalSettings) -> I
     for instruction in theirs:
         keyword = instruction.keyword
         if keyword == "ENV":
-            for name in filter(settings.variables.__contains__, instruction.names):
-                yield _overridden(f"ENV {name}", "Set it under [env], or on the RUN line that needs it.")
+            for name in instruction.names:
+                if name in settings.variables:
+                    yield _overridden(f"ENV {name}", "Set it under [env], or on the RUN line that needs it.")
         elif keyword == "LABEL":
             for name in instruction.names:
                 if name in settings.labels or _OUR_LABELS.fullmatch(name):

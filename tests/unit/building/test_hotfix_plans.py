@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 
 import pytest
 
@@ -8,6 +9,7 @@ from vllm_kiln.building.hotfix import HotfixBase, hotfix_plan
 from vllm_kiln.engine.client import Image
 from vllm_kiln.errors import BuildError
 from vllm_kiln.locking.lock_file import Lock
+from vllm_kiln.planning.input_digests import input_digests
 from vllm_kiln.planning.document import device_document
 from vllm_kiln.planning.plan import plan_image
 
@@ -44,3 +46,87 @@ def test_a_release_from_before_a_built_in_script_and_mount_takes_a_hotfix(images
         document["spec"]["steps"],
         device.spec.hardware.mounts,
     )
+
+
+TEAM = """
+extends = "cpu"
+template = "team.j2"
+steps = [{ script = "setup.sh" }]
+"""
+TEAM_FILES = {"setup.sh": "echo one", "team.j2": "{% block after_vllm %}RUN one{% endblock %}"}
+
+
+def release_of(images, name="mine"):
+    device = images.load(name)
+    inputs = plan_image(device, AMD64).inputs
+    document = {**json.loads(json.dumps(inputs.document)), "input_digests": input_digests(inputs)}
+    state = locker(device).state()
+    lock = state.lock.model_copy(update={"inputs": state.inputs})
+    return HotfixBase(Image("old", "sha256:1", 1, "linux/amd64", {}, ()), document, lock, None)
+
+
+def recorded_by_hotfix(images, released, name="mine"):
+    plan = hotfix_plan(plan_image(images.load(name), AMD64), released, this_site(), locked=True)
+    return json.loads(plan.layers[-1].files["device.json"])
+
+
+def without_digests(released):
+    document = {key: value for key, value in released.document.items() if key != "input_digests"}
+    return replace(released, document=document)
+
+
+@pytest.mark.parametrize(
+    ("more", "edits", "named"),
+    [
+        ("", {"setup.sh": "echo two"}, "the step setup.sh"),
+        ("", {"team.j2": "{% block after_vllm %}RUN two{% endblock %}"}, "the template team.j2"),
+        ('trim.drop = ["numpy/doc"]', {}, "trim"),
+    ],
+)
+def test_an_edit_that_a_hotfix_cannot_apply_is_refused(images, more, edits, named):
+    images.add("mine", TEAM, TEAM_FILES)
+    released = release_of(images)
+    assert recorded_by_hotfix(images, released)["input_digests"] == released.document["input_digests"]
+    images.add("mine", TEAM + more, edits)
+    with pytest.raises(BuildError, match=rf"differs from old in: {named}\."):
+        recorded_by_hotfix(images, released)
+
+
+@pytest.mark.parametrize(
+    ("text", "edited", "changed"),
+    [
+        ('vllm.source.path = "tree"', "tree/vllm/a.py", ["the vLLM source tree"]),
+        ('steps = [{ source = "tree" }]', "tree/vllm/a.py", ["the step tree"]),
+        ('base.dockerfile = "Dockerfile"', "tree/vllm/a.py", ["base.dockerfile or what it copies"]),
+        ('base.dockerfile = "Dockerfile"', "notes.txt", []),
+    ],
+)
+def test_the_digests_follow_trees_and_what_a_dockerfile_copies(images, text, edited, changed):
+    files = {"tree/setup.py": "", "tree/vllm/__init__.py": "", "Dockerfile": "FROM x\nCOPY tree /tree"}
+    images.add("mine", f'extends = "cpu"\n{text}', {**files, edited: "one"})
+    before = input_digests(plan_image(images.load("mine"), AMD64).inputs)
+    images.add("mine", f'extends = "cpu"\n{text}\n# A comment.', {edited: "two"})
+    after = input_digests(plan_image(images.load("mine"), AMD64).inputs)
+    assert [name for name in after if after[name] != before[name]] == changed
+
+
+def test_a_release_with_no_digests_is_refused_if_the_user_has_such_inputs(images):
+    images.add("mine", TEAM, TEAM_FILES)
+    with pytest.raises(BuildError, match="did not record the contents of the step setup.sh, the template"):
+        recorded_by_hotfix(images, without_digests(release_of(images)))
+
+
+def test_a_hotfix_claims_no_digests_that_its_release_lacks(images):
+    images.add("mine", 'extends = "cpu"')
+    assert "input_digests" not in recorded_by_hotfix(images, without_digests(release_of(images)))
+
+
+def test_a_moved_os_package_is_refused(images):
+    images.add("mine", 'extends = "cpu"')
+    released = release_of(images)
+    first, *others = released.lock.system.os_packages
+    older = [first.model_copy(update={"version": "0.1"}), *others]
+    system = released.lock.system.model_copy(update={"os_packages": older})
+    released = replace(released, lock=released.lock.model_copy(update={"system": system}))
+    with pytest.raises(BuildError, match=rf"The OS in .* {first.name} \(system\) 0.1 -> "):
+        recorded_by_hotfix(images, released)

@@ -6,8 +6,8 @@ from support.site import this_site
 from vllm_kiln import UsageError
 from vllm_kiln._util.platforms import parse_platform
 from vllm_kiln.planning.input_hash import current_input_hash
+from vllm_kiln.planning.instructions import read_instructions
 from vllm_kiln.planning.plan import plan_image
-from vllm_kiln.planning.user_template import read_instructions
 
 AMD64 = parse_platform("amd64")
 BLOCKS = ("after_base", "after_dependencies", "after_vllm", "before_user")
