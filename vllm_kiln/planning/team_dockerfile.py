@@ -18,7 +18,6 @@ from vllm_kiln.planning.stages import Stages, carried_by, mounts_of
 from vllm_kiln.planning.team_context import TeamContext
 
 
-
 @dataclass(frozen=True)
 class TeamDockerfile:
     base: Base

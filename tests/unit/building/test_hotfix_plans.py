@@ -9,8 +9,8 @@ from vllm_kiln.building.hotfix import HotfixBase, hotfix_plan
 from vllm_kiln.engine.client import Image
 from vllm_kiln.errors import BuildError
 from vllm_kiln.locking.lock_file import Lock
-from vllm_kiln.planning.input_digests import input_digests
 from vllm_kiln.planning.document import device_document
+from vllm_kiln.planning.input_digests import input_digests
 from vllm_kiln.planning.plan import plan_image
 
 AMD64 = parse_platform("amd64")
@@ -112,7 +112,7 @@ def test_the_digests_follow_trees_and_what_a_dockerfile_copies(images, text, edi
 
 def test_a_release_with_no_digests_is_refused_if_the_user_has_such_inputs(images):
     images.add("mine", TEAM, TEAM_FILES)
-    with pytest.raises(BuildError, match="did not record the contents of the step setup.sh, the template"):
+    with pytest.raises(BuildError, match=r"did not record the contents of the step setup.sh, the template"):
         recorded_by_hotfix(images, without_digests(release_of(images)))
 
 

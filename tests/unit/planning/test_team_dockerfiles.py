@@ -50,7 +50,7 @@ def test_expansion(word, expanded):
     [
         ("FROM a AS on-amd64\nFROM b AS on-arm64\nFROM on-${TARGETARCH} AS picked\nFROM Picked", ["b"]),
         ("ARG TARGETARCH\nFROM a:$TARGETOS-$TARGETARCH$TARGETVARIANT", ["a:linux-arm64"]),
-        ("ARG A=1 B='x'\nARG C=\"$B:${A}\"\nFROM \"$C\"", ["x:1"]),
+        ('ARG A=1 B=\'x\'\nARG C="$B:${A}"\nFROM "$C"', ["x:1"]),
         ("ARG A=1\nARG A\nFROM a:$A", ["a:1"]),
         ("ARG GIVEN=1\nARG B=b:$GIVEN\nFROM $B", ["b:7"]),
         ("FROM a:1${GIVEN}", ["a:1"]),
@@ -79,7 +79,7 @@ def test_a_parent_is_needed_for_the_platform_of_its_from(read):
     [
         ("ARG BASE\nFROM $BASE", "no image. Give its arguments in base.build_args"),
         ("FROM a:$TAG", "'a:', which is no image"),
-        ("FROM ${BASE:?names the base}", "BASE names the base"),
+        ("FROM ${BASE:?}", "BASE needs a value"),
         ("FROM ${BASE", "cannot be expanded"),
         ("FROM a\nFORM b", "not a Dockerfile instruction"),
         ("# Nothing.", "it has no FROM"),
