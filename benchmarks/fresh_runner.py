@@ -20,7 +20,7 @@ _RELEASE = ("--accept-evidence=static", "--push")
 @contextmanager
 def empty_engine(site: Site) -> Iterator[Site]:
     """A current Docker of its own, so that nothing of the user's need be removed. It needs root."""
-    other_engines.install()
+    other_engines.install_docker()
     with other_engines.docker(containerd_store=True) as engine:
         yield open_site({**site.environment, **engine.variables}, Progress())
 

@@ -9,7 +9,15 @@ from pathlib import Path
 import pytest
 
 from support.devices import KILN, docker, run_kiln, run_python
-from support.engine import FILE_TREE, READ_PATCH, build, build_rendered, kiln_images
+from support.engine import (
+    FILE_TREE,
+    READ_PATCH,
+    build,
+    build_rendered,
+    built_layers,
+    kiln_images,
+    with_script,
+)
 from support.mirror import PASSWORD, wheel
 from support.site import cache_folder
 
@@ -19,10 +27,6 @@ AWKWARD = {
     "BACKSLASH": "a\\b\\",
     "BOUND": "pkg>=1 # é",
 }
-
-
-def built_layers(output):
-    return re.findall(r"^ok +Build the (\S+) layer", output, re.MULTILINE)
 
 
 def with_step(images, name, command):
@@ -57,22 +61,18 @@ def test_mirror_password_and_ca_reach_no_layer_history_log_or_report(images, fir
     assert PASSWORD not in output  # A warning there may name the mirror.
 
 
-def test_both_builders_give_the_same_contents(images, first_build):
-    classic = first_build[1]["id"]
-    docker("tag", classic, "vllm-kiln/test:classic")
-    output, image = build(images, "fixture", "--no-smoke", "--engine=buildkit", "--no-cache")
-    assert "with BuildKit" in output
-    assert image["id"] != classic
-    assert (
-        set(run_python(classic, FILE_TREE).splitlines())
-        ^ set(run_python(image["id"], FILE_TREE).splitlines())
-        == set()
-    )
+@pytest.mark.parametrize("engine", ["classic", "buildkit"])
+def test_a_builder_gives_the_same_contents_from_the_dockerfile(images, first_build, engine):
+    ours = first_build[1]["id"]
+    output, image = build(images, "fixture", "--no-smoke", f"--engine={engine}")
+    assert "Build the Dockerfile with" in output
+    assert image["id"] != ours
+    files = [set(run_python(name, FILE_TREE, user="0").splitlines()) for name in (ours, image["id"])]
+    assert files[0] ^ files[1] == set()
     for key in ("Env", "User", "Entrypoint", "Healthcheck", "WorkingDir", "ExposedPorts"):
-        one, other = docker(
-            "inspect", f"--format={{{{json .Config.{key}}}}}", classic, image["id"]
-        ).splitlines()
+        one, other = docker("inspect", f"--format={{{{json .Config.{key}}}}}", ours, image["id"]).splitlines()
         assert one == other
+    build(images, "fixture", "--no-smoke")  # The other tests start from the default build.
 
 
 def test_changed_patch_rebuilds_only_from_its_layer_and_is_named(images):
@@ -100,7 +100,7 @@ def test_own_packages_need_only_a_build(images):
     )
 
 
-@pytest.mark.parametrize("engine", ["classic", "buildkit"])
+@pytest.mark.parametrize("engine", ["auto", "buildkit", pytest.param("classic", marks=pytest.mark.large)])
 def test_values_arrive_intact(images, engine):
     variables = "\n".join(f"{name} = {json.dumps(value)}" for name, value in AWKWARD.items())
     images.add(
@@ -113,10 +113,10 @@ def test_values_arrive_intact(images, engine):
     assert config["Labels"]["org.opencontainers.image.description"] == AWKWARD["DOLLAR"]
 
 
-@pytest.mark.parametrize("engine", ["classic", "buildkit"])
-def test_failed_step_shows_its_words_log_and_a_shell_and_others_go_on(images, engine):
-    with_step(images, "broken", "echo the reason is $((6 * 7)) && false")
-    output, image = build(images, "broken,fixture", "--no-smoke", f"--engine={engine}", expect=4)
+@pytest.mark.parametrize("add", [with_step, with_script])
+def test_failed_step_shows_its_words_log_and_a_shell_and_others_go_on(images, add):
+    add(images, "broken", "echo the reason is $((6 * 7)) && false")
+    output, image = build(images, "broken,fixture", "--no-smoke", expect=4)
     assert "| the reason is 42" in output
     assert "the reason is 42" in Path(re.search(r"Log: (\S+)", output)[1]).read_text()
     assert (
@@ -134,15 +134,15 @@ def test_audit_fails_an_image_whose_protected_package_was_touched(images):
     assert "vllm-kiln/touched:latest" not in kiln_images()
 
 
-@pytest.mark.parametrize("engine", ["classic", "buildkit"])
-def test_interrupt_exits_130_and_leaves_no_tag(images, engine):
-    with_step(images, "slow", f"echo started {engine} && sleep 60")
-    command = [*KILN, "--images", images, "--device", "slow", "--no-smoke", f"--engine={engine}"]
+@pytest.mark.parametrize("add", [with_step, with_script])
+def test_interrupt_exits_130_and_leaves_no_tag(images, add):
+    add(images, "slow", "echo started $((6 * 7)) && sleep 60")
+    command = [*KILN, "--images", images, "--device", "slow", "--no-smoke"]
     earlier = set(cache_folder("logs", "slow").iterdir())
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as tool:
         while tool.poll() is None:
             logs = set(cache_folder("logs", "slow").iterdir()) - earlier
-            if any(log.read_text().count("started") > 1 for log in logs):
+            if any("started 42" in log.read_text() for log in logs):
                 tool.send_signal(signal.SIGINT)
                 break
             time.sleep(0.2)
@@ -152,7 +152,7 @@ def test_interrupt_exits_130_and_leaves_no_tag(images, engine):
 
 
 def test_two_runs_at_once_build_each_layer_once(images):
-    images.add("twice", 'extends = "fixture"\nenv.TWICE = "1"')
+    images.add("twice", f'extends = "fixture"\nenv.TWICE = "{time.time()}"')
     with ThreadPoolExecutor() as pool:
         outputs = list(
             pool.map(lambda _: run_kiln("--images", images, "--device", "twice", "--no-smoke"), range(2))

@@ -2,13 +2,19 @@
 
 import os
 from contextlib import contextmanager
+from unittest import mock
 
 import pytest
 
 from support import other_engines
-from support.devices import DeviceFolder
+from support.devices import DeviceFolder, docker
 from support.engine import FIXTURE_DEVICE, FIXTURE_OS, build, stub_site
+from support.site import this_site
+from vllm_kiln.engine.connecting import connect
+from vllm_kiln.engine.loading import config_digest
 
+MACHINES_VARIABLES = dict(os.environ)
+SMALL_DEVICE = FIXTURE_DEVICE.replace(f'base.os_image = "{FIXTURE_OS}"', "")
 ENGINES = {
     "containerd": lambda: other_engines.docker(containerd_store=True),
     "podman": lambda: other_engines.podman(rootless=False),
@@ -41,7 +47,7 @@ def using(engine):
 
 @pytest.fixture(scope="session")
 def engine(request):
-    other_engines.install()
+    other_engines.install_docker() if request.param == "containerd" else other_engines.install()
     with ENGINES[request.param]() as started, using(started):
         yield started
 
@@ -56,8 +62,21 @@ def stub_settings(tmp_path_factory):
 def small_build(engine, stub_settings, tmp_path_factory):
     """A folder with the device `small`, which has a stub in vLLM's place, and its report."""
     folder = DeviceFolder(tmp_path_factory.mktemp("small") / "images")
-    folder.add("small", FIXTURE_DEVICE.replace(f'base.os_image = "{FIXTURE_OS}"', ""))
+    folder.add("small", SMALL_DEVICE)
     return folder, build(folder, "small", "--no-smoke", env=stub_settings)[1]
+
+
+@pytest.fixture(scope="session")
+def machines_digest(stub_settings, tmp_path_factory):
+    """The configuration digest of `small`, as the machine's own engine builds it."""
+    folder = DeviceFolder(tmp_path_factory.mktemp("machine") / "images")
+    folder.add("small", SMALL_DEVICE)
+    with mock.patch.dict(os.environ, {**MACHINES_VARIABLES, **stub_settings}, clear=True):
+        _, image = build(folder, "small", "--no-smoke", "--no-cache")
+        connected = connect(this_site())
+        digest = config_digest(connected, connected.find(image["id"]))
+        docker("rmi", "--force", image["id"])
+    return digest
 
 
 @pytest.fixture

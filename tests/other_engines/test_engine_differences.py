@@ -12,6 +12,7 @@ from support.fake_host import FakeHost
 from support.mirror import PASSWORD
 from support.other_engines import buildkit_of
 from support.other_engines import docker as new_docker
+from support.random_changes import check_random_changes
 from support.registry import LOGIN, error_answer, run
 from support.registry import PASSWORD as REGISTRY_PASSWORD
 from support.site import cache_folder, this_site
@@ -23,6 +24,7 @@ from vllm_kiln.engine.builders import BuildJob, choose_builder
 from vllm_kiln.engine.connecting import connect
 from vllm_kiln.engine.containers import run_to_end
 from vllm_kiln.engine.launch import Launch
+from vllm_kiln.engine.loading import config_digest
 from vllm_kiln.engine.machine import machine_of
 from vllm_kiln.errors import UnavailableError
 from vllm_kiln.host.wiring import Wiring, wire
@@ -77,12 +79,17 @@ def test_system_packages_get_a_network_and_no_secret_stays(engine, small, tmp_pa
     assert PASSWORD.encode() not in saved_bytes(image["image"], tmp_path)
 
 
-def test_a_build_with_no_cache_gives_the_same_image(engine, small, small_build, tmp_path):
-    _, again = build(
-        small, "small", "--no-smoke", "--no-cache", env={"KILN_CACHE_DIR": str(tmp_path)}, umask=0o077
-    )
-    print(*connect(this_site()).find(again["id"]).layers, sep="\n")  # With -s, to compare the engines.
-    assert again["id"] == small_build[1]["id"], run_kiln("diff", again["id"], small_build[1]["id"])
+def test_a_build_with_no_cache_gives_the_image_that_the_machines_own_engine_does(
+    engine, small, machines_digest, tmp_path
+):
+    fresh_cache = {"KILN_CACHE_DIR": str(tmp_path)}
+    _, image = build(small, "small", "--no-smoke", "--no-cache", env=fresh_cache, umask=0o077)
+    connected = connect(this_site())
+    assert config_digest(connected, connected.find(image["id"])) == machines_digest
+
+
+def test_a_captured_layer_on_its_parent_gives_the_containers_own_tree(engine, small, repo, tmp_path):
+    check_random_changes(small, "small", repo, tmp_path)
 
 
 def test_a_rebuilt_image_is_whole_and_is_pushed_compressed(engine, small, repo):

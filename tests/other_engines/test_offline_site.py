@@ -21,7 +21,7 @@ def test_an_empty_site_adds_a_patch_rebuilds_and_tests(images, tmp_path):
     run(*NO_NETWORK, "kiln/bin/pip", "install", "--no-index", "--find-links=tool", "vllm-kiln", cwd=site)
     (site / "source/images/team/fix.patch").write_text(PATCH)
     (site / "source/images/team/device.toml").write_text('extends = "cpu"\nvllm.patches = ["fix.patch"]')
-    other_engines.install()
+    other_engines.install_docker()
     with other_engines.docker(containerd_store=True) as engine:
         empty = {**engine.variables, "KILN_CACHE_DIR": str(site / "cache"), "HF_HOME": str(site / "hub")}
         words = ("--offline=../inputs.tar", "--images=source/images", "--report=report.json")

@@ -10,9 +10,7 @@ import pytest
 
 from support.containers import healthy, inspect, logs_of
 from support.devices import CHECKOUT, docker, run_kiln, run_python
-from support.engine import build_rendered
 from support.in_image import run_tests_in
-from vllm_kiln import Kiln
 
 KEY = "open-sesame-42"
 
@@ -76,16 +74,6 @@ def test_another_folder_cache_umask_and_time_give_the_same_image(tmp_path):
 
 def test_trimmed_packages_still_work(cpu_image):
     assert run_python(cpu_image, AFTER_TRIMMING).splitlines()[-1] == "False True False True"
-
-
-@pytest.mark.large
-def test_the_dockerfile_for_buildkit_builds_with_plain_docker_and_serves(tmp_path):
-    run_kiln("render", "--device=cpu", "--locked", "--engine=buildkit", "--out", tmp_path)
-    build_rendered(tmp_path / "cpu", tag := "vllm-kiln/test:rendered-cpu", "buildkit")
-    try:
-        assert Kiln().smoke(tag).evidence == "cpu"
-    finally:
-        docker("rmi", tag)
 
 
 def test_portable_kernels_match_their_dense_references(cpu_image):

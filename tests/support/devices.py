@@ -54,5 +54,6 @@ def docker(*words, check=True):
     return result.stdout.strip()
 
 
-def run_python(image, code):
-    return docker("run", "--rm", "--network=none", "--entrypoint=python", image, "-c", code)
+def run_python(image, code, user=""):
+    options = ("--rm", "--pull=never", "--network=none", f"--user={user}", "--entrypoint=python")
+    return docker("run", *options, image, "-c", code)

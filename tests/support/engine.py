@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 from contextlib import contextmanager
@@ -91,7 +92,15 @@ def build(images, device, *options, expect=0, **run_options):
     return output, json.loads(report.read_text())["images"][0] if report.exists() else None
 
 
-def build_rendered(context, tag, form):
+def with_script(images, name, script):
+    images.add(name, 'extends = "fixture"\nsteps = [{ script = "step.sh" }]', {"step.sh": script})
+
+
+def built_layers(output):
+    return re.findall(r"^ok +Build the (\S+) layer", output, re.MULTILINE)
+
+
+def build_rendered(context, tag, form, os_image=None):
     """Plain `docker build`, with this machine's mirrors where the Dockerfile says to put them."""
     site, downloader = this_site(), context / "downloader"
     settings = site.settings
@@ -109,7 +118,7 @@ def build_rendered(context, tag, form):
     command = (
         choose_builder(engine, form).command if form == "buildkit" else ("docker", "build", "--force-rm")
     )
-    os_image = context.joinpath("Dockerfile").read_text().partition("ARG OS_IMAGE=")[2].split()[0]
+    os_image = os_image or context.joinpath("Dockerfile").read_text().partition("ARG OS_IMAGE=")[2].split()[0]
     os_image = ensure_os_image(engine, os_image, parse_platform(None)).reference
     options = ["--network=host", f"--build-arg=OS_IMAGE={os_image}", f"--tag={tag}"]
     exit_code, output = site.run(

@@ -28,17 +28,27 @@ from vllm_kiln.engine.os_image import unpack_debian_packages
 PROGRAMS = Path("/var/tmp/vllm-kiln-test-engines")
 _DOCKER_SUITE, _DOCKER = "forky", ["docker.io", "docker-cli", "containerd", "docker-buildx"]
 _NOBODY = 65534
+_REMEDY = "Run these tests on Debian."
 
 
 def install():
+    install_docker()
     if (PROGRAMS / "installed").exists():
         return
-    shutil.rmtree(PROGRAMS, ignore_errors=True)
-    PROGRAMS.mkdir()
-    site, remedy = this_site(), "Run these tests on Debian."
-    unpack_debian_packages(
-        ["openssh-server", "libwrap0", "uidmap", "libsubid4"], PROGRAMS / "host", remedy, site
-    )
+    for name in ("host", "podman"):
+        shutil.rmtree(PROGRAMS / name, ignore_errors=True)
+    packages = ["openssh-server", "libwrap0", "uidmap", "libsubid4"]
+    unpack_debian_packages(packages, PROGRAMS / "host", _REMEDY, this_site())
+    with tempfile.TemporaryDirectory() as scratch:
+        install_conda(["podman 5.*"], PROGRAMS / "podman", Path(scratch))
+    (PROGRAMS / "installed").touch()
+
+
+def install_docker():
+    if (PROGRAMS / "docker").exists():
+        return
+    PROGRAMS.mkdir(exist_ok=True)
+    site = this_site()
     targets = site.run(
         ["apt-get", "indextargets", "--format=$(REPO_URI)", "Origin: Debian", "Label: Debian"]
     )[1]
@@ -47,10 +57,7 @@ def install():
         f'Dir::Etc::sourcelist "{PROGRAMS}/sources.list"; Dir::Etc::sourceparts "-";\n'
     )
     newer = replace(site, environment={**site.environment, "APT_CONFIG": str(PROGRAMS / "apt.conf")})
-    unpack_debian_packages(_DOCKER, PROGRAMS / "docker", remedy, newer)
-    with tempfile.TemporaryDirectory() as scratch:
-        install_conda(["podman 5.*"], PROGRAMS / "podman", Path(scratch))
-    (PROGRAMS / "installed").touch()
+    unpack_debian_packages(_DOCKER, PROGRAMS / "docker", _REMEDY, newer)
 
 
 @dataclass(frozen=True)

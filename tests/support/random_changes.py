@@ -1,0 +1,136 @@
+"""Steps that change a folder at random, each of which checks that it got the tree that the step before it left."""
+
+import json
+import tarfile
+
+from support.devices import run_python
+from support.engine import build
+from support.registry import run
+
+DESCRIBE = """
+import hashlib, json, os, stat
+
+def describe(root="/opt/tree"):
+    tree, names = {}, {}
+    for folder, folders, files in os.walk(root):
+        for path in sorted(os.path.join(folder, name) for name in folders + files):
+            status = os.lstat(path)
+            entry = {"mode": status.st_mode, "owner": [status.st_uid, status.st_gid]}
+            if stat.S_ISLNK(status.st_mode):
+                entry["target"] = os.readlink(path)
+            else:
+                own = [name for name in os.listxattr(path) if name.startswith(("user.team", "security.cap"))]
+                entry["xattrs"] = {name: os.getxattr(path, name).hex() for name in own}
+            if stat.S_ISREG(status.st_mode):
+                entry["content"] = hashlib.sha256(open(path, "rb").read()).hexdigest()
+            tree[path] = entry
+    return tree
+"""
+_CHANGE = """
+import random, shutil, subprocess, sys
+
+LEFT = "/opt/left.json"
+os.makedirs("/opt/tree", exist_ok=True)
+if os.path.exists(LEFT):
+    left, found = json.load(open(LEFT)), describe()
+    differing = [(path, left.get(path), found.get(path)) for path in {*left, *found} if left.get(path) != found.get(path)]
+    assert not differing, differing
+
+chance = random.Random(int(sys.argv[1]))
+NAMES = ["a", "b", "c.py", "with space", "é", ".hidden", "long" * 40]
+# Linux's own form of `setcap cap_net_bind_service+p`.
+CAPABILITY = bytes.fromhex("0000000200040000000000000000000000000000")
+
+def some(is_kind):
+    paths = [path for path, entry in sorted(describe().items()) if is_kind(entry["mode"])]
+    return chance.choice(paths) if paths else None
+
+def remove(path):
+    shutil.rmtree(path) if os.path.isdir(path) and not os.path.islink(path) else os.unlink(path)
+
+def free_place():
+    path = os.path.join(chance.choice(["/opt/tree", some(stat.S_ISDIR) or "/opt/tree"]), chance.choice(NAMES))
+    if os.path.lexists(path):
+        remove(path)
+    return path
+
+def write(path):
+    with open(path, "wb") as file:
+        file.write(chance.randbytes(chance.choice([0, 5, 512, 3000])))
+
+def fill(path):
+    os.mkdir(path)
+    for name in chance.sample(NAMES, 3):
+        write(os.path.join(path, name))
+
+def replace_folder(path):
+    shutil.rmtree(path)
+    chance.choice([fill, write, os.mkdir, lambda place: os.symlink("/etc", place)])(path)
+
+def edit_unseen(path):
+    status = os.stat(path)
+    with open(path, "r+b") as file:
+        file.write(chance.randbytes(status.st_size))
+    os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
+
+def move(path):
+    target = os.path.join("/opt/tree", f"moved-{chance.random()}")
+    subprocess.check_call(["mv", path, target])
+
+def link_twice(_):
+    first = os.path.join("/opt/tree", f"linked-{chance.random()}")
+    write(first)
+    os.link(first, f"{first}-too")
+
+def is_file_or_folder(mode):
+    return stat.S_ISREG(mode) or stat.S_ISDIR(mode)
+
+CHANGES = [
+    (None, lambda _: write(free_place())),
+    (None, lambda _: fill(free_place())),
+    (None, lambda _: fill(free_place())),
+    (None, lambda _: os.symlink(chance.choice(["/etc", "a", "../gone"]), free_place())),
+    (None, lambda _: os.mkfifo(free_place())),
+    (None, link_twice),
+    (stat.S_ISDIR, replace_folder),
+    (stat.S_ISREG, edit_unseen),
+    (stat.S_ISREG, lambda path: os.setxattr(path, "security.capability", CAPABILITY)),
+    (bool, remove),
+    (is_file_or_folder, move),
+    (is_file_or_folder, lambda path: os.chmod(path, chance.choice([0o700, 0o755, 0o2775, 0o1777, 0o4755]))),
+    (bool, lambda path: os.lchown(path, chance.choice([0, 1234]), chance.choice([0, 44]))),
+    (stat.S_ISREG, lambda path: os.setxattr(path, "user.team", chance.randbytes(4))),
+]
+for _ in range(60):
+    is_kind, change = chance.choice(CHANGES)
+    path = some(is_kind) if is_kind else "anywhere"
+    if path:
+        change(path)
+json.dump(describe(), open(LEFT, "w"))
+"""
+_STEPS = 4
+
+
+def check_random_changes(images, parent, repo, folder):
+    """The last of the steps is a template block, which a builder runs."""
+    scripts = {f"change-{seed}.sh": f"python /opt/change.py {seed}\n" for seed in range(_STEPS)}
+    steps = ", ".join(f'{{ script = "{name}" }}' for name in scripts)
+    files = {
+        **scripts,
+        "change.py": DESCRIBE + _CHANGE,
+        "block.j2": f"{{% block before_user %}}RUN python /opt/change.py {_STEPS}{{% endblock %}}",
+    }
+    keys = f'steps = [{steps}]\nfiles."/opt/change.py" = "change.py"\ntemplate = "block.j2"'
+    images.add("random", f'extends = "{parent}"\n{keys}', files)
+    _, image = build(images, "random", "--no-smoke", "--accept-evidence=static", "--push", repo)
+
+    code = f"{DESCRIBE}\nprint(json.dumps([json.load(open('/opt/left.json')), describe()]))"
+    left, tested = json.loads(run_python(image["id"], code, user="0"))
+    assert len(left) > 40
+    assert tested == left
+
+    run("crane", "export", f"{repo}:random-latest", folder / "published.tar")
+    with tarfile.open(folder / "published.tar") as published:
+        members = [member for member in published if member.name.startswith("opt/tree/")]
+    assert {f"/{member.name}" for member in members} == set(left)
+    assert any(member.islnk() for member in members)
