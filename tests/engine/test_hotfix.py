@@ -28,7 +28,7 @@ def friday(tmp_path):
     return edit
 
 
-@pytest.mark.parametrize("engine", ["buildkit", pytest.param("classic", marks=pytest.mark.large)])
+@pytest.mark.parametrize("engine", ["auto", pytest.param("classic", marks=pytest.mark.large)])
 def test_only_the_patch_and_the_wheel_go_on_top_as_the_next_revision(
     images, friday, repo, relay, tmp_path, engine
 ):
@@ -49,7 +49,8 @@ def test_only_the_patch_and_the_wheel_go_on_top_as_the_next_revision(
         run_python(fixed["id"], "import os, team_parser, vllm.timeouts as t; print(t.READ, os.getuid())")
         == "60 10001"
     )
-    assert (fixed["hotfix_of"], fixed["tags"][0]) == (first["id"], "fixture-0.32.0-r2")
+    assert fixed["hotfix_of"] == first["id"]
+    assert fixed["tags"][0] == "fixture-0.32.0-r2"
     assert releases_of(repo)["fixture-0.32.0-r1"] == first["digest"]
     run_kiln("verify", f"{name}:fixture-latest")
 
@@ -63,6 +64,18 @@ def test_a_hotfix_of_a_hotfix_replaces_its_patch(images, friday, first_build):
     assert run_python(release, "from vllm.timeouts import READ; print(READ)") == "45"
     output, _ = build(friday(("", 'env.TZ = "UTC"')), "fixture", "--from", release, "--no-smoke", expect=4)
     assert "env.TZ, the patch slow, which it lacks" in output
+
+
+def test_an_edited_script_is_refused_and_an_unchanged_one_is_not(images):
+    text = 'extends = "fixture"\nsteps = [{ script = "setup.sh" }]\n'
+    images.add("scripted", text, {"setup.sh": "echo one > /etc/note"})
+    release = build(images, "scripted", "--no-smoke")[1]["image"]
+    text += 'vllm.patches = ["slow.patch"]'
+    images.add("scripted", text, {"slow.patch": READ_PATCH.format(60)})
+    fixed = build(images, "scripted", "--from", release, "--no-smoke")[1]["image"]
+    images.add("scripted", text, {"setup.sh": "echo two > /etc/note"})
+    output, _ = build(images, "scripted", "--from", fixed, "--no-smoke", expect=4)
+    assert "in: the step setup.sh." in " ".join(output.split())
 
 
 def test_another_devices_release_is_refused(images, first_build):

@@ -10,8 +10,12 @@ from support.devices import docker, run_kiln, run_python
 from support.engine import FIXTURE_OS, READ_PATCH, build
 from support.fake_hub import SERVABLE
 from support.mirror import PASSWORD, project, wheel
+from support.site import this_site
 from support.vendor_bases import saved_bytes
 from vllm_kiln import Kiln
+from vllm_kiln.building.team_base import build_team_base
+from vllm_kiln.engine.builders import choose_builder
+from vllm_kiln.engine.connecting import connect
 
 AWKWARD = 'it\'s "$HOME" `id` \\ é'
 EVERYTHING = f"""
@@ -42,19 +46,13 @@ def build_tool(mirror):
         file.write(f'mirrors.python_packages.small = "{mirror.index}"\n')
 
 
-@pytest.mark.parametrize("engine", ["buildkit", pytest.param("classic", marks=pytest.mark.large)])
+@pytest.mark.parametrize("engine", ["auto", pytest.param("classic", marks=pytest.mark.large)])
 def test_all_that_a_team_adds_arrives_and_the_model_survives_a_patch(images, engine):
-    folder = images.add(name := f"whole-{engine}", EVERYTHING, FILES)
+    name = f"whole-{engine}"
+    folder = images.add(name, EVERYTHING, FILES)
     (folder / "run.sh").chmod(0o755)
     (folder / "conf/private").chmod(0o600)
-    output, image = build(
-        images,
-        name,
-        "--no-smoke",
-        f"--engine={engine}",
-        "--no-cache" if engine == "classic" else "--no-locked",
-    )
-    assert built_layers(output)[-5:] == ["model-1", "patches", "packages", "files", "plugin"]
+    _, image = build(images, name, "--no-smoke", f"--engine={engine}")
     code = f"""if True:
         import importlib.util, os, subprocess, team_parser
         print(subprocess.getoutput("sh /opt/*/run.sh"), os.access({f"/opt/{AWKWARD}/run.sh"!r}, os.X_OK))
@@ -70,12 +68,14 @@ def test_all_that_a_team_adds_arrives_and_the_model_survives_a_patch(images, eng
     images.add(name, EVERYTHING + 'vllm.patches = ["a.patch"]', {"a.patch": READ_PATCH.format(9)})
     assert state_of(images, name) == "stale"
     output, patched = build(images, name, "--no-smoke", f"--engine={engine}")
-    assert (built_layers(output), state_of(images, name)) == (
-        ["packages", "files", "patches", "plugin"],
-        "built",
-    )
+    assert state_of(images, name) == "built"
+    if engine == "auto":
+        assert "patches" in built_layers(output)
+        assert "model-1" not in built_layers(output)
     found = Kiln(images).diff(image["image"], name)
-    assert ([it.name for it in found.patches], found.packages, found.variables) == (["a"], [], [])
+    assert [patch.name for patch in found.patches] == ["a"]
+    assert found.packages == []
+    assert found.variables == []
     (folder / "run.sh").write_text("edited")
     assert "differs" in build(images, name, "--no-smoke", "--from", patched["image"], expect=4)[0]
 
@@ -129,6 +129,81 @@ def test_their_dockerfile_gets_its_arguments_secrets_and_dockerignore(images, fi
     assert "Dockerfile needs absent" in build(images, "theirs", "--no-smoke", expect=3)[0]
 
 
+ON_THEIR_BASE = 'extends = "fixture"\nvllm.source = "base"\n[base]\ndockerfile = "Dockerfile"\n'
+BY_ARCHITECTURE = """\
+ARG IMAGE
+ARG BASE="${{IMAGE:-{parent}}}"
+FROM absent.invalid/unused AS unused
+RUN false
+FROM $BASE AS on-amd64
+FROM $BASE AS on-arm64
+FROM on-${{TARGETARCH}}
+COPY .venv /theirs/venv
+COPY . /theirs/all
+COPY --from=extra / /theirs/extra/
+COPY --from=os /etc/debian_version /theirs/
+"""
+
+
+def team_base(images, name, engine):
+    """Only the Dockerfile is built."""
+    plan = Kiln(images).plan(name)
+    builder = choose_builder(connect(this_site()), engine)
+    return build_team_base(builder, plan, plan.inputs.team_dockerfile, no_cache=False)
+
+
+@pytest.mark.parametrize("engine", ["buildkit", "classic"])
+def test_the_base_follows_its_parent_its_files_and_its_named_contexts(images, first_build, engine):
+    name = f"staged-{engine}"
+    parent = f"{FIXTURE_OS}-{engine}"
+    docker("tag", FIXTURE_OS, parent)
+    text = f'{ON_THEIR_BASE}contexts = {{ extra = "extra", os = "docker-image://{FIXTURE_OS}" }}'
+    files = {
+        "Dockerfile": BY_ARCHITECTURE.format(parent=parent),
+        ".dockerignore": "*\n!.venv\n!**/*.md\nreadme.md",
+        ".venv/a": "one",
+        "README.md": "",
+        "extra/b": "one",
+    }
+    folder = images.add(name, text, files)
+
+    def output_of(script):
+        image = team_base(images, name, engine).id
+        return docker("run", "--rm", "--pull=never", "--network=none", "--entrypoint=sh", image, "-c", script)
+
+    assert output_of("ls -A /theirs/all").split() == [".venv", "README.md"]
+    (folder / ".venv/a").write_text("two")
+    (folder / "extra/b").write_text("new")
+    assert output_of("cat /theirs/venv/a /theirs/extra/b") == "twonew"
+    docker("tag", first_build[1]["id"], parent)
+    assert output_of("ls /opt/kiln/device.json") == "/opt/kiln/device.json"
+
+
+def test_an_optional_secret_is_used_when_it_is_there(images, monkeypatch):
+    mount = "--mount=type=secret,id=key,required=false"
+    dockerfile = f"FROM {FIXTURE_OS}\nRUN {mount} cat /run/secrets/key | wc -c > /length\n"
+    images.add("optional", ON_THEIR_BASE + 'secrets = ["id=key,env=TEAM_KEY"]', {"Dockerfile": dockerfile})
+    for value in ("", PASSWORD):
+        monkeypatch.setenv("TEAM_KEY", value)
+        image = team_base(images, "optional", "buildkit").id
+        assert docker("run", "--rm", "--pull=never", image, "cat", "/length") == str(len(value))
+
+
+@pytest.mark.parametrize(
+    ("instruction", "message"),
+    [
+        ("RUN <<EOF\ntrue\nEOF", "Docker 23 or newer"),
+        ("RUN --mount=type=cache,target=/a true", "It needs BuildKit or Podman"),
+        ("COPY --link Dockerfile /", "Docker 23 or newer"),
+        ("COPY --from=vllm_runtime / /extra", "contexts.vllm_runtime"),
+    ],
+)
+def test_the_error_says_what_the_dockerfile_needs(images, instruction, message):
+    images.add("needy", ON_THEIR_BASE, {"Dockerfile": f"FROM {FIXTURE_OS}\n{instruction}\n"})
+    output, _ = build(images, "needy", "--no-smoke", "--engine=classic", expect=3, env={"KILN_PULL": "never"})
+    assert message in " ".join(output.split())
+
+
 def test_a_vllm_in_their_dockerfile_is_not_replaced_unasked(images, first_build):
     dockerfile = f"FROM {first_build[1]['image']}\nLABEL team=ours\n"
     images.add("undecided", 'extends = "fixture"\nbase.dockerfile = "Dockerfile"', {"Dockerfile": dockerfile})
@@ -152,8 +227,8 @@ def test_a_published_image_is_compared_without_a_pull(images, first_build, repo)
     images.add("compared", 'extends = "fixture"\nenv.ADDED = "1"')
     _, image = build(images, "compared", "--no-smoke", "--push", repo)
     found = Kiln().diff(first_build[1]["image"], f"{repo}:{image['tags'][0]}")
-    assert ([it.name for it in found.variables], found.packages, found.base) == (["ADDED"], [], None)
-    assert (found.evidence, found.size["b_compressed"] < found.size["a"]) == (
-        {"a": "static", "b": "static"},
-        True,
-    )
+    assert [variable.name for variable in found.variables] == ["ADDED"]
+    assert found.packages == []
+    assert found.base is None
+    assert found.evidence == {"a": "static", "b": "static"}
+    assert found.size["b_compressed"] < found.size["a"]

@@ -191,7 +191,9 @@ def test_vllm_in_a_distribution_of_another_name_is_found_and_patched(images, mak
 def test_an_absent_base_is_named_with_where_to_get_it(images, device):
     output, _ = build(images, device, expect=3)
     base = images.load(device).spec.base
-    assert (base.image in output, base.obtain in output, "--rehearse" in output) == (True, True, True)
+    assert base.image in output
+    assert base.obtain in output
+    assert "--rehearse" in output
 
 
 def test_fork_and_its_plugin_install_on_a_cambricon_base(images, make_base):
@@ -303,5 +305,6 @@ def test_a_base_tag_that_moves_in_its_registry_changes_nothing(images, base, mak
     _, first = build(images, "vendor", "--no-smoke")
     push(make_base("moved", {"/moved": "to something with no vLLM"}))
     _, second = build(images, "vendor", "--no-smoke", env={"KILN_PULL": "missing"})
-    assert (second["evidence"], second["base_digest"]) == ("static", first["base_digest"])
+    assert second["evidence"] == "static"
+    assert second["base_digest"] == first["base_digest"]
     assert first["base_digest"] in next(images.path.glob("vendor/*.base.json")).read_text()

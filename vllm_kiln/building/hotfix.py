@@ -78,6 +78,7 @@ def hotfix_plan(plan: Plan, released: HotfixBase, site: Site, *, locked: bool) -
         raise BuildError(f"{plan.device.name} differs from {name} in: {', '.join(misfits)}.", _FULL_BUILD)
     _compare_fixed_inputs(plan, released, site)
     locker = plan.locker(site)
+    _refuse_moved_base(locker, released)
     _refuse_moved_system(locker, released)
     lock = _lock(locker, released, locked=locked)
     misfits = list(_lock_misfits(released.lock, lock))
@@ -142,6 +143,17 @@ def _refuse_unknown_contents(plan: Plan, released: HotfixBase, users_inputs: lis
             f"{released.image.reference} is from an older vllm-kiln, which did not record the contents of "
             f"{', '.join(users_inputs)}. A hotfix would drop any change to that unnoticed.",
             "Build once without --from. That release records it, and takes hotfixes.",
+        )
+
+
+def _refuse_moved_base(locker: Locker, released: HotfixBase) -> None:
+    pin = locker.base_pin()
+    digest = released.image.labels.get("org.opencontainers.image.base.digest")
+    if pin and digest and pin.image == released.document["spec"]["base"]["image"] and pin.digest != digest:
+        raise BuildError(
+            f"The lock pins {pin.image} at {pin.digest[:19]}, "
+            f"but {released.image.reference} is built on {digest[:19]}.",
+            _FULL_BUILD,
         )
 
 

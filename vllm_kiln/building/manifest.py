@@ -16,7 +16,8 @@ from vllm_kiln.evidence.records import top_level
 from vllm_kiln.host.hardware import Hardware
 from vllm_kiln.site.scan_policy import ScanPolicy
 
-DEVICE_FILE, LOCK_FILE = "/opt/kiln/device.json", "/opt/kiln/lock.json"
+DEVICE_FILE = "/opt/kiln/device.json"
+LOCK_FILE = "/opt/kiln/lock.json"
 
 
 class NotOursError(UsageError):
@@ -115,7 +116,7 @@ class Manifest(Record):
     torch: dict[str, str] = {}
     model: _Model | None = None
     lent: bool = False
-    """We did not build the image, and made this up from a look at it."""
+    """The tool did not build the image. This manifest was made from a probe of it."""
     spec: _Spec
 
     def with_arguments(self, *, serve: Sequence[str], smoke: Sequence[str]) -> "Manifest":

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 _COMPILED = re.compile(r"\.so(\.[\d.]+)?$")
-# It takes its version as vLLM's own setup.py does.
+# This setup.py takes its version as vLLM's own setup.py does.
 _SETUP = """\
 import os
 from setuptools import find_namespace_packages, setup
@@ -29,11 +29,14 @@ def write_as_source(wheel: Path, requirements: Sequence[str], target: Path) -> N
 
         def add(name: str, content: bytes) -> None:
             entry = tarfile.TarInfo(f"vllm/{name}")
-            entry.size, entry.mtime = len(content), 1_000_000_000
+            entry.size = len(content)
+            entry.mtime = 1_000_000_000
             source.addfile(entry, io.BytesIO(content))
 
         entry_points = ""
-        for name in (name for name in built.namelist() if not name.endswith("/")):
+        for name in built.namelist():
+            if name.endswith("/"):
+                continue
             if name.startswith("vllm/") and not _COMPILED.search(name):
                 add(name, built.read(name))
             elif name.endswith(".dist-info/entry_points.txt"):

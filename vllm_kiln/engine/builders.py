@@ -52,7 +52,7 @@ class BuildJob:
     target: str = ""
     arguments: Mapping[str, str] = field(default_factory=dict)
     folder: str = ""
-    """For BuildKit, in place of `context`. Only to a folder does it apply a .dockerignore."""
+    """For BuildKit, in place of `context`. With a folder, the Dockerfile can be outside the context."""
 
 
 @dataclass(frozen=True)
@@ -72,16 +72,7 @@ class BuildKit:
 
     def build(self, job: BuildJob, log: Log) -> bool:
         """Return whether the build succeeded. The tag is set only if it did."""
-        options = [f"--{name}={getattr(job, name)}" for name in ("tag", "platform", "network")]
-        options += [f"--label={name}={value}" for name, value in job.labels.items()]
-        options += ["--no-cache"] if job.no_cache else []
-        options += [f"--file={job.dockerfile}", *([f"--target={job.target}"] if job.target else [])]
-        options += [f"--build-arg={name}={value}" for name, value in job.arguments.items()]
-        # By name only, so that `ps` shows no proxy's password.
-        options += [f"--build-arg={name}" for name in job.proxies]
-        options += ["--allow=network.host"] if job.network == "host" and not self.sees_engine else []
-        if job.parent and self.name_of(job.parent) == _SENT_PARENT:
-            options.append(f"--build-context={_SENT_PARENT}={as_oci_layout(self.engine, job.parent)}")
+        options = self._options(job)
         site = self.engine.site
         environment = {**site.environment, "DOCKER_BUILDKIT": "1", "BUILDX_NO_DEFAULT_ATTESTATIONS": "1"}
         with site.cache.scratch() as folder:
@@ -90,6 +81,23 @@ class BuildKit:
                 options.append(f"--secret=id={name},src={folder}/secret-{name}")
             command = [*self.command, "--progress=plain", *options, job.folder or "-"]
             return run_streaming(command, log.write, stdin=job.context, environment=environment) == 0
+
+    def _options(self, job: BuildJob) -> list[str]:
+        options = [f"--tag={job.tag}", f"--platform={job.platform}", f"--network={job.network}"]
+        options += [f"--label={name}={value}" for name, value in job.labels.items()]
+        if job.no_cache:
+            options.append("--no-cache")
+        options.append(f"--file={job.dockerfile}")
+        if job.target:
+            options.append(f"--target={job.target}")
+        options += [f"--build-arg={name}={value}" for name, value in job.arguments.items()]
+        # By name only, so that `ps` shows no proxy's password.
+        options += [f"--build-arg={name}" for name in job.proxies]
+        if job.network == "host" and not self.sees_engine:
+            options.append("--allow=network.host")
+        if job.parent and self.name_of(job.parent) == _SENT_PARENT:
+            options.append(f"--build-context={_SENT_PARENT}={as_oci_layout(self.engine, job.parent)}")
+        return options
 
 
 @dataclass(frozen=True)
@@ -103,25 +111,45 @@ class ClassicBuilder:
         return parent.reference
 
     def build(self, job: BuildJob, log: Log) -> bool:
-        api, made, succeeded = self.engine.api, list[str](), False
-        # Its cache stays off for our own Dockerfiles, so that no two builds share a leftover.
-        no_cache, arguments = job.no_cache or job.parent is not None, {**job.proxies, **job.arguments}
-        query = {"t": job.tag, "nocache": no_cache, "rm": True, "forcerm": True, "networkmode": job.network}
-        query |= {"labels": json.dumps(dict(job.labels)), "buildargs": json.dumps(arguments)}
-        query |= {"dockerfile": job.dockerfile, **({"target": job.target} if job.target else {})}
+        layers: list[str] = []
+        succeeded = False
         try:
-            for event in send_build(api, job.context, query | self._own_options(job)):
-                output = event.get("stream") or (f"{error_in(event)}\n" if error_in(event) else "")
+            for event in send_build(self.engine.api, job.context, self._query(job)):
+                output = event.get("stream") or ""
+                if not output and error_in(event):
+                    output = f"{error_in(event)}\n"
                 log.write(re.sub(r"\x1b\[[0-9;]*m", "", output))
-                made += re.findall(r"^ ---> ([0-9a-f]{12})$", output, re.MULTILINE)
-                succeeded = succeeded or output.startswith("Successfully built")
+                layers += re.findall(r"^ ---> ([0-9a-f]{12})$", output, re.MULTILINE)
+                if output.startswith("Successfully built"):
+                    succeeded = True
         finally:
-            # Thrown-away stages stay as unnamed images, each as large as its downloads.
-            with suppress(*ENGINE_ERRORS):
-                for image_id in api.images(quiet=True, filters={"dangling": True}) if made else ():
-                    if image_id.removeprefix("sha256:")[:12] in made:
-                        api.remove_image(image_id)
+            if layers:
+                self._remove_unnamed(layers)
         return succeeded
+
+    def _query(self, job: BuildJob) -> dict[str, object]:
+        query: dict[str, object] = {
+            "t": job.tag,
+            # The builder's cache stays off for our own Dockerfiles, so that no two builds share a leftover.
+            "nocache": job.no_cache or job.parent is not None,
+            "rm": True,
+            "forcerm": True,
+            "networkmode": job.network,
+            "labels": json.dumps(dict(job.labels)),
+            "buildargs": json.dumps({**job.proxies, **job.arguments}),
+            "dockerfile": job.dockerfile,
+        }
+        if job.target:
+            query["target"] = job.target
+        return query | self._own_options(job)
+
+    def _remove_unnamed(self, short_ids: list[str]) -> None:
+        """Thrown-away stages stay as unnamed images, each as large as its downloads."""
+        api = self.engine.api
+        with suppress(*ENGINE_ERRORS):
+            for image_id in api.images(quiet=True, filters={"dangling": True}):
+                if image_id.removeprefix("sha256:")[:12] in short_ids:
+                    api.remove_image(image_id)
 
     def _own_options(self, job: BuildJob) -> dict[str, object]:
         return {}
@@ -138,7 +166,7 @@ class Buildah(ClassicBuilder):
         return parent.id.removeprefix("sha256:")
 
     def _own_options(self, job: BuildJob) -> dict[str, object]:
-        # It ignores the name in `networkmode`, and would use the host's network.
+        # Podman ignores the name in `networkmode`, and would use the host's network.
         path = "" if job.network in ("none", "default", "host") else job.network
         options: dict[str, object] = {
             "networkmode": "NetworkDisabled" if job.network == "none" else "NetworkEnabled",
@@ -147,11 +175,12 @@ class Buildah(ClassicBuilder):
             "pullpolicy": "never",
             "layers": job.parent is None,
         }
-        if job.secrets and self.has_mounts:  # It moves the files out of the context before it builds.
+        if job.secrets and self.has_mounts:  # Podman moves the files out of the context before it builds.
             with tarfile.open(fileobj=job.context, mode="a") as context:
                 for name, content in job.secrets.items():
                     entry = tarfile.TarInfo(f"kiln-secret-{name}")
-                    entry.size, entry.mode = len(content), 0o600
+                    entry.size = len(content)
+                    entry.mode = 0o600
                     context.addfile(entry, io.BytesIO(content))
             job.context.seek(0)
             options["secrets"] = json.dumps([f"id={name},src=kiln-secret-{name}" for name in job.secrets])
@@ -182,7 +211,8 @@ def send_build(api: Any, context: IO[bytes], query: Mapping[str, object]) -> Ite
 def last_step(log: str) -> tuple[str, str]:
     """The instruction at which a build ended, and what it printed, without the builder's own lines."""
     *earlier, output = STEP_HEADING.split(_CLOSING_FRAME.sub(r"\1", log))
-    return earlier[-1] if earlier else "", _BOOKKEEPING.sub("", output)
+    instruction = earlier[-1] if earlier else ""
+    return instruction, _BOOKKEEPING.sub("", output)
 
 
 def asked_builder(engine: Engine, wanted: str) -> Builder | None:
@@ -191,12 +221,13 @@ def asked_builder(engine: Engine, wanted: str) -> Builder | None:
 
 
 def choose_builder(engine: Engine, wanted: str) -> Builder:
-    site, traits = engine.site, engine.traits
+    site = engine.site
+    traits = engine.traits
     if traits.is_podman and wanted != "buildkit":
         return Buildah(engine, has_mounts=wanted != "classic")
     if wanted != "classic" and not traits.is_podman and release_of(traits.version) >= _FIRST_WITH_MOUNTS:
         for program in _programs("docker", site):
-            # It fails if the engine no longer speaks this client's API.
+            # This command fails if the engine no longer speaks this client's API.
             exit_code, version = site.run(
                 [program, "version", "--format={{.Client.Version}} {{.Client.Context}}"]
             )
@@ -218,22 +249,24 @@ def choose_builder(engine: Engine, wanted: str) -> Builder:
 
 
 def buildx_builder(engine: Engine, name: str, cache_from: Sequence[str], cache_to: Sequence[str]) -> BuildKit:
-    """It may be on another machine. With no name, it is the one that buildx would use."""
+    """The builder may be on another machine. With no name, it is the one that buildx would use."""
     site = engine.site
     programs = [[path, "buildx"] for path in _programs("docker", site)]
     programs += [[path] for path in _programs("docker-buildx", site)]
-    program = next((each for each in programs if site.run([*each, "version"])[0] == 0), None)
+    program = next((words for words in programs if site.run([*words, "version"])[0] == 0), None)
     if program is None:
         problem = "--builder, --cache-from and --cache-to need buildx."
         raise UnavailableError(problem, "Install the docker-buildx plugin.")
-    exit_code, output = site.run([*program, "inspect", *([f"--builder={name}"] if name else [])])
+    choice = [f"--builder={name}"] if name else []
+    exit_code, output = site.run([*program, "inspect", *choice])
     found = re.search(r"^Name:\s+(\S+)\s+Driver:\s+(\S+)", output, re.MULTILINE)
     if exit_code or not found:
         raise UnavailableError(
             f"buildx cannot use the builder {name or 'in use'}:\n{last_lines(output, 3)}",
             "`docker buildx ls` shows the builders, and `docker buildx create` adds one.",
         )
-    caches = [*(f"--cache-from={it}" for it in cache_from), *(f"--cache-to={it}" for it in cache_to)]
+    caches = [f"--cache-from={cache}" for cache in cache_from]
+    caches += [f"--cache-to={cache}" for cache in cache_to]
     return BuildKit(
         engine,
         (*program, "build", f"--builder={found[1]}", "--load", *caches),

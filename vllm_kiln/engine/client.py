@@ -69,7 +69,7 @@ class Engine:
         return command_name(self.site.environment)
 
     def find(self, reference: str, platform: str = "") -> Image | None:
-        """In the containerd store a name may hold several platforms, and `platform` chooses among them."""
+        """In the containerd store a name may have several platforms, and `platform` chooses among them."""
         refuse_password_in(reference)
         try:
             found = self.api.inspect_image(reference)
@@ -82,15 +82,8 @@ class Engine:
             )
         size = found["Size"]
         if self.traits.has_containerd_store:
-            os_name, _, architecture = platform.partition("/")
-            query = (
-                {"platform": json.dumps({"os": os_name, "architecture": architecture})} if platform else {}
-            )
-            try:
-                found = self._get(reference, "json", query) | {"Id": found["Id"]} if query else found
-            except NotFound:
-                query = {}
-            size = sum(layer["Size"] for layer in self._get(reference, "history", query) or ())
+            found, size = self._for_platform(reference, platform, found)
+        created = found.get("Created") or "1970-01-01T00:00:00"
         config = found.get("Config") or {}
         return Image(
             reference=reference,
@@ -99,12 +92,25 @@ class Engine:
             platform=f"{found['Os']}/{found['Architecture']}",
             labels=config.get("Labels") or {},
             repo_digests=tuple(found.get("RepoDigests") or ()),
-            created=datetime.fromisoformat(f"{(found.get('Created') or '1970-01-01T00:00:00')[:19]}+00:00"),
+            created=datetime.fromisoformat(f"{created[:19]}+00:00"),
             # Podman puts a host before every name.
             tags=tuple(re.sub(r"^(localhost|docker\.io)/", "", tag) for tag in found.get("RepoTags") or ()),
             layers=tuple((found.get("RootFS") or {}).get("Layers") or ()),
             config=config,
         )
+
+    def _for_platform(self, reference: str, platform: str, found: Any) -> tuple[Any, int]:
+        """The containerd store's description of that platform's image, if it has one, and the unpacked size."""
+        query = {}
+        if platform:
+            os_name, _, architecture = platform.partition("/")
+            query = {"platform": json.dumps({"os": os_name, "architecture": architecture})}
+            try:
+                found = self._get(reference, "json", query) | {"Id": found["Id"]}
+            except NotFound:
+                query = {}
+        history = self._get(reference, "history", query) or ()
+        return found, sum(layer["Size"] for layer in history)
 
     def has(self, image_id: str) -> bool:
         try:
@@ -148,7 +154,7 @@ class Engine:
                         self._remove(kind, name)
 
     def sweep(self) -> None:
-        """A killed run's server would keep its card."""
+        """Remove what killed runs left. Such a run's server would keep its accelerator."""
         for kind in ("container", "tag"):
             self.site.cache.sweep(self._here(kind), partial(self._remove, kind))
 

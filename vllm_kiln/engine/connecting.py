@@ -34,12 +34,12 @@ def connect(site: Site) -> Engine:
     over_ssh = None
     try:
         settings = kwargs_from_env(dict(site.environment))
-        settings = (
-            settings if "base_url" in settings else ContextAPI.kwargs_from_context(None, site.environment)
-        )
+        if "base_url" not in settings:
+            settings = ContextAPI.kwargs_from_context(None, site.environment)
         address = settings.get("base_url", "")
         if other := _other_socket(address, site.environment):
-            address, site = other, replace(site, environment={**site.environment, "DOCKER_HOST": other})
+            address = other
+            site = replace(site, environment={**site.environment, "DOCKER_HOST": other})
         if address.startswith("ssh://"):
             over_ssh = _OverSsh(address, site.environment)
         api: Any = docker.APIClient(
@@ -52,7 +52,9 @@ def connect(site: Site) -> Engine:
         api._raise_for_status = partial(_raise_for_status, api._raise_for_status)
         api._version = api.version(api_version=False)["ApiVersion"]
     except (*ENGINE_ERRORS, OSError) as error:
-        raise over_ssh.failure(error) if over_ssh else explain_engine_error(error, connecting=True) from None
+        if over_ssh:
+            raise over_ssh.failure(error) from None
+        raise explain_engine_error(error, connecting=True) from None
     engine = Engine(api, site, address)
     engine.sweep()
     return engine
@@ -88,7 +90,8 @@ class _OverSsh(UnixHTTPAdapter):
             raise UsageError(
                 "DOCKER_HOST must be ssh://[USER@]HOST[:PORT].", "Log in with a key or an agent."
             )
-        self._host, self._environment = f"ssh://{parts.netloc}", environment
+        self._host = f"ssh://{parts.netloc}"
+        self._environment = environment
         self._options = [shlex.quote(f"--host=unix://{parts.path}")] if parts.path.strip("/") else []
         self._complaints = tempfile.TemporaryFile()  # noqa: SIM115
         weakref.finalize(self, self._complaints.close)

@@ -95,15 +95,21 @@ class Access:
 
 def host_settings(launch: Launch, traits: Traits) -> dict[str, Any]:
     """For the engine's API."""
-    wiring, published, access = launch.wiring, launch.published, Access.of(launch, traits)
+    wiring = launch.wiring
+    access = Access.of(launch, traits)
+    published = launch.published
+    ports = {published.container_port: (published.address, published.port)} if published else None
     mounts = [
         Mount(target, str(source), type="bind", read_only=True) for target, source in access.binds.items()
     ]
-    requests = [DeviceRequest(device_ids=list(access.gpus), capabilities=[["gpu"]])] if access.gpus else []
-    requests += [DeviceRequest(driver="cdi", device_ids=list(access.cdi_names))] if access.cdi_names else []
+    requests = []
+    if access.gpus:
+        requests.append(DeviceRequest(device_ids=list(access.gpus), capabilities=[["gpu"]]))
+    if access.cdi_names:
+        requests.append(DeviceRequest(driver="cdi", device_ids=list(access.cdi_names)))
     return {
         "network_mode": "default" if published else launch.network,
-        "port_bindings": published and {published.container_port: (published.address, published.port)},
+        "port_bindings": ports,
         "mounts": [*mounts, *(Mount(target, volume) for target, volume in launch.volumes.items())],
         "binds": list(access.relabelled) or None,
         "security_opt": ["label=disable"] if access.is_unconfined else None,
@@ -124,7 +130,8 @@ def host_settings(launch: Launch, traits: Traits) -> dict[str, Any]:
 
 def run_flags(launch: Launch, traits: Traits) -> list[str]:
     """The same, for `docker run` or `podman run`."""
-    wiring, access = launch.wiring, Access.of(launch, traits)
+    wiring = launch.wiring
+    access = Access.of(launch, traits)
     repeated = {
         "--runtime": [wiring.runtime] if wiring.runtime else [],
         "--cap-add": wiring.capabilities,
@@ -140,11 +147,15 @@ def run_flags(launch: Launch, traits: Traits) -> list[str]:
         ],
         "-v": [*access.relabelled, *(f"{volume}:{target}" for target, volume in launch.volumes.items())],
     }
-    switches = ["--privileged"] * wiring.privileged + ["--ipc=host"] * wiring.host_ipc
-    return [
-        *switches,
-        *(word for flag, values in repeated.items() for value in values for word in (flag, value)),
-    ]
+    flags = []
+    if wiring.privileged:
+        flags.append("--privileged")
+    if wiring.host_ipc:
+        flags.append("--ipc=host")
+    for flag, values in repeated.items():
+        for value in values:
+            flags += [flag, value]
+    return flags
 
 
 def _csv_line(*fields: str) -> str:

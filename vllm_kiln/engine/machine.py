@@ -36,7 +36,7 @@ _EMPTY_VOLUME = ""  # A volume without a name is new, and goes with its containe
 
 @dataclass(frozen=True)
 class RemoteMachine(Machine):
-    """What one look at it showed."""
+    """The engine's host, as one container saw it."""
 
     statuses: Mapping[str, os.stat_result] = field(default_factory=dict)
     texts: Mapping[str, str] = field(default_factory=dict)
@@ -77,11 +77,15 @@ def machine_of(engine: Engine, image: Image, *hardware: Hardware) -> Machine:
         return this_machine(engine.site.environment)
     image = engine.any_own_image() or image
     nodes = _node_patterns(hardware)
-    files = [*READ_FILES, *(each.driver_version_file for each in hardware if each.driver_version_file)]
-    if not any(each.groups for each in hardware):
+    files = [
+        *READ_FILES,
+        *(accelerator.driver_version_file for accelerator in hardware if accelerator.driver_version_file),
+    ]
+    if not any(accelerator.groups for accelerator in hardware):
         files.remove(GROUP_FILE)
     output = run_to_end(engine, _look(engine, image, [PCI_SLOTS, *nodes], files), 120)
-    if output.exit_code != 0 or not (first := re.match(r"(\w+) (\d+) (\d+) (\d+)\n", output.stdout)):
+    first = re.match(r"(\w+) (\d+) (\d+) (\d+)\n", output.stdout)
+    if output.exit_code != 0 or not first:
         raise UnavailableError(
             f"{image.reference} could not look at the engine's host, {engine.traits.host}: {output.last_words()}",
             "That needs `sh`, `stat` and `grep` in the image. Or run this command on that host.",
@@ -101,15 +105,15 @@ def machine_of(engine: Engine, image: Image, *hardware: Hardware) -> Machine:
 
 
 def _node_patterns(hardware: Sequence[Hardware]) -> list[str]:
-    entries = [entry for each in hardware for entry in (*each.card_nodes, *each.nodes)]
+    entries = [entry for accelerator in hardware for entry in (*accelerator.card_nodes, *accelerator.nodes)]
     nodes = [entry.removeprefix("?").replace("{n}", "*").rstrip("/") for entry in entries]
     return [*nodes, *(f"{node}/*" for node in nodes)]
 
 
 def _driver_paths(hardware: Sequence[Hardware]) -> list[str]:
     """The paths of which the tool asks only whether they exist."""
-    paths = [entry.removeprefix("?") for each in hardware for entry in each.mounts]
-    if any(each.gpus for each in hardware):
+    paths = [entry.removeprefix("?") for accelerator in hardware for entry in accelerator.mounts]
+    if any(accelerator.gpus for accelerator in hardware):
         paths += GPU_HOOKS
     return paths
 

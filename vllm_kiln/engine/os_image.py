@@ -23,7 +23,8 @@ _HOST_TRACES = ("etc/hostname", "etc/resolv.conf", "etc/apt/apt.conf.d/99mmdebst
 
 
 def ensure_os_image(engine: Engine, reference: str, platform: Platform) -> Image:
-    debian, site = _DEBIAN.fullmatch(reference), engine.site
+    debian = _DEBIAN.fullmatch(reference)
+    site = engine.site
     home_made = f"vllm-kiln/os:{debian[1]}-{platform.architecture}" if debian else reference
     with FileLock(site.cache.folder("guards") / "os-image"):
         for image in (engine.find(home_made), engine.local(reference, str(platform))):
@@ -50,13 +51,12 @@ def _make_debian(engine: Engine, suite: str, tag: str, platform: Platform) -> Im
     with site.cache.scratch(for_all_users=True) as folder, tempfile.TemporaryFile() as mirrors:
         archive = folder / "root.tar"
         tools = _mmdebstrap_root(suite, site)
-        mirrors.write(
-            f"deb {site.settings.apt_mirror} {suite} main\n".encode() if site.settings.apt_mirror else b""
-        )
-        mirrors.seek(0)
-        # A mirror is given on standard input, where `ps` cannot show its password.
         command = ["mmdebstrap", *_options(tools, site), suite, str(archive)]
-        command += ["-"] if site.settings.apt_mirror else []
+        if site.settings.apt_mirror:
+            # A mirror is given on standard input, where `ps` cannot show its password.
+            mirrors.write(f"deb {site.settings.apt_mirror} {suite} main\n".encode())
+            mirrors.seek(0)
+            command.append("-")
         environment = {
             **site.environment,
             "PATH": f"{site.environment.get('PATH', os.defpath)}:{tools}/usr/bin",
@@ -75,7 +75,9 @@ def _make_debian(engine: Engine, suite: str, tag: str, platform: Platform) -> Im
 
 
 def _options(tools: Path, site: Site) -> list[str]:
-    traces = [*_HOST_TRACES, *(["etc/apt/sources.list"] if site.settings.apt_mirror else [])]
+    traces = list(_HOST_TRACES)
+    if site.settings.apt_mirror:
+        traces.append("etc/apt/sources.list")
     options = ["--variant=apt", "--include=ca-certificates", "--aptopt=Acquire::Retries 3"]
     options += [
         f"--dpkgopt=path-exclude=/usr/share/{folder}/*" for folder in ("doc", "info", "locale", "man")
@@ -93,10 +95,13 @@ def _options(tools: Path, site: Site) -> list[str]:
 
 
 def _mmdebstrap_root(suite: str, site: Site) -> Path:
-    """Return the folder that holds whatever the host lacks. Nothing is installed on the host."""
+    """Return the folder that contains whatever the host lacks. Nothing is installed on the host."""
     root = site.cache.folder("programs") / "mmdebstrap"
-    lacking = [] if shutil.which("mmdebstrap") else ["mmdebstrap"]
-    lacking += [] if Path("/", _KEYRING).exists() else ["debian-archive-keyring"]
+    lacking = []
+    if not shutil.which("mmdebstrap"):
+        lacking.append("mmdebstrap")
+    if not Path("/", _KEYRING).exists():
+        lacking.append("debian-archive-keyring")
     if not lacking or root.exists():
         return root
     if not (shutil.which("apt-get") and shutil.which("perl")):
@@ -118,7 +123,8 @@ def unpack_debian_packages(names: Sequence[str], root: Path, remedy: str, site: 
         site.run([*apt, "update"])  # One dead source among the host's fails this, harmlessly.
         exit_code, output = site.run([*apt, "download", *names], folder)
         for package in folder.glob("*.deb"):
-            exit_code = exit_code or site.run(["dpkg-deb", "--extract", str(package), f"{folder}/root"])[0]
+            if exit_code == 0:
+                exit_code = site.run(["dpkg-deb", "--extract", str(package), f"{folder}/root"])[0]
         if exit_code:
             raise UnavailableError(
                 f"apt could not fetch {', '.join(names)}:\n{last_lines(output, 6)}", remedy

@@ -33,7 +33,8 @@ class Traits:
 
     @classmethod
     def of(cls, api: Any, address: str) -> "Traits":
-        version, info = api.version(), api.info()
+        version = api.version()
+        info = api.info()
         security = {
             option.removeprefix("name=").partition(",")[0] for option in info.get("SecurityOptions") or ()
         }
@@ -82,14 +83,10 @@ class Traits:
     @property
     def image_folder(self) -> str:
         """Docker keeps containerd's data only if it started containerd itself."""
-        is_elsewhere = self.has_containerd_store and not os.path.isdir(
-            f"{self.data_folder}/containerd/daemon"
-        )
-        return (
-            "/var/lib/containerd"
-            if is_elsewhere and os.path.isdir("/var/lib/containerd")
-            else self.data_folder
-        )
+        has_own_containerd = os.path.isdir(f"{self.data_folder}/containerd/daemon")
+        if self.has_containerd_store and not has_own_containerd and os.path.isdir("/var/lib/containerd"):
+            return "/var/lib/containerd"
+        return self.data_folder
 
     def limits(self, hardware: Hardware) -> Iterator[Finding]:
         """What will not work on this engine, or not for this hardware."""
@@ -118,5 +115,5 @@ def release_of(text: str) -> tuple[int, ...]:
 
 def command_name(environment: Mapping[str, str]) -> str:
     """For the commands that the user is given to run."""
-    has = [name for name in ("docker", "podman") if shutil.which(name, path=environment.get("PATH"))]
-    return has[0] if has else "docker"
+    installed = [name for name in ("docker", "podman") if shutil.which(name, path=environment.get("PATH"))]
+    return installed[0] if installed else "docker"

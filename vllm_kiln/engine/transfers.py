@@ -20,16 +20,18 @@ from vllm_kiln.site.site import Site
 _PAUSES = (1, 3)
 _NOT_ALLOWED = re.compile(r"unauthorized|denied|authentication required|no basic auth|forbidden", re.I)
 _NOT_TRUSTED = re.compile(r"x509:|HTTP response to HTTPS client|not look like a TLS handshake")
-_DOCKER_SETTINGS, _PODMAN_SETTINGS = ("/etc/docker", "daemon.json"), ("/etc/containers", "registries.conf")
+_DOCKER_SETTINGS = ("/etc/docker", "daemon.json")
+_PODMAN_SETTINGS = ("/etc/containers", "registries.conf")
 
 
 def pull_image(engine: Engine, reference: str, platform: str, login: Login | None = None) -> Image:
-    settings, progress = engine.site.settings, engine.site.progress
+    settings = engine.site.settings
+    progress = engine.site.progress
     source = settings.pull_reference(reference)
     if not settings.may_pull:
         problem = f"{source} is not on this engine, and KILN_PULL=never."
         raise UnavailableError(problem, "Load or pull it yourself.")
-    own_login = login.for_engine if login and source == reference else None  # A mirror has another.
+    own_login = login.for_engine if login and source == reference else None  # A mirror has its own login.
     with progress.step(f"Pull {source}", "base"):
         try:
             events = engine.api.pull(
@@ -50,15 +52,17 @@ def pull_image(engine: Engine, reference: str, platform: str, login: Login | Non
 def named(engine: Engine, image: Image, name: str) -> Iterator[str]:
     """Give the image, by its id, a name for as long as that is needed."""
     earlier = engine.find(name)
+    had_the_name = earlier is not None and earlier.id == image.id
     # Removing an image's only name would remove the image.
-    stays = (earlier and earlier.id == image.id) or not (engine.find(image.id) or image).tags
+    stays = had_the_name or not (engine.find(image.id) or image).tags
     with nullcontext() if stays else engine.temporary("tag", name):
         yield engine.tag(image.id, name)
 
 
 def push_image(engine: Engine, image: Image, repository: str, tag: str, login: Login) -> str:
     """Return the digest that the engine says it pushed."""
-    registry, pauses, progress = repository.partition("/")[0], iter(_PAUSES), engine.site.progress
+    pauses = list(_PAUSES)
+    progress = engine.site.progress
     with named(engine, image, f"{repository}:{tag}") as name:
         while True:
             try:
@@ -66,44 +70,59 @@ def push_image(engine: Engine, image: Image, repository: str, tag: str, login: L
                     repository, tag, stream=True, decode=True, auth_config=login.for_engine
                 )
                 if digest := _follow(events, progress, image.size):
-                    # The name is what was pushed, and anybody on this engine may have moved it.
-                    if (pushed := engine.find(name)) and pushed.id != image.id:
-                        raise PublishError(
-                            f"{name} was given to another image during its push.", "Run this again."
-                        )
+                    _refuse_moved_name(engine, name, image)
                     return digest
                 reason = "the engine ended without a digest"
             except DockerException as error:
                 reason = _reason(error)
             problem = f"The push of {name} failed: {reason}"
-            if _NOT_ALLOWED.search(reason):
-                raise PublishError(problem, login_remedy(registry))
-            if _NOT_TRUSTED.search(reason):
-                folder, file = _PODMAN_SETTINGS if engine.traits.is_podman else _DOCKER_SETTINGS
-                raise PublishError(
-                    problem,
-                    f"The engine must trust the registry too: put its CA in {folder}/certs.d/{registry}/ca.crt, "
-                    f"or list it as insecure in {folder}/{file}.",
-                )
-            if (pause := next(pauses, None)) is None:
+            if remedy := _remedy_for_lasting_fault(engine, reason, repository.partition("/")[0]):
+                raise PublishError(problem, remedy)
+            if not pauses:
                 raise PublishError(problem, RERUN)
+            pause = pauses.pop(0)
             progress.note(f"{problem}\nTrying again in {pause} s.")
             time.sleep(pause)
 
 
+def _refuse_moved_name(engine: Engine, name: str, image: Image) -> None:
+    """The name is what was pushed, and anybody on this engine may have moved it."""
+    pushed = engine.find(name)
+    if pushed and pushed.id != image.id:
+        raise PublishError(f"{name} was given to another image during its push.", "Run this again.")
+
+
+def _remedy_for_lasting_fault(engine: Engine, reason: str, registry: str) -> str:
+    """Empty if another try may succeed."""
+    if _NOT_ALLOWED.search(reason):
+        return login_remedy(registry)
+    if _NOT_TRUSTED.search(reason):
+        folder, file = _PODMAN_SETTINGS if engine.traits.is_podman else _DOCKER_SETTINGS
+        return (
+            f"The engine must trust the registry too: put its CA in {folder}/certs.d/{registry}/ca.crt, "
+            f"or list it as insecure in {folder}/{file}."
+        )
+    return ""
+
+
 def _follow(events: Iterable[dict[str, Any]], progress: Progress, size: int = 0) -> str:
     """Return the digest that a push names. A transfer that fails midway raises nothing: the fault is an event."""
-    digest, layers = "", dict[str, tuple[int, int]]()
+    digest = ""
+    moved: dict[str, int] = {}
+    totals: dict[str, int] = {}
     for event in events:
         if error := error_in(event):
             raise DockerException(error)
-        status, detail = event.get("status", ""), event.get("progressDetail") or {}
+        status = event.get("status", "")
+        detail = event.get("progressDetail") or {}
         if found := re.search(f"digest: ({DIGEST.pattern})", status):
             digest = found[1]
         if status in ("Downloading", "Pushing") and detail.get("current"):
-            layers[event.get("id", "")] = detail["current"], max(detail.get("total", 0), detail["current"])
-            done, total = map(sum, zip(*layers.values(), strict=True))
-            progress.moved(done, done / max(size, total))
+            layer = event.get("id", "")
+            moved[layer] = detail["current"]
+            totals[layer] = max(detail.get("total", 0), detail["current"])
+            done = sum(moved.values())
+            progress.moved(done, done / max(size, sum(totals.values())))
     return digest
 
 
@@ -126,9 +145,8 @@ def registry_digests(engine: Engine, image: Image) -> list[str]:
 def _is_served(name: str, image: Image, site: Site) -> bool:
     """Only the registry that the image is named after is asked."""
     with suppress(KilnError):
-        reference, own = (
-            parse_reference(it if "/" in it else f"library/{it}") for it in (name, image.reference)
-        )
+        reference = parse_reference(_with_namespace(name))
+        own = parse_reference(_with_namespace(image.reference))
         if (
             site.settings.may_pull
             and reference.repository == own.repository
@@ -136,3 +154,7 @@ def _is_served(name: str, image: Image, site: Site) -> bool:
         ):
             return Repository(reference, site).find(reference.digest) is not None
     return False
+
+
+def _with_namespace(name: str) -> str:
+    return name if "/" in name else f"library/{name}"

@@ -20,7 +20,7 @@ _LISTING = ".rendered-files"
 
 
 @dataclass(frozen=True)
-class HeldFile:
+class LoadedFile:
     """A small file, as it was when it was read."""
 
     data: bytes
@@ -37,7 +37,7 @@ class Generated:
 
 @dataclass(frozen=True)
 class HashedFile:
-    """A file that may be too large to hold. It is checked against its hash as it is sent."""
+    """A file that may be too large for memory. It is checked against its hash as it is sent."""
 
     path: Path
     sha256: str
@@ -50,8 +50,8 @@ class EmptyFolder:
     pass
 
 
-Input = bytes | HeldFile | Generated | HashedFile | EmptyFolder
-"""What a plan holds. No later edit can change it."""
+Input = bytes | LoadedFile | Generated | HashedFile | EmptyFolder
+"""A file of a plan. No later edit can change it."""
 
 
 Content = Input | Path
@@ -65,7 +65,7 @@ def under(folder: str, files: Mapping[str, AnyContent]) -> dict[str, AnyContent]
 def user_script(path: Path) -> Input:
     """bash takes a carriage return or a byte order mark for a part of the command."""
     try:
-        return HeldFile(read_text(path).encode(), is_executable(path))
+        return LoadedFile(read_text(path).encode(), is_executable(path))
     except UsageError:
         with reading(path), path.open("rb") as stream:
             if stream.readline(1000).endswith(b"\r\n"):
@@ -97,7 +97,7 @@ def is_executable(content: Content) -> bool:
     """Only this bit carries over, so that a user's umask does not reach the image."""
     if isinstance(content, Path):
         return is_program(content)
-    return isinstance(content, HeldFile | HashedFile) and content.executable
+    return isinstance(content, LoadedFile | HashedFile) and content.executable
 
 
 def identity(content: Input) -> str:
@@ -134,13 +134,16 @@ def write_context(files: dict[str, Content], folder: Path) -> None:
     for name in present.keys() & ours:
         present[name].unlink()
     # A folder that is left behind, even empty, would be a part of the next build.
-    for path in sorted(
-        {folder / part for name in ours for part in (Path(name), *Path(name).parents)}, reverse=True
-    ):
+    old_paths = set()
+    for name in ours:
+        old_paths.add(folder / name)
+        old_paths.update(folder / parent for parent in Path(name).parents)
+    for path in sorted(old_paths, reverse=True):
         if path.resolve().parent.is_relative_to(folder.resolve()):
             with suppress(OSError):
                 path.rmdir()
-    write_folder({_LISTING: os.fsencode("".join(f"{name}\n" for name in sorted(files))), **files}, folder)
+    names = "".join(f"{name}\n" for name in sorted(files))
+    write_folder({_LISTING: os.fsencode(names), **files}, folder)
 
 
 def write_tar(files: Mapping[str, Content], stream: IO[bytes]) -> None:
@@ -167,14 +170,15 @@ def _mode(content: Content) -> int:
     return 0o755 if isinstance(content, EmptyFolder) or is_executable(content) else 0o644
 
 
-def _data(content: bytes | HeldFile) -> bytes:
+def _data(content: bytes | LoadedFile) -> bytes:
     return content if isinstance(content, bytes) else content.data
 
 
 @contextmanager
-def _opened(content: Content) -> Iterator[tuple[IO[bytes] | _Checking, int]]:
-    content = content.make() if isinstance(content, Generated) else content
-    if isinstance(content, bytes | HeldFile):
+def _opened(content: Content) -> Iterator[tuple[IO[bytes] | _CheckingReader, int]]:
+    if isinstance(content, Generated):
+        content = content.make()
+    if isinstance(content, bytes | LoadedFile):
         yield io.BytesIO(_data(content)), len(_data(content))
     elif isinstance(content, Path):
         with content.open("rb") as stream:
@@ -185,10 +189,10 @@ def _opened(content: Content) -> Iterator[tuple[IO[bytes] | _Checking, int]]:
         except OSError:
             raise changed_meanwhile(content.path) from None
         with stream:
-            yield _Checking(content, stream), content.size
+            yield _CheckingReader(content, stream), content.size
 
 
-class _Checking:
+class _CheckingReader:
     """Reads a hashed file, and fails before it hands over the end of any other content."""
 
     def __init__(self, file: HashedFile, stream: IO[bytes]) -> None:
@@ -202,6 +206,7 @@ class _Checking:
         block = self._stream.read(size)
         self._digest.update(block)
         self._left -= size
-        if len(block) < size or (not self._left and self._digest.hexdigest() != self._file.sha256):
+        ends_wrong = self._left == 0 and self._digest.hexdigest() != self._file.sha256
+        if len(block) < size or ends_wrong:
             raise changed_meanwhile(self._file.path)
         return block

@@ -22,13 +22,14 @@ _START_SCRIPTS = "/opt/kiln/start"
 # A umask decides who else may write, so those bits would make the same file differ between machines.
 _KEPT_BITS = 0o755
 _IN_A_PACKAGE = re.compile(r"/(?:site|dist)-packages/(\w+)")
+_RESERVED = ("/opt/kiln", "/dev", "/proc", "/sys", "/inputs", "/scratch", "/kiln-downloads", "/kiln-capture")
 _LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 
 
 @dataclass(frozen=True)
 class TeamFiles:
     inputs: Mapping[str, Input]
-    """Those of in_image/install_files.py. A user's names are only ever data in its JSON."""
+    """What in_image/install_files.py is given. A user's names are only ever data in its JSON."""
     targets: Mapping[str, str]
     """The path that each of them gets in the image."""
 
@@ -45,7 +46,7 @@ def team_files(device: Device) -> TeamFiles:
             inputs[source] = content
             targets[source] = target
 
-    for target, path in _pairs(device):
+    for target, path in _targets_and_sources(device):
         _check_target(target, device)
         if path.is_dir():
             add(target, _folder_mode(path), None)
@@ -59,21 +60,20 @@ def team_files(device: Device) -> TeamFiles:
     return TeamFiles(inputs, targets)
 
 
-def _pairs(device: Device) -> Iterator[tuple[str, Path]]:
+def _targets_and_sources(device: Device) -> Iterator[tuple[str, Path]]:
     for target, source in _entries(device):
         if source.is_file():
             yield target, source
             continue
         if not source.is_dir():
             raise UsageError(f"{device.file}: files: {source} is no file or folder.", "Name one that is.")
-        tree = _listed(device, target, source)
+        tree = _list_folder(device, target, source)
         refuse_links_out(source, (*tree.files, *tree.empty_folders), device.chain)
-        for notice in tree.notices:
-            raise UsageError(f"{device.file}: files: {notice}", "Correct that entry, or remove it.")
+        if tree.notices:
+            raise UsageError(f"{device.file}: files: {tree.notices[0]}", "Correct that entry, or remove it.")
         yield target, source
-        yield from (
-            (posixpath.join(target, name), source / name) for name in (*tree.empty_folders, *tree.files)
-        )
+        for name in (*tree.empty_folders, *tree.files):
+            yield posixpath.join(target, name), source / name
 
 
 def _entries(device: Device) -> Iterator[tuple[str, Path]]:
@@ -86,7 +86,7 @@ def _entries(device: Device) -> Iterator[tuple[str, Path]]:
             yield target.rstrip("/"), source
 
 
-def _listed(device: Device, target: str, folder: Path) -> SourceTree:
+def _list_folder(device: Device, target: str, folder: Path) -> SourceTree:
     """What git ignores may be the model's weights, or a secret. Only the user knows which."""
     rule = device.spec.git_ignored
     if rule != "refuse":
@@ -126,7 +126,9 @@ def _check_file(file: Path, device: Device) -> None:
             f"{device.file}: files: {file} is a Git LFS pointer, and not the file that it stands for.",
             "Run `git lfs pull`. In CI, check the repository out with LFS.",
         )
-    for name in names_of(secrets_in_config(file), device.spec.not_secret):
+    secret_names = list(names_of(secrets_in_config(file), device.spec.not_secret))
+    if secret_names:
+        name = secret_names[0]
         raise UsageError(
             f"{device.file}: files: {file} holds {name}, which would be stored in the image.",
             f"Leave that file out, and mount it at run time.{how_to_allow(name)}",
@@ -134,24 +136,17 @@ def _check_file(file: Path, device: Device) -> None:
 
 
 def _check_target(target: str, device: Device) -> None:
-    where, found = f"{device.file}: files: {target}", _IN_A_PACKAGE.search(target)
+    where = f"{device.file}: files: {target}"
+    found = _IN_A_PACKAGE.search(target)
     package = canonicalize_name(found[1]) if found else ""
     if package and matches_any(package, device.spec.python.protected):
         raise UsageError(
             f"{where} is in the package {package}, which python.protected keeps as it is.",
             "Copy the file elsewhere. To change that package, write a patch (docs/how-to/patch-vllm.md).",
         )
-    reserved = [
-        "/opt/kiln",
-        "/dev",
-        "/proc",
-        "/sys",
-        "/inputs",
-        "/scratch",
-        "/kiln-downloads",
-        "/kiln-capture",
-    ]
-    reserved += [MODEL_FOLDER] if device.spec.serve.model else []
+    reserved = list(_RESERVED)
+    if device.spec.serve.model:
+        reserved.append(MODEL_FOLDER)
     if package == "vllm-kiln-plugin" or any(Path(target).is_relative_to(folder) for folder in reserved):
         raise UsageError(
             f"{where} belongs to vllm-kiln or to the system.", "Choose another, such as /opt/team."

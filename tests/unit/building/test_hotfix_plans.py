@@ -42,10 +42,8 @@ def test_a_release_from_before_a_built_in_script_and_mount_takes_a_hotfix(images
     released = HotfixBase(Image("old", "sha256:1", 1, "linux/amd64", {}, ()), document, lock, None)
     plan = hotfix_plan(plan_image(device, AMD64), released, this_site(), locked=True)
     recorded = json.loads(plan.layers[-1].files["device.json"])["spec"]
-    assert (recorded["steps"], recorded["hardware"]["mounts"]) == (
-        document["spec"]["steps"],
-        device.spec.hardware.mounts,
-    )
+    assert recorded["steps"] == document["spec"]["steps"]
+    assert recorded["hardware"]["mounts"] == device.spec.hardware.mounts
 
 
 TEAM = """
