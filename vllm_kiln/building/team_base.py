@@ -118,14 +118,18 @@ def find_parent(engine: Engine, source: TeamDockerfile, name: str, platform: str
         if image is None or (may_replace and image.platform != platform):
             image = pull_image(engine, name, platform)
     except UnavailableError as error:
-        remedy = error.remedy
-        if re.fullmatch(r"[\w.-]+", name):
-            remedy += (
-                "\nIf it is a named context, which `docker build` is given with --build-context, write "
-                f'contexts.{name} = "FOLDER" or "docker-image://IMAGE" under [base]. Any builder can then build it.'
-            )
-        raise UnavailableError(f"{source.base.dockerfile} needs {name}. {error.problem}", remedy) from None
+        raise explain_missing_parent(source, name, error) from None
     return image
+
+
+def explain_missing_parent(source: TeamDockerfile, name: str, error: UnavailableError) -> UnavailableError:
+    remedy = error.remedy
+    if re.fullmatch(r"[\w.-]+", name):
+        remedy += (
+            "\nIf it is a named context, which BuildKit is given with `docker build --build-context`, write "
+            f'contexts.{name} = "FOLDER" or "docker-image://IMAGE" under [base]. Any builder can then build it.'
+        )
+    return UnavailableError(f"{source.base.dockerfile} needs {name}. {error.problem}", remedy)
 
 
 def _image_of(

@@ -77,10 +77,8 @@ def machine_of(engine: Engine, image: Image, *hardware: Hardware) -> Machine:
         return this_machine(engine.site.environment)
     image = engine.any_own_image() or image
     nodes = _node_patterns(hardware)
-    files = [
-        *READ_FILES,
-        *(accelerator.driver_version_file for accelerator in hardware if accelerator.driver_version_file),
-    ]
+    version_files = [accelerator.driver_version_file for accelerator in hardware]
+    files = [*READ_FILES, *filter(None, version_files)]
     if not any(accelerator.groups for accelerator in hardware):
         files.remove(GROUP_FILE)
     output = run_to_end(engine, _look(engine, image, [PCI_SLOTS, *nodes], files), 120)
