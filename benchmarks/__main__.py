@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from benchmarks import building, commands, fresh_runner, publishing, serving
+from benchmarks import building, commands, fresh_runner, publishing, pulling, serving
 from benchmarks.contenders import Figures, Pair, made_pair
 from vllm_kiln._util.progress import Progress
 from vllm_kiln.host.machine import Machine
@@ -24,6 +24,7 @@ PARTS: dict[str, Callable[[Pair], Figures]] = {
     "publish": publishing.sizes_and_pushes,
     "start": serving.first_token,
     "load": serving.under_load,
+    "pull": pulling.bytes_to_pull,
 }
 
 
@@ -53,11 +54,10 @@ def main() -> None:
     with ExitStack() as stack:
         site = open_site(os.environ, Progress())
         if arguments.current_docker:
-            site = stack.enter_context(fresh_runner.empty_engine(site))
+            site = stack.enter_context(fresh_runner.empty_engine(site, current=True))
             os.environ.update(site.environment)
         pair = replace(stack.enter_context(made_pair(site, arguments.keep)), rounds=arguments.rounds)
-        # A fresh runner has a current Docker, which may not read the cache that an old one wrote.
-        for name in arguments.only or [it for it in PARTS if it != "fresh" or arguments.current_docker]:
+        for name in arguments.only or PARTS:
             print(f"Measuring: {name}", file=sys.stderr, flush=True)
             figures |= PARTS[name](pair)
             result = {

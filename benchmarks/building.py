@@ -12,8 +12,9 @@ from vllm_kiln.planning.context import write_folder
 
 def _both(pair: Pair) -> Figures:
     seconds: Figures = {}
+    report = pair.folder / "report.json"
     with timed(seconds, "ours"):
-        pair.build_ours("--report", report := pair.folder / "report.json")
+        pair.build_ours("--report", report)
     seconds["our_phases"] = json.loads(report.read_text())["images"][0]["timings"]
     with timed(seconds, "baseline"):
         pair.build_baseline()
@@ -36,7 +37,7 @@ def rebuilds(pair: Pair) -> Figures:
         for _ in range(pair.rounds):
             edit()
             rounds.append(_both(pair))
-        medians = {side: statistics.median(it[side] for it in rounds) for side in ("ours", "baseline")}
+        medians = {side: statistics.median(times[side] for times in rounds) for side in ("ours", "baseline")}
         figures[name] = {**medians, "rounds": rounds}
     # What the engine takes to make any layer on an image of this size.
     write_folder(

@@ -32,12 +32,10 @@ from vllm_kiln.planning.download_layout import Download
 from vllm_kiln.site.site import Site
 
 Figures = dict[str, Any]
-OURS, BASELINE, OS_IMAGE = (
-    "vllm-kiln/bench:latest",
-    "vllm-kiln/bench-baseline:latest",
-    "vllm-kiln/bench-os:latest",
-)
-_LABEL = "io.vllm-kiln.benchmark"
+OURS = "vllm-kiln/bench:latest"
+BASELINE = "vllm-kiln/bench-baseline:latest"
+OS_IMAGE = "vllm-kiln/bench-os:latest"
+LABEL = "io.vllm-kiln.benchmark"
 _SMALL_PACKAGES = ["humanize", "inflection", "shortuuid"]
 _PATCH = "--- /dev/null\n+++ b/vllm/benchmark_edit.py\n@@ -0,0 +1 @@\n+EDIT = {!r}\n"
 
@@ -100,8 +98,10 @@ class Pair:
 
     def add_package(self) -> None:
         """Another small one at each call."""
-        device, dockerfile = self.folder / "images/bench/device.toml", self.context / "Dockerfile"
-        added = _SMALL_PACKAGES[: sum(it in device.read_text() for it in _SMALL_PACKAGES) + 1]
+        device = self.folder / "images/bench/device.toml"
+        dockerfile = self.context / "Dockerfile"
+        count = sum(name in device.read_text() for name in _SMALL_PACKAGES)
+        added = _SMALL_PACKAGES[: count + 1]
         device.write_text(
             f"{device.read_text().partition('python.packages')[0]}python.packages = {json.dumps(added)}\n"
         )
@@ -134,11 +134,12 @@ def made_pair(site: Site, kept: Path | None) -> Iterator[Pair]:
             for name in ("site", "ca"):
                 (pair.folder / name).unlink(missing_ok=True)
             if not kept:
-                run("docker", "image", "prune", "--all", "--force", f"--filter=label={_LABEL}")
+                run("docker", "image", "prune", "--all", "--force", f"--filter=label={LABEL}")
 
 
 def _prepare(pair: Pair, site: Site) -> None:
-    spec, platform = Catalog().load("cpu").spec, parse_platform(None)
+    spec = Catalog().load("cpu").spec
+    platform = parse_platform(None)
     lock = Locker(Catalog().load("cpu"), platform, site).current(locked=True)
     for name in ("vllm_kiln", "images", "plugin", "templates"):
         shutil.copytree(paths.DATA / name, pair.tool / name, ignore=shutil.ignore_patterns("__pycache__"))
@@ -169,7 +170,7 @@ def _prepare(pair: Pair, site: Site) -> None:
 
     # A layer that no cache has seen, so that both builds start cold and no cache of the user's need be cleared.
     debian = ensure_os_image(connect(site), spec.base.os_image, platform)
-    dockerfile = f"FROM {debian.reference}\nLABEL {_LABEL}=true\nRUN echo {uuid.uuid4()} > /etc/benchmark\n"
+    dockerfile = f"FROM {debian.reference}\nLABEL {LABEL}=true\nRUN echo {uuid.uuid4()} > /etc/benchmark\n"
     write_folder({"Dockerfile": dockerfile.encode()}, pair.folder / "os")
     pair.docker_build(f"--tag={OS_IMAGE}", pair.folder / "os")
 

@@ -12,23 +12,29 @@ from benchmarks.contenders import BASELINE, OS_IMAGE, Figures, Pair, timed
 from support import other_engines
 from support.registry import Registry
 from vllm_kiln._util.progress import Progress
+from vllm_kiln.engine.connecting import connect
 from vllm_kiln.site.site import Site, open_site
 
 _RELEASE = ("--accept-evidence=static", "--push")
 
 
 @contextmanager
-def empty_engine(site: Site) -> Iterator[Site]:
-    """A current Docker of its own, so that nothing of the user's need be removed. It needs root."""
-    other_engines.install_docker()
-    with other_engines.docker(containerd_store=True) as engine:
+def empty_engine(site: Site, *, current: bool) -> Iterator[Site]:
+    """A Docker of its own, so that nothing of the user's need be removed. It needs root."""
+    if current:
+        other_engines.install_docker()
+    with (
+        other_engines.docker(containerd_store=True) if current else other_engines.machines_docker() as engine
+    ):
         yield open_site({**site.environment, **engine.variables}, Progress())
 
 
 def fresh_runner(pair: Pair) -> Figures:
     seconds: Figures = {}
+    is_current = connect(pair.site).traits.has_containerd_store
     with tempfile.TemporaryDirectory() as folder, Registry(Path(folder)) as registry:
-        ours, baseline = registry.new_repository(), registry.new_repository()
+        ours = registry.new_repository()
+        baseline = registry.new_repository()
         pair.build_ours(*_RELEASE, ours)
         pair.build_baseline()
         for image, name in ((OS_IMAGE, f"{baseline}:os"), (BASELINE, f"{baseline}:latest")):
@@ -37,11 +43,11 @@ def fresh_runner(pair: Pair) -> Figures:
             pair.docker("rmi", name)
         pair.edit_patch()
 
-        with empty_engine(pair.site) as site, timed(seconds, "ours"):
+        with empty_engine(pair.site, current=is_current) as site, timed(seconds, "ours"):
             pulling = replace(site, environment={**site.environment, "KILN_PULL": "missing"})
             runner = Pair(pair.folder, pulling, Path(folder, "cache"))
             runner.build_ours(f"--from={ours}:bench-latest", *_RELEASE, ours)
-        with empty_engine(pair.site) as site, timed(seconds, "baseline"):
+        with empty_engine(pair.site, current=is_current) as site, timed(seconds, "baseline"):
             runner = Pair(pair.folder, site)
             runner.docker("pull", f"{baseline}:os")
             runner.docker("tag", f"{baseline}:os", OS_IMAGE)

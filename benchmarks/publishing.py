@@ -13,7 +13,7 @@ from support.registry import Registry
 
 
 @contextmanager
-def _empty_registry() -> Iterator[Any]:
+def empty_registry() -> Iterator[Any]:
     with tempfile.TemporaryDirectory() as folder, Registry(Path(folder)) as registry:
         yield registry
 
@@ -28,16 +28,18 @@ def sizes_and_pushes(pair: Pair) -> Figures:
     sizes: Figures = {}
     pushes: Figures = {}
     for name, image in (("baseline", BASELINE), ("ours", OURS)):
-        with _empty_registry() as registry:
-            run("docker", "tag", image, target := registry.new_repository())
+        with empty_registry() as registry:
+            target = registry.new_repository()
+            run("docker", "tag", image, target)
             with timed(pushes, name):
                 run("docker", "push", target)
             run("docker", "rmi", target)
             sizes[name] = _stored_bytes(registry)
             sizes[f"{name}_unpacked"] = int(run("docker", "inspect", "--format={{.Size}}", image))
     figures: Figures = {"image_size": sizes, "publish": {"baseline": pushes["ours"]}}
-    with _empty_registry() as registry:
-        repo, accept = registry.new_repository(), "--accept-evidence=static"
+    with empty_registry() as registry:
+        repo = registry.new_repository()
+        accept = "--accept-evidence=static"
         with timed(figures["publish"], "ours"):
             pair.kiln("publish", "--images", pair.folder / "images", "--device=bench", "--repo", repo, accept)
         revisions: Any = (

@@ -24,4 +24,15 @@ jobs:
       - run: .ci/make-room 30
       # The tests pull nothing themselves, and making this image instead needs root.
       - run: docker pull debian:trixie-slim
-      - run: .ci/run
+      - run: scripts/test
+      - run: scripts/test --faults
+
+  current-docker:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 60
+    steps:
+      - uses: actions/checkout@v4
+        with:
+          persist-credentials: false
+      - run: .ci/make-room 30
+      - run: .ci/in-debian scripts/test --current-docker

@@ -36,12 +36,4 @@ jobs:
         with:
           persist-credentials: false
       - run: .ci/make-room 30
-      # These tests need root on Debian 12. Their engines keep images in /var/tmp, which cannot be an overlay itself.
-      - run: |
-          docker run --rm --init --privileged --volume /var/tmp --volume "$PWD:/checkout" --workdir /checkout \
-            debian:12 sh -ec '
-              apt-get update
-              apt-get install --yes ca-certificates docker.io git iproute2 mmdebstrap openssh-client python3-venv
-              git config --global --add safe.directory /checkout
-              scripts/test --engines
-            '
+      - run: .ci/in-debian scripts/test --engines

@@ -1,8 +1,9 @@
+import json
 import shutil
 
 import pytest
 
-from support.devices import CHECKOUT, run_kiln
+from support.devices import CHECKOUT, docker, run_kiln
 from support.installing import installed, run
 from vllm_kiln._util.files import file_sha256
 
@@ -12,7 +13,7 @@ def contents(folder):
 
 
 @pytest.mark.parametrize("origin", ["wheel", "git"])
-def test_installed_tool_makes_the_same_image_and_writes_nothing_into_itself(origin, cpu_image, tmp_path):
+def test_installed_tool_makes_the_same_layers_and_writes_nothing_into_itself(origin, cpu_image, tmp_path):
     package = None
     if origin == "git":
         clone = tmp_path / "clone"
@@ -26,5 +27,12 @@ def test_installed_tool_makes_the_same_image_and_writes_nothing_into_itself(orig
         package = f"git+{clone.as_uri()}"
     environment = installed(package, tmp_path).parents[1]
     before = contents(environment)
-    assert cpu_image in run_kiln("--device", "cpu", command=[environment / "bin/vllm-kiln"], cwd=tmp_path)
+    words = ("--device=cpu", "--no-smoke", "--report=report.json")
+    run_kiln(*words, command=[environment / "bin/vllm-kiln"], cwd=tmp_path)
+    (image,) = json.loads((tmp_path / "report.json").read_text())["images"]
+    # Only a checkout has a commit, so the labels differ.
+    ours, installed_tools = docker(
+        "inspect", "--format={{.RootFS.Layers}}", cpu_image, image["id"]
+    ).splitlines()
+    assert installed_tools == ours
     assert contents(environment) == before

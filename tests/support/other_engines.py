@@ -167,6 +167,19 @@ def docker(*, containerd_store, settings=None, hidden=()):
 
 
 @contextmanager
+def machines_docker():
+    """An empty engine of the machine's own release, with the same kind of store."""
+    driver = subprocess.check_output(["docker", "info", "--format={{.Driver}}"], text=True).strip()
+    with _folder() as folder, _bridge() as bridge:
+        (folder / "daemon.json").write_text("{}")
+        options = [f"--data-root={folder}/data", f"--host=unix://{folder}/socket", f"--bridge={bridge}"]
+        options += [f"--storage-driver={driver}", f"--config-file={folder}/daemon.json"]
+        options += [f"--{name}=false" for name in ("iptables", "ip-forward", "ip-masq")]
+        with _daemon(["dockerd", *options], folder / "log", lambda: _answers(folder / "socket")) as process:
+            yield OtherEngine({"DOCKER_HOST": f"unix://{folder}/socket"}, folder, process)
+
+
+@contextmanager
 def far_docker(scheme):
     """An engine that shares no folder with the tool. It is reached by `ssh`, or by `tcp` with TLS."""
     authority, port = trustme.CA(), free_port()

@@ -33,8 +33,8 @@ LEFT = "/opt/left.json"
 os.makedirs("/opt/tree", exist_ok=True)
 if os.path.exists(LEFT):
     left, found = json.load(open(LEFT)), describe()
-    differing = [(path, left.get(path), found.get(path)) for path in {*left, *found} if left.get(path) != found.get(path)]
-    assert not differing, differing
+    for path in {*left, *found}:
+        assert left.get(path) == found.get(path), (path, left.get(path), found.get(path))
 
 chance = random.Random(int(sys.argv[1]))
 NAMES = ["a", "b", "c.py", "with space", "é", ".hidden", "long" * 40]

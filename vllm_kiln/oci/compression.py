@@ -40,7 +40,7 @@ def _pieces(blocks: Iterable[bytes]) -> Iterator[bytearray]:
     piece = bytearray()
     for block in blocks:
         piece += block
-        if len(piece) >= _PIECE:
+        while len(piece) >= _PIECE:
             rest = piece[_PIECE:]
             del piece[_PIECE:]
             yield piece

@@ -24,6 +24,7 @@ from vllm_kiln.planning.context import (
     user_script,
 )
 from vllm_kiln.planning.document import device_document
+from vllm_kiln.planning.input_digests import input_digests
 from vllm_kiln.planning.plugin_files import plugin_sources
 from vllm_kiln.planning.settings import full_vllm_version, image_variables, server_settings
 from vllm_kiln.planning.team_dockerfile import TeamDockerfile
@@ -75,11 +76,11 @@ def read_inputs(device: Device, platform: Platform) -> ImageInputs:
     step_files = [_files_of_step(step, notices) for step in spec.steps]
     own_files = team_files(device)
     blocks = _blocks(device, platform)
-    dockerfile = TeamDockerfile.of(spec.base) if spec.base.dockerfile else None
+    dockerfile = TeamDockerfile.of(spec.base, platform) if spec.base.dockerfile else None
     refuse_open_choices(device, device.base_image(platform), dockerfile)
     kernel_patches = enumerate(map(Path, spec.kernels.patches if spec.compiles_kernels else ()))
     own_runtime_patches = filter(Path.is_absolute, map(Path, device.runtime_patches))
-    return ImageInputs(
+    inputs = ImageInputs(
         device=device,
         platform=platform,
         device_file_hashes=device.file_hashes,
@@ -100,6 +101,7 @@ def read_inputs(device: Device, platform: Platform) -> ImageInputs:
         notices=notices,
         stand_in=_stand_in(device, platform),
     )
+    return replace(inputs, document={**inputs.document, "input_digests": input_digests(inputs)})
 
 
 def _stand_in(device: Device, platform: Platform) -> ImageInputs | None:
