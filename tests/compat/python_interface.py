@@ -1,31 +1,14 @@
 """What a Python program can rely on, as one fact a line: docs/python-api.md and the plugin's `runtime`."""
 
+import ast
 import dataclasses
 import inspect
 import typing
 
 import vllm_kiln
-from vllm_kiln import Kiln
-from vllm_kiln.api import options
+from vllm_kiln import Kiln, api
 from vllm_kiln_plugin import runtime
 
-# The class that checks a method's `**options`.
-KEYWORDS = {
-    options.BuildOptions: "build build_all dry_run",
-    options.DiffOptions: "diff",
-    options.ExportOptions: "export",
-    options.InputsOptions: "export_inputs",
-    options.LockOptions: "lock plans",
-    options.PlanOptions: "plan",
-    options.PromoteOptions: "promote",
-    options.PublishOptions: "publish",
-    options.RenderOptions: "render",
-    options.ScanOptions: "scan",
-    options.ServeOptions: "serve serve_config",
-    options.SmokeTestOptions: "smoke",
-    options.UpgradeOptions: "upgrade try_upgrade",
-    options.VerifyOptions: "verify",
-}
 # The attributes that the manual shows, of a method's result and of a class. `*` stands for the keys of its JSON.
 RESULTS = {
     "check_patches": "format device versions patches portable error",
@@ -76,15 +59,21 @@ def _methods():
         if name.startswith("_"):
             continue
         yield from _parameters(f"python Kiln.{name}", method)
-        for result in _classes_in(typing.get_type_hints(method)["return"]):
+        for result in _classes_in(typing.get_type_hints(method, localns=_names_in_annotations())["return"]):
             if result.__name__ in vllm_kiln.__all__:
                 yield f"python Kiln.{name} returns {result.__name__}"
             else:
                 attributes = _attributes(result, RESULTS.get(name, ""))
                 yield from (f"python Kiln.{name} gives {attribute}" for attribute in attributes)
-    for checker, names in KEYWORDS.items():
-        for name in names.split():
-            yield from (f"python Kiln.{name} takes {keyword}" for keyword in checker.model_fields)
+
+
+def _names_in_annotations():
+    """`api` imports most of its types only for a type checker."""
+    module = ast.parse(inspect.getsource(api))
+    (block,) = [node for node in module.body if isinstance(node, ast.If)]
+    names = {}
+    exec(ast.unparse(block.body), names)
+    return names
 
 
 def _classes_in(annotation):

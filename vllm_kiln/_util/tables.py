@@ -1,4 +1,4 @@
-"""The base classes of what is read from files, and the kinds of value that several of them hold."""
+"""The base classes of what is read from files, and the kinds of value that several of them contain."""
 
 import re
 from collections.abc import Callable, Mapping
@@ -9,7 +9,7 @@ from typing import Annotated, Any, TypeVar
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, ValidationError
 
 from vllm_kiln._util.masking import holds_password
-from vllm_kiln.errors import UsageError, suggestion
+from vllm_kiln.errors import UsageError
 
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0a-\x1f\x7f\x85\u2028\u2029]")
 PASSWORD_REFUSED = (
@@ -31,7 +31,7 @@ def first_problem(error: ValidationError) -> str:
 
 
 class Frozen(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True)
+    model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True)
 
 
 class Options(BaseModel):
@@ -40,16 +40,17 @@ class Options(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True, protected_namespaces=())
 
     @classmethod
-    def of(cls: type[AnyOptions], keywords: Mapping[str, Any]) -> AnyOptions:
-        for unknown in sorted(keywords.keys() - cls.model_fields.keys()):
-            remedy = f"The options are: {', '.join(sorted(cls.model_fields))}."
-            raise UsageError(
-                f"There is no option {unknown!r}.{suggestion(unknown, cls.model_fields)}", remedy
-            )
+    def of(cls: type[AnyOptions], values: Mapping[str, Any]) -> AnyOptions:
+        """A value of None stands for the default."""
         try:
-            return cls(**{name: value for name, value in keywords.items() if value is not None})
+            return cls(**{name: value for name, value in values.items() if value is not None})
         except ValidationError as error:
             raise UsageError(f"{first_problem(error)}.", "See docs/python-api.md.") from None
+
+    @classmethod
+    def among(cls: type[AnyOptions], arguments: Mapping[str, Any]) -> AnyOptions:
+        """Take each field from a method's `locals()`, so the method must have a keyword for every one."""
+        return cls.of({name: arguments[name] for name in cls.model_fields})
 
 
 class Table(BaseModel):

@@ -1,5 +1,7 @@
 """One method for each command: it hands the flags to `Kiln`, and prints what comes back."""
 
+from __future__ import annotations
+
 import json
 import os
 import shlex
@@ -8,21 +10,29 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from vllm_kiln._util.user_files import as_text
-from vllm_kiln.api import Evidence, Kiln, Release
+from vllm_kiln.api import Kiln
 from vllm_kiln.ci.job_summary import evidence_table
-from vllm_kiln.cli import reports, summaries
-from vllm_kiln.cli.terminal import Terminal, printable
+from vllm_kiln.cli import summaries
+from vllm_kiln.cli.terminal import open_terminal, printable
 from vllm_kiln.errors import KilnError, PublishError, UnavailableError, UsageError
+from vllm_kiln.evidence.records import Evidence
 
+if TYPE_CHECKING:
+    from vllm_kiln.publishing.releases import Release
+
+_ONLY_FOR_INPUTS = ("base_image", "model")
+_ONLY_FOR_IMAGES = ("image", "sarif", "username", "password", "accept_evidence", "waive")
 _PLAN_FLAGS = ("platform", "rehearse", "base_image", "vllm_source")
 
 
 class Commands:
     def __init__(self, program: str, images: Sequence[Path]) -> None:
-        self._program, self._images, self._terminal = program, images, Terminal()
+        self._program = program
+        self._images = images
+        self._terminal = open_terminal()
         self._kiln = Kiln(images, progress=self._terminal)
         self._exit_code = 0
         self._for_job_summary: dict[tuple[str, str], Evidence] = {}
@@ -30,8 +40,12 @@ class Commands:
     def run(self, flags: dict[str, Any]) -> int:
         if flags.pop("password_stdin", False):
             flags["password"] = cache(_read_password)
-        getattr(self, "_".join([flags.pop("verb"), flags.pop("action", "")]).rstrip("_"))(**flags)
-        if self._for_job_summary and (path := os.environ.get("GITHUB_STEP_SUMMARY")):
+        name = flags.pop("verb")
+        if "action" in flags:
+            name += f"_{flags.pop('action')}"
+        getattr(self, name)(**flags)
+        path = os.environ.get("GITHUB_STEP_SUMMARY")
+        if self._for_job_summary and path:
             with open(path, "a", encoding="utf-8") as summary:
                 summary.write(evidence_table([*self._for_job_summary.values()]))
         return self._exit_code
@@ -60,6 +74,8 @@ class Commands:
         _show("\n".join([*(f"Wrote {file}" for file in written), f"Build it: {self._program} {words}"]))
 
     def show(self, device: str | None, schema: bool, json: bool) -> None:
+        from vllm_kiln.cli import reports
+
         if device is None:
             _show(self._kiln.schema())
         elif json:
@@ -68,20 +84,24 @@ class Commands:
             _show(reports.settings(self._kiln.show(device)))
 
     def diff(self, json: bool, **flags: Any) -> None:
+        from vllm_kiln.cli import reports
+
         result = self._kiln.diff(**flags)
         _show(result.model_dump() if json else reports.difference(result))
 
     def clean(self, dry_run: bool) -> None:
+        from vllm_kiln.cli import reports
+
         _show(reports.cleaning(self._kiln.clean(dry_run=dry_run), dry_run))
 
     def render(self, device: Sequence[str], **flags: Any) -> None:
-        for plan in self._kiln.plans(*device, **{name: flags.pop(name) for name in _PLAN_FLAGS}):
+        plan_flags = {name: flags.pop(name) for name in _PLAN_FLAGS}
+        for plan in self._kiln.plans(*device, **plan_flags):
             print(self._kiln.render(plan, **flags), flush=True)
 
     def lock(self, device: Sequence[str], **flags: Any) -> None:
-        for plan in self._kiln.plans(
-            *device, **{name: flags[name] for name in (*_PLAN_FLAGS, "upgrade_package")}
-        ):
+        plan_flags = {name: flags.pop(name) for name in _PLAN_FLAGS}
+        for plan in self._kiln.plans(*device, upgrade_package=flags["upgrade_package"], **plan_flags):
             try:
                 state = self._kiln.lock(plan, **flags)
             except KilnError as error:
@@ -93,9 +113,9 @@ class Commands:
                 _show(f"{plan.device.name}: {state.path} is up to date")
 
     def publish(self, device: Sequence[str], **flags: Any) -> None:
-        for each in self._kiln.devices(*device):
+        for selected in self._kiln.devices(*device):
             try:
-                self._report(self._kiln.publish(each.name, **flags))
+                self._report(self._kiln.publish(selected.name, **flags))
             except KilnError as error:  # One device's failure does not stop the others.
                 self._report(error)
 
@@ -115,14 +135,10 @@ class Commands:
         _show("\n".join(map(summaries.scanned, images)))
 
     def export(self, inputs: bool, **flags: Any) -> None:
-        of_inputs, of_image = (
-            ("platform", "base_image", "model"),
-            ("image", "sarif", "username", "password", "accept_evidence", "waive"),
-        )
-        for name in (it for it in (of_image if inputs else of_inputs) if flags.pop(it, None)):
-            raise UsageError(
-                f"--{name.replace('_', '-')} {'does not go' if inputs else 'goes only'} with --inputs."
-            )
+        for name in _ONLY_FOR_IMAGES if inputs else _ONLY_FOR_INPUTS:
+            if flags.pop(name, None):
+                verb = "does not go" if inputs else "goes only"
+                raise UsageError(f"--{name.replace('_', '-')} {verb} with --inputs.")
         if inputs:
             _show(summaries.exported_inputs(self._kiln.export_inputs(**flags)))
         else:
@@ -147,13 +163,16 @@ class Commands:
             _show(
                 f"{finding.status:<8} {finding.topic:<8} {finding.detail}\n{'':<18}{finding.remedy}".rstrip()
             )
-            missing += [finding.topic] if finding.status == "missing" else []
+            if finding.status == "missing":
+                missing.append(finding.topic)
         if missing:
             raise UnavailableError(f"Something needed is missing: {', '.join(dict.fromkeys(missing))}.")
 
     def patches_list(self, device: Sequence[str], json: bool) -> None:
         patches = self._kiln.patches(*device)
-        facts = [{key: it for key, it in asdict(patch).items() if key != "is_guess"} for patch in patches]
+        facts = [asdict(patch) for patch in patches]
+        for entry in facts:
+            del entry["is_guess"]
         _show({"format": 1, "patches": facts} if json else summaries.patches(patches))
 
     def patches_check(self, device: Sequence[str], json: bool, **flags: Any) -> None:
@@ -173,18 +192,25 @@ class Commands:
             raise result.error
 
     def _report(self, result: Evidence | Release | KilnError, model: str = "") -> None:
-        if isinstance(result, Release):
-            _show(summaries.release(result))
-            self._for_job_summary |= {(it.device, it.platform): it for it in result.images}
-        elif evidence := result.evidence if isinstance(result, KilnError) else result:
-            self._for_job_summary[evidence.device, evidence.platform] = evidence
-            serving = summaries.serve_command(evidence, model, self._program, self._images)
-            if evidence.id and not (isinstance(result, PublishError) and evidence.scan):
-                _show(summaries.tested(evidence, self._terminal.timings, serving))
         if isinstance(result, KilnError):
+            if result.evidence:
+                # The error of the scan gate says all that is new: the tests were shown before it.
+                is_refused_by_scan = isinstance(result, PublishError) and bool(result.evidence.scan)
+                self._report_tests(result.evidence, model, is_shown=not is_refused_by_scan)
             print(f"error: {result}", file=sys.stderr)
             self._exit_code = self._exit_code or result.exit_code
+        elif isinstance(result, Evidence):
+            self._report_tests(result, model, is_shown=True)
+        else:
+            _show(summaries.release(result))
+            self._for_job_summary |= {(image.device, image.platform): image for image in result.images}
         self._terminal.timings.clear()
+
+    def _report_tests(self, evidence: Evidence, model: str, *, is_shown: bool) -> None:
+        self._for_job_summary[evidence.device, evidence.platform] = evidence
+        if evidence.id and is_shown:
+            serving = summaries.serve_command(evidence, model, self._program, self._images)
+            _show(summaries.tested(evidence, self._terminal.timings, serving))
 
 
 def _read_password() -> str:

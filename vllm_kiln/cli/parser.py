@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NoReturn
 
-from vllm_kiln import __version__
+from vllm_kiln._util.version import __version__
 from vllm_kiln.errors import UsageError, suggestion
 
 _EPILOG = """\
@@ -247,6 +247,7 @@ def _publish(verb: Parser) -> None:
     """Push a device's last build with its evidence, as a release or as a candidate"""
     _flag(verb, "--device D...", "a name, glob or `all`", required=True)
     _flag(verb, "--repo REPO", "the repository, as HOST/PATH", required=True)
+    _flag(verb, "--platform P", "its last build for this platform (default: its newest build)")
     _flag(
         verb, "--report FILE", "publish the images in this report, and add digests and tags to it", type=Path
     )
@@ -284,6 +285,9 @@ def _export(verb: Parser) -> None:
     _flag(source, "--device D", "export its last build")
     _flag(source, "--image REF", "export this published image, with its attached evidence")
     _flag(verb, "--out FILE", "a .tar or .tar.gz", type=Path, required=True)
+    _flag(
+        verb, "--platform P", "the other site's (default: the newest build's; with --inputs, this machine's)"
+    )
     _flag(verb, "--accept-evidence static|cpu", "export at this lower level; the evidence records it")
     _waiver(verb)
     _redistribution(verb)
@@ -291,7 +295,6 @@ def _export(verb: Parser) -> None:
     _login(verb)
     inputs = verb.add_argument_group("an archive of inputs", "`build --offline` builds and tests from it.")
     _flag(inputs, "--inputs", "write all that a rebuild of --device needs, in place of its image")
-    _flag(inputs, "--platform P", "the platform of the other site (default: this machine's)")
     _flag(inputs, "--base-image REF", "the vendor's image, or its `docker save` file")
     _flag(inputs, "--model M", "another model for the smoke test")
 

@@ -1,17 +1,21 @@
 """What `show`, `diff` and `clean` print."""
 
+from __future__ import annotations
+
 import os
 from collections.abc import Sequence
 from itertools import groupby
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import tomlkit
 
-from vllm_kiln.api import Device
-from vllm_kiln.devices.explaining import Setting
 from vllm_kiln.evidence.records import megabytes
-from vllm_kiln.upkeep.cleaning import Cleaning
-from vllm_kiln.upkeep.differences import Change, Difference
+
+if TYPE_CHECKING:
+    from vllm_kiln.commands.clean import Cleaning
+    from vllm_kiln.commands.differences import Change, Difference
+    from vllm_kiln.devices.catalog import Device
+    from vllm_kiln.devices.explaining import Setting
 
 _MOST_FILES = 50
 

@@ -1,32 +1,38 @@
 """What `Kiln` returns, as text for a reader."""
 
+from __future__ import annotations
+
 import json
 import os
 import shlex
 import textwrap
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from vllm_kiln._util.user_files import user_path
-from vllm_kiln.api import Device, Evidence, Plan, Release
 from vllm_kiln.cli.terminal import duration
 from vllm_kiln.devices.values import patch_id
 from vllm_kiln.engine.traits import command_name
 from vllm_kiln.errors import first_few
 from vllm_kiln.evidence.records import (
     Accelerator,
+    Evidence,
     describe_checks,
     describe_emulation,
     describe_layers,
     describe_waivers,
 )
 from vllm_kiln.evidence.scans import by_origin
-from vllm_kiln.locking.device_locks import LockState
-from vllm_kiln.patching.checking import Description, PatchReport
-from vllm_kiln.patching.exporting import Export
-from vllm_kiln.publishing.tags import Tags
-from vllm_kiln.serving.starting import Running
+
+if TYPE_CHECKING:
+    from vllm_kiln.devices.catalog import Device
+    from vllm_kiln.locking.device_locks import LockState
+    from vllm_kiln.patching.checking import Description, PatchReport
+    from vllm_kiln.patching.exporting import Export
+    from vllm_kiln.planning.plan import Plan
+    from vllm_kiln.publishing.releases import Release
+    from vllm_kiln.serving.starting import Running
 
 _NOT_OURS = "not by vllm-kiln, which only tested it"
 _MEANINGS = {
@@ -192,15 +198,25 @@ def exported_inputs(archive: Path) -> str:
 
 
 def dry_run(plan: Plan, lock: LockState, flags: Mapping[str, Any]) -> str:
-    name, spec, hotfix_of = plan.device.name, plan.device.spec, flags["hotfix_of"]
-    state = str(lock.path) if lock.is_fresh else f"{lock.staleness}; it would be refreshed"
+    from vllm_kiln.publishing.tags import Tags
+
+    name = plan.device.name
+    spec = plan.device.spec
+    hotfix_of = flags["hotfix_of"]
+    if lock.inputs.adds_nothing and not lock.lock:
+        state = "none: it adds no package"
+    elif lock.is_fresh:
+        state = str(lock.path)
+    else:
+        state = f"{lock.staleness}; it would be refreshed"
+    checks = "the audit"
+    if not flags["no_smoke"]:
+        checks += f", and smoke with {flags['model'] or spec.serve.model or spec.smoke.model}"
     rows = {
         "Base": hotfix_of or plan.base_image or spec.base.os_image,
         "Layers": "hotfix" if hotfix_of else ", ".join(layer.name for layer in plan.layers),
-        "Lock": "none: it adds no package" if lock.inputs.adds_nothing and not lock.lock else state,
-        "Checks": "the audit"
-        + f", and smoke with {flags['model'] or spec.serve.model or spec.smoke.model}"
-        * (not flags["no_smoke"]),
+        "Lock": state,
+        "Checks": checks,
         "Push": f"{flags['push']}, as {Tags(name, spec.vllm.version).series}-*" if flags["push"] else "",
     }
     return _block(f"{name}: would build vLLM {spec.vllm.version} for {plan.platform}", rows)

@@ -102,9 +102,8 @@ class Move:
 
     def size_before(self) -> int | None:
         with suppress(KilnError):  # The upgrade replaces a damaged record.
-            last = History(self._site.cache).last_build(self.device)
-            wanted = (self.old, str(self.locker.platform))
-            if last and (last.evidence.vllm_version, last.evidence.platform) == wanted:
+            last = History(self._site.cache).last_build(self.device, platform=self.locker.platform)
+            if last and last.evidence.vllm_version == self.old:
                 return last.evidence.size
         return None
 

@@ -5,7 +5,8 @@ import pytest
 from support.fake_engine import FakeApi
 from support.site import this_site
 from vllm_kiln import Kiln, SmokeError
-from vllm_kiln.api.options import BuildOptions
+from vllm_kiln.commands.one_build import check_smoke_test
+from vllm_kiln.commands.options import BuildOptions
 from vllm_kiln.engine.client import Engine
 
 EXCEPTION = 'scan.exceptions = [{ id = "CVE-2026-1", reason = "Not reachable", expires = 2099-01-01 }]'
@@ -18,4 +19,4 @@ def test_device_evidence_is_refused_on_a_host_with_no_card(images, more):
     kiln = Kiln(images.path)
     engine = Engine(FakeApi(), this_site())
     with pytest.raises(SmokeError, match="drop --require device"):
-        kiln._check_smoke_test(engine, kiln.plan("team"), BuildOptions(require="device"))
+        check_smoke_test(engine, kiln.plan("team"), BuildOptions(require="device"))

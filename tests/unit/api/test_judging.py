@@ -5,7 +5,7 @@ import pytest
 from support.fake_engine import FakeApi
 from support.records import record
 from support.site import this_site
-from vllm_kiln.api.judging import judged
+from vllm_kiln.commands.judging import judge_run
 from vllm_kiln.engine.client import Engine
 from vllm_kiln.errors import SmokeError
 from vllm_kiln.evidence.records import failed, passed
@@ -43,7 +43,7 @@ def run(engine):
         evidence = record(level, id=IMAGE, **fields)
         History(engine.site.cache).remember(evidence)
         error = SmokeError("It failed.") if has_error or fields.get("fails") else None
-        return judged(engine, Proof(evidence, error), require=require, waiver=waiver)
+        return judge_run(engine, Proof(evidence, error), require=require, waiver=waiver)
 
     return run_one_test
 

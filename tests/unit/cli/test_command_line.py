@@ -7,7 +7,7 @@ from docker.errors import DockerException
 
 from support.devices import CPU_VLLM
 from support.site import cache_folder
-from vllm_kiln.api.planning import explained
+from vllm_kiln.commands.workspace import explained
 from vllm_kiln.engine.client import explain_engine_error
 
 

@@ -12,8 +12,10 @@ from docker.errors import APIError, NotFound
 
 from vllm_kiln._util.cache import Cache
 from vllm_kiln.building.manifest import LOCK_FILE
+from vllm_kiln.commands.workspace import Workspace
 from vllm_kiln.downloads.git import CLONES
 from vllm_kiln.engine.client import Engine, Image
+from vllm_kiln.engine.connecting import connect
 from vllm_kiln.engine.containers import read_image_file
 from vllm_kiln.oci.store import LayerStore
 from vllm_kiln.proving.history import History
@@ -37,14 +39,25 @@ class Cleaning:
     """Old images that stay, because a container uses them."""
 
 
-def clean(engine: Engine, *, dry_run: bool) -> Cleaning:
-    cache, result = engine.site.cache, Cleaning()
+def clean(workspace: Workspace, *, dry_run: bool) -> Cleaning:
+    cache = workspace.cache
+    result = Cleaning()
+    with cache.held() if dry_run else cache.held_alone():
+        engine = connect(workspace.site)
+        kept = _remove_images(engine, result, dry_run=dry_run)
+        _remove_files(engine, kept, result, dry_run=dry_run)
+    return result
+
+
+def _remove_images(engine: Engine, result: Cleaning, *, dry_run: bool) -> list[Image]:
+    """Return the images that stay."""
     found = map(engine.find, dict.fromkeys(engine.api.images(quiet=True)))
-    images, last = [it for it in found if it and it.tags], History(cache).last_built_ids()
-    kept = [it for it in images if it.id in last or not all(_is_a_builds(tag, it) for tag in it.tags)]
-    used = {it["ImageID"] for it in engine.api.containers(all=True)}
+    images = [image for image in found if image and image.tags]
+    last_built = History(engine.site.cache).last_built_ids()
+    kept = [image for image in images if image.id in last_built or not _has_only_build_tags(image)]
+    used = {container["ImageID"] for container in engine.api.containers(all=True)}
     # Children first, as the engine removes no image that another is built on.
-    for image in sorted(images, key=lambda it: -len(it.layers)):
+    for image in sorted(images, key=lambda image: -len(image.layers)):
         if any(other.layers[: len(image.layers)] == image.layers for other in kept):
             continue
         if image.id in used:
@@ -58,21 +71,29 @@ def clean(engine: Engine, *, dry_run: bool) -> Cleaning:
                 result.images.append(tag)
             except APIError:  # A container has taken it meanwhile.
                 result.in_use.append(tag)
+    return kept
+
+
+def _remove_files(engine: Engine, kept: list[Image], result: Cleaning, *, dry_run: bool) -> None:
+    cache = engine.site.cache
     needed = {digest for image in kept for digest in _hashes_locked_by(engine, image)}
     kept_layers = {diff_id for image in kept for diff_id in image.layers}
     result.files = [*_unneeded(cache, needed), *LayerStore(cache).garbage(kept_layers)]
     sizes: dict[int, int] = {}
     for path in result.files:
         sizes |= _sizes(path)
-        if not dry_run:
-            shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink()
+        if dry_run:
+            continue
+        if path.is_dir() and not path.is_symlink():
+            shutil.rmtree(path)
+        else:
+            path.unlink()
     result.file_bytes = sum(sizes.values())
-    return result
 
 
-def _is_a_builds(tag: str, image: Image) -> bool:
+def _has_only_build_tags(image: Image) -> bool:
     """A user's image that starts from ours has our labels too, but not our tag."""
-    return "io.vllm-kiln.layer" in image.labels and bool(_BUILD_TAG.fullmatch(tag))
+    return "io.vllm-kiln.layer" in image.labels and all(_BUILD_TAG.fullmatch(tag) for tag in image.tags)
 
 
 def _unneeded(cache: Cache, needed: set[str]) -> Iterator[Path]:
@@ -89,9 +110,9 @@ def _sizes(path: Path) -> dict[int, int]:
     for folder, _, names in os.walk(path):
         paths += [Path(folder, name) for name in names]
     sizes = {}
-    for each in paths:
+    for member in paths:
         with suppress(FileNotFoundError):  # A dry run may be beside a build, which replaces files.
-            status = each.lstat()
+            status = member.lstat()
             sizes[status.st_ino] = status.st_size
     return sizes
 

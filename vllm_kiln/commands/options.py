@@ -1,24 +1,15 @@
-"""The keywords of `Kiln`'s methods, and the combinations of them that make no sense."""
+"""The values of each command's flags, and the combinations of them that make no sense."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Literal
 
 from pydantic import Field, IPvAnyAddress, NonNegativeInt, PositiveFloat, PositiveInt
 
 from vllm_kiln._util.tables import Options, PathText
-from vllm_kiln.devices.catalog import Device
 from vllm_kiln.errors import UsageError
-from vllm_kiln.evidence.records import Evidence, Level, Report, write_output, write_report
+from vllm_kiln.evidence.records import Level
 from vllm_kiln.proving.placement import SmokeOptions
-from vllm_kiln.publishing.releases import ReleaseOptions
-from vllm_kiln.publishing.signing import Signer, Verifier
-from vllm_kiln.registry.access import Login
-from vllm_kiln.registry.references import Reference
-from vllm_kiln.registry.repository import Repository
-from vllm_kiln.scanning.documents import sarif
-from vllm_kiln.scanning.gate import refusal
-from vllm_kiln.site.site import Site
 
 _ONLY_WITH_PUSH = (
     "candidate",
@@ -59,21 +50,6 @@ class RegistryOptions(Options):
         if self.report and self.report.is_dir():
             raise UsageError(f"--report {self.report} is a folder.", "Give the name of a file.")
 
-    def login(self) -> Login | None:
-        if bool(self.username) != (self.password is not None):
-            raise UsageError(
-                "--username and --password-stdin go together.", "Give both, or use `docker login`."
-            )
-        password = self.password() if callable(self.password) else self.password
-        return Login(self.username, password) if password else None
-
-    def repository(self, reference: Reference, site: Site) -> Repository:
-        return Repository(reference, site, self.login())
-
-    def save_report(self, images: Sequence[Evidence]) -> None:
-        if self.report:
-            write_report(self.report, Report(images=list(images)))
-
 
 class DiffOptions(RegistryOptions):
     platform: str | None = None
@@ -83,79 +59,48 @@ class MatrixOptions(RegistryOptions):
     repo: str | None = None
 
 
-class _Gating(RegistryOptions):
+class GateOptions(RegistryOptions):
     sarif: Path | None = None
 
-    def pass_gate(self, images: Sequence[Evidence]) -> None:
-        """Write the scans out, and raise if one of them stops a release."""
-        if self.sarif:
-            if not any(it.scan for it in images):
-                raise UsageError(
-                    "--sarif needs a scan, and no policy is set.", "Set scan.fail_on (docs/how-to/scan.md)."
-                )
-            write_output(self.sarif, sarif(images), "--sarif")
-        for image in images:
-            if image.scan and image.scan.blocking:
-                self.save_report(images)
-                error = refusal(f"{image.device} for {image.platform}", image.scan.blocking)
-                error.evidence = image
-                raise error
 
-
-class ExportOptions(_Gating):
+class ExportOptions(GateOptions):
+    platform: str | None = None
     allow_redistribution: bool = False
     accept_evidence: Literal["static", "cpu"] | None = None
     waive: str | None = Field(default=None, pattern=r"\S")
 
 
-class _Signing(RegistryOptions):
+class SigningOptions(RegistryOptions):
     sign_key: PathText | None = None
     sign_keyless: bool = False
     waive: str | None = Field(default=None, pattern=r"\S")
 
-    def signer(self, site: Site) -> Signer | None:
-        if self.sign_key == "":  # An unset variable must not turn signing off.
-            raise UsageError("--sign-key is empty.", "Give a file, env://VARIABLE or a KMS address.")
-        return Signer(site, self.sign_key or "") if self.sign_key or self.sign_keyless else None
 
-
-class _Releasing(_Signing, _Gating):
+class ReleasingOptions(SigningOptions, GateOptions):
     accept_evidence: Literal["static", "cpu"] | None = None
     revision: PositiveInt | None = None
     forward_only: bool = False
 
-    def release_options(self, site: Site) -> ReleaseOptions:
-        signer, may_go_back = self.signer(site), not self.forward_only
-        return ReleaseOptions(self.accept_evidence, self.revision, signer, may_go_back, self.waive)
 
-
-class _Trusting(RegistryOptions):
+class TrustOptions(RegistryOptions):
     key: PathText | None = None
     identity: str | None = None
     issuer: str | None = None
 
-    def verifier(self, site: Site) -> Verifier | None:
-        given = (self.key, self.identity, self.issuer)
-        if "" in given or bool(self.identity) != bool(self.issuer):
-            raise UsageError(
-                "To check signatures, give --key, or both --identity and --issuer; none may be empty."
-            )
-        return Verifier(site, *(value or "" for value in given)) if any(given) else None
 
-
-class ScanOptions(_Trusting, _Gating):
+class ScanOptions(TrustOptions, GateOptions):
     pass
 
 
-class VerifyOptions(_Trusting):
+class VerifyOptions(TrustOptions):
     require: Level | None = None
 
 
-class PromoteOptions(_Releasing, _Trusting):
+class PromoteOptions(ReleasingOptions, TrustOptions):
     pass
 
 
-class PublishOptions(_Releasing, ExportOptions):
+class PublishOptions(ReleasingOptions, ExportOptions):
     candidate: bool = False
 
     def model_post_init(self, context: Any) -> None:
@@ -165,21 +110,14 @@ class PublishOptions(_Releasing, ExportOptions):
             raise UsageError(problem, "Give those to `promote`.")
 
 
-class SmokeTestOptions(SmokeOptions, _Signing):
+class SmokeTestOptions(SmokeOptions, SigningOptions):
     device: str = ""
     require: Level | None = None
     attach: bool = False
 
 
-class _Locking(PlanOptions):
+class InputsOptions(PlanOptions):
     locked: bool | None = None
-
-    def is_locked(self, device: Device, site: Site) -> bool:
-        in_ci = site.environment.get("CI", "").lower() not in ("", "0", "false", "no")
-        return in_ci and not device.overridden if self.locked is None else self.locked
-
-
-class InputsOptions(_Locking):
     allow_redistribution: bool = False
     model: PathText = ""
 
@@ -190,7 +128,8 @@ class InputsOptions(_Locking):
             )
 
 
-class BuildOptions(_Locking, SmokeOptions, PublishOptions):
+class BuildOptions(PlanOptions, SmokeOptions, PublishOptions):
+    locked: bool | None = None
     require: Level | None = None
     offline: PathText = ""
     engine: Literal["auto", "buildkit", "classic"] = "auto"
@@ -219,8 +158,9 @@ class BuildOptions(_Locking, SmokeOptions, PublishOptions):
                 "--offline builds the archive's device from its lock, with this engine.",
                 "Drop --rehearse, --from, --no-locked, --builder, --cache-from and --cache-to.",
             )
-        for name in (name for name in _ONLY_WITH_PUSH if self.push is None and getattr(self, name)):
-            raise UsageError(f"--{name.replace('_', '-')} is about publishing.", "Add --push REPO.")
+        for name in _ONLY_WITH_PUSH:
+            if self.push is None and getattr(self, name):
+                raise UsageError(f"--{name.replace('_', '-')} is about publishing.", "Add --push REPO.")
         super().model_post_init(context)
 
     @property
@@ -237,13 +177,6 @@ class UpgradeOptions(SmokeOptions):
     require: Level | None = None
     report: Path | None = None
     waive: str | None = None
-
-    def build_options(self) -> BuildOptions:
-        """A smoke test that this host has to skip must not pass for a proof of the new release."""
-        require = self.require or ("static" if self.no_smoke else "cpu")
-        return BuildOptions.of(
-            self.model_dump(exclude={"vllm", "dry_run"}) | {"require": require, "locked": True}
-        )
 
 
 class ServeOptions(Options):

@@ -182,7 +182,8 @@ def of_device(plan: Plan, site: Site) -> Contents:
     sections["settings"] = _settings(plan.inputs.document)
     size, evidence, history = None, "none", History(site.cache)
     with suppress(PublishError):
-        if (build := history.last_build(device)) and is_current(device, build, site):
+        build = history.last_build(device, platform=plan.platform)
+        if build and is_current(device, build, site):
             size, evidence = build.evidence.size, _level(history.verdict(build.evidence.id))
     base = (plan.base_image or spec.base.os_image) + (f"@{pin.digest}" if pin else "")
     partial = frozenset({"variables", *(["python"] if plan.base_image else [])})

@@ -14,9 +14,10 @@ from vllm_kiln._util import paths
 from vllm_kiln._util.files import write_atomically
 from vllm_kiln._util.platforms import parse_platform
 from vllm_kiln._util.user_files import read_text, user_path
-from vllm_kiln.devices.catalog import FILE_NAME, Catalog, Device
+from vllm_kiln.commands.workspace import Workspace
+from vllm_kiln.devices.catalog import FILE_NAME, IMAGE_NAME, Catalog, Device
 from vllm_kiln.devices.explaining import json_schema
-from vllm_kiln.errors import UsageError
+from vllm_kiln.errors import UsageError, one_of
 from vllm_kiln.locking.device_locks import Locker
 from vllm_kiln.planning.dockerfile import render_template
 from vllm_kiln.site.addresses import without_login
@@ -28,25 +29,49 @@ _SCRIPTS = (".ci/upgrade", ".ci/propose-upgrades", ".ci/install-scanners")
 _GITHUB = (
     ".ci/kiln",
     ".ci/make-room",
-    *(f".github/workflows/{it}.yml" for it in ("images", "device", "upgrade")),
+    ".github/workflows/images.yml",
+    ".github/workflows/device.yml",
+    ".github/workflows/upgrade.yml",
 )
-_GITLAB, _GITLAB_BESIDE, _RUNNERS = ".gitlab-ci.yml", ".ci/kiln.gitlab-ci.yml", ".ci/runners.yml"
+_GITLAB = ".gitlab-ci.yml"
+_GITLAB_BESIDE = ".ci/kiln.gitlab-ci.yml"
+_RUNNERS = ".ci/runners.yml"
+_LONGEST_NAME = 64
 
 
-def start_device(name: str, folder: Path, parent: Device, service: str | None, site: Site) -> list[Path]:
+def init(workspace: Workspace, name: str, extends: str | None, service: str | None) -> list[Path]:
+    if not IMAGE_NAME.fullmatch(name) or len(name) > _LONGEST_NAME or name == "all":
+        problem = f"{name!r} cannot be a device's name."
+        raise UsageError(problem, f"Use up to {_LONGEST_NAME} small letters and digits, joined by - or _.")
+    folder = workspace.images[-1].expanduser() if workspace.images else Path("my-images")
+    if user_path(folder) == paths.BUILT_IN_DEVICES:
+        raise UsageError(f"{folder} holds the built-in devices.", "Give --images another folder.")
+    catalog = Catalog([path for path in (*workspace.images, folder) if path.is_dir()])
+    for other in folder.glob("*/device.toml"):
+        if catalog.is_same_name(other.parent.name, name):
+            raise UsageError(f"{other} exists, so nothing was written.", "Choose another name.")
+    if service:
+        one_of(service, ("github", "gitlab"), "CI service")
+    parent = catalog.one("cpu" if extends is None else extends)
+    return _write_files(name, folder, parent, service, workspace.site)
+
+
+def _write_files(name: str, folder: Path, parent: Device, service: str | None, site: Site) -> list[Path]:
     """Return the files that were written. None is, unless all can be."""
     file = folder / name / FILE_NAME
     command = f"{site.command} {shlex.join(['--images', str(folder), '--device', name])}"
     values = {"schema": SCHEMA, "parent": parent.name, "version": parent.spec.vllm.version}
     files = {file: render_template("device.toml.j2", command=" ".join(command.split()), **values)}
-    files |= _pipeline(service, name, folder, site) if service else {}
-    for path in (path for path in files if os.path.lexists(path)):
-        if path == file or not path.is_file() or read_text(path) != files[path]:
+    if service:
+        files |= _pipeline(service, name, folder, site)
+    for path, text in files.items():
+        is_same_already = path != file and path.is_file() and read_text(path) == text
+        if os.path.lexists(path) and not is_same_already:
             raise UsageError(
                 f"{path} exists, so nothing was written.", "Choose another name, or move that file away."
             )
     files[folder / SCHEMA] = json.dumps(json_schema(), indent=1) + "\n"
-    files |= _naming_the_folder(folder, site)
+    files |= _kiln_toml_with_folder(folder, site)
     for path, text in files.items():
         write_atomically(path.resolve(), text)
         if text.startswith("#!"):
@@ -64,9 +89,10 @@ def _first_lock(name: str, folder: Path, parent: Device, site: Site) -> list[Pat
     return []
 
 
-def _naming_the_folder(folder: Path, site: Site) -> dict[Path, str]:
+def _kiln_toml_with_folder(folder: Path, site: Site) -> dict[Path, str]:
     """Only in the team's own project: not in the tool's checkout, and not for a folder outside this one."""
-    here, in_use = Path("kiln.toml"), kiln_toml_in_use(site.environment, Path.cwd())
+    here = Path("kiln.toml")
+    in_use = kiln_toml_in_use(site.environment, Path.cwd())
     is_elsewhere = Path.cwd() == paths.DATA or not user_path(folder).is_relative_to(Path.cwd())
     if is_elsewhere or user_path(folder) in map(Path, site.settings.images):
         return {}
@@ -80,12 +106,12 @@ def _naming_the_folder(folder: Path, site: Site) -> dict[Path, str]:
 
 def _pipeline(service: str, name: str, folder: Path, site: Site) -> dict[Path, str]:
     """The project's own pipelines, which reach the tool through one script."""
-    above = user_path(folder).parents
-    around = Path.cwd() if user_path(folder).is_relative_to(Path.cwd()) else above[0]
-    top = next((it for it in (user_path(folder), *above) if os.path.lexists(it / ".git")), around)
+    top = _project_folder(user_path(folder))
     images = user_path(folder).relative_to(top).as_posix()
     texts = {".ci/vllm-kiln": render_template("ci-tool.sh.j2", package=_own_package(), images=f"./{images}")}
-    texts |= {path: _shipped(path) for path in (*_SCRIPTS, *(_GITHUB if service == "github" else ()))}
+    texts |= {path: _shipped(path) for path in _SCRIPTS}
+    if service == "github":
+        texts |= {path: _shipped(path) for path in _GITHUB}
     if service == "gitlab":
         jobs = re.sub(r"(?m)\A#.*\n|^tests:\n(  .*\n)+\n", "", _shipped("examples/gitlab/gitlab-ci.yml"))
         has_own = (top / _GITLAB).exists() and ".ci/vllm-kiln" not in read_text(top / _GITLAB)
@@ -102,11 +128,20 @@ def _pipeline(service: str, name: str, folder: Path, site: Site) -> dict[Path, s
         site.progress.note(
             "Say in .ci/vllm-kiln, or in the CI variable KILN_PACKAGE, where the jobs get vllm-kiln."
         )
-    named = {path: text.replace("KILN_DEVICES:-cpu", f"KILN_DEVICES:-{name}") for path, text in texts.items()}
-    return {
-        Path(os.path.relpath(top / path)): text.replace("KILN_DEVICES: cpu", f'KILN_DEVICES: "{name}"')
-        for path, text in named.items()
-    }
+    files = {}
+    for path, text in texts.items():
+        text = text.replace("KILN_DEVICES:-cpu", f"KILN_DEVICES:-{name}")
+        text = text.replace("KILN_DEVICES: cpu", f'KILN_DEVICES: "{name}"')
+        files[Path(os.path.relpath(top / path))] = text
+    return files
+
+
+def _project_folder(folder: Path) -> Path:
+    """The top of the git repository that `folder` is in. With none, the current folder or the one above it."""
+    for candidate in (folder, *folder.parents):
+        if os.path.lexists(candidate / ".git"):
+            return candidate
+    return Path.cwd() if folder.is_relative_to(Path.cwd()) else folder.parent
 
 
 def _shipped(path: str) -> str:
@@ -118,6 +153,7 @@ def _own_package() -> str:
     with suppress(metadata.PackageNotFoundError):
         origin = json.loads(metadata.distribution("vllm-kiln").read_text("direct_url.json") or "{}")
         if paths.INSTALLED and origin.get("url", "").startswith("http"):
-            commit, address = origin.get("vcs_info", {}).get("commit_id"), without_login(origin["url"])
+            commit = origin.get("vcs_info", {}).get("commit_id")
+            address = without_login(origin["url"])
             return f"git+{address}@{commit}" if commit else address
     return ""

@@ -18,7 +18,7 @@ _LEVELS = (
 )
 
 
-def judged(engine: Engine, proof: Proof, *, require: Level | None, waiver: str | None) -> Proof:
+def judge_run(engine: Engine, proof: Proof, *, require: Level | None, waiver: str | None) -> Proof:
     """The result has no error only if this run passed at the required level, and nothing blocks the image."""
     evidence = proof.evidence
     verdict = History(engine.site.cache).verdict(evidence.id, waiver=waiver)

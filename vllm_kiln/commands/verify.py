@@ -1,0 +1,63 @@
+"""Read back the evidence of a published image or an exported archive, and check it."""
+
+from pathlib import Path
+
+from vllm_kiln.commands.credentials import open_repository, verifier_of
+from vllm_kiln.commands.options import VerifyOptions
+from vllm_kiln.commands.outputs import save_report
+from vllm_kiln.commands.workspace import AnyPath, Workspace
+from vllm_kiln.errors import PublishError, UsageError
+from vllm_kiln.publishing import published
+from vllm_kiln.publishing.archive import verify_archive
+from vllm_kiln.publishing.releases import Release
+from vllm_kiln.publishing.signing import Trust
+from vllm_kiln.registry.references import parse_image
+
+_PROVENANCE = {True: "belongs to the image", False: "none"}
+
+
+def verify(workspace: Workspace, subject: AnyPath, options: VerifyOptions) -> Release:
+    path = Path(subject)
+    looks_like_an_archive = path.name.endswith((".tar", ".gz", ".tgz")) and ":" not in path.name
+    if path.exists() or looks_like_an_archive:
+        result = _verify_archive(workspace, path, options)
+    else:
+        result = _verify_published(workspace, str(subject), options)
+    for record in result.images:
+        if options.require and not record.reaches(options.require):
+            problem = f"{subject} has `{record.evidence}` evidence, but `{options.require}` is required."
+            raise PublishError(problem, record.limited_by)
+    save_report(options.report, result.images)
+    return result
+
+
+def _verify_published(workspace: Workspace, name: str, options: VerifyOptions) -> Release:
+    site = workspace.site
+    reference = parse_image(name)
+    trust = Trust.of(verifier_of(options, site), None)
+    top, images = published.verify(open_repository(reference, options, site), reference, trust)
+    tags = [reference.tag] if reference.tag else []
+    return Release(
+        "verified",
+        f"{reference.repository}@{top.digest}",
+        tuple(image.evidence.at(reference.repository, top.digest, tags) for image in images),
+        signature="valid on the image and its documents"
+        if trust
+        else "not checked: give --key or --identity",
+        provenance=_PROVENANCE[all(image.provenance for image in images)],
+    )
+
+
+def _verify_archive(workspace: Workspace, path: Path, options: VerifyOptions) -> Release:
+    if not path.is_file():
+        raise UsageError(f"{path} is no file.", "Give the archive that `export` wrote, or REPO:TAG.")
+    if options.key is not None or options.identity is not None:
+        raise UsageError("An archive carries no signature.", "Sign the file itself with `cosign sign-blob`.")
+    evidence = verify_archive(path, workspace.progress)
+    return Release(
+        "verified",
+        str(path),
+        (evidence,),
+        signature="none: an archive has checksums only",
+        provenance=_PROVENANCE[evidence.has_provenance],
+    )

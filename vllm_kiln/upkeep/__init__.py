@@ -1,1 +1,0 @@
-"""The daily work around builds: start a device, see its state, compare images and free the disk."""
