@@ -33,12 +33,15 @@ def _offline_archive(words: list[str]) -> str | None:
 
 
 def _unpack_wheels(archive: str, folder: Path) -> None:
-    """They come first in it. pip checks each against its pinned hash."""
+    """The tool's wheels come first in the archive. pip checks each against its pinned hash."""
     try:
         with tarfile.open(os.path.expanduser(archive), "r|*") as members:
             for member in members:
                 name = Path(member.name)
-                if name.parent.name == "tool" and member.isfile() and (wheel := members.extractfile(member)):
+                wheel = (
+                    members.extractfile(member) if name.parent.name == "tool" and member.isfile() else None
+                )
+                if wheel:
                     (folder / name.name).write_bytes(wheel.read())
                 elif member.isfile() and any(folder.iterdir()):
                     break
@@ -58,8 +61,10 @@ def _environment_or_exit(folder: Path, requirements: Path, archive: str | None =
 
 
 def _ensure_environment(folder: Path, requirements: Path, archive: str | None) -> Path:
-    """Return the Python of an environment that holds exactly `requirements`."""
-    python, stamp, wanted = folder / "bin/python", folder / "requirements.sha256", file_sha256(requirements)
+    """Return the Python of an environment that contains exactly `requirements`."""
+    python = folder / "bin/python"
+    stamp = folder / "requirements.sha256"
+    wanted = file_sha256(requirements)
 
     def is_ready() -> bool:
         return python.exists() and stamp.exists() and stamp.read_text() == wanted
@@ -84,9 +89,10 @@ def _ensure_environment(folder: Path, requirements: Path, archive: str | None) -
 def _install(folder: Path, requirements: Path, variables: dict[str, str]) -> None:
     _run([sys.executable, "-m", "venv", "--clear", "--without-pip", str(folder)], "Install python3-venv.")
     python = str(folder / "bin/python")
+    pip = importlib.util.find_spec("pip")
     if subprocess.run([python, "-m", "ensurepip"], capture_output=True, check=False).returncode == 0:
         pip_path = []
-    elif (pip := importlib.util.find_spec("pip")) and pip.origin:
+    elif pip and pip.origin:
         # Debian ships ensurepip apart from Python; the system's pip can fill the environment instead.
         (folder / "pip").symlink_to(Path(pip.origin).parent)
         pip_path = [str(folder)]
@@ -124,7 +130,8 @@ def run() -> None:
         "PIP_FIND_LINKS": " ".join(site.settings.find_links),
         "PIP_TRUSTED_HOST": " ".join(site.settings.insecure_hosts),
     }
-    environment = {**site.environment, **{name: it for name, it in options.items() if it}, "PIP_USER": "0"}
+    given = {name: value for name, value in options.items() if value}
+    environment = {**site.environment, **given, "PIP_USER": "0"}
     install = ["install", "--quiet", "--no-input", "--no-deps", "--require-hashes", "-r", sys.argv[1]]
     os.execve(sys.executable, [sys.executable, "-m", "pip", *install], environment)
 

@@ -77,7 +77,8 @@ def first_problems(
 
 
 def first_few(names: Sequence[str], count: int) -> str:
-    return ", ".join(names[:count]) + (f" and {len(names) - count} more" if len(names) > count else "")
+    shown = ", ".join(names[:count])
+    return f"{shown} and {len(names) - count} more" if len(names) > count else shown
 
 
 def last_lines(output: str, count: int = 20) -> str:

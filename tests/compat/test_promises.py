@@ -209,7 +209,7 @@ def test_an_export_archive_verifies_with_all_its_evidence(kiln, samples, tmp_pat
 @later_releases
 def test_an_archive_of_inputs_opens_whole_and_its_device_is_still_locked(kiln, samples, tmp_path):
     archive = samples / "inputs.tar.gz"
-    listing = unpack_archive(archive, tmp_path / "inputs", Kiln()._site)
+    listing = unpack_archive(archive, tmp_path / "inputs", Kiln()._workspace.site)
     assert lost(json_member(archive, LISTING), listing.model_dump(mode="json")) == []
     images = tmp_path / "inputs" / listing.device_folders[0]
     outcome = kiln("lock", "--check", "--images", images, "--device", listing.device, "--platform=amd64")

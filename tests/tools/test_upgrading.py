@@ -121,13 +121,8 @@ def test_it_goes_back_only_when_told_to(upgrade, images, site_mirror):
     assert "could not be read from the source" in outcome.out
 
 
-def test_latest_is_never_a_yanked_release(upgrade, site_mirror, monkeypatch):
-    def answer(path, plain=site_mirror.answer):
-        kind, body = plain(path) or (None, b"")
-        named = b'"filename": "vllm-1.4.tar.gz",'
-        return kind and (kind, body.replace(named, named + b'"yanked": true,'))
-
-    monkeypatch.setattr(site_mirror, "answer", answer)
+def test_latest_is_never_a_yanked_release(upgrade, site_mirror):
+    site_mirror.yanked.add("vllm-1.4.tar.gz")
     assert upgrade("--dry-run", "--json")["to"] == "1.2"
 
 

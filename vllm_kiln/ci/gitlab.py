@@ -31,7 +31,8 @@ _EVERY_JOB = {
 
 def child_pipeline(entries: Sequence[Entry], command: Sequence[str], images: Sequence[str]) -> str:
     """Jobs extend `.kiln`, which the parent pipeline fills with the team's image, services and set-up."""
-    tool, folders = shlex.join(command), "".join(f" --images {shlex.quote(folder)}" for folder in images)
+    tool = shlex.join(command)
+    folders = "".join(f" --images {shlex.quote(folder)}" for folder in images)
     jobs: dict[str, Any] = {}
 
     def add(name: str, stage: str, tags: list[str], needs: list[str], words: str, *, scans: bool) -> str:

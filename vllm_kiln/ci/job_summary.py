@@ -10,22 +10,35 @@ _COLUMNS = ("Device", "Platform", "Evidence", "Checks", "Model", "Answer", "Card
 
 
 def evidence_table(images: Sequence[Evidence]) -> str:
-    rows = [_COLUMNS, ["---"] * len(_COLUMNS), *(map(_escaped, _cells(image)) for image in images)]
-    notes = [f"{i.device}, {check.name}: {check.detail}" for i in images for check in failures(i.checks)]
-    notes += [f"{i.device} is held: {i.held}" for i in images if i.held]
-    notes += [f"{i.device}, waived: {describe_waivers(i.waivers)}" for i in images if i.waivers]
-    notes += [f"{i.device}, scan: {i.scan}" for i in images if i.scan]
-    notes += dict.fromkeys(f"{i.device}, left undone: {it}" for i in images for it in i.left)
+    rows = [list(_COLUMNS), ["---"] * len(_COLUMNS)]
+    for image in images:
+        rows.append([_escaped(cell) for cell in _cells(image)])
     table = [f"| {' | '.join(row)} |" for row in rows]
-    return "\n".join(["", *table, "", *(f"- {_escaped(note)}" for note in notes), ""])
+    notes = [f"- {_escaped(note)}" for note in _notes(images)]
+    return "\n".join(["", *table, "", *notes, ""])
+
+
+def _notes(images: Sequence[Evidence]) -> list[str]:
+    """Failures come first."""
+    notes = []
+    left_undone = []
+    for image in images:
+        notes += [f"{image.device}, {check.name}: {check.detail}" for check in failures(image.checks)]
+        left_undone += [f"{image.device}, left undone: {text}" for text in image.left]
+    notes += [f"{image.device} is held: {image.held}" for image in images if image.held]
+    notes += [
+        f"{image.device}, waived: {describe_waivers(image.waivers)}" for image in images if image.waivers
+    ]
+    notes += [f"{image.device}, scan: {image.scan}" for image in images if image.scan]
+    return [*notes, *dict.fromkeys(left_undone)]
 
 
 def _cells(image: Evidence) -> list[str]:
     card = image.accelerator
     return [
-        image.device + " (rehearsal)" * image.rehearsal,
-        image.platform + " (emulated)" * image.emulated,
-        image.evidence + f" (accepted in place of {image.top_evidence})" * image.accepted,
+        f"{image.device} (rehearsal)" if image.rehearsal else image.device,
+        f"{image.platform} (emulated)" if image.emulated else image.platform,
+        f"{image.evidence} (accepted in place of {image.top_evidence})" if image.accepted else image.evidence,
         describe_checks(image.checks),
         image.model,
         image.answer.text if image.answer else "",

@@ -62,7 +62,9 @@ def matrix_entry(device: Device, service: str, site: Site) -> Entry:
     level = top_level(has_accelerator=bool(spec.hardware.name), portable=spec.serve.portable)
     # A base that no registry has is only on the team's own machines.
     own_builder = [] if spec.base.pull else [*_OWN_RUNNER[service], f"{device.name}-builder"]
-    own_card = [*_OWN_RUNNER[service], device.name, *(["{arch}"] if len(spec.publish.platforms) > 1 else [])]
+    own_card = [*_OWN_RUNNER[service], device.name]
+    if len(spec.publish.platforms) > 1:
+        own_card.append("{arch}")
     card_runner = (spec.ci.card_runner or own_card) if level == "device" else []
     builds = []
     for platform in map(parse_platform, dict.fromkeys(spec.publish.platforms) or ["linux/amd64"]):
@@ -103,7 +105,8 @@ def hashes_at(reference: str, images: Sequence[Path], site: Site) -> set[str]:
     if not reference.strip("0"):  # What CI services give as the commit before a new branch.
         return set()
     images = [folder.resolve() for folder in images]
-    top = _repository([*images, *([] if paths.INSTALLED else [paths.DATA]), Path.cwd()], site)
+    checkout = [] if paths.INSTALLED else [paths.DATA]
+    top = _repository([*images, *checkout, Path.cwd()], site)
     with site.cache.scratch() as scratch:
         tree = _check_out(top, reference, scratch, site)
 
@@ -112,7 +115,8 @@ def hashes_at(reference: str, images: Sequence[Path], site: Site) -> set[str]:
 
         tool = at_commit(paths.PACKAGE) if not paths.INSTALLED else paths.PACKAGE
         # Always some folder, or today's kiln.toml would name today's devices.
-        (empty := scratch / "empty").mkdir()
+        empty = scratch / "empty"
+        empty.mkdir()
         folders = [f"--images={folder}" for folder in (empty, *map(at_commit, images)) if folder.is_dir()]
         command = [sys.executable, "-I", "-c", _RUN, str(tool.parent), "matrix", *folders]
         result = subprocess.run(command, capture_output=True, text=True, env=site.environment, check=False)

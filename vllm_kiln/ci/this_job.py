@@ -33,7 +33,8 @@ def this_run(environment: Mapping[str, str], programs: dict[str, str]) -> BuildR
         builder = f"{server}/{value('GITHUB_WORKFLOW_REF')}"
         job = f"{repository}/actions/runs/{value('GITHUB_RUN_ID')}/attempts/{value('GITHUB_RUN_ATTEMPT')}"
     elif value("CI_PROJECT_URL"):
-        repository, job = without_login(value("CI_PROJECT_URL")), without_login(value("CI_JOB_URL"))
+        repository = without_login(value("CI_PROJECT_URL"))
+        job = without_login(value("CI_JOB_URL"))
         builder = f"{repository}/-/runners/{value('CI_RUNNER_ID')}"
     else:
         return BuildRun(programs=programs)

@@ -214,7 +214,8 @@ class Commands:
 
 
 def _read_password() -> str:
-    if password := as_text(sys.stdin.buffer.read(), "--password-stdin").rstrip("\r\n"):
+    password = as_text(sys.stdin.buffer.read(), "--password-stdin").rstrip("\r\n")
+    if password:
         return password
     raise UsageError("--password-stdin read nothing.", 'Pipe it in: printf %s "$PASSWORD" | ...')
 

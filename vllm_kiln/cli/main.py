@@ -26,7 +26,7 @@ def run() -> None:
 
 
 def _interrupt(*_: object) -> None:
-    """A cancelled CI job or a closed terminal cleans up as Ctrl-C does. They signal twice, which must not stop that."""
+    """A cancelled CI job or a closed terminal cleans up as Ctrl-C does. A second signal must not stop that."""
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, lambda *_: None)
     raise KeyboardInterrupt

@@ -30,9 +30,12 @@ class Parser(argparse.ArgumentParser):
 
 
 def parse_arguments(words: Sequence[str], program: str) -> argparse.Namespace:
-    words, passed_on = list(words), []
+    words = list(words)
+    passed_on = []
     if "--" in words:
-        words, passed_on = words[: words.index("--")], words[words.index("--") + 1 :]
+        dashes = words.index("--")
+        passed_on = words[dashes + 1 :]
+        words = words[:dashes]
     parser, verbs = build_parser(program)
     while words[:1] == ["--images"] and verbs.keys() & set(words[2::2]):  # It may come before the command.
         words = [*words[2:], *words[:2]]
@@ -69,7 +72,8 @@ def build_parser(program: str) -> tuple[Parser, dict[str, Parser]]:
 def _commands(
     parent: Parser, kind: str, declared: Mapping[str, Callable[[Parser], None]], images: str
 ) -> dict[str, Parser]:
-    commands, group = {}, parent.add_subparsers(dest=kind, metavar=kind.upper(), required=True)
+    commands = {}
+    group = parent.add_subparsers(dest=kind, metavar=kind.upper(), required=True)
     for name, declare in declared.items():
         commands[name] = group.add_parser(
             name, help=declare.__doc__, description=declare.__doc__, allow_abbrev=False
@@ -88,8 +92,10 @@ def _flag(where: Any, usage: str, help: str, **more: Any) -> None:
         more = {"metavar": value.removesuffix("..."), "action": "append", "default": [], **more}
     elif value.islower():
         more["choices"] = value.split("|")
+    elif value:
+        more = {"metavar": value, **more}
     else:
-        more = {"metavar": value, **more} if value else {"action": "store_true", **more}
+        more = {"action": "store_true", **more}
     where.add_argument(name, help=help, **more)
 
 

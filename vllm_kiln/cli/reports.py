@@ -23,19 +23,24 @@ _MOST_FILES = 50
 def settings(found: Sequence[Setting]) -> str:
     """As TOML, with each value's file in a comment."""
     lines = []
-    for table, rows in groupby(sorted(found, key=lambda it: len(it.key) > 1), lambda it: it.key[:-1][:1]):
-        lines += ["", f"[{table[0]}]"] if table else []
-        for key, group in groupby(rows, lambda it: it.key[1:] or it.key):
-            name, values = ".".join(tomlkit.key(part).as_string() for part in key), list(group)
+    top_level_first = sorted(found, key=lambda setting: len(setting.key) > 1)
+    for table, rows in groupby(top_level_first, _table_of):
+        if table:
+            lines += ["", f"[{table}]"]
+        for key, group in groupby(rows, lambda setting: setting.key[1:] or setting.key):
+            name = ".".join(tomlkit.key(part).as_string() for part in key)
+            values = list(group)
             if values[0].is_entry:
-                lines += [
-                    f"{name} = [",
-                    *(f"  {_toml(it.value)},  # {_short(it.file)}" for it in values),
-                    "]",
-                ]
+                lines.append(f"{name} = [")
+                lines += [f"  {_toml(entry.value)},  # {_short(entry.file)}" for entry in values]
+                lines.append("]")
             else:
                 lines.append(f"{name} = {_toml(values[0].value)}  # {_short(values[0].file)}")
     return "\n".join(lines)
+
+
+def _table_of(setting: Setting) -> str:
+    return setting.key[0] if len(setting.key) > 1 else ""
 
 
 def _toml(value: Any) -> str:
@@ -50,12 +55,18 @@ def _short(file: str) -> str:
 
 def settings_document(device: Device, found: Sequence[Setting]) -> dict[str, Any]:
     spec: dict[str, Any] = {}
-    for it in found:
+    for setting in found:
+        *tables, name = setting.key
         table = spec
-        for part in it.key[:-1]:
+        for part in tables:
             table = table.setdefault(part, {})
-        table[it.key[-1]] = [*table.get(it.key[-1], ()), it.value] if it.is_entry else it.value
-    values = [{"key": ".".join(it.key), "value": it.value, "file": it.file} for it in found]
+        if setting.is_entry:
+            table[name] = [*table.get(name, ()), setting.value]
+        else:
+            table[name] = setting.value
+    values = [
+        {"key": ".".join(setting.key), "value": setting.value, "file": setting.file} for setting in found
+    ]
     return {
         "format": 1,
         "device": device.name,
@@ -77,23 +88,22 @@ def difference(result: Difference) -> str:
     }
     lines = [f"{result.a} -> {result.b}"]
     for title, changes in sections.items():
-        lines += [title, *map(_change, changes)] if changes else []
-    lines += [f"  and {len(result.files) - _MOST_FILES} more, which --json lists"] * bool(
-        result.files[_MOST_FILES:]
-    )
-    lines += [] if any(sections.values()) else ["Their contents do not differ."]
-    sizes = (
-        "not built" if it is None else megabytes(it) + " compressed" * ("_" in side)
-        for side, it in result.size.items()
-    )
-    return "\n".join(
-        [
-            *lines,
-            f"Size: {' -> '.join(sizes)}",
-            f"Evidence: {' -> '.join(result.evidence.values())}",
-            *result.notes,
-        ]
-    )
+        if changes:
+            lines += [title, *map(_change, changes)]
+    if len(result.files) > _MOST_FILES:
+        lines.append(f"  and {len(result.files) - _MOST_FILES} more, which --json lists")
+    if not any(sections.values()):
+        lines.append("Their contents do not differ.")
+    sizes = [_size(key, size) for key, size in result.size.items()]
+    lines.append(f"Size: {' -> '.join(sizes)}")
+    lines.append(f"Evidence: {' -> '.join(result.evidence.values())}")
+    return "\n".join([*lines, *result.notes])
+
+
+def _size(key: str, size: int | None) -> str:
+    if size is None:
+        return "not built"
+    return f"{megabytes(size)} compressed" if key.endswith("_compressed") else megabytes(size)
 
 
 def _change(change: Change) -> str:

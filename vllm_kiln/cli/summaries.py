@@ -35,6 +35,7 @@ if TYPE_CHECKING:
     from vllm_kiln.serving.starting import Running
 
 _NOT_OURS = "not by vllm-kiln, which only tested it"
+_BLOCKED = "It is not tagged `latest`, and cannot be published."
 _MEANINGS = {
     "none": "a check failed or did not run",
     "static": "the audit passed; nothing was served",
@@ -53,7 +54,7 @@ def tested(evidence: Evidence, timings: Mapping[str, float], serving: str) -> st
     reused = f" (reused from {evidence.time:%Y-%m-%d %H:%M} UTC)" if evidence.reused else ""
     rows = {
         "Image": evidence.image,
-        "Built": _NOT_OURS * (not evidence.built_by_kiln),
+        "Built": "" if evidence.built_by_kiln else _NOT_OURS,
         "Size": f"{evidence.size / 1e9:.2f} GB",
         "Layers": describe_layers(evidence.layers),
         "Evidence": _verdict(evidence),
@@ -71,12 +72,15 @@ def tested(evidence: Evidence, timings: Mapping[str, float], serving: str) -> st
         "Judged by": _witnesses(evidence),
         "Asked": evidence.answer.prompt if evidence.answer else "",
         "Answer": evidence.answer.text if evidence.answer else "",
-        "Time": ", ".join(f"{phase} {duration(it)}" for phase, it in timings.items()) or "nothing to do",
+        "Time": ", ".join(f"{phase} {duration(seconds)}" for phase, seconds in timings.items())
+        or "nothing to do",
         "Waived": describe_waivers(evidence.waivers),
-        "Held": evidence.held and f"It is not tagged `latest`, and cannot be published. {evidence.held}",
+        "Held": f"{_BLOCKED} {evidence.held}" if evidence.held else "",
         "Serve it": "" if evidence.evidence == "none" or evidence.held else serving,
     }
-    title = evidence.device + " (rehearsal: not the vendor's stack)" * evidence.rehearsal
+    title = evidence.device
+    if evidence.rehearsal:
+        title += " (rehearsal: not the vendor's stack)"
     return "\n".join(["", _block(title, rows), *(_row("Found", finding) for finding in evidence.findings)])
 
 
@@ -107,28 +111,32 @@ def _files_not_imported(evidence: Evidence) -> str:
 
 
 def _compared(evidence: Evidence) -> str:
-    return (
-        evidence.compared_model
-        and f"the answers of {evidence.compared_model}, and not those of {evidence.model}"
-    )
+    if not evidence.compared_model:
+        return ""
+    return f"the answers of {evidence.compared_model}, and not those of {evidence.model}"
 
 
 def serve_command(evidence: Evidence, model: str, program: str, images: Sequence[Path]) -> str:
     if not evidence.built_by_kiln:
         return ""
     is_own = not model and any(layer.name.startswith("model-") for layer in evidence.layers)
-    if evidence.accelerator or (
-        evidence.limited_by and not evidence.rehearsal
-    ):  # It may need a card's wiring.
-        words = [word for folder in images for word in ("--images", str(folder))]
+    may_need_a_card = evidence.accelerator or (evidence.limited_by and not evidence.rehearsal)
+    if may_need_a_card:
+        words = []
+        for folder in images:
+            words += ["--images", str(folder)]
         words += ["--device", evidence.device, "--image", evidence.image]
-        words += [] if is_own else ["--model", model or evidence.model or "MODEL"]
+        if not is_own:
+            words += ["--model", model or evidence.model or "MODEL"]
         return f"{program} serve {shlex.join(words)}"
-    mounts, name = [], evidence.model or "MODEL"
+    mounts = []
+    name = evidence.model or "MODEL"
     if model and os.path.isdir(os.path.expanduser(model)):
-        mounts, name = ["-v", f"{os.path.abspath(os.path.expanduser(model))}:/model:ro"], "/model"
+        mounts = ["-v", f"{os.path.abspath(os.path.expanduser(model))}:/model:ro"]
+        name = "/model"
     elif name.startswith("modelscope://"):
-        mounts, name = ["-v", "MODEL_FOLDER:/model:ro"], "/model"
+        mounts = ["-v", "MODEL_FOLDER:/model:ro"]
+        name = "/model"
     words = [command_name(os.environ), "run", "--rm", "-p", "127.0.0.1:8000:8000"]
     # An image from an older vllm-kiln reports usage unless it is told not to.
     words += ["-e", "VLLM_NO_USAGE_STATS=1", *mounts, evidence.image]
@@ -138,9 +146,9 @@ def serve_command(evidence: Evidence, model: str, program: str, images: Sequence
 def release(result: Release) -> str:
     more = {
         "Held back": result.held_back,
-        "SBOM": result.signature and "matches",
+        "SBOM": "matches" if result.signature else "",
         "Signature": result.signature,
-        "Origin": result.provenance and f"provenance: {result.provenance}",
+        "Origin": f"provenance: {result.provenance}" if result.provenance else "",
     }
     if result.status == "exported":
         file = shlex.quote(Path(result.location).name)
@@ -148,9 +156,10 @@ def release(result: Release) -> str:
         more["Use it"] = f"docker load --input {file} && tar -xf {file} run.sh && ./run.sh MODEL_FOLDER"
     blocks = []
     for evidence in result.images:
+        when = f"{evidence.time:%Y-%m-%d %H:%M} UTC"
         rows = {
             "Image": f"{evidence.repository}@{evidence.digest}" if evidence.digest else evidence.image,
-            "Built": _NOT_OURS * (not evidence.built_by_kiln),
+            "Built": "" if evidence.built_by_kiln else _NOT_OURS,
             "Tags": ", ".join(evidence.tags),
             "Evidence": _verdict(evidence),
             "Accepted": f"by a flag, in place of `{evidence.top_evidence}`" if evidence.accepted else "",
@@ -158,34 +167,33 @@ def release(result: Release) -> str:
             "Scan": str(evidence.scan or ""),
             "Waived": describe_waivers(evidence.waivers),
             "Card": _card(evidence.accelerator),
-            "Tested": f"{evidence.time:%Y-%m-%d %H:%M} UTC"
-            + f", with {evidence.model}" * bool(evidence.dtype),
+            "Tested": f"{when}, with {evidence.model}" if evidence.dtype else when,
             "Compared": _compared(evidence),
             "Judged by": _witnesses(evidence),
         }
         blocks += ["", _block(f"{evidence.device} for {evidence.platform}: {result.status}", rows | more)]
-    return "\n".join([*blocks, *(_row("Left", it) for it in result.left)])
+    return "\n".join([*blocks, *(_row("Left", text) for text in result.left)])
 
 
 def scanned(evidence: Evidence) -> str:
     assert evidence.scan is not None
-    scan, lines = evidence.scan, []
-    for heading, group in by_origin(scan.findings):
-        lines += [heading, *(f"  {it.status:<9} {it}" for it in group)]
-    gate = (
-        "stopped"
-        if scan.blocking
-        else "passed"
-        if scan.policy.is_on
-        else "off, since no [scan] policy is set"
-    )
-    rows = {"Image": f"{evidence.repository}@{evidence.digest}" if evidence.digest else evidence.image}
-    return "\n".join(
-        [
-            *lines,
-            _block(f"{evidence.device} for {evidence.platform}", rows | {"Scan": str(scan), "Gate": gate}),
-        ]
-    )
+    scan = evidence.scan
+    lines = []
+    for heading, findings in by_origin(scan.findings):
+        lines.append(heading)
+        lines += [f"  {finding.status:<9} {finding}" for finding in findings]
+    if scan.blocking:
+        gate = "stopped"
+    elif scan.policy.is_on:
+        gate = "passed"
+    else:
+        gate = "off, since no [scan] policy is set"
+    rows = {
+        "Image": f"{evidence.repository}@{evidence.digest}" if evidence.digest else evidence.image,
+        "Scan": str(scan),
+        "Gate": gate,
+    }
+    return "\n".join([*lines, _block(f"{evidence.device} for {evidence.platform}", rows)])
 
 
 def exported_inputs(archive: Path) -> str:
@@ -226,7 +234,8 @@ def running(server: Running) -> str:
     body = json.dumps({"model": server.model, "messages": [{"role": "user", "content": "Hello"}]})
     key = ' -H "Authorization: Bearer $VLLM_API_KEY"' if server.has_key else ""
     address = shlex.quote(f"{server.url}/v1/chat/completions")
-    engine, where = command_name(os.environ), f" on {server.engine_host}" * bool(server.engine_host)
+    engine = command_name(os.environ)
+    where = f" on {server.engine_host}" if server.engine_host else ""
     rows = {
         "Ask it": f"curl {address} -H 'Content-Type: application/json'{key} -d {shlex.quote(body)}",
         "Its log": f"{engine} logs --follow {server.container}",
@@ -255,9 +264,11 @@ def device_facts(device: Device) -> dict[str, Any]:
 
 def device_table(devices: Sequence[Mapping[str, Any]]) -> str:
     rows = [("DEVICE", "VLLM", "STATE", "NEEDS FROM YOU", "DESCRIPTION")]
-    for it in devices:
-        state = it["state"] + f" ({it['evidence']})" * (it["state"] == "proved")
-        rows.append((it["name"], it["vllm"], state, it["needs"] or "nothing", it["description"]))
+    for facts in devices:
+        state = facts["state"]
+        if state == "proved":
+            state += f" ({facts['evidence']})"
+        rows.append((facts["name"], facts["vllm"], state, facts["needs"] or "nothing", facts["description"]))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
@@ -273,7 +284,10 @@ def patches(described: Sequence[Description]) -> str:
             "upstream": patch.upstream,
             "devices": ", ".join(patch.devices),
         }
-        lines = [f"  {label:<13}" + (it or "-").replace("\n", "\n" + " " * 15) for label, it in facts.items()]
+        lines = []
+        for label, text in facts.items():
+            indented = (text or "-").replace("\n", "\n" + " " * 15)
+            lines.append(f"  {label:<13}{indented}")
         blocks.append("\n".join([f"{patch.id} ({patch.kind} patch)", *lines]))
     return "\n\n".join(blocks) or "There are no patches."
 
@@ -282,12 +296,18 @@ def patch_report(report: PatchReport) -> str:
     versions = ", ".join(f"{name} {version}" for name, version in report.versions.items())
     lines = [f"{report.device} on {versions or 'an image with none of the packages'}:"]
     for found in report.patches:
-        remarks = ["out of range"] * (not found.in_range) + ["fails the build"] * found.fails_build
+        remarks = []
+        if not found.in_range:
+            remarks.append("out of range")
+        if found.fails_build:
+            remarks.append("fails the build")
         status = found.status if found.read else "not read"
         lines.append(f"  {status:<9} {found.id}" + (f"  ({'; '.join(remarks)})" if remarks else ""))
         lines += [" " * 14 + line for line in found.detail.splitlines()]
-    lines += [] if report.patches else ["  It has no patches."]
-    if fit := report.portable:
+    if not report.patches:
+        lines.append("  It has no patches.")
+    fit = report.portable
+    if fit:
         lines.append(f"  {'changed' if fit.moved else 'ok':<9} the portable kernels  (adapter {fit.adapter})")
         lines += [" " * 14 + line for line in (*fit.moved, *fit.doubts)]
     return "\n".join(lines)
@@ -308,7 +328,7 @@ def exported_patch(export: Export, device: Device) -> str:
 
 
 def _block(title: str, rows: Mapping[str, str]) -> str:
-    return "\n".join([title, *(_row(name, it) for name, it in rows.items() if it)])
+    return "\n".join([title, *(_row(name, text) for name, text in rows.items() if text)])
 
 
 def _row(name: str, text: str) -> str:
@@ -316,7 +336,8 @@ def _row(name: str, text: str) -> str:
 
 
 def _torch_pair(evidence: Evidence) -> str:
-    asked, installed = evidence.torch.get("asked"), evidence.torch.get("installed")
+    asked = evidence.torch.get("asked")
+    installed = evidence.torch.get("installed")
     return f"{installed}, where vLLM {evidence.vllm_version} asks for {asked}" if asked != installed else ""
 
 

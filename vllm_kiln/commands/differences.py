@@ -7,7 +7,6 @@ import tarfile
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
-from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -82,54 +81,66 @@ class Difference(Record):
 
 
 def difference(names: tuple[str, str], a: Contents, b: Contents) -> Difference:
-    def changes(section: str, kind: str = "") -> list[Change]:
-        if section not in a.sections or section not in b.sections:
-            return []
-        one, other = a.sections[section], b.sections[section]
-        known = {*one, *other}.intersection(*(it.sections[section] for it in (a, b) if section in it.partial))
-        if section in a.partial & b.partial:  # Two devices lack the same part.
-            known = {*one, *other}
-        return [
-            Change(name=name, a=_shown(name, one), b=_shown(name, other), kind=kind)
-            for name in sorted(known)
-            if one.get(name) != other.get(name)
-        ]
-
+    packages = []
+    for kind in ("python", "conda", "system"):
+        packages += _section_changes(a, b, kind, kind)
+    notes = [*a.notes, *b.notes]
     uncompared = sorted(a.sections.keys() ^ b.sections.keys())
-    sides = {"a": a, "b": b}
+    if uncompared:
+        notes.append(f"Only one side tells these: {', '.join(uncompared)}.")
     return Difference(
         a=names[0],
         b=names[1],
         base=Change(name="base", a=a.base, b=b.base) if _bases_differ(a.base, b.base) else None,
-        packages=[change for kind in ("python", "conda", "system") for change in changes(kind, kind)],
-        patches=changes("patches"),
-        variables=changes("variables"),
-        settings=changes("settings"),
-        size={side + "_compressed" * it.is_compressed: it.size for side, it in sides.items()},
-        evidence={side: it.evidence for side, it in sides.items()},
-        notes=[
-            *a.notes,
-            *b.notes,
-            *[f"Only one side tells these: {', '.join(uncompared)}."] * bool(uncompared),
-        ],
+        packages=packages,
+        patches=_section_changes(a, b, "patches"),
+        variables=_section_changes(a, b, "variables"),
+        settings=_section_changes(a, b, "settings"),
+        size={_size_key("a", a): a.size, _size_key("b", b): b.size},
+        evidence={"a": a.evidence, "b": b.evidence},
+        notes=notes,
     )
+
+
+def _size_key(side: str, contents: Contents) -> str:
+    return f"{side}_compressed" if contents.is_compressed else side
+
+
+def _section_changes(a: Contents, b: Contents, section: str, kind: str = "") -> list[Change]:
+    if section not in a.sections or section not in b.sections:
+        return []
+    changes = _changes(a.sections[section], b.sections[section], kind)
+    partial_sides = [side for side in (a, b) if section in side.partial]
+    if len(partial_sides) != 1:  # Two devices lack the same part, so all that they have can be compared.
+        return changes
+    return [change for change in changes if change.name in partial_sides[0].sections[section]]
+
+
+def _changes(one: Mapping[str, str], other: Mapping[str, str], kind: str = "") -> list[Change]:
+    return [
+        Change(name=name, a=_shown(name, one), b=_shown(name, other), kind=kind)
+        for name in sorted({*one, *other})
+        if one.get(name) != other.get(name)
+    ]
 
 
 def with_files(result: Difference, engine: Engine, a: Image, b: Image) -> Difference:
     """What is left to explain when two builds of the same packages are not the same image."""
+    shared = 0
+    for layer_of_a, layer_of_b in zip(a.layers, b.layers, strict=False):
+        if layer_of_a != layer_of_b:
+            break
+        shared += 1
     with engine.site.progress.step("Compare the files", "diff"):
-        shared = sum(1 for _ in takewhile(lambda it: it[0] == it[1], zip(a.layers, b.layers, strict=False)))
-        files = [_files_above(engine, it, shared) if it.layers[shared:] else {} for it in (a, b)]
-    found = {}
-    for section, (one, other) in {"files": files, "labels": (a.labels, b.labels)}.items():
-        differing = sorted({name for name, _ in one.items() ^ other.items()})
-        found[section] = [Change(name=it, a=_shown(it, one), b=_shown(it, other)) for it in differing]
-    return result.model_copy(update=found)
+        files = _changes(_files_above(engine, a, shared), _files_above(engine, b, shared))
+    return result.model_copy(update={"files": files, "labels": _changes(a.labels, b.labels)})
 
 
 def _files_above(engine: Engine, image: Image, count: int) -> dict[str, str]:
     """What the layers above the lowest `count` say of each path."""
-    files = {}
+    files: dict[str, str] = {}
+    if len(image.layers) == count:
+        return files
     with engine.site.cache.scratch() as folder:
         for layer in read_saved(engine, image, folder).layers[count:]:
             for header, content in layer.entries():
@@ -157,37 +168,57 @@ def _shown(name: str, values: Mapping[str, str]) -> str | None:
 
 def _bases_differ(one: str, other: str) -> bool:
     """A device that has not pinned its base knows no digest."""
-    return one != other if "@" in one and "@" in other else one.partition("@")[0] != other.partition("@")[0]
+    if "@" in one and "@" in other:
+        return one != other
+    return one.partition("@")[0] != other.partition("@")[0]
 
 
 def of_device(plan: Plan, site: Site) -> Contents:
-    device, locker, spec = plan.device, plan.locker(site), plan.device.spec
-    state, pin, sections, notes = locker.state(), locker.base_pin(), dict[str, Mapping[str, str]](), []
-    # What a build would lock. It is not written.
-    lock = state.lock if state.is_fresh else None if plan.base_image else locker.resolve(state)
+    device = plan.device
+    spec = device.spec
+    locker = plan.locker(site)
+    state = locker.state()
+    pin = locker.base_pin()
+    lock = state.lock if state.is_fresh else None
+    if not state.is_fresh and not plan.base_image:
+        lock = locker.resolve(state)  # This is what a build would lock. It is not written.
+
+    sections: dict[str, Mapping[str, str]] = {}
+    notes = []
+    python: dict[str, str] = {}
     if lock:
-        files = (*lock.python, *lock.steps)
-        sections["python"] = {**lock.base.packages, **{file.name: file.version for file in files}}
-        sections |= {"conda": {file.name: file.version for file in lock.conda}} if lock.conda else {}
+        python.update(lock.base.packages)
+        python.update({file.name: file.version for file in (*lock.python, *lock.steps)})
+        if lock.conda:
+            sections["conda"] = {file.name: file.version for file in lock.conda}
     elif not state.is_fresh:
         notes.append(f"The lock {state.staleness}, so the packages that {device.name} adds are not known.")
-    python = sections["python"] = _public({**sections.get("python", {}), "vllm": spec.vllm.version})
-    patches = describe(file for entry in spec.vllm.patches for file in patch_files(entry))
-    sections["patches"] = {
-        it.id: _text_digest(_patch_text(Path(it.file)))
-        for it in patches
-        if all(it.covers(name, python[name]) for name in it.versions.keys() & python.keys())
-    }
+    sections["python"] = _public({**python, "vllm": spec.vllm.version})
+    sections["patches"] = _patches_in_range(spec.vllm.patches, sections["python"])
     sections["variables"] = {"HOME": "/home/kiln", **image_variables(spec)}
     sections["settings"] = _settings(plan.inputs.document)
-    size, evidence, history = None, "none", History(site.cache)
+
+    size = None
+    evidence = "none"
+    history = History(site.cache)
     with suppress(PublishError):
         build = history.last_build(device, platform=plan.platform)
         if build and is_current(device, build, site):
-            size, evidence = build.evidence.size, _level(history.verdict(build.evidence.id))
-    base = (plan.base_image or spec.base.os_image) + (f"@{pin.digest}" if pin else "")
-    partial = frozenset({"variables", *(["python"] if plan.base_image else [])})
-    return Contents(base, sections, partial, size, False, evidence, notes)
+            size = build.evidence.size
+            evidence = _level(history.verdict(build.evidence.id))
+    base = plan.base_image or spec.base.os_image
+    if pin:
+        base += f"@{pin.digest}"
+    partial = {"variables", "python"} if plan.base_image else {"variables"}
+    return Contents(base, sections, frozenset(partial), size=size, evidence=evidence, notes=notes)
+
+
+def _patches_in_range(entries: Iterable[str], versions: Mapping[str, str]) -> dict[str, str]:
+    digests = {}
+    for patch in describe(file for entry in entries for file in patch_files(entry)):
+        if all(patch.covers(name, versions[name]) for name in patch.versions.keys() & versions.keys()):
+            digests[patch.id] = _text_digest(_patch_text(Path(patch.file)))
+    return digests
 
 
 def of_local_image(engine: Engine, image: Image) -> Contents:
@@ -201,10 +232,12 @@ def of_local_image(engine: Engine, image: Image) -> Contents:
 
 def of_published_image(published: Published) -> Contents:
     """From its SBOM and its configuration. No layer is pulled."""
-    repository, manifest = published.repository, published.manifest
-    config, size = repository.image_config(manifest).config, sum(it.size for it in manifest.contents.layers)
+    config = published.repository.image_config(published.manifest).config
+    size = sum(layer.size for layer in published.manifest.contents.layers)
     sections = _listed(published.sbom(), config.variables)
-    return Contents(_base_of(config.labels), sections, frozenset(), size, True, _level(published.verdict))
+    return Contents(
+        _base_of(config.labels), sections, size=size, is_compressed=True, evidence=_level(published.verdict)
+    )
 
 
 def _listed(sbom: bytes, variables: Iterable[str]) -> dict[str, Mapping[str, str]]:
@@ -213,33 +246,40 @@ def _listed(sbom: bytes, variables: Iterable[str]) -> dict[str, Mapping[str, str
     for part in (document["metadata"]["component"], *document.get("components", ())):
         if values_of(part, FOUND_AT):  # Only some SBOMs list what is bundled inside a package.
             continue
-        if kind := _KINDS.get(part.get("purl", "").removeprefix("pkg:").partition("/")[0]):
-            sections[kind][part["name"]] = part["version"]
+        purl_type = part.get("purl", "").removeprefix("pkg:").partition("/")[0]
+        if purl_type in _KINDS:
+            sections[_KINDS[purl_type]][part["name"]] = part["version"]
         for patch in part.get("pedigree", {}).get("patches", ()):
             sections["patches"][patch["resolves"][0]["name"]] = _text_digest(patch["diff"]["text"]["content"])
     sections["python"].pop("vllm-kiln-plugin", None)
-    pairs = (entry.partition("=")[::2] for entry in variables)
-    return {**sections, "python": _public(sections["python"]), "variables": dict(pairs)}
+    sections["python"] = _public(sections["python"])
+    sections["variables"] = {}
+    for entry in variables:
+        name, _, value = entry.partition("=")
+        sections["variables"][name] = value
+    return dict(sections)
 
 
 def _public(packages: Mapping[str, str]) -> dict[str, str]:
-    """A build labels vLLM's version by itself."""
+    """vLLM's version loses its local label, which a build adds by itself."""
     return {
-        canonicalize_name(name): it.partition("+")[0] if name == "vllm" else it
-        for name, it in packages.items()
+        canonicalize_name(name): version.partition("+")[0] if name == "vllm" else version
+        for name, version in packages.items()
     }
 
 
 def _settings(document: Mapping[str, Any]) -> dict[str, str]:
     values = {"files.digest": document.get("files_digest", "")[:12]}
     for name, value in document["spec"].items():
-        values |= (
-            {f"{name}.{key}": it for key, it in value.items()} if isinstance(value, dict) else {name: value}
-        )
-    kept = {key: it for key, it in values.items() if it and not key.startswith(_SHOWN_ELSEWHERE)}
-    return {
-        key: it if isinstance(it, str) else json.dumps(it, ensure_ascii=False) for key, it in kept.items()
-    }
+        if isinstance(value, dict):
+            values |= {f"{name}.{key}": inner for key, inner in value.items()}
+        else:
+            values[name] = value
+    settings = {}
+    for key, value in values.items():
+        if value and not key.startswith(_SHOWN_ELSEWHERE):
+            settings[key] = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    return settings
 
 
 def _patch_text(file: Path) -> str:
@@ -252,9 +292,12 @@ def _text_digest(text: str) -> str:
 
 
 def _base_of(labels: Mapping[str, str]) -> str:
-    name, digest = (labels.get(f"org.opencontainers.image.base.{key}") for key in ("name", "digest"))
+    name = labels.get("org.opencontainers.image.base.name")
+    digest = labels.get("org.opencontainers.image.base.digest")
     return "@".join(filter(None, (name, digest))) or "unknown"
 
 
 def _level(verdict: Verdict) -> str:
-    return "held" if verdict.is_held else verdict.best.evidence if verdict.best else "none"
+    if verdict.is_held:
+        return "held"
+    return verdict.best.evidence if verdict.best else "none"

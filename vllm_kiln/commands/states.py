@@ -1,9 +1,11 @@
 """Whether each device is building, built, stale or proved on this machine, as `list` shows it."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from vllm_kiln._util.platforms import parse_platform
 from vllm_kiln.commands.workspace import Workspace
@@ -12,6 +14,9 @@ from vllm_kiln.errors import PublishError, UnavailableError, UsageError
 from vllm_kiln.evidence.records import Level
 from vllm_kiln.proving.history import History
 from vllm_kiln.site.site import Site
+
+if TYPE_CHECKING:
+    from vllm_kiln.engine.client import Engine
 
 
 @dataclass(frozen=True)
@@ -24,13 +29,15 @@ class State:
 def states(workspace: Workspace, selectors: Sequence[str]) -> list[tuple[Device, State]]:
     devices = sorted(workspace.devices(selectors), key=lambda device: device.built_in)
     history = History(workspace.cache)
+    # Docker's library and the planner are slow to import, and only a device that was built needs them.
+    engine = _engine_if_any(workspace.site) if any(map(history.has_built, devices)) else None
     result = []
     for device in devices:
         try:
             if history.is_building(device):
                 state = State("building")
             elif history.has_built(device):
-                state = _state_of_last_build(device, history, workspace.site)
+                state = _state_of_last_build(device, history, workspace.site, engine)
             else:
                 state = State("not built")
         except PublishError:  # The record of its last build cannot be read.
@@ -39,15 +46,18 @@ def states(workspace: Workspace, selectors: Sequence[str]) -> list[tuple[Device,
     return result
 
 
-def _state_of_last_build(device: Device, history: History, site: Site) -> State:
-    """The build for the engine's own platform goes first. With no engine, its image is taken to be there still."""
-    # These bring in Docker's library and the planner, which a list of devices with no build does not need.
+def _engine_if_any(site: Site) -> Engine | None:
     from vllm_kiln.engine.connecting import connect
+
+    with suppress(UnavailableError):
+        return connect(site)
+    return None
+
+
+def _state_of_last_build(device: Device, history: History, site: Site, engine: Engine | None) -> State:
+    """The build for the engine's own platform goes first. With no engine, its image is taken to be there still."""
     from vllm_kiln.publishing.gate import is_current
 
-    engine = None
-    with suppress(UnavailableError):
-        engine = connect(site)
     platform = None
     with suppress(UsageError):  # No image can be built for this machine's own architecture.
         platform = parse_platform(engine.platform if engine else None)

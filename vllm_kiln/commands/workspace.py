@@ -66,7 +66,9 @@ class Workspace:
         """Whatever the engine or the disk refuses becomes a `KilnError`, with its secrets masked."""
         try:
             yield
-        except (KilnError, OSError, *_engine_errors()) as cause:
+        except Exception as cause:
+            if not isinstance(cause, (KilnError, OSError, *_engine_errors())):
+                raise
             error = explained(cause, self.cache.root)
             error.problem = redact(error.problem)
             error.remedy = redact(error.remedy)

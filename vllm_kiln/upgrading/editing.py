@@ -36,7 +36,8 @@ def _edited(text: str, version: str) -> str:
     if "vllm" not in document:
         gap = "\n" * (2 - min(2, len(text) - len(text.rstrip("\n"))))
         return f'{text}{gap}[vllm]\nversion = "{version}"\n'
-    wanted, earlier = document.unwrap(), document["vllm"].get("version")
+    wanted = document.unwrap()
+    earlier = document["vllm"].get("version")
     if earlier == version:
         return text
     wanted["vllm"]["version"] = version
@@ -56,7 +57,8 @@ def _with_same_change(text: str, before: str, after: str) -> Iterator[str]:
         yield after
     start = before.rfind("\n", 0, max(_same_start(before, after) - 1, 0)) + 1
     same_end = _same_start(before[start:][::-1], after[start:][::-1])
-    old, new = before[start : len(before) - same_end], after[start : len(after) - same_end]
+    old = before[start : len(before) - same_end]
+    new = after[start : len(after) - same_end]
     for found in re.finditer(f"^{re.escape(old)}", text, re.MULTILINE):
         yield text[: found.start()] + new + text[found.end() :]
 
@@ -66,7 +68,8 @@ def _same_start(one: str, other: str) -> int:
 
 
 def _with_line_endings_of(typed: str, edited: str) -> str:
-    before, after = _LINE.findall(typed), _LINE.findall(edited)
+    before = _LINE.findall(typed)
+    after = _LINE.findall(edited)
     plain = [re.sub(r"\r\n?", "\n", line) for line in before]
     lines: list[str] = []
     for kind, start, end, first, last in SequenceMatcher(None, plain, after).get_opcodes():
@@ -82,7 +85,7 @@ def content_of(path: Path) -> bytes | None:
 
 def check_writable(path: Path) -> None:
     real = user_path(path)
-    if not all(os.access(it, os.W_OK) for it in (real, real.parent) if it.exists()):
+    if not all(os.access(part, os.W_OK) for part in (real, real.parent) if part.exists()):
         raise UsageError(
             f"{path} cannot be written.", "Check its permissions and its folder's, or use --dry-run."
         )
@@ -91,9 +94,10 @@ def check_writable(path: Path) -> None:
 @contextmanager
 def written(files: Mapping[Path, bytes], earlier: Mapping[Path, bytes | None]) -> Iterator[None]:
     """Write the files, which must still be as `earlier`. If that or the block fails, they are put back."""
-    for path in (path for path in files if content_of(path) != earlier[path]):
+    changed = [path for path in files if content_of(path) != earlier[path]]
+    if changed:
         raise UsageError(
-            f"{path} was changed during the upgrade, so nothing was written.",
+            f"{changed[0]} was changed during the upgrade, so nothing was written.",
             "Run it again. The finished layers are kept.",
         )
     try:

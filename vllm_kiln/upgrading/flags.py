@@ -22,7 +22,8 @@ class RemovedFlag(Record):
 
 def removed_flags(old: Path, new: Path, arguments: Sequence[str]) -> list[RemovedFlag] | None:
     """`old` and `new` are vLLM's package. None if either does not declare its flags where they are looked for."""
-    before, after = _declared(old), _declared(new)
+    before = _declared(old)
+    after = _declared(new)
     if before is None or after is None:
         return None
     passed = {option.name for option in serve_flags.split(arguments).options}
@@ -42,7 +43,8 @@ def _declared(package: Path) -> set[str] | None:
                 modules = [ast.parse(file.read_bytes()) for file in package.glob(pattern)]
         except (SyntaxError, ValueError):
             return None
-        if not (found := [name for module in modules for name in _names_in(module)]):
+        found = [name for module in modules for name in _names_in(module)]
+        if not found:
             return None
         names |= {name.replace("_", "-").removeprefix("no-") for name in found}
     return names

@@ -25,7 +25,8 @@ from vllm_kiln.upgrading.flags import RemovedFlag, removed_flags
 
 
 def check_upgradable(device: Device, *, writes: bool) -> None:
-    name, vllm = device.name, device.spec.vllm
+    name = device.name
+    vllm = device.spec.vllm
     if vllm.source == "base":
         raise UsageError(
             f"The vLLM of {name} comes from its vendor's base image, so only another base can upgrade it.",
@@ -49,16 +50,21 @@ class Move:
     """One device, from its release to the `wanted` one. `plan` is the device as it is now."""
 
     def __init__(self, plan: Plan, wanted: str, site: Site) -> None:
-        self._site, self._releases, self.locker = site, Releases(site), plan.locker(site)
-        self.old = self.new = plan.device.spec.vllm.version
+        self._site = site
+        self._releases = Releases(site)
+        self.locker = plan.locker(site)
+        self.old = plan.device.spec.vllm.version
+        self.new = self.old
+        own_lock = self.locker.paths[0]
         if wanted == LATEST:  # A mirror that lags behind is no reason to go back.
             wanted = max(self.old, self._releases.newest_version("vllm", [""]), key=Version)
         if Version(wanted) != Version(self.old):
             self.new = self._releases.published("vllm", wanted).version
-        elif (own_lock := self.locker.paths[0]).exists():  # The version may have been edited by hand.
+        elif own_lock.exists():  # The version may have been edited by hand.
             self.old = read_lock(own_lock).inputs.vllm_version
         self.device = with_keys(plan.device, "vllm", version=self.new)
-        for problem in inconsistencies(self.device.spec):
+        problem = next(iter(inconsistencies(self.device.spec)), None)
+        if problem:
             raise UsageError(f"{self.device.file}, on vLLM {self.new}: {problem}")
 
     @property
@@ -68,9 +74,13 @@ class Move:
     @property
     def lock_paths(self) -> dict[Platform, Path]:
         """This platform's, and those of the others that the device is locked or published for."""
-        here, published = self.locker.platform, self.device.spec.publish.platforms
-        found = {it: replace(self.locker, platform=it).paths[0] for it in (here, *PLATFORMS)}
-        return {it: path for it, path in found.items() if it == here or path.exists() or str(it) in published}
+        here = self.locker.platform
+        paths_by_platform = {}
+        for platform in (here, *PLATFORMS):
+            path = replace(self.locker, platform=platform).paths[0]
+            if platform == here or path.exists() or str(platform) in self.device.spec.publish.platforms:
+                paths_by_platform[platform] = path
+        return paths_by_platform
 
     def patches(self, lock: Lock | None = None) -> PatchReport:
         """Without the new `lock`, packages other than vLLM are read as the device has them now."""
@@ -79,7 +89,8 @@ class Move:
     def removed_flags(self, passed: tuple[str, ...]) -> list[RemovedFlag] | None:
         spec = self.device.spec
         try:
-            old, new = (self._releases.published("vllm", it).folder for it in (self.old, self.new))
+            old = self._releases.published("vllm", self.old).folder
+            new = self._releases.published("vllm", self.new).folder
         except (UsageError, UnavailableError):  # The index may have dropped the old release.
             return None
         return removed_flags(old, new, [*spec.serve.args, *spec.smoke.args, *spec.smoke.forced_args, *passed])

@@ -15,7 +15,9 @@ from vllm_kiln.locking.lock_file import Lock
 from vllm_kiln.patching.checking import PatchFinding
 from vllm_kiln.upgrading.flags import RemovedFlag
 
-_MOST_LINES, _LONGEST_LINE = 30, 200  # GitHub refuses a description of more than 65,536 characters.
+# GitHub refuses a description of more than 65,536 characters.
+_MOST_LINES = 30
+_LONGEST_LINE = 200
 _OUTCOMES = {
     "upgraded": "The device file and its lock now name the new release.",
     "dry-run": "This was a dry run: nothing was built, tested or written.",
@@ -72,7 +74,8 @@ class Upgrade(Record):
 
 
 def moved_packages(old: Lock | None, new: Lock) -> list[MovedPackage]:
-    before, after = old.versions() if old else {}, new.versions()
+    before = old.versions() if old else {}
+    after = new.versions()
     return [
         MovedPackage(name=name, from_=before.get(name), to=after.get(name))
         for name in sorted({*before, *after})
@@ -128,11 +131,16 @@ def _patches(patches: Sequence[PatchFinding]) -> Iterator[str]:
     lines = []
     for patch in patches:
         remarks = [patch.status if patch.read else "not read"]
-        remarks += ["out of range"] * (not patch.in_range) + ["**fails the build**"] * patch.fails_build
+        if not patch.in_range:
+            remarks.append("out of range")
+        if patch.fails_build:
+            remarks.append("**fails the build**")
         lines.append(f"- {_code(patch.id)}: {', '.join(remarks)}")
     yield "\n".join(lines)
-    for patch in (it for it in patches if it.fails_build or (it.in_range and it.read and it.status != "ok")):
-        yield from (f"About {_code(patch.id)}:", _block(patch.detail))
+    for patch in patches:
+        if patch.fails_build or (patch.in_range and patch.read and patch.status != "ok"):
+            yield f"About {_code(patch.id)}:"
+            yield _block(patch.detail)
 
 
 def _flags(removed: Sequence[RemovedFlag] | None) -> Iterator[str]:
@@ -141,20 +149,22 @@ def _flags(removed: Sequence[RemovedFlag] | None) -> Iterator[str]:
         yield "They could not be read from the source of both releases."
     elif not removed:
         yield "The new release takes every flag that the old one took."
-    if used := [it.flag for it in removed or () if it.used]:
+    used = [entry.flag for entry in removed or () if entry.used]
+    others = [entry.flag for entry in removed or () if not entry.used]
+    if used:
         yield f"**The device passes flags that the new release no longer takes:** {_listed(used)}."
-    if others := [it.flag for it in removed or () if not it.used]:
+    if others:
         yield f"The new release no longer takes these, so look for them in your deployments: {_listed(others)}."
 
 
 def _packages(moved: Sequence[MovedPackage] | None) -> Iterator[str]:
     if moved:
         yield "## Packages"
-        # In a table, even a code span ends at a bare bar.
-        cells = (
-            [_code(text or "").replace("|", r"\|") for text in (it.name, it.from_, it.to)] for it in moved
-        )
-        rows = [["Package", "Before", "After"], ["---"] * 3, *cells]
+        rows = [["Package", "Before", "After"], ["---", "---", "---"]]
+        for package in moved:
+            cells = (package.name, package.from_ or "", package.to or "")
+            # In a table, even a code span ends at a bare bar.
+            rows.append([_code(cell).replace("|", r"\|") for cell in cells])
         yield "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
 
@@ -166,11 +176,14 @@ def _code(text: str) -> str:
     """Unlike escaped text, code also becomes no link, mention or emoji."""
     text = " ".join(text.split())
     ticks = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
-    return text and (f"{ticks} {text} {ticks}" if "`" in text else f"`{text}`")
+    if "`" in text:
+        return f"{ticks} {text} {ticks}"
+    return f"`{text}`" if text else ""
 
 
 def _block(text: str) -> str:
     """No line can end an indented block, or start with the slash of a command to GitLab."""
     lines = [line[:_LONGEST_LINE] for line in redact(text).splitlines()]
-    rest = [f"... and {len(lines) - _MOST_LINES} more lines"] * (len(lines) > _MOST_LINES)
-    return "\n".join(f"    {line}" for line in [*lines[:_MOST_LINES], *rest])
+    if len(lines) > _MOST_LINES:
+        lines = [*lines[:_MOST_LINES], f"... and {len(lines) - _MOST_LINES} more lines"]
+    return "\n".join(f"    {line}" for line in lines)
