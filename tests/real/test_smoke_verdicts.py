@@ -82,7 +82,9 @@ def no_container_is_left(client, image):
 def smoke(image, monkeypatch):
     """Prove the image without its audit, which would only repeat itself."""
     audited = {"checks": [passed("audit", "")]}
-    monkeypatch.setattr(proving, "_audited", lambda _, __, found: proving.Proof(found.but(**audited)))
+    monkeypatch.setattr(
+        proving, "audit_own_image", lambda _, __, found, reuse: proving.Proof(found.but(**audited))
+    )
 
     def run(fault, *flags, listener=None, **options):
         chosen = SmokeOptions(vllm_arguments=("--fault", fault, *flags), **options)

@@ -1,15 +1,23 @@
 """Say why an image failed, and what to try."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from vllm_kiln._util.cache import Log
 from vllm_kiln._util.masking import redact_arguments
 from vllm_kiln._util.remedies import remedies_for
 from vllm_kiln.building.manifest import Manifest
-from vllm_kiln.errors import first_few, last_lines
+from vllm_kiln.errors import KilnError, first_few, last_lines
 from vllm_kiln.evidence.records import Evidence, failures
 
 _MOST_LISTED = 10
+
+
+@dataclass(frozen=True)
+class Proof:
+    evidence: Evidence
+    error: KilnError | None = None
+    """It explains the failed checks. It names local paths, so it is never stored."""
 
 
 def explanation(

@@ -4,17 +4,19 @@ import io
 import json
 import zipfile
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from packaging.version import InvalidVersion, Version
+from pydantic import ValidationError
 
 from vllm_kiln._util.cache import Cache
 from vllm_kiln._util.files import value_sha256
 from vllm_kiln._util.paths import in_image_script
 from vllm_kiln.building.bases import added_variables
-from vllm_kiln.building.manifest import Manifest, NotOursError, read_manifest
+from vllm_kiln.building.manifest import DEVICE_FILE, Manifest, NotOursError, read_manifest
 from vllm_kiln.devices.catalog import Catalog, Device
 from vllm_kiln.devices.schema import Base, Python, Serve, Spec, Vllm
 from vllm_kiln.engine.client import Engine, Image
@@ -22,10 +24,12 @@ from vllm_kiln.engine.containers import run_to_end
 from vllm_kiln.engine.launch import Launch
 from vllm_kiln.errors import UnavailableError, UsageError
 from vllm_kiln.host.hardware import Hardware
+from vllm_kiln.oci.store import LayerStore
 from vllm_kiln.planning.base_python import base_environment_script
 from vllm_kiln.planning.context import write_folder
 from vllm_kiln.planning.document import device_document
 from vllm_kiln.planning.plugin_files import plugin_sources, plugin_wheel
+from vllm_kiln.proving.layer_changes import stored_record
 from vllm_kiln.proving.verdicts import CPU_PLATFORM
 
 LENT_HOME = "/opt/kiln-lent"
@@ -77,6 +81,9 @@ class Loan:
 
 def manifest_and_loan(engine: Engine, image: Image, device: Device | None = None) -> tuple[Manifest, Loan]:
     """For an image that carries no device, `device` says how to reach its card."""
+    stored = stored_record(LayerStore(engine.site.cache), image.layers, DEVICE_FILE)
+    with suppress(ValidationError):  # `read_manifest` says what is wrong with it.
+        return Manifest.model_validate_json(stored or b""), Loan()
     try:
         return read_manifest(engine, image), Loan()
     except NotOursError:

@@ -7,10 +7,12 @@ from dataclasses import dataclass
 from pydantic import ValidationError
 
 from vllm_kiln._util.tables import Record
-from vllm_kiln.engine.client import Engine
+from vllm_kiln.engine.client import Engine, Image
 from vllm_kiln.engine.containers import read_image_file
 from vllm_kiln.errors import first_few
 from vllm_kiln.evidence.records import Check, failed, passed, skipped
+from vllm_kiln.oci.store import LayerStore
+from vllm_kiln.proving.layer_changes import stored_record
 from vllm_kiln.proving.verdicts import ProcessReport, ServedModel
 
 CHECK = "patched-files"
@@ -60,9 +62,15 @@ class PatchRecord(Record):
         ]
 
 
-def read_patch_record(engine: Engine, image_id: str) -> PatchRecord:
+def read_build_record(engine: Engine, image: Image, path: str) -> bytes | None:
+    """A file directly in /opt/kiln. Only if the store lacks its layer is a container made to read it."""
+    stored = stored_record(LayerStore(engine.site.cache), image.layers, path)
+    return stored or read_image_file(engine, image.id, path)
+
+
+def read_patch_record(engine: Engine, image: Image) -> PatchRecord:
     try:
-        return PatchRecord.model_validate_json(read_image_file(engine, image_id, _RECORD_FILE) or b"{}")
+        return PatchRecord.model_validate_json(read_build_record(engine, image, _RECORD_FILE) or b"{}")
     except ValidationError:
         return PatchRecord()  # The audit fails an image whose record is damaged, and says why.
 

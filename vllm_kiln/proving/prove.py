@@ -1,12 +1,9 @@
 """Audit an image, smoke-test it, and keep the evidence."""
 
-import json
 import shlex
-from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, Literal
 
 from pydantic import ValidationError
 
@@ -16,36 +13,29 @@ from vllm_kiln._util.cache import Log
 from vllm_kiln._util.files import file_sha256, value_sha256, write_atomically
 from vllm_kiln._util.masking import redact_arguments
 from vllm_kiln._util.remedies import blames_the_run
-from vllm_kiln._util.tables import Record
-from vllm_kiln.building.manifest import DEVICE_FILE, Manifest
+from vllm_kiln.building.manifest import Manifest
 from vllm_kiln.devices.catalog import Device
 from vllm_kiln.downloads.models import fetch_model
 from vllm_kiln.engine.client import Engine, Image
-from vllm_kiln.engine.containers import read_image_file, run_to_end
-from vllm_kiln.engine.launch import Launch
 from vllm_kiln.engine.machine import machine_of
-from vllm_kiln.errors import BuildError, KilnError, SmokeError
-from vllm_kiln.evidence.records import Check, Evidence, Host, failed, failures, level_of, passed, skipped
+from vllm_kiln.errors import SmokeError
+from vllm_kiln.evidence.records import Check, Evidence, Host, failures, level_of, skipped
 from vllm_kiln.host.machine import Machine
 from vllm_kiln.proving import known_answers, own_entrypoint
+from vllm_kiln.proving.auditing import audit_foreign_image, audit_own_image
 from vllm_kiln.proving.companions import with_companions
-from vllm_kiln.proving.explaining import device_changes, explanation
+from vllm_kiln.proving.explaining import Proof, device_changes, explanation
 from vllm_kiln.proving.history import History
 from vllm_kiln.proving.lending import UNNAMED, Loan, manifest_and_loan
 from vllm_kiln.proving.patched_files import not_imported, read_patch_record
 from vllm_kiln.proving.placement import SmokeOptions, place, simulated
-from vllm_kiln.proving.setup import OFFLINE, SmokeSetup, model_in_image
+from vllm_kiln.proving.setup import SmokeSetup, model_in_image
 from vllm_kiln.proving.smoke import CHECKS, SmokeResult, run_smoke
 from vllm_kiln.proving.verdicts import applied_patches
 from vllm_kiln.site.site import Site
 
-_AUDIT = ("-m", "vllm_kiln_plugin.audit")
-_AUDIT_SECONDS = 900
-_LIBRARIES = "run-time"
-_ADD_LIBRARY = (
-    "Install that library in the image. If a script or the host's driver supplies it, set base.env_scripts or "
-    "hardware.driver_libraries in a device, and give that with --device."
-)
+__all__ = ["Proof", "prove"]
+
 _NEEDS_ITS_CARD = "If this vLLM cannot start without its card, test it on a host that has one, with --device."
 _DECLARE_THE_CARD = (
     "If this vLLM cannot start without its card, test it on a host that has one. To build it on other hosts with "
@@ -53,19 +43,6 @@ _DECLARE_THE_CARD = (
 )
 # The failure of one of these comes from what the server computes, and not from how it runs.
 _OF_THE_ANSWERS = {"known-answers", "prompts", "correctness", "float32", "float16", "patched-files"}
-_ENTRYPOINT = ["python", "-m", "vllm_kiln_plugin.entrypoint"]
-
-
-class _AuditOutput(Record):
-    format: Literal[1]
-    checks: list[Check]
-
-
-@dataclass(frozen=True)
-class Proof:
-    evidence: Evidence
-    error: KilnError | None = None
-    """It explains the failed checks. It names local paths, so it is never stored."""
 
 
 def prove(
@@ -92,9 +69,12 @@ def prove(
             earlier = Evidence.model_validate_json(stored.read_bytes())
             return Proof(earlier.but(image=image.reference, reused=True))
 
-    patches = read_patch_record(engine, image.id)
+    patches = read_patch_record(engine, image)
     evidence = evidence.but(patches_skipped=patches.out_of_range)
-    proof = _audited_with_loan(engine, loan, evidence) if manifest.lent else _audited(engine, image, evidence)
+    if manifest.lent:
+        proof = audit_foreign_image(engine, loan, evidence)
+    else:
+        proof = audit_own_image(engine, image, evidence, reuse=reuse)
     if proof.error:
         proof = Proof(_smoke_skipped(proof.evidence, "the audit failed"), proof.error)
     elif setup is None:
@@ -203,58 +183,6 @@ def _stored_path(evidence: Evidence, setup: SmokeSetup | None, site: Site) -> Pa
     return site.cache.folder("evidence") / f"{key}.json"
 
 
-def _audited(engine: Engine, image: Image, evidence: Evidence) -> Proof:
-    log, checks = engine.site.cache.new_log(evidence.device, "audit"), []
-    with engine.site.progress.step("Audit the image", "audit") as step:
-        output = run_to_end(engine, Launch(evidence.id, "audit", _AUDIT, "python", OFFLINE), _AUDIT_SECONDS)
-        log.write(output.stdout + output.stderr)
-        with suppress(ValidationError):
-            checks = _AuditOutput.model_validate(output.printed_json()).checks
-        crashed = not failures(checks) and (output.exit_code != 0 or level_of(checks, []) == "none")
-        if crashed:
-            checks.insert(0, failed("audit", f"the audit gave no verdict: {output.last_words()}"))
-        spec = json.loads(read_image_file(engine, evidence.id, DEVICE_FILE) or b"")["spec"]
-        checks.append(check_settings(spec, image.config))
-        step.failed = bool(failures(checks))
-    evidence = evidence.but(checks=checks, evidence=level_of(checks, []))
-    if not step.failed:
-        return Proof(evidence)
-    command = shlex.join([engine.command, "run", "--rm", "--entrypoint", "python", evidence.image, *_AUDIT])
-    # An audit that ran says everything in its checks.
-    return Proof(evidence, BuildError(*explanation(evidence, "audit", log, command, shows_log=crashed)))
-
-
-def _audited_with_loan(engine: Engine, loan: Loan, evidence: Evidence) -> Proof:
-    """Working images have clashes too, and nothing says which were meant. So they are shown, and not judged.
-
-    A library that vLLM or torch lacks is judged, because the lent kernels would hide its absence.
-    """
-    with engine.site.progress.step("Audit the image", "audit"):
-        output = run_to_end(
-            engine, loan.given_to(Launch(evidence.id, "audit", _AUDIT, "python", OFFLINE)), _AUDIT_SECONDS
-        )
-        try:
-            found = _AuditOutput.model_validate(output.printed_json()).checks
-        except ValidationError:
-            problem = f"the audit gave no verdict: {output.last_words()}"
-            error = BuildError(
-                f"{evidence.image}: {problem}", "The image's Python must be able to import `packaging`."
-            )
-            return Proof(evidence.but(checks=[failed("audit", problem)]), error)
-    unjudged = [check for check in failures(found) if check.name != _LIBRARIES]
-    checks = [
-        skipped(check.name, f"seen, and not judged: {check.detail}") if check in unjudged else check
-        for check in found
-    ]
-    checks.append(skipped("settings", "vllm-kiln did not build the image, so nothing was declared"))
-    findings = [f"{check.name}: {check.detail}" for check in unjudged]
-    evidence = evidence.but(checks=checks, findings=findings, evidence=level_of(checks, []))
-    if not failures(checks):
-        return Proof(evidence)
-    problem = f"{evidence.image} failed the audit:\n  {_LIBRARIES}: {failures(checks)[0].detail}"
-    return Proof(evidence, BuildError(problem, _ADD_LIBRARY))
-
-
 def _smoked_with_loan(engine: Engine, image: Image, evidence: Evidence, setup: SmokeSetup) -> Proof:
     with engine.site.progress.step("Try the image's own entrypoint", "smoke") as step:
         check = own_entrypoint.check_entrypoint(engine, image, setup)
@@ -329,27 +257,3 @@ def _smoke_error(evidence: Evidence, result: SmokeResult, log: Log, site: Site) 
     command = f"{site.command} {shlex.join([*words, *setup.options.flags()])}"
     has_broken_down = result.has_lost_a_server or not is_wrong_answer
     return SmokeError(*explanation(evidence, "smoke test", log, command, remedies, shows_log=has_broken_down))
-
-
-def check_settings(spec: Mapping[str, Any], config: Mapping[str, Any]) -> Check:
-    """Compare the device that an image records with the `Config` of `docker inspect`."""
-    serve = spec.get("serve", {})
-    portable = {"KILN_PORTABLE": "1"} if serve.get("portable") else {}
-    wanted = {"HOME": "/home/kiln", **portable, **spec.get("env", {})}
-    found = dict(entry.partition("=")[::2] for entry in config.get("Env") or ())
-    # The value that was found is not shown: nothing has checked that it is no secret.
-    problems = [
-        f"{name} should be {value!r}, but {'has another value' if name in found else 'is not set'}"
-        for name, value in wanted.items()
-        if found.get(name) != value
-    ]
-    user = config.get("User") or "root"
-    if user != serve.get("user"):
-        problems.append(f"the user is {user}, but serve.user is {serve.get('user')}")
-    entrypoint = list(config.get("Entrypoint") or ())
-    if entrypoint[-len(_ENTRYPOINT) :] != _ENTRYPOINT:  # An init, such as tini, may come first.
-        program = entrypoint[0] if entrypoint else "nothing"
-        problems.append(f"the entrypoint runs {program}, and does not end in `{' '.join(_ENTRYPOINT)}`")
-    if problems:
-        return failed("settings", "; ".join(problems))
-    return passed("settings", f"the user {user}, the entrypoint and {', '.join(wanted)} are as declared")

@@ -38,7 +38,11 @@ def protected(image: Image) -> Verdict:
                 f"{name} {package['version']} was {f'replaced by {found}' if found else 'removed'}"
             )
             continue
-        differing = [path for path, digest in package["files"].items() if _sha256(path) != digest]
+        differing = [
+            path
+            for path, digest in package["files"].items()
+            if image.readings.of(path, _sha256, "hash") != digest
+        ]
         changed = [path for path in differing if os.path.realpath(path) not in patched]
         if changed != differing:  # A patch also writes its files' new hashes into the package's RECORD.
             changed = [path for path in changed if not path.endswith(".dist-info/RECORD")]

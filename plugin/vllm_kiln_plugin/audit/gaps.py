@@ -7,7 +7,7 @@ import re
 import shutil
 from collections.abc import Iterator, Sequence
 
-from .contents import files_under, package_folders
+from .contents import package_folders
 from .first_use import without_compiler
 from .image import Image, Verdict, judge, listed, matches, noted
 from .loader import Loader, libraries_among
@@ -102,7 +102,7 @@ def _optional_libraries(image: Image, package: str, libraries: Sequence[str], lo
     if broken == loadable:  # The package has nothing else to fall back on.
         return []
     sources = [(file.name, file.path) for file in image.files[package] if file.name.endswith(".py")]
-    return [path for path in broken if is_optional(path, sources)]
+    return [path for path in broken if is_optional(path, sources, image.readings)]
 
 
 def _files_on_disk(image: Image, name: str) -> Iterator[str]:
@@ -111,7 +111,7 @@ def _files_on_disk(image: Image, name: str) -> Iterator[str]:
     for package in {*declared, name.replace("-", "_")}:
         for top in package_folders(package, image.search_path):
             # A namespace holds other distributions' files too.
-            yield from files_under(top) if (top / "__init__.py").exists() else ()
+            yield from image.files_under(top) if (top / "__init__.py").exists() else ()
 
 
 def _compiler_gaps(image: Image) -> Iterator[str]:

@@ -9,9 +9,8 @@ import sys
 from collections.abc import Iterator
 from importlib.util import MAGIC_NUMBER
 from itertools import chain
-from pathlib import Path
 
-from .contents import files_under, package_folders
+from .contents import package_folders
 from .image import Image, Verdict, judge, listed, noted
 
 _CACHES = (
@@ -41,7 +40,9 @@ def hygiene(image: Image) -> Verdict:
         if not sources:
             problems.append(f"the package {package} cannot be found")
         stale = [
-            str(source) for source in sources if source not in image.uncompiled and not _has_bytecode(source)
+            source
+            for source in sources
+            if source not in image.uncompiled and not _has_bytecode(image, source)
         ]
         if stale and package in image.vendors_own:
             inherited.append(f"{package} has missing or outdated bytecode for {len(stale)} files")
@@ -73,19 +74,32 @@ def _written_by_the_build(image: Image, entries: list[str]) -> bool:
     return any(os.lstat(path).st_mtime > adopted for path in chain(filter(os.path.isfile, entries), walked))
 
 
-def _sources(image: Image, package: str) -> Iterator[Path]:
+def _sources(image: Image, package: str) -> Iterator[str]:
     for folder in package_folders(package, image.search_path):
-        yield from (Path(file) for file in files_under(folder) if file.endswith(".py"))
+        yield from (file for file in image.files_under(folder) if file.endswith(".py"))
 
 
-def _has_bytecode(source: Path) -> bool:
+def _has_bytecode(image: Image, source: str) -> bool:
     """Whether Python would use the file's bytecode. A patch applied after compiling makes it outdated."""
-    compiled = source.parent / "__pycache__" / f"{source.stem}.{sys.implementation.cache_tag}.pyc"
-    try:
-        with compiled.open("rb", buffering=0) as file:
-            magic, hash_based, modified, size = struct.unpack("<4sIII", file.read(16))
-    except (OSError, struct.error):
+    folder, _, name = source.rpartition("/")
+    compiled = f"{folder}/__pycache__/{name.removesuffix('.py')}.{sys.implementation.cache_tag}.pyc"
+    header = image.readings.of(compiled, _bytecode_header, "bytecode header")
+    if header is None:
         return False
-    status = source.stat()
-    current = (modified, size) == (int(status.st_mtime) & 0xFFFFFFFF, status.st_size)
-    return magic == MAGIC_NUMBER and bool(hash_based or current)
+    magic, is_hash_based, *compiled_from = header
+    is_current = compiled_from == image.readings.of(source, _time_and_size, "time and size")
+    return magic == MAGIC_NUMBER.hex() and (is_hash_based or is_current)
+
+
+def _bytecode_header(path: str) -> list[str | int] | None:
+    try:
+        with open(path, "rb", buffering=0) as file:
+            magic, flags, modified, size = struct.unpack("<4sIII", file.read(16))
+    except (OSError, struct.error):
+        return None
+    return [magic.hex(), bool(flags), modified, size]
+
+
+def _time_and_size(path: str) -> list[int]:
+    status = os.stat(path)
+    return [int(status.st_mtime) & 0xFFFFFFFF, status.st_size]

@@ -20,7 +20,8 @@ from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
 
 from .. import manifest
-from .contents import Recorded, recorded_files
+from .contents import Recorded, files_under, recorded_files
+from .readings import Readings
 
 PLUGIN = "vllm-kiln-plugin"
 _MOST_LISTED = 10
@@ -29,6 +30,26 @@ _MOST_LISTED = 10
 class Verdict(NamedTuple):
     status: str
     detail: str
+
+
+class _Installed(Distribution):
+    """A distribution whose metadata is parsed only once, and without its long description."""
+
+    def __init__(self, distribution: Distribution) -> None:
+        self._distribution = distribution
+
+    def read_text(self, filename: str) -> str | None:
+        text = self._distribution.read_text(filename)
+        if text and filename in ("METADATA", "PKG-INFO"):
+            return text.partition("\n\n")[0]
+        return text
+
+    def locate_file(self, path: str | os.PathLike[str]) -> Any:
+        return self._distribution.locate_file(path)
+
+    @cached_property
+    def metadata(self) -> Any:
+        return super().metadata
 
 
 @dataclass
@@ -40,6 +61,8 @@ class Image:
     uid: int = field(default_factory=os.getuid)
     environment: Mapping[str, str] = field(default_factory=lambda: dict(os.environ))
     headers: Path = Path(sysconfig.get_path("include"))
+    readings: Readings = field(default_factory=Readings)
+    _listings: dict[Path, list[str]] = field(default_factory=dict, init=False)
 
     @cached_property
     def spec(self) -> dict[str, Any]:
@@ -72,10 +95,10 @@ class Image:
         return {name: manifest.read(self.home / "installed" / f"{name}.json", "packages") for name in names}
 
     @cached_property
-    def uncompiled(self) -> set[Path]:
+    def uncompiled(self) -> set[str]:
         """vLLM's files that `trim.skip_bytecode` left without bytecode."""
         record = json.loads((self.home / "installed/vllm.json").read_bytes())
-        return set(map(Path, record.get("uncompiled", ())))
+        return set(map(os.path.normpath, record.get("uncompiled", ())))
 
     @cached_property
     def vendors_own(self) -> set[str]:
@@ -117,7 +140,7 @@ class Image:
         """Every distribution by normalised name, in the order in which Python finds them."""
         found: dict[str, list[Distribution]] = {}
         folders = dict.fromkeys(os.path.realpath(folder) for folder in self.search_path)
-        for distribution in distributions(path=list(folders)):
+        for distribution in map(_Installed, distributions(path=list(folders))):
             for name in distribution.metadata.get_all("Name", [])[:1]:
                 found.setdefault(canonicalize_name(name), []).append(distribution)
         return dict(sorted(found.items()))
@@ -133,6 +156,12 @@ class Image:
     @cached_property
     def files(self) -> dict[str, list[Recorded]]:
         return {name: recorded_files(distribution) for name, distribution in self.installed.items()}
+
+    def files_under(self, folder: Path) -> list[str]:
+        """Two checks walk vLLM's folder, which is slow on some storage drivers."""
+        if folder not in self._listings:
+            self._listings[folder] = files_under(folder)
+        return self._listings[folder]
 
 
 def judge(problems: Sequence[str], otherwise: str, *notes: str, saw_anything: bool = True) -> Verdict:

@@ -7,36 +7,41 @@ from __future__ import annotations
 
 import ast
 import os
+import sys
 from collections.abc import Iterator, Sequence
+from functools import partial
 from importlib.machinery import EXTENSION_SUFFIXES
 from pathlib import Path
+
+from .readings import Readings
 
 _TAGGED_SUFFIXES = tuple(suffix for suffix in EXTENSION_SUFFIXES if suffix != ".so")
 _TEST_FOLDERS = {"test", "tests"}
 
 
-def is_optional(library: str, sources: Sequence[tuple[str, str]]) -> bool:
+def is_optional(library: str, sources: Sequence[tuple[str, str]], readings: Readings) -> bool:
     """`sources` are the package's Python files, each with its name in the package's RECORD and its path."""
     file_name = os.path.basename(library)
     module = file_name.partition(".")[0]
+    find_uses = partial(_uses_in_file, module=module, file_name=file_name)
     uses: list[bool] = []
     for name, path in sources:
         if _TEST_FOLDERS.isdisjoint(name.split("/")):
-            uses += _uses_in_file(Path(path), module, file_name)
+            uses += readings.of(path, find_uses, f"uses of {file_name} in Python {sys.version}") or []
     if uses:
         return all(uses)
     # An extension module is there to be imported. Any other library is picked from several at run time.
     return not file_name.endswith(_TAGGED_SUFFIXES)
 
 
-def _uses_in_file(path: Path, module: str, file_name: str) -> list[bool]:
+def _uses_in_file(path: str, module: str, file_name: str) -> list[bool] | None:
     try:
-        code = path.read_bytes()
+        code = Path(path).read_bytes()
         if os.fsencode(module) not in code:
             return []
         return list(_uses(ast.parse(code), module, file_name, is_guarded=False))
     except (OSError, SyntaxError, ValueError):
-        return []
+        return None
 
 
 def _uses(node: ast.AST, module: str, file_name: str, *, is_guarded: bool) -> Iterator[bool]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from functools import cache
 
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
@@ -179,8 +179,9 @@ def _needs(image: Image, among: Iterable[str]) -> Iterator[tuple[str, str, Requi
     seen = set(pending)
     while pending:
         owner, extra = pending.pop(0)
-        for requirement in _declared(image, owner):
-            if requirement.marker and not requirement.marker.evaluate({"extra": extra}):
+        for line in image.installed[owner].requires or ():
+            requirement = _requirement(line, extra)
+            if requirement is None:
                 continue
             name: str = canonicalize_name(requirement.name)
             yield owner, name, requirement
@@ -190,8 +191,15 @@ def _needs(image: Image, among: Iterable[str]) -> Iterator[tuple[str, str, Requi
                 pending += sorted(asked)
 
 
-def _declared(image: Image, name: str) -> Iterator[Requirement]:
-    for line in image.installed[name].requires or ():
-        # Old packages hold lines that today's grammar refuses; they state nothing that can be checked.
-        with suppress(InvalidRequirement):
-            yield Requirement(line)
+@cache
+def _requirement(line: str, extra: str) -> Requirement | None:
+    """None if the line does not apply to this machine and that extra. Parsing is slow, and each line is met often."""
+    try:
+        requirement = Requirement(line)
+    except (
+        InvalidRequirement
+    ):  # Old packages have lines that today's grammar refuses. Those cannot be checked.
+        return None
+    if requirement.marker and not requirement.marker.evaluate({"extra": extra}):
+        return None
+    return requirement

@@ -1,6 +1,6 @@
 import pytest
 
-from vllm_kiln.proving.prove import check_settings
+from vllm_kiln.proving.auditing import check_settings
 
 SPEC = {"serve": {"portable": True, "user": "10001:10001"}, "env": {"OPTIONS": "a=b", "EMPTY": ""}}
 VARIABLES = ["PATH=/bin", "HOME=/home/kiln", "KILN_PORTABLE=1", "OPTIONS=a=b", "EMPTY="]

@@ -136,7 +136,9 @@ def engine(monkeypatch, tmp_path, host):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     fake.connected(monkeypatch)
     monkeypatch.setattr(Engine, "local", lambda *_: Image("it", "sha256:1", 1, "linux/amd64", {}, ()))
-    monkeypatch.setattr(proving, "_audited", lambda _, __, found: proving.Proof(found.but(**audited)))
+    monkeypatch.setattr(
+        proving, "audit_own_image", lambda _, __, found, reuse: proving.Proof(found.but(**audited))
+    )
 
     def fetch_model(name, _):
         name, _, revision = name.partition("@")
