@@ -2,25 +2,15 @@
 
 from __future__ import annotations
 
-import glob
 import os
 import struct
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from importlib.util import MAGIC_NUMBER
-from itertools import chain
 
-from .contents import package_folders
+from .. import manifest
+from .contents import BASE_CACHES, file_sizes, package_caches, package_folders
 from .image import Image, Verdict, judge, listed, noted
-
-_CACHES = (
-    *(f"{home}/.cache/{tool}/*" for home in ("root", "home/*") for tool in ("pip", "uv", "rattler")),
-    *(f"{home}/.conda/pkgs/*" for home in ("root", "home/*")),
-    "opt/conda/pkgs/*",
-    "var/cache/apt/*.bin",
-    "var/cache/apt/archives/*.deb",
-    "var/lib/apt/lists/*_Packages*",
-)
 
 
 def hygiene(image: Image) -> Verdict:
@@ -29,12 +19,15 @@ def hygiene(image: Image) -> Verdict:
     user = image.spec["serve"]["user"]
     if image.uid == 0 and int(user.partition(":")[0]) != 0:
         problems.append(f"it runs as root, but serve.user is {user}")
-    caches = _caches(image)
-    ours = [
-        cache for cache in caches if not image.on_vendor_base or _written_by_the_build(image, caches[cache])
-    ]
-    for findings, folders in ((problems, ours), (inherited, [c for c in caches if c not in ours])):
-        findings += [f"package caches are left in {listed(folders)}"] if folders else []
+
+    caches = package_caches(image.root, image.prefix)
+    of_the_base = _caches_of_the_base(image, caches)
+    of_the_build = [folder for folder in caches if folder not in of_the_base]
+    if of_the_build:
+        problems.append(f"package caches are left in {listed(of_the_build)}")
+    if of_the_base:
+        inherited.append(f"package caches are left in {listed(of_the_base)}")
+
     for package in ("vllm", "vllm_kiln_plugin"):
         sources = list(_sources(image, package))
         if not sources:
@@ -48,30 +41,25 @@ def hygiene(image: Image) -> Verdict:
             inherited.append(f"{package} has missing or outdated bytecode for {len(stale)} files")
         elif stale:
             problems.append(f"{package} has missing or outdated bytecode for {listed(stale)}")
-    unseen = "" if os.access(image.root / "root", os.X_OK) else " (/root is closed to this user)"
-    tidy = (
+
+    summary = (
         "the build left nothing untidy" if inherited else "bytecode is compiled, no package cache was found"
     )
-    return judge(problems, f"UID {image.uid}, {tidy}{unseen}", noted(inherited))
+    if not os.access(image.root / "root", os.X_OK):
+        summary += " (/root is closed to this user)"
+    return judge(problems, f"UID {image.uid}, {summary}", noted(inherited))
 
 
-def _caches(image: Image) -> dict[str, list[str]]:
-    """What each cache folder holds."""
-    patterns = [f"{glob.escape(str(image.root)).rstrip('/')}/{pattern}" for pattern in _CACHES]
-    patterns.append(f"{glob.escape(str(image.prefix))}/pkgs/*")
-    caches: dict[str, list[str]] = {}
-    for path in sorted(path for pattern in patterns for path in glob.glob(pattern)):
-        caches.setdefault(os.path.dirname(path), []).append(path)
-    return caches
-
-
-def _written_by_the_build(image: Image, entries: list[str]) -> bool:
-    """The base's own files are older than the record made when it was taken over."""
-    adopted = (image.home / "installed/base.json").stat().st_mtime
-    walked = (
-        os.path.join(top, name) for entry in entries for top, _, names in os.walk(entry) for name in names
-    )
-    return any(os.lstat(path).st_mtime > adopted for path in chain(filter(os.path.isfile, entries), walked))
+def _caches_of_the_base(image: Image, caches: Mapping[str, list[str]]) -> list[str]:
+    """The cache folders that contain only files which a vendor's base brought."""
+    if not (caches and image.on_vendor_base):
+        return []
+    record = image.home / BASE_CACHES
+    if not record.exists():
+        # A hotfix of an earlier release's image. That image's own audit has judged its caches.
+        return list(caches)
+    recorded = manifest.read(record, "files")
+    return [folder for folder, entries in caches.items() if file_sizes(entries).items() <= recorded.items()]
 
 
 def _sources(image: Image, package: str) -> Iterator[str]:

@@ -125,10 +125,8 @@ def test_a_check_with_nothing_to_look_at_is_skipped(audit):
     assert audit(owning("vllm_kiln_plugin", {"vllm/_C.so": library()})) == {}
     assert audit.skipped == {"runtime-patches", "added-plugins"}
     assert audit({}, patches=[("fix", "out-of-range")]) == {}
-    assert (audit.skipped, audit.details["source-patches"]) == (
-        {"source-patches", "runtime-patches", "added-plugins"},
-        "fix: out-of-range",
-    )
+    assert audit.skipped == {"source-patches", "runtime-patches", "added-plugins"}
+    assert audit.details["source-patches"] == "fix: out-of-range"
     bare = (
         device(vllm={"patches": []}, python={"forbidden": [], "protected": []})
         | stored("protected", packages={})
@@ -167,11 +165,12 @@ def test_every_package_gives_way_to_a_pin_that_is_declared_as_a_conflict(audit):
     assert "fsspec 1" not in audit(package("fsspec", "1", "absent"))["requirements"]
 
 
-def test_an_image_of_another_builder_is_not_held_against_records_that_it_lacks(audit):
+def test_an_image_of_another_builder_is_not_compared_with_records_that_it_lacks(audit):
     found = audit(
         stored("device", spec=SPEC, lent=True) | package("torch", "1") | {"kiln/protected.json": None}
     )
-    assert (list(found), "needs torch>=2" in found["requirements"]) == (["requirements"], True)
+    assert list(found) == ["requirements"]
+    assert "needs torch>=2" in found["requirements"]
     assert audit.skipped >= {"packages", "protected", "plugin", "hygiene"}
 
 
@@ -247,6 +246,7 @@ def test_what_a_vendor_shipped_is_noted_and_what_the_build_added_fails(audit, tm
         | {"site/one-9.dist-info/METADATA": "Name: one\nVersion: 1.0", "root/.cache/pip/a/b": ""}
         | {"site/vllm/raw.py": "", "site/vllm/_C.so": library("libsdk.so")}
         | stored("installed/base", packages=base)
+        | stored("base-caches", files={str(tmp_path / "root/.cache/pip/a/b"): 0})
         | stored("installed/dependencies", packages={})
         | stored("installed/vllm", packages={})
     )
@@ -258,7 +258,6 @@ def test_what_a_vendor_shipped_is_noted_and_what_the_build_added_fails(audit, tm
         assert fault in audit.details[check].partition("already so in the base")[2]
 
     write(tmp_path, {"root/.cache/pip/a/c": ""})
-    os.utime(tmp_path / "root/.cache/pip/a/c", (2**32, 2**32))
     added = (
         owning("nvidia_y", {"kit/a.py": "3"})
         | package("nvidia_y", "1", "nvidia-x[all]")
@@ -271,6 +270,18 @@ def test_what_a_vendor_shipped_is_noted_and_what_the_build_added_fails(audit, tm
     assert "needs one<2" in ours["requirements"]
     assert "needs more" in ours["requirements"]
     assert "absent" not in ours["requirements"]
+
+
+def test_a_cache_is_the_bases_by_the_record_and_not_by_its_time(audit, tmp_path):
+    cached = tmp_path / "root/.cache/pip/a/b"
+    write(tmp_path, device(vendor=True) | {"root/.cache/pip/a/b": "1"})
+    assert audit({}) == {}, "a hotfix of an image that has no record"
+    write(tmp_path, stored("base-caches", files={str(cached): 1}))
+    os.utime(tmp_path / "kiln/installed/base.json", (1, 1))
+    assert audit({}) == {}
+    write(tmp_path, {"root/.cache/pip/a/b": "longer"})
+    os.utime(cached, (0, 0))
+    assert ".cache/pip" in audit({})["hygiene"]
 
 
 def test_a_protected_package_that_a_vendors_base_lacks_may_be_installed(audit):
