@@ -107,6 +107,16 @@ def test_base_is_adopted_offline_with_its_variables_and_protected_files(images, 
         assert dict(line.split("=", 1) for line in listing.splitlines()).items() >= VARIABLES.items()
 
 
+def test_a_cache_that_the_base_brought_is_only_noted(images, make_base):
+    vllm = editable_vllm("0.11.1.dev0+abc.cpu", {"vllm/timeouts.py": "READ = 2\n"})
+    torch = installed("torch", "2.8.0+cpu", {"torch/__init__.py": ""})
+    untidy = make_base("untidy", vllm | torch | {"/var/cache/apt/archives/left.deb": "left"})
+    _, image = build(images, "vendor", "--base-image", untidy, "--no-smoke")
+    (hygiene,) = (check for check in image["checks"] if check["name"] == "hygiene")
+    assert hygiene["status"] == "passed"
+    assert "already so in the base: package caches are left in /var/cache/apt/archives" in hygiene["detail"]
+
+
 def test_a_plan_on_a_given_base_can_be_published(images, base, repo):
     kiln = Kiln(images.path)
     evidence = kiln.build(kiln.plan("vendor", base_image=base), no_smoke=True)

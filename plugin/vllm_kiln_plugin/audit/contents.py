@@ -40,14 +40,13 @@ class Recorded(NamedTuple):
 
 def recorded_files(distribution: Distribution) -> list[Recorded]:
     """Read as plain text, which is many times faster than `Distribution.files`."""
-    folder = str(distribution.locate_file(""))
+    folder = os.path.join(str(distribution.locate_file("")), "")
     files = []
     for row in csv.reader((distribution.read_text("RECORD") or "").splitlines()):
         if row and not row[0].endswith(".pyc"):
             name, digest, size = [*row, "", ""][:3]
-            files.append(
-                Recorded(name, os.path.join(folder, name), digest, int(size) if size.isdigit() else 0)
-            )
+            path = name if name.startswith("/") else folder + name
+            files.append(Recorded(name, path, digest, int(size) if size.isdigit() else 0))
     return files
 
 

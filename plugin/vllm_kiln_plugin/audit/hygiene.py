@@ -76,7 +76,7 @@ def _has_bytecode(image: Image, source: str) -> bool:
         return False
     magic, is_hash_based, *compiled_from = header
     is_current = compiled_from == image.readings.of(source, _time_and_size, "time and size")
-    return magic == MAGIC_NUMBER.hex() and (is_hash_based or is_current)
+    return bool(magic == MAGIC_NUMBER.hex() and (is_hash_based or is_current))
 
 
 def _bytecode_header(path: str) -> list[str | int] | None:
