@@ -27,20 +27,19 @@ def fetch_commit(address: str, wanted: str, package: str, site: Site) -> str:
             "A git source needs git.", "Install git, or name a folder or an archive instead."
         )
     variables = {"GIT_TERMINAL_PROMPT": "0"}
-    if address.startswith("http") and login_in(address):  # In a variable, no `ps` shows the login.
-        plain, number = without_login(address), int(site.environment.get("GIT_CONFIG_COUNT") or 0)
-        private, public = (f"{it.scheme}://{it.netloc}/" for it in map(urlsplit, (address, plain)))
-        variables |= {
-            f"GIT_CONFIG_KEY_{number}": f"url.{private}.insteadOf",
-            f"GIT_CONFIG_VALUE_{number}": public,
-        }
-        variables["GIT_CONFIG_COUNT"], address = str(number + 1), plain
+    if address.startswith("http") and login_in(address):
+        variables |= _login_variables(address, site)
+        address = without_login(address)
     with site.cache.scratch() as scratch:
         clone = scratch / "tree"
         clone.mkdir()
 
         def git(*words: str) -> tuple[int, str]:
             return site.run(["git", *words], clone, **variables)
+
+        def succeeds(*words: str) -> bool:
+            exit_code, _ = git(*words)
+            return exit_code == 0
 
         def fetch(*words: str) -> None:
             exit_code, output = git(*words)
@@ -50,21 +49,37 @@ def fetch_commit(address: str, wanted: str, package: str, site: Site) -> str:
 
         git("init", "--quiet")
         git("remote", "add", "--", "origin", address)
-        if git("fetch", "--quiet", "--depth=1", "--", "origin", wanted)[0] == 0:
+        if succeeds("fetch", "--quiet", "--depth=1", "--", "origin", wanted):
             wanted = "FETCH_HEAD"
         else:  # Some servers hand out no single commit, and none an abbreviated one.
             fetch("fetch", "--quiet", "--tags", "--", "origin", _ALL_BRANCHES)
-        if git("checkout", "--quiet", "--detach", wanted)[0]:
+        if not succeeds("checkout", "--quiet", "--detach", wanted):
             raise UsageError(
                 f"{address} has no {wanted}.", f"Correct the ref, or run `lock --upgrade-package {package}`."
             )
         if (clone / ".gitmodules").exists():
             fetch("submodule", "--quiet", "update", "--init", "--recursive")
         commit = git("rev-parse", "HEAD")[1].strip()
-        shutil.rmtree(clone / ".git")
-        copy = site.cache.folder(CLONES, commit) / "tree"
-        with FileLock(site.cache.folder("guards") / commit):
-            if not is_intact(copy):
-                shutil.rmtree(copy, ignore_errors=True)
-                seal(clone.replace(copy))
+        _move_into_cache(clone, commit, site)
     return commit
+
+
+def _login_variables(address: str, site: Site) -> dict[str, str]:
+    """Give git the address's login in variables, where `ps` does not show it."""
+    private = urlsplit(address)
+    public = urlsplit(without_login(address))
+    number = int(site.environment.get("GIT_CONFIG_COUNT") or 0)
+    return {
+        f"GIT_CONFIG_KEY_{number}": f"url.{private.scheme}://{private.netloc}/.insteadOf",
+        f"GIT_CONFIG_VALUE_{number}": f"{public.scheme}://{public.netloc}/",
+        "GIT_CONFIG_COUNT": str(number + 1),
+    }
+
+
+def _move_into_cache(clone: Path, commit: str, site: Site) -> None:
+    shutil.rmtree(clone / ".git")
+    copy = site.cache.folder(CLONES, commit) / "tree"
+    with FileLock(site.cache.folder("guards") / commit):
+        if not is_intact(copy):
+            shutil.rmtree(copy, ignore_errors=True)
+            seal(clone.replace(copy))

@@ -1,17 +1,17 @@
 """Read the site's Python indexes, and decide which of them may supply a package."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
 from fnmatch import fnmatchcase
 from functools import cache
 from http import HTTPStatus
+from itertools import product
 
-import requests
 from packaging.version import InvalidVersion, Version
 
-from vllm_kiln.downloads.store import LOGIN_REMEDY, TIMEOUT, Store, reaching
+from vllm_kiln.downloads.store import LOGIN_REMEDY, TIMEOUT, Store, explaining_failures
 from vllm_kiln.errors import UnavailableError
 from vllm_kiln.site.addresses import without_login
 from vllm_kiln.site.settings import FIRST_INDEX
@@ -36,6 +36,9 @@ class OfferedFile:
     has_metadata: bool = False
 
 
+_Pair = tuple[OfferedFile, OfferedFile]
+
+
 def by_version(files: Sequence[OfferedFile]) -> dict[Version, list[OfferedFile]]:
     found: dict[Version, list[OfferedFile]] = {}
     for file in files:
@@ -48,14 +51,15 @@ class Indexes:
     """Remembers each page, so that all the steps of one lock see the same files."""
 
     def __init__(self, store: Store) -> None:
-        self._store, self._settings = store, store.site.settings
+        self._store = store
+        self._settings = store.site.settings
         self._answered: set[str] = set()
         self._forbade: set[str] = set()
         self._public: set[str] = set()
         self.files = cache(self._read_page)
         self.suppliers = cache(self._choose_suppliers)
         self.contested: set[str] = set()
-        """The names for which an index was held back, as it may have another package of that name."""
+        """The names that a later index has too, perhaps for another package. Only the first index supplies them."""
 
     @staticmethod
     def public() -> str:
@@ -73,37 +77,41 @@ class Indexes:
         return not settings.no_index and bool(settings.extra_python_indexes or settings.package_indexes)
 
     def searched_for(self, name: str) -> list[str]:
-        """In order. The longest pattern that matches the name ties it to one index."""
+        """The indexes to search, in order. The longest pattern that matches the name ties it to one index."""
         settings = self._settings
         if settings.no_index:
             return []
-        if patterns := [pattern for pattern in settings.package_indexes if fnmatchcase(name, pattern)]:
-            return [settings.package_indexes[name if name in patterns else max(patterns, key=len)]]
+        if name in settings.package_indexes:
+            return [settings.package_indexes[name]]
+        patterns = [pattern for pattern in settings.package_indexes if fnmatchcase(name, pattern)]
+        if patterns:
+            return [settings.package_indexes[max(patterns, key=len)]]
         return list(dict.fromkeys((*settings.extra_python_indexes, self.main)))
 
-    def holders(self, name: str) -> list[str]:
+    def having(self, name: str) -> list[str]:
         return [index for index in self.searched_for(name) if self.files(index, name)]
 
     def _choose_suppliers(self, name: str) -> list[str]:
         """The first index that has the name, passing over those that only copy a later one."""
-        holders = self.holders(name)
+        indexes = self.having(name)
         if self._settings.index_strategy != FIRST_INDEX:
-            return holders
+            return indexes
         if name in self._public:
             return [self.main]
-        while any(self._only_copies(holders[0], later, name) for later in holders[1:]):
-            del holders[0]
-        if holders[1:]:
+        while any(self._only_copies(indexes[0], later, name) for later in indexes[1:]):
+            del indexes[0]
+        if len(indexes) > 1:
             self.contested.add(name)
-        return holders[:1]
+        return indexes[:1]
 
-    def pass_over_old_releases(self, name: str, asker: str) -> bool:
+    def skip_old_releases(self, name: str, asker: str) -> bool:
         """What a public package asks for is public, so another index's older releases of it are only stale copies."""
-        if name not in self.contested or not (asker == "vllm" or self.suppliers(asker) == [self.main]):
+        if name not in self.contested:
             return False
-        theirs, public = (
-            by_version(self.files(index, name)) for index in (self.suppliers(name)[0], self.main)
-        )
+        if asker != "vllm" and self.suppliers(asker) != [self.main]:
+            return False
+        theirs = by_version(self.files(self.suppliers(name)[0], name))
+        public = by_version(self.files(self.main, name))
         if not public or any(version.local or version >= max(public) for version in theirs):
             return False
         self.contested.remove(name)
@@ -112,34 +120,47 @@ class Indexes:
         return True
 
     def _only_copies(self, index: str, original: str, name: str) -> bool:
-        copies, originals = by_version(self.files(index, name)), by_version(self.files(original, name))
-        pairs = [(copies[version], originals.get(version, [])) for version in sorted(copies)]
+        copies = by_version(self.files(index, name))
+        originals = by_version(self.files(original, name))
+        if not copies:
+            return True
+        for version, files in copies.items():
+            if not _matching_pairs(files, originals.get(version, [])):
+                return False
         # Where an index gives no hashes, only the newest release is downloaded to compare it.
-        return all(any(_twins(*pair)) for pair in pairs) and (not pairs or self.share_a_file(*pairs[-1]))
+        newest = max(copies)
+        return self.share_a_file(copies[newest], originals[newest])
 
     def share_a_file(self, these: Sequence[OfferedFile], those: Sequence[OfferedFile]) -> bool:
-        twins = min(_twins(these, those), key=lambda pair: sum(not it.sha256 for it in pair), default=())
-        return len({it.sha256 or self._store.download(it.address, None) for it in twins}) == 1
+        pairs = _matching_pairs(these, those)
+        if not pairs:
+            return False
+        this, that = min(pairs, key=_downloads_to_compare)
+        return self._sha256_of(this) == self._sha256_of(that)
+
+    def _sha256_of(self, file: OfferedFile) -> str:
+        return file.sha256 or self._store.download(file.address, None)
 
     def how_to_choose(self, names: Sequence[str]) -> str:
         lines = ["Say in kiln.toml which index each must come from:", "  [mirrors.python_packages]"]
         for name in names:
             chosen = self.suppliers(name)[0]
-            others = ", ".join(f'"{without_login(it)}"' for it in self.holders(name) if it != chosen)
+            others = ", ".join(f'"{without_login(index)}"' for index in self.having(name) if index != chosen)
             lines.append(f'  "{name}" = "{without_login(chosen)}"  # or {others}')
         return "\n".join(lines)
 
     def _read_page(self, index: str, name: str) -> list[OfferedFile]:
-        import pypi_simple
+        import pypi_simple  # Both are slow to import.
+        import requests
 
-        with reaching(index):
+        with explaining_failures(index):
             try:
                 client = pypi_simple.PyPISimple(index, session=self._store.session)
                 page = client.get_project_page(name, TIMEOUT)
             except pypi_simple.NoSuchProjectError:
                 return []
             except requests.HTTPError as error:
-                # An index that is kept in a storage bucket says this of every name that it lacks.
+                # An index that is kept in a storage bucket answers 403 for every name that it lacks.
                 if not self.are_several or error.response.status_code != HTTPStatus.FORBIDDEN:
                     raise
                 self._forbade.add(index)
@@ -182,10 +203,16 @@ class Indexes:
             return not front_page.ok and not self.files(index, "torch")
 
 
-def _twins(these: Sequence[OfferedFile], those: Sequence[OfferedFile]) -> Iterator[tuple[OfferedFile, ...]]:
-    """The pairs that have one hash, or one name where a hash is not given."""
-    for this in these:
-        for that in those:
-            has_hashes = this.sha256 and that.sha256
-            if this.sha256 == that.sha256 if has_hashes else this.file.lower() == that.file.lower():
-                yield this, that
+def _matching_pairs(these: Sequence[OfferedFile], those: Sequence[OfferedFile]) -> list[_Pair]:
+    return [(this, that) for this, that in product(these, those) if _seem_the_same(this, that)]
+
+
+def _seem_the_same(this: OfferedFile, that: OfferedFile) -> bool:
+    """By their hashes, or by their names where an index gives no hash."""
+    if this.sha256 and that.sha256:
+        return this.sha256 == that.sha256
+    return this.file.lower() == that.file.lower()
+
+
+def _downloads_to_compare(pair: _Pair) -> int:
+    return len([file for file in pair if not file.sha256])

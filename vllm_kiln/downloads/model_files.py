@@ -50,7 +50,12 @@ def absent_parts(names: list[str]) -> Iterator[str]:
 
 def problems_in(folder: Path) -> list[str]:
     names = needed_in(folder)
-    return [*absent_parts(names), *filter(None, (_damage(folder / name) for name in names))]
+    problems = list(absent_parts(names))
+    for name in names:
+        damage = _damage(folder / name)
+        if damage:
+            problems.append(damage)
+    return problems
 
 
 def content_revision(folder: Path, cache: Cache) -> str:
@@ -79,10 +84,11 @@ def _damage(path: Path) -> str:
         return " ".join(fault).rstrip(".")
     try:
         if path.name in ("config.json", "tokenizer_config.json"):
-            json.loads(path.read_bytes()).keys()
+            json.loads(path.read_bytes()).keys()  # This raises unless the file has a JSON object.
         if path.name.endswith(_INDEX):
             shards = set(json.loads(path.read_bytes())["weight_map"].values())
-            if missing := sorted(shard for shard in shards if not (path.parent / shard).exists()):
+            missing = sorted(shard for shard in shards if not (path.parent / shard).exists())
+            if missing:
                 return f"{path.name} names {missing[0]}, which is missing"
     except (ValueError, KeyError, TypeError, AttributeError):
         return f"{path.name} is damaged"

@@ -15,7 +15,8 @@ from vllm_kiln.errors import KilnError, UnavailableError, UsageError
 from vllm_kiln.site.site import Site
 
 _LISTING_SECONDS = 15
-_SHA1_LENGTH, _SHA256_LENGTH = 40, 64
+_SHA1_LENGTH = 40
+_SHA256_LENGTH = 64
 _LARGEST_GIT_FILE = 50_000_000
 _FORMS = "A model is `org/name[@revision]`, `modelscope://org/name[@revision]` or a folder."
 
@@ -42,7 +43,7 @@ def from_hugging_face(site: Site, repository: str, revision: str, damaged: Path 
         for name in _files_to_serve(repository, (file.rfilename for file in info.siblings or ())):
             download = partial(api.hf_hub_download, repository, name, revision=info.sha, tqdm_class=Bar)
             path = Path(download())
-            # The client trusts whatever its cache holds.
+            # The client trusts whatever is in its cache.
             offered = api.get_hf_file_metadata(url=hf_hub_url(repository, name, revision=info.sha))
             matches = _has_hash(path, offered.etag or "", site.cache)
             if matches is None:
@@ -96,8 +97,10 @@ def from_modelscope(site: Site, repository: str, revision: str) -> tuple[Path, s
     except KilnError:
         raise
     except (errors.NotExistError, errors.InvalidParameter):
-        problem = f"ModelScope has no model {repository}{'@' if revision else ''}{revision}."
-        raise UsageError(problem, f"{_FORMS} A private one needs a token.") from None
+        model = f"{repository}@{revision}" if revision else repository
+        raise UsageError(
+            f"ModelScope has no model {model}.", f"{_FORMS} A private one needs a token."
+        ) from None
     except (errors.AuthenticationError, errors.PermissionDeniedError):
         remedy = "Ask for access on its page, and set MODELSCOPE_API_TOKEN."
         raise UnavailableError(f"ModelScope refused the model {repository}.", remedy) from None
@@ -108,7 +111,8 @@ def from_modelscope(site: Site, repository: str, revision: str) -> tuple[Path, s
 
 def _files_to_serve(repository: str, listing: Iterable[str]) -> list[str]:
     names = model_files.needed(listing)
-    if absent := list(model_files.absent_parts(names)):
+    absent = list(model_files.absent_parts(names))
+    if absent:
         raise UsageError(
             f"The model {repository} cannot be tested: {'; '.join(absent)}.",
             "Choose a model in the transformers format.",

@@ -42,7 +42,9 @@ def fetch_model(name: str, site: Site, *, beside_cwd: bool = True) -> Model:
         try:
             model = _from_hub(hub, repository, revision, damaged, site)
         except model_hubs.HubUnreachableError:
-            cached = known or (None if hub else _from_client_cache(repository, revision, damaged, site))
+            cached = known
+            if cached is None and hub != _MODELSCOPE:
+                cached = _from_client_cache(repository, revision, damaged, site)
             if cached is None:
                 raise
             model = cached
@@ -117,4 +119,6 @@ def _recall(name: str, cache: Cache) -> tuple[Model | None, Path | None]:
         is_intact = record["contents"] == model_files.content_revision(model.folder, cache)
     except (OSError, ValueError, KeyError, TypeError):
         return None, None
-    return (model, None) if is_intact else (None, model.folder)
+    if is_intact:
+        return model, None
+    return None, model.folder

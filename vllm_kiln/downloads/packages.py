@@ -55,7 +55,7 @@ class Packages(Store):
         """A version that the package's suppliers have comes only from them. Another comes from its first index."""
         indexes = self.indexes
         found: dict[Version, list[OfferedFile]] = {}
-        for index in reversed(indexes.holders(name)):
+        for index in reversed(indexes.having(name)):
             found |= by_version(indexes.files(index, name))
         found |= by_version(
             [file for index in indexes.suppliers(name) for file in indexes.files(index, name)]
@@ -65,23 +65,31 @@ class Packages(Store):
         return found
 
     def lacking(self, files: Sequence[File]) -> list[File]:
-        held = in_parallel(self.holds, [file.sha256 for file in files])
-        return list({it.sha256: it for it, is_held in zip(files, held, strict=True) if not is_held}.values())
+        """Those that the store does not have intact, with one file for each hash."""
+        answers = in_parallel(self.holds, [file.sha256 for file in files])
+        missing = {}
+        for file, is_stored in zip(files, answers, strict=True):
+            if not is_stored:
+                missing[file.sha256] = file
+        return list(missing.values())
 
     def fetch(self, files: Sequence[LockedFile]) -> None:
         """Afterwards the store has each file with its locked bytes, whatever it had before."""
-        missing, guard = self.lacking(files), threading.Lock()
+        missing = self.lacking(files)
         for file in missing:
             self.site.refuse_if_offline(file.file)
-        begun: dict[str, tuple[int, float]] = {}
+        guard = threading.Lock()
+        bytes_done: dict[str, int] = {}
+        shares_done: dict[str, float] = {}
 
         def report(file: LockedFile, done: int, size: int) -> None:
-            with guard:  # A lock holds no sizes, so each file is an equal part of the whole.
-                begun[file.sha256] = done, done / size if size else 1.0
-                total, parts = map(sum, zip(*begun.values(), strict=True))
-                self.site.progress.moved(
-                    total, parts / len(missing), f"({parts:.0f} of {len(missing)} files)"
-                )
+            with guard:
+                bytes_done[file.sha256] = done
+                shares_done[file.sha256] = done / size if size else 1.0
+                # A lock records no sizes, so each file is an equal part of the whole.
+                files_done = sum(shares_done.values())
+                detail = f"({files_done:.0f} of {len(missing)} files)"
+                self.site.progress.moved(sum(bytes_done.values()), files_done / len(missing), detail)
 
         list(in_parallel(lambda file: self._fetch_one(file, partial(report, file)), missing))
 
@@ -96,7 +104,7 @@ class Packages(Store):
             if offer.file == locked.file and offer.sha256 in (None, locked.sha256):
                 try:
                     return self.download(offer.address, locked.sha256, on_bytes)
-                except BuildError as error:  # It has other bytes under that name. A later source may not.
+                except BuildError as error:  # This source has other bytes under that name. Try the next.
                     failure = error
         self.indexes.check_refusals()
         raise failure

@@ -1,4 +1,9 @@
-"""Download files into a cache that knows each by its hash."""
+"""Download files into a cache that knows each by its hash.
+
+Most commands download nothing, and `requests` is slow to import. It is imported where it is first needed.
+"""
+
+from __future__ import annotations
 
 import hashlib
 import os
@@ -10,21 +15,17 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cached_property, partial
 from pathlib import Path
-from posixpath import commonpath
-from typing import Annotated
-from urllib.parse import urlsplit
+from typing import TYPE_CHECKING, Annotated
 
-import requests
 from pydantic import Field
-from requests.adapters import HTTPAdapter, Retry
 
-from vllm_kiln import __version__
 from vllm_kiln._util.files import file_sha256, replacing
-from vllm_kiln._util.masking import origin_of
 from vllm_kiln._util.tables import Frozen
 from vllm_kiln.errors import BuildError, UnavailableError
-from vllm_kiln.site.addresses import login_in
 from vllm_kiln.site.site import Site
+
+if TYPE_CHECKING:
+    import requests
 
 TIMEOUT = (15, 180)
 NETWORK_REMEDY = "Check the network, or name a mirror or proxy in kiln.toml (docs/site-settings.md)."
@@ -54,11 +55,9 @@ class Store:
 
     @cached_property
     def session(self) -> requests.Session:
-        session = requests.Session()
-        session.headers["User-Agent"] = f"vllm-kiln/{__version__}"
-        for scheme in ("http://", "https://"):
-            session.mount(scheme, _SiteAdapter(self.site))
-        return session
+        from vllm_kiln.downloads.sessions import open_session
+
+        return open_session(self.site)
 
     def path(self, sha256: str) -> Path:
         return self.site.cache.folder("downloads") / sha256
@@ -86,8 +85,12 @@ class Store:
             return False
 
     def add(self, path: Path) -> str:
-        """It is named by what is copied, as it may be edited meanwhile."""
-        return sha256 if self.holds(sha256 := file_sha256(path)) else self.download(str(path), None)
+        """Copy a local file into the store, and return its hash."""
+        sha256 = file_sha256(path)
+        if self.holds(sha256):
+            return sha256
+        # The copy is hashed again, since the file may have been edited in the meantime.
+        return self.download(str(path), None)
 
     def download(self, address: str, sha256: str | None, on_bytes: OnBytes | None = None) -> str:
         """Put the file in the store, unless it is there, and return its hash."""
@@ -105,8 +108,9 @@ class Store:
 
     def save(self, address: str, target: Path, on_bytes: OnBytes | None = None, attempt: int = 1) -> str:
         """Copy what is at an address or a path, and return its hash."""
-        digest, started = hashlib.sha256(), False
-        report = on_bytes or (lambda done, size: self.site.progress.moved(done, done / size if size else 0))
+        digest = hashlib.sha256()
+        started = False
+        report = on_bytes or self._report_bytes
         try:
             with self._opened(address) as (blocks, size), target.open("wb") as stream:
                 started = True
@@ -122,12 +126,18 @@ class Store:
             return self.save(address, target, on_bytes, attempt + 1)
         return digest.hexdigest()
 
+    def _report_bytes(self, done: int, size: int) -> None:
+        self.site.progress.moved(done, done / size if size else 0)
+
     @contextmanager
     def get(
         self, address: str, tolerated: tuple[int, ...] = (), timeout: tuple[int, int] = TIMEOUT
     ) -> Iterator[requests.Response]:
         self.site.refuse_if_offline(address)
-        with reaching(address), self.session.get(address, stream=True, timeout=timeout) as response:
+        with (
+            explaining_failures(address),
+            self.session.get(address, stream=True, timeout=timeout) as response,
+        ):
             if response.status_code not in tolerated:
                 response.raise_for_status()
             yield response
@@ -144,8 +154,10 @@ class Store:
 
 
 @contextmanager
-def reaching(address: str) -> Iterator[None]:
+def explaining_failures(address: str) -> Iterator[None]:
     """Turn a failed request into its cause and remedy."""
+    import requests
+
     try:
         yield
     except requests.exceptions.SSLError:
@@ -159,31 +171,3 @@ def reaching(address: str) -> Iterator[None]:
             f"{address} answered {error.response.status_code} {error.response.reason}.",
             LOGIN_REMEDY if refused else NETWORK_REMEDY,
         ) from None
-
-
-class _SiteAdapter(HTTPAdapter):
-    """Goes the site's way, and lends each mirror's credentials to its files, whose links come without them."""
-
-    def __init__(self, site: Site) -> None:
-        passing_faults = (429, 500, 502, 503, 504)
-        retry = Retry(2, backoff_factor=0.3, status_forcelist=passing_faults, raise_on_status=False)
-        super().__init__(max_retries=retry, pool_maxsize=16)
-        mirrors = (*site.settings.python_sources, site.settings.conda_channel)
-        self._with_logins = list(filter(login_in, mirrors))
-        self._site = site
-
-    def _login_for(self, address: str) -> tuple[bytes, bytes] | None:
-        """One host may hold several indexes, each with a login of its own. The nearest path wins."""
-        path = urlsplit(address).path or "/"
-        on_host = (it for it in self._with_logins if origin_of(it) == origin_of(address))
-        nearest = max(on_host, key=lambda it: commonpath([urlsplit(it).path or "/", path]), default="")
-        return login_in(address) or login_in(nearest)
-
-    def send(self, request, **options):  # type: ignore[no-untyped-def, override]
-        site, origin = self._site, origin_of(request.url)
-        if login := self._login_for(request.url):
-            request.prepare_auth(login)
-        is_trusted = {origin[1], f"{origin[1]}:{origin[2]}"} & set(site.settings.insecure_hosts)
-        options["verify"] = False if is_trusted else site.environment.get("REQUESTS_CA_BUNDLE") or True
-        options["proxies"] = site.proxies_for(request.url)
-        return super().send(request, **options)

@@ -11,7 +11,7 @@ import requests
 
 from vllm_kiln._util.files import write_atomically
 from vllm_kiln.downloads.indexes import OfferedFile
-from vllm_kiln.downloads.store import ARCHIVE_ERRORS, TIMEOUT, Store, reaching
+from vllm_kiln.downloads.store import ARCHIVE_ERRORS, TIMEOUT, Store, explaining_failures
 from vllm_kiln.errors import UnavailableError
 
 _METADATA = re.compile(r"[^/]+\.dist-info/METADATA")
@@ -44,7 +44,7 @@ def _read(wheel: OfferedFile, store: Store) -> bytes:
 def _read_from_wheel(address: str, store: Store) -> bytes:
     if "://" not in address:
         return _metadata_in(Path(address))
-    with reaching(address), _request_range(address, 0, 0, store) as response:
+    with explaining_failures(address), _request_range(address, 0, 0, store) as response:
         if response.status_code == HTTPStatus.PARTIAL_CONTENT:
             size = int(response.headers["Content-Range"].rpartition("/")[2])
             return _metadata_in(io.BufferedReader(_RemoteFile(address, size, store), _SMALLEST_REQUEST))
@@ -93,7 +93,7 @@ class _RemoteFile(io.RawIOBase):
         if end <= self._position:
             return 0
         # zipfile would take a failed request, which is an OSError, for a damaged archive.
-        with reaching(self._address):
+        with explaining_failures(self._address):
             response = _request_range(self._address, self._position, end - 1, self._store)
             block = response.content
         if response.status_code == HTTPStatus.OK:

@@ -12,7 +12,7 @@ from vllm_kiln.downloads.indexes import OfferedFile, by_version
 from vllm_kiln.downloads.packages import Packages
 from vllm_kiln.downloads.wheel_metadata import offered_metadata
 from vllm_kiln.locking.python_files import best_file, lock_offer
-from vllm_kiln.locking.version_query import Leeway, VersionQuery
+from vllm_kiln.locking.version_query import Allowances, VersionQuery
 
 
 @dataclass(frozen=True)
@@ -60,9 +60,9 @@ class Candidates:
     def find(self, name: str, version: str) -> Candidate | None:
         return next((found for found in self.of(name) if found.version == version), None)
 
-    def offered(self, name: str, leeway: Leeway) -> list[Candidate]:
+    def offered(self, name: str, allowances: Allowances) -> list[Candidate]:
         """A release that must be built is offered only if it is needed, since a wheel is safer and quicker."""
-        in_time = self._in_time(name, leeway)
+        in_time = self._in_time(name, allowances)
         if all(candidate.needs_building for candidate in in_time):
             return in_time
         return [
@@ -79,12 +79,12 @@ class Candidates:
             return False
         return candidate.is_later_than(query.released_before)
 
-    def offer_sources(self, name: str, fitting: Iterable[str], leeway: Leeway) -> bool:
+    def offer_sources(self, name: str, fitting: Iterable[str], allowances: Allowances) -> bool:
         """If none of the fitting versions is offered, offer those that must be built. Return whether any is new."""
         versions = set(fitting)
-        if any(candidate.version in versions for candidate in self.offered(name, leeway)):
+        if any(candidate.version in versions for candidate in self.offered(name, allowances)):
             return False
-        found = {candidate for candidate in self._in_time(name, leeway) if candidate.version in versions}
+        found = {candidate for candidate in self._in_time(name, allowances) if candidate.version in versions}
         self._needed_sources |= found
         return bool(found)
 
@@ -98,18 +98,20 @@ class Candidates:
     def read_source(self, candidate: Candidate) -> bool:
         """Learn what a chosen source archive requires. Return whether that was not known before."""
         query = self.query
-        is_known = candidate.any_wheel or candidate in self._metadata or not candidate.needs_building
+        is_known = (
+            candidate.any_wheel is not None or candidate in self._metadata or not candidate.needs_building
+        )
         if is_known or query.no_deps or query.read_source is None:
             return False
-        # The archive may be a public stand-in for a package that a closed index hides.
+        # The archive may be a stranger's, under the name of a package on an index that refused us.
         self.sources.indexes.check_refusals()
         archive = lock_offer(candidate.name, candidate.version, candidate.file, self.sources)
         self.sources.fetch([archive])
         self._metadata[candidate] = query.read_source(archive, query.base.python)
         return True
 
-    def _in_time(self, name: str, leeway: Leeway) -> list[Candidate]:
-        if leeway.may_be_late(name):
+    def _in_time(self, name: str, allowances: Allowances) -> list[Candidate]:
+        if allowances.may_be_late(name):
             return self.of(name)
         return [candidate for candidate in self.of(name) if not self.breaks_date_limit(candidate)]
 

@@ -1,4 +1,4 @@
-"""Solve the base's conda packages, and read which Python distributions they hold."""
+"""Solve the base's conda packages, and read which Python distributions they contain."""
 
 import asyncio
 import base64
@@ -35,14 +35,14 @@ _METADATA_FOLDER = re.compile(r"site-packages/([^/-]+)-([^/-]+?)(-py[\d.]+)?\.(d
 
 @dataclass(frozen=True)
 class Wishes:
-    """They choose among what the specs allow, and never overrule a spec."""
+    """The versions to prefer among those that the specs allow. A preference never overrules a spec."""
 
     torch: str = ""
     """The nearest version that can be solved is taken."""
     python: str = _USUAL_PYTHON
     allowed_pythons: str = ""
     bounds: tuple[str, ...] = ()
-    """Each holds if it can be solved."""
+    """Further limits on versions. Each is applied if there is still a solution with it."""
 
 
 def solve_conda(
@@ -51,14 +51,15 @@ def solve_conda(
     platform: Platform,
     previous: Sequence[LockedFile] = (),
     upgrade: Collection[str] = (),
-    wishes: Wishes | None = None,
+    preferences: Wishes | None = None,
 ) -> list[LockedFile]:
     """Return the packages in the order of installation, keeping the previous ones where they still fit."""
     sources = Packages(site)
     kept = {file.file.partition("/")[2] for file in previous if canonicalize_name(file.name) not in upgrade}
     try:
         names = [file.name for file in previous]
-        records = asyncio.run(_solve(specs, platform, sources, names, kept, wishes or Wishes()))
+        solver = _Solver(specs, platform, sources)
+        records = asyncio.run(_solve(solver, names, kept, preferences or Wishes()))
     except InvalidMatchSpecError as error:
         raise UsageError(f"base.conda: {error}") from None
     except (SolverError, GatewayError) as error:
@@ -80,31 +81,41 @@ def solve_conda(
     ]
 
 
-async def _solve(
-    specs: Sequence[str],
-    platform: Platform,
-    sources: Packages,
-    previous: list[str],
-    kept: set[str],
-    wishes: Wishes,
-) -> list[rattler.RepoDataRecord]:
-    # The password travels as a header, because rattler writes the channel's address into its cache.
-    user, password = requests.utils.get_auth_from_url(sources.conda_channel)
-    login = {"Authorization": f"Basic {base64.b64encode(f'{user}:{password}'.encode()).decode()}"}
-    client = rattler.Client([AddHeadersMiddleware(lambda host, path: login if user else None)])
-    gateway = rattler.Gateway(cache_dir=sources.site.cache.folder("conda-repodata"), client=client)
-    channels = [requests.utils.urldefragauth(sources.conda_channel)]
-    subdirs = [rattler.Subdir(platform.conda_subdir), rattler.Subdir("noarch")]
-    known = await gateway.query(channels, subdirs, previous, recursive=False) if kept else []
+class _Solver:
+    """Solves one list of specs against the site's channel."""
 
-    async def solve(constraints: Iterable[str]) -> list[rattler.RepoDataRecord]:
+    def __init__(self, specs: Sequence[str], platform: Platform, sources: Packages) -> None:
+        self._specs = specs
+        # The password travels as a header, because rattler writes the channel's address into its cache.
+        user, password = requests.utils.get_auth_from_url(sources.conda_channel)
+        login = base64.b64encode(f"{user}:{password}".encode()).decode()
+        headers = {"Authorization": f"Basic {login}"} if user else None
+        client = rattler.Client([AddHeadersMiddleware(lambda host, path: headers)])
+        self._gateway = rattler.Gateway(cache_dir=sources.site.cache.folder("conda-repodata"), client=client)
+        self._channels = [requests.utils.urldefragauth(sources.conda_channel)]
+        self._subdirs = [rattler.Subdir(platform.conda_subdir), rattler.Subdir("noarch")]
+        self._locked: list[rattler.RepoDataRecord] = []
+
+    async def keep(self, names: list[str], files: set[str]) -> None:
+        """From now on, prefer these files of these packages."""
+        self._locked = [record for record in await self._records(names) if record.file_name in files]
+
+    async def offered(self, name: str) -> set[str]:
+        """The final releases of a package that the specs allow. There is none if the specs do not name it."""
+        wanted = [spec for spec in self._specs if conda_name(spec) == name]
+        if not wanted:
+            return set()
+        versions = [str(record.version) for record in await self._records(wanted)]
+        return {version for version in versions if re.fullmatch(r"\d+\.\d+\.\d+", version)}
+
+    async def solve(self, constraints: list[str]) -> list[rattler.RepoDataRecord]:
         return await rattler.solve(
-            channels,
-            specs,
-            gateway=gateway,
-            platforms=subdirs,
-            locked_packages=[record for group in known for record in group if record.file_name in kept],
-            constraints=list(filter(None, constraints)),
+            self._channels,
+            self._specs,
+            gateway=self._gateway,
+            platforms=self._subdirs,
+            locked_packages=self._locked,
+            constraints=constraints,
             virtual_packages=[
                 rattler.GenericVirtualPackage(
                     rattler.PackageName(name), rattler.Version(version), rattler.BuildString("0")
@@ -113,29 +124,45 @@ async def _solve(
             ],
         )
 
-    async def offered(name: str) -> set[str]:
-        wanted = [spec for spec in specs if conda_name(spec) == name]
-        groups = await gateway.query(channels, subdirs, wanted, recursive=False) if wanted else []
-        versions = (str(record.version) for group in groups for record in group)
-        return {version for version in versions if re.fullmatch(r"\d+\.\d+\.\d+", version)}
+    async def _records(self, specs: list[str]) -> list[rattler.RepoDataRecord]:
+        groups = await self._gateway.query(self._channels, self._subdirs, specs, recursive=False)
+        return [record for group in groups for record in group]
 
-    # First without the wishes: specs that cannot be solved then fail once, in their own words.
-    records, met = await solve([]), list[str]()
-    torches = _nearest_first(await offered(CONDA_TORCH), wishes.torch) if wishes.torch else []
-    allowed = SpecifierSet(wishes.allowed_pythons).filter(await offered("python"))
-    pythons = _nearest_first({version.rpartition(".")[0] for version in allowed}, wishes.python)
-    for pair in product(
-        [f"{CONDA_TORCH} =={it}" for it in torches] or [""], [f"python {it}.*" for it in pythons] or [""]
-    ):
+
+async def _solve(
+    solver: _Solver, previous_names: list[str], kept_files: set[str], preferences: Wishes
+) -> list[rattler.RepoDataRecord]:
+    if kept_files:
+        await solver.keep(previous_names, kept_files)
+    # First without the preferences: specs that cannot be solved then fail once, in their own words.
+    records = await solver.solve([])
+    applied: list[str] = []
+    for pins in await _torch_and_python_pins(solver, preferences):
         with suppress(SolverError):
-            records, met = await solve(pair) if any(pair) else records, list(pair)
+            records = await solver.solve(pins)
+            applied = pins
             break
-    for bound in wishes.bounds:
+    for bound in preferences.bounds:
         with suppress(SolverError):
-            records, met = await solve([*met, bound]), [*met, bound]
+            records = await solver.solve([*applied, bound])
+            applied.append(bound)
     by_name = {record.name.normalized: record for record in records}
     in_order = rattler.PackageRecord.sort_topologically(list(records))
     return [by_name[record.name.normalized] for record in in_order]
+
+
+async def _torch_and_python_pins(solver: _Solver, preferences: Wishes) -> list[list[str]]:
+    """The combinations to try, best first. The version of PyTorch matters more than that of Python."""
+    torch_pins = []
+    if preferences.torch:
+        torches = _nearest_first(await solver.offered(CONDA_TORCH), preferences.torch)
+        torch_pins = [f"{CONDA_TORCH} =={version}" for version in torches]
+    allowed = SpecifierSet(preferences.allowed_pythons).filter(await solver.offered("python"))
+    minor_versions = {version.rpartition(".")[0] for version in allowed}
+    python_pins = [f"python {version}.*" for version in _nearest_first(minor_versions, preferences.python)]
+    if torch_pins and python_pins:
+        return [[torch, python] for torch, python in product(torch_pins, python_pins)]
+    return [[pin] for pin in torch_pins + python_pins]
 
 
 def _nearest_first(versions: Iterable[str], wanted: str) -> list[str]:
@@ -150,11 +177,12 @@ def _nearest_first(versions: Iterable[str], wanted: str) -> list[str]:
 
 
 def contents_of(packages: Sequence[LockedFile], store: Store) -> BaseContents:
-    """Conda's names are not PyPI's (`pytorch` holds `torch`), so read them from the downloaded files."""
+    """Conda's names are not PyPI's (`pytorch` contains `torch`), so read them from the downloaded files."""
     distributions = {}
     for package in packages:
         for path in store.conda_paths(package):
-            if path.count("site-packages") == 1 and (found := _METADATA_FOLDER.search(path)):
+            found = _METADATA_FOLDER.search(path)
+            if found and path.count("site-packages") == 1:
                 distributions[str(canonicalize_name(found[1]))] = found[2]
     python = next(package.version for package in packages if package.name == "python")
     return BaseContents(python=python, glibc=GLIBC, packages=dict(sorted(distributions.items())))

@@ -1,4 +1,4 @@
-"""Name the packages of a lock for which its date limit does not hold."""
+"""Name the packages of a lock that are exceptions to its date limit."""
 
 from vllm_kiln.downloads.packages import Packages, in_parallel
 from vllm_kiln.locking.lock_file import Lock

@@ -37,8 +37,9 @@ def direct_input(direct: Direct, device_files: Sequence[Path]) -> DirectInput:
     if not direct.is_local:
         origin = value_sha256(without_login(direct.place))
     elif place.is_dir():
-        refuse_links_out(place, files := _files(place), device_files)
-        origin = value_sha256({name: [file_sha256(it), is_program(it)] for name, it in files.items()})
+        files = _files(place)
+        refuse_links_out(place, files, device_files)
+        origin = value_sha256({name: [file_sha256(path), is_program(path)] for name, path in files.items()})
     else:
         origin = file_sha256(place)
     return DirectInput(
@@ -49,20 +50,23 @@ def direct_input(direct: Direct, device_files: Sequence[Path]) -> DirectInput:
 def lock_direct(
     direct: Direct, origin: str, reader: SourceReader, python: str, earlier: LockedDirect | None
 ) -> LockedDirect:
-    """Learn what it needs with that version of Python. It stays on the `earlier` pin."""
+    """Learn what the package needs with that version of Python. It stays on the `earlier` pin."""
     packages = reader.sources
     sha256, commit = store_direct(direct, earlier, packages)
-    path, tools = packages.path(sha256), list[str]()
+    path = packages.path(sha256)
+    tools: list[str] = []
     try:
         if direct.file_name.endswith(".whl"):
-            metadata, file = wheel_metadata(path), direct.file_name
+            metadata = wheel_metadata(path)
+            file = direct.file_name
         else:
             suffix = ".zip" if zipfile.is_zipfile(path) else ".tar.gz"
             archive = SourceArchive(
-                f"python.packages: {direct.place}", sha256, _version(direct, commit or origin)
+                f"python.packages: {direct.place}", sha256, _fallback_version(direct, commit or origin)
             )
             metadata, tools = reader.read(archive, python, with_tools=True)
-            file = f"{canonicalize_name(metadata['Name']).replace('-', '_')}-{Version(metadata['Version'])}{suffix}"
+            stem = canonicalize_name(metadata["Name"]).replace("-", "_")
+            file = f"{stem}-{Version(metadata['Version'])}{suffix}"
     except (*ARCHIVE_ERRORS, shutil.ReadError, StopIteration):
         raise UsageError(
             f"{direct.place} is no wheel or source archive.",
@@ -81,44 +85,60 @@ def lock_direct(
 
 
 def without_addresses(directs: Sequence[LockedDirect], inputs: Sequence[DirectInput]) -> list[LockedDirect]:
-    """A lock holds none, so what a project asks for by address must be one of the device's own entries."""
+    """A lock records no address, so what a project asks for by address must be one of the device's own entries."""
     listed = {direct.file.name for direct in directs}
+    cleaned = []
+    for direct, wanted in zip(directs, inputs, strict=True):
+        name = direct.file.name
+        changes = {
+            "requires": _plain_requirements(direct.requires, name, listed, wanted.extras),
+            "build_requires": _plain_requirements(direct.build_requires, name, listed=set(), extras=()),
+        }
+        cleaned.append(direct.model_copy(update=changes))
+    return cleaned
 
-    def plain(lines: Iterable[str], asker: str, allowed: set[str], extras: Iterable[str] = ()) -> list[str]:
-        requirements = list(map(Requirement, lines))
-        asked = with_implied(extras, asker, requirements)
-        for it in (it for it in requirements if it.url):
-            is_needed = not extras_adding(it) or extras_adding(it) & asked
-            if is_needed and canonicalize_name(it.name) not in allowed:
-                raise UsageError(
-                    f"{asker} asks for {it.name} by its address, which a lock cannot hold.",
-                    f'Add "{it.name} @ ADDRESS" to python.packages. A build tool must come from an index.',
-                )
-        kept = [it for it in requirements if not it.url or canonicalize_name(it.name) in allowed]
-        for it in kept:
-            it.url = None
-        return list(map(str, kept))
 
-    return [
-        it.model_copy(
-            update={
-                "requires": plain(it.requires, it.file.name, listed, wanted.extras),
-                "build_requires": plain(it.build_requires, it.file.name, set()),
-            }
-        )
-        for it, wanted in zip(directs, inputs, strict=True)
-    ]
+def _plain_requirements(
+    lines: Iterable[str], asker: str, listed: set[str], extras: Iterable[str]
+) -> list[str]:
+    """A `listed` package loses its address. Any other with an address is refused, or dropped if it is not needed."""
+    requirements = list(map(Requirement, lines))
+    asked_extras = with_implied(extras, asker, requirements)
+    plain = []
+    for requirement in requirements:
+        if not requirement.url or canonicalize_name(requirement.name) in listed:
+            requirement.url = None
+            plain.append(str(requirement))
+            continue
+        its_extras = extras_adding(requirement)
+        if not its_extras or its_extras & asked_extras:
+            raise UsageError(
+                f"{asker} asks for {requirement.name} by its address, which a lock cannot hold.",
+                f'Add "{requirement.name} @ ADDRESS" to python.packages. A build tool must come from an index.',
+            )
+    return plain
 
 
 def store_direct(direct: Direct, locked: LockedDirect | None, packages: Packages) -> tuple[str, str]:
     """Return the file's hash, and for git the commit."""
-    site, place = packages.site, Path(direct.place)
     if direct.is_local:
-        return _store_zip(_files(place), packages) if place.is_dir() else packages.add(place), ""
-    address = _with_variables(direct.place.partition("#")[0], site.environment)
-    if not address.startswith("git+"):
-        return packages.download(address, locked.file.sha256 if locked else direct.options.get("sha256")), ""
-    (repository, ref), commit = _repository_and_ref(address), locked.commit if locked else ""
+        place = Path(direct.place)
+        if place.is_dir():
+            return _store_zip(_files(place), packages), ""
+        return packages.add(place), ""
+    address = _with_variables(direct.place.partition("#")[0], packages.site.environment)
+    if address.startswith("git+"):
+        return _store_from_git(direct, address, locked, packages)
+    sha256 = locked.file.sha256 if locked else direct.options.get("sha256")
+    return packages.download(address, sha256), ""
+
+
+def _store_from_git(
+    direct: Direct, address: str, locked: LockedDirect | None, packages: Packages
+) -> tuple[str, str]:
+    site = packages.site
+    repository, ref = _repository_and_ref(address)
+    commit = locked.commit if locked else ""
     if not (commit and is_intact(tree_of(commit, site))):
         name = locked.file.name if locked else direct.name or "NAME"
         commit = fetch_commit(repository, commit or ref or "HEAD", name, site)
@@ -132,7 +152,9 @@ def store_direct(direct: Direct, locked: LockedDirect | None, packages: Packages
 def _repository_and_ref(address: str) -> tuple[str, str]:
     parts = urlsplit(address.removeprefix("git+"))
     path, at, ref = parts.path.rpartition("@")
-    return f"{parts.scheme}://{parts.netloc}{path if at else ref}", ref if at else ""
+    if not at:
+        return f"{parts.scheme}://{parts.netloc}{parts.path}", ""
+    return f"{parts.scheme}://{parts.netloc}{path}", ref
 
 
 def _with_variables(address: str, environment: Mapping[str, str]) -> str:
@@ -149,10 +171,11 @@ def _with_variables(address: str, environment: Mapping[str, str]) -> str:
 
 
 def _files(project: Path) -> dict[str, Path]:
-    files = list_tree(project).files.items()
-    return {
-        name: it for name, it in files if not (LOCK_NAME.fullmatch(it.name) or _BUILD_OUTPUT.fullmatch(name))
-    }
+    files = {}
+    for name, path in list_tree(project).files.items():
+        if not LOCK_NAME.fullmatch(path.name) and not _BUILD_OUTPUT.fullmatch(name):
+            files[name] = path
+    return files
 
 
 def _store_zip(files: Mapping[str, Path], packages: Packages) -> str:
@@ -168,7 +191,7 @@ def _store_zip(files: Mapping[str, Path], packages: Packages) -> str:
         return packages.add(scratch / "source.zip")
 
 
-def _version(direct: Direct, pin: str) -> str:
+def _fallback_version(direct: Direct, pin: str) -> str:
     with suppress(InvalidVersion):
         ref = _repository_and_ref(direct.place.partition("#")[0])[1]
         if direct.place.startswith("git+") and "." in ref:

@@ -23,7 +23,9 @@ _LIST_THEM = "Remove the extra, and list the packages that you need from it in p
 
 
 @dataclass(frozen=True)
-class _Wish:
+class _AskedExtras:
+    """The extras that one line of the user's asks of one package."""
+
     where: str
     package: str
     extras: Collection[str]
@@ -49,9 +51,10 @@ def with_implied(extras: Iterable[str], package: str, requirements: Collection[R
     own = [line for line in requirements if canonicalize_name(line.name) == package]
     found: set[str] = set(map(canonicalize_name, extras))
     while True:
-        implied = {
-            canonicalize_name(name) for line in own if extras_adding(line) & found for name in line.extras
-        }
+        implied: set[str] = set()
+        for line in own:
+            if extras_adding(line) & found:
+                implied.update(map(canonicalize_name, line.extras))
         if implied <= found:
             return found
         found |= implied
@@ -70,8 +73,8 @@ def check_vllm_extras(inputs: LockInputs, vllm: LockedFile | None, sources: Pack
     """This needs no lock."""
     if inputs.vllm_extras:
         release = vllm_release(inputs, vllm, sources)
-        wish = _Wish("python.packages", "vllm", inputs.vllm_extras)
-        _check(wish, release.version, requirements_in(release, sources))
+        asked = _AskedExtras("python.packages", "vllm", inputs.vllm_extras)
+        _check(asked, release.version, requirements_in(release, sources))
 
 
 def check_extras(lock: Lock, sources: Packages, own_projects: Collection[str] = ()) -> None:
@@ -85,22 +88,22 @@ def check_extras(lock: Lock, sources: Packages, own_projects: Collection[str] = 
                 f"steps: {step.requirement} names an extra, but no_deps installs none of its packages.",
                 _LIST_THEM,
             )
-    for wish in _wishes(lock, own_projects):
+    for asked in _all_asked_extras(lock, own_projects):
         with suppress(UnavailableError):
-            _check_in_lock(wish, lock, sources)
+            _check_in_lock(asked, lock, sources)
 
 
-def _wishes(lock: Lock, own_projects: Collection[str]) -> Iterator[_Wish]:
+def _all_asked_extras(lock: Lock, own_projects: Collection[str]) -> Iterator[_AskedExtras]:
     inputs = lock.inputs
     values = marker_values(inputs.platform, lock.base.python)
 
-    def in_lines(where: str, lines: Iterable[str], extras: Iterable[str] = ()) -> Iterator[_Wish]:
+    def in_lines(where: str, lines: Iterable[str], extras: Iterable[str] = ()) -> Iterator[_AskedExtras]:
         for line in map(Requirement, lines):
             applies = (
                 not line.marker or line.marker.evaluate(values | {"extra": name}) for name in ("", *extras)
             )
             if line.extras and any(applies):
-                yield _Wish(where, canonicalize_name(line.name), line.extras)
+                yield _AskedExtras(where, canonicalize_name(line.name), line.extras)
 
     yield from in_lines("python.packages", inputs.packages)
     yield from in_lines("vllm.build_packages", inputs.build_packages)
@@ -108,52 +111,61 @@ def _wishes(lock: Lock, own_projects: Collection[str]) -> Iterator[_Wish]:
     for wanted, direct in zip(inputs.direct, lock.direct, strict=True):
         name = direct.file.name
         if wanted.extras:
-            yield _Wish("python.packages", name, wanted.extras)
+            yield _AskedExtras("python.packages", name, wanted.extras)
         if wanted.origin in own_projects:
             extras = with_implied(wanted.extras, name, list(map(Requirement, direct.requires)))
             yield from in_lines(f"the requirements of {name}", direct.requires, extras)
 
 
-def _check_in_lock(wish: _Wish, lock: Lock, sources: Packages) -> None:
+def _check_in_lock(asked: _AskedExtras, lock: Lock, sources: Packages) -> None:
     for direct in lock.direct:
-        if direct.file.name == wish.package:
-            _check(wish, direct.file.version, direct.requires)
+        if direct.file.name == asked.package:
+            _check(asked, direct.file.version, direct.requires)
             return
     files = (*lock.python, *lock.steps, *lock.vllm_build)
-    file = next((file for file in files if file.name == wish.package), None)
-    if file is None and wish.package == "vllm":
-        for extra in sorted(set(map(canonicalize_name, wish.extras)) - set(lock.inputs.vllm_extras)):
+    file = next((file for file in files if file.name == asked.package), None)
+    if file is None and asked.package == "vllm":
+        not_chosen = set(map(canonicalize_name, asked.extras)) - set(lock.inputs.vllm_extras)
+        if not_chosen:
+            extra = min(not_chosen)
             raise UsageError(
-                f"{wish.where}: vllm[{extra}] adds nothing here, because the device chooses vLLM's extras.",
+                f"{asked.where}: vllm[{extra}] adds nothing here, because the device chooses vLLM's extras.",
                 f'Add "vllm[{extra}]" to python.packages.',
             )
         return
-    if file is None and wish.package in lock.base.packages:
-        file = _like_the_bases(wish, lock.base, lock.inputs, sources)
+    if file is None and asked.package in lock.base.packages:
+        file = _file_like_the_bases(asked, lock.base, lock.inputs, sources)
     if file:
         sources.fetch([file])
-        _check(wish, file.version, requirements_in(file, sources))
+        _check(asked, file.version, requirements_in(file, sources))
 
 
-def _like_the_bases(wish: _Wish, base: BaseContents, inputs: LockInputs, sources: Packages) -> LockedFile:
+def _file_like_the_bases(
+    asked: _AskedExtras, base: BaseContents, inputs: LockInputs, sources: Packages
+) -> LockedFile:
     """The index's file of a package that the base has. The resolver read the extras from that."""
-    version = base.packages[wish.package]
-    files = sources.releases(wish.package).get(Version(version), [])
+    version = base.packages[asked.package]
+    files = sources.releases(asked.package).get(Version(version), [])
     offer = best_wheel(files, base, inputs.platform) or source_release(files)
-    if offer is None or matches_any(wish.package, inputs.protected):
+    if offer is None or matches_any(asked.package, inputs.protected):
         raise UsageError(
-            f"{wish.where}: {wish.package} {version} is the base's own build, so its extras cannot be added.",
+            f"{asked.where}: {asked.package} {version} is the base's own build, so its extras cannot be added.",
             _LIST_THEM,
         )
-    return lock_offer(wish.package, version, offer, sources)
+    return lock_offer(asked.package, version, offer, sources)
 
 
-def _check(wish: _Wish, version: str, requirements: Iterable[str]) -> None:
+def _check(asked: _AskedExtras, version: str, requirements: Iterable[str]) -> None:
     """An extra that a package declares and leaves empty, as vLLM does with `flashinfer`, is not counted."""
-    real = {name for line in requirements if "extra" in line for name in extras_adding(Requirement(line))}
-    for extra in sorted(set(map(canonicalize_name, wish.extras)) - real):
+    real: set[str] = set()
+    for line in requirements:
+        if "extra" in line:
+            real |= extras_adding(Requirement(line))
+    unknown = set(map(canonicalize_name, asked.extras)) - real
+    if unknown:
+        extra = min(unknown)
         raise UsageError(
-            f"{wish.where}: {wish.package} {version} has no extra {extra!r} that adds a package."
+            f"{asked.where}: {asked.package} {version} has no extra {extra!r} that adds a package."
             f"{suggestion(extra, real)} Its extras are: {', '.join(sorted(real)) or 'none'}.",
             "Correct the extra. Or remove it, and list the packages that you need in python.packages.",
         )

@@ -3,15 +3,9 @@
 from packaging.version import Version
 
 from vllm_kiln.devices.catalog import Device
-from vllm_kiln.devices.values import (
-    CONDA_TORCH,
-    conda_name,
-    names_no_version,
-)
+from vllm_kiln.devices.values import CONDA_TORCH, conda_name, names_no_version
 from vllm_kiln.errors import UsageError
-from vllm_kiln.locking.lock_file import (
-    Lock,
-)
+from vllm_kiln.locking.lock_file import Lock
 
 
 def check_kernels(device: Device, lock: Lock) -> None:
@@ -26,7 +20,10 @@ def check_kernels(device: Device, lock: Lock) -> None:
             "Choose another release, or name its repository under [vllm.source].",
         )
     is_open = any(conda_name(line) == CONDA_TORCH and names_no_version(line) for line in spec.base.conda)
-    if is_open and lock.torch and len({Version(torch).release[:2] for torch in lock.torch.values()}) > 1:
+    if not is_open or not lock.torch:
+        return
+    minor_versions = {Version(torch).release[:2] for torch in lock.torch.values()}
+    if len(minor_versions) > 1:
         nearest = lock.torch["installed"]
         raise UsageError(
             f"The kernels of vLLM {version} need torch {lock.torch_asked}, but the nearest that the conda "

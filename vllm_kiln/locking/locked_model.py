@@ -1,4 +1,4 @@
-"""Lock the model that an image holds, and find its files again."""
+"""Lock the model that goes into an image, and find its files again."""
 
 import os
 from pathlib import Path
@@ -23,7 +23,7 @@ def lock_model(name: str, site: Site) -> LockedModel:
 
 
 def locked_name(name: str, locked: LockedModel) -> str:
-    """It names the locked revision, even if its branch has moved on."""
+    """The name that gives the locked revision, even if its branch has moved on."""
     is_hugging_face = not (os.path.isabs(name) or hub_name(name)[0])
     return f"{locked.model}@{locked.revision}" if is_hugging_face else name
 
@@ -31,7 +31,9 @@ def locked_name(name: str, locked: LockedModel) -> str:
 def model_folder(name: str, locked: LockedModel, site: Site) -> Path:
     folder = fetch_model(locked_name(name, locked), site, beside_cwd=False).folder
     found = _files_in(folder, site)
-    for file in (file for file in locked.files if file not in found):
+    for file in locked.files:
+        if file in found:
+            continue
         raise BuildError(
             f"{file.name} of the model {locked.model} is missing from {folder}, or does not have its locked hash.",
             "Use another mirror. If you trust the change, run `lock --upgrade-package model`.",

@@ -20,7 +20,8 @@ _OLD_MANYLINUX_NAMES = {17: "manylinux2014", 12: "manylinux2010", 5: "manylinux1
 
 
 def release_files(name: str, version: str, sources: Packages) -> list[OfferedFile]:
-    releases, wanted = sources.releases(name), Version(version)
+    releases = sources.releases(name)
+    wanted = Version(version)
     if wanted in releases:
         return releases[wanted]
     remedy = "Check the site's indexes (docs/site-settings.md)."
@@ -39,22 +40,26 @@ def nearest_versions(published: Iterable[Version], wanted: str) -> str:
 
 def best_file(files: list[OfferedFile], base: BaseContents, platform: str) -> OfferedFile | None:
     """A wheel before a source archive, and either before a yanked file."""
-    standing = [offer for offer in files if not offer.is_yanked]
-    chosen = best_wheel(standing, base, platform) or source_release(standing)
+    not_yanked = [offer for offer in files if not offer.is_yanked]
+    chosen = best_wheel(not_yanked, base, platform) or source_release(not_yanked)
     return chosen or best_wheel(files, base, platform) or source_release(files)
 
 
 def best_wheel(files: list[OfferedFile], base: BaseContents, platform: str) -> OfferedFile | None:
     """From the first index that has one that fits. A yanked one is the last choice."""
     ranks = _tag_ranks(base.python, base.glibc, parse_platform(platform).machine)
-    fitting, indexes = [], list(dict.fromkeys(offer.index for offer in files if offer.index))
+    indexes = list(dict.fromkeys(offer.index for offer in files if offer.index))
+    scores = {}
     for offer in files:
-        with suppress(InvalidWheelFilename):
+        try:
             _, _, build, wheel_tags = parse_wheel_filename(offer.file)
-            if accepted := [ranks[tag] for tag in wheel_tags if tag in ranks]:
-                place = indexes.index(offer.index) if offer.index else 0
-                fitting.append(((not offer.is_yanked, -place, -min(accepted), build), offer))
-    return max(fitting, key=lambda entry: entry[0])[1] if fitting else None
+        except InvalidWheelFilename:
+            continue
+        accepted = [ranks[tag] for tag in wheel_tags if tag in ranks]
+        if accepted:
+            place = indexes.index(offer.index) if offer.index else 0
+            scores[offer] = (not offer.is_yanked, -place, -min(accepted), build)
+    return max(scores, key=lambda offer: scores[offer], default=None)
 
 
 def source_release(files: list[OfferedFile]) -> OfferedFile | None:
@@ -74,7 +79,8 @@ def lock_offer(name: str, version: str, offer: OfferedFile | None, sources: Pack
 @cache
 def _tag_ranks(python: str, glibc: str, machine: str) -> dict[tags.Tag, int]:
     major, minor = Version(python).release[:2]
-    platforms, interpreter = list(_platform_tags(Version(glibc).minor, machine)), f"cp{major}{minor}"
+    platforms = list(_platform_tags(Version(glibc).minor, machine))
+    interpreter = f"cp{major}{minor}"
     accepted = [
         *tags.cpython_tags((major, minor), [interpreter], platforms),
         *tags.compatible_tags((major, minor), interpreter, platforms),

@@ -18,16 +18,16 @@ from vllm_kiln.downloads.packages import Packages
 from vllm_kiln.locking.candidates import Candidate, Candidates
 from vllm_kiln.locking.resolution_errors import check_forbidden, explain_failure, versions_accepted_by
 from vllm_kiln.locking.uv_attempt import Attempt, attempt
-from vllm_kiln.locking.version_query import DEVICE_KEYS, Leeway, VersionQuery, Waiver
+from vllm_kiln.locking.version_query import DEVICE_KEYS, Allowances, VersionQuery, Waiver
 
 _Exception = Waiver | str
 """A requirement that is waived, or the name of a package that may be later than the date limit."""
 
 
 def resolve_versions(query: VersionQuery, sources: Packages) -> dict[str, str]:
-    """Return name -> version of all that the requirements need, including what the base holds."""
+    """Return name -> version of all that the requirements need, including what the base has."""
     candidates = Candidates(query, sources)
-    result = _solve(candidates, _leeway(query, ()), query.preferred)
+    result = _solve(candidates, _allowances(query, ()), query.preferred)
     if result.versions is None and (query.released_before or query.inputs.conflicts):
         result = _solve_with_exceptions(candidates, result)
     if result.versions is None:
@@ -39,29 +39,29 @@ def resolve_versions(query: VersionQuery, sources: Packages) -> dict[str, str]:
 
 def _solve_with_exceptions(candidates: Candidates, failed: Attempt) -> Attempt:
     query = candidates.query
-    widest = Leeway(is_waived=_waivable(candidates), may_be_late=lambda name: True)
+    widest = Allowances(is_waived=_waivable(candidates), may_be_late=lambda name: True)
     # Preferring what is in time keeps the list of exceptions short, and each of them costs one attempt.
     best = _solve(candidates, widest, _newest_in_time(candidates, failed) | dict(query.preferred))
     if best.versions is None:
         return best
     exceptions = _exceptions_in(best, candidates)
-    exact = _solve(candidates, _leeway(query, exceptions), query.preferred)
+    exact = _solve(candidates, _allowances(query, exceptions), query.preferred)
     if exact.versions is not None:
         best = exact
     for exception in list(exceptions):
         fewer = [other for other in exceptions if other != exception]
-        stricter = _solve(candidates, _leeway(query, fewer), query.preferred)
+        stricter = _solve(candidates, _allowances(query, fewer), query.preferred)
         if stricter.versions is not None:
             best = stricter
             exceptions = fewer
     return best
 
 
-def _solve(candidates: Candidates, leeway: Leeway, preferred: Mapping[str, str]) -> Attempt:
+def _solve(candidates: Candidates, allowances: Allowances, preferred: Mapping[str, str]) -> Attempt:
     """Repeat an attempt for as long as it teaches something new about the candidates."""
     while True:
-        result = attempt(candidates, leeway, preferred)
-        if _pass_over_old_copies(result, candidates):
+        result = attempt(candidates, allowances, preferred)
+        if _skip_old_copies(result, candidates):
             continue
         if result.versions is None:
             has_learnt = _offer_needed_sources(result, candidates)
@@ -78,16 +78,19 @@ def _chosen(result: Attempt, candidates: Candidates) -> list[Candidate]:
     return [candidate for candidate in found if candidate]
 
 
-def _pass_over_old_copies(result: Attempt, candidates: Candidates) -> bool:
-    """Return whether any was passed over. What the device lists may be the team's own, so that is left alone."""
+def _skip_old_copies(result: Attempt, candidates: Candidates) -> bool:
+    """Stop using stale copies of public packages, and return whether there was any.
+
+    What the device lists may be the team's own, so that is left alone.
+    """
     listed = {demand.package for demand in result.demands if demand.asker in DEVICE_KEYS}
     indexes = candidates.sources.indexes
-    passed_over = [
-        indexes.pass_over_old_releases(demand.package, demand.asker)
+    skipped = [
+        indexes.skip_old_releases(demand.package, demand.asker)
         for demand in result.demands
         if demand.package not in listed
     ]
-    return any(passed_over)
+    return any(skipped)
 
 
 def _offer_needed_sources(failed: Attempt, candidates: Candidates) -> bool:
@@ -99,7 +102,7 @@ def _offer_needed_sources(failed: Attempt, candidates: Candidates) -> bool:
         fitting = {candidate.version for candidate in candidates.of(name)}
         for accepted in versions_accepted_by(name, failed, candidates).values():
             fitting &= accepted
-        offered.append(candidates.offer_sources(name, fitting, failed.leeway))
+        offered.append(candidates.offer_sources(name, fitting, failed.allowances))
     return any(offered)
 
 
@@ -113,7 +116,7 @@ def _newest_in_time(candidates: Candidates, failed: Attempt) -> dict[str, str]:
 
 
 def _exceptions_in(solution: Attempt, candidates: Candidates) -> list[_Exception]:
-    """The date limit's come first. They are given up first, since the user has declared only the others."""
+    """The rules that a solution breaks. Late packages come first, since the user has declared only the others."""
     versions = solution.versions or {}
     late = [chosen.name for chosen in _chosen(solution, candidates) if candidates.breaks_date_limit(chosen)]
     unmet = {
@@ -125,15 +128,15 @@ def _exceptions_in(solution: Attempt, candidates: Candidates) -> list[_Exception
 
 
 def _declared(query: VersionQuery) -> list[Waiver]:
-    """A package's name in one of these may be a pattern."""
+    """The entries of `python.conflicts`. A package's name in one may be a pattern."""
     pairs = (conflict.split(" needs ") for conflict in query.inputs.conflicts)
     return [Waiver(canonicalize_name(asker), canonicalize_name(package)) for asker, package in pairs]
 
 
-def _leeway(query: VersionQuery, exceptions: Collection[_Exception]) -> Leeway:
+def _allowances(query: VersionQuery, exceptions: Collection[_Exception]) -> Allowances:
     """A conflict that is declared with the package's whole name is always waived."""
     allowed = {*_declared(query), *exceptions}
-    return Leeway(is_waived=allowed.__contains__, may_be_late=allowed.__contains__)
+    return Allowances(is_waived=allowed.__contains__, may_be_late=allowed.__contains__)
 
 
 def _waivable(candidates: Candidates) -> Callable[[Waiver], bool]:
@@ -150,7 +153,10 @@ def _waivable(candidates: Candidates) -> Callable[[Waiver], bool]:
 
 
 def _winners(candidates: Candidates, declared: list[Waiver]) -> set[str]:
-    """A device's own pin, once declared a conflict, wins against every package. So does all that it needs."""
+    """The packages whose version is installed even if other packages ask for another one.
+
+    They are the device's own pins that `python.conflicts` names, and their dependencies.
+    """
     query = candidates.query
     named = {entry.package for entry in declared}
     listed = query.requirements.get("python-packages", ())
@@ -158,5 +164,5 @@ def _winners(candidates: Candidates, declared: list[Waiver]) -> set[str]:
     if not pins:
         return set()
     alone = replace(query, requirements={"python-packages": pins}, local_wheels=(), released_before=None)
-    result = _solve(Candidates(alone, candidates.sources), _leeway(alone, ()), query.preferred)
+    result = _solve(Candidates(alone, candidates.sources), _allowances(alone, ()), query.preferred)
     return {*map(package_name, pins), *(result.versions or ())}

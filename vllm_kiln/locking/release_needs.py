@@ -18,10 +18,7 @@ from vllm_kiln.downloads.store import LockedFile
 from vllm_kiln.errors import UsageError
 from vllm_kiln.locking.extras import marker_values, vllm_release
 from vllm_kiln.locking.lock_file import BaseContents, LockInputs
-from vllm_kiln.locking.python_files import (
-    lock_offer,
-    source_release,
-)
+from vllm_kiln.locking.python_files import lock_offer, source_release
 from vllm_kiln.locking.requirements_of_files import requirements_in
 from vllm_kiln.locking.vllm_source import (
     common_requirements,
@@ -48,23 +45,27 @@ class ReleaseNeeds:
     def torch(self, platform: Platform) -> str:
         """The one version that it asks for, or nothing."""
         host = {"platform_machine": platform.machine, "platform_system": "Linux", "sys_platform": "linux"}
-        for it in map(Requirement, self.on_cpu):
-            if canonicalize_name(it.name) == "torch" and (not it.marker or it.marker.evaluate(host)):
-                for exact in (s.version for s in it.specifier if s.operator == "==" and "*" not in s.version):
-                    return Version(exact).public
+        for line in map(Requirement, self.on_cpu):
+            if canonicalize_name(line.name) != "torch":
+                continue
+            if line.marker and not line.marker.evaluate(host):
+                continue
+            for bound in line.specifier:
+                if bound.operator == "==" and "*" not in bound.version:
+                    return Version(bound.version).public
         return ""
 
     def pins_for(self, requirements: Iterable[str]) -> list[str]:
         """The release's own lines for those of the requirements that name no version."""
         left_open = {package_name(line) for line in requirements if not Requirement(line).specifier}
-        pins = [it for it in map(Requirement, self.on_cpu) if it.specifier]
+        pins = [line for line in map(Requirement, self.on_cpu) if line.specifier]
         for pin in pins:
             pin.extras = set()
         return [str(pin) for pin in pins if canonicalize_name(pin.name) in left_open]
 
 
 def release_needs(source: Path, name: str) -> ReleaseNeeds:
-    """Of a wheel, a source archive or a tree."""
+    """Read them from a wheel, a source archive or a tree."""
     if name.endswith(".whl"):
         wanted = vllm_requirements(source, name).wanted
         return ReleaseNeeds(wheel_metadata(source).get("Requires-Python", ""), wanted, [], wanted)
@@ -89,26 +90,29 @@ def requirements_of_extras(
     wanted = []
     host = marker_values(inputs.platform, base.python)
     for line in map(Requirement, requirements_in(vllm_release(inputs, vllm, sources), sources)):
-        marker, line.marker = line.marker, None
-        if (
-            marker
-            and "extra" in str(marker)
-            and any(marker.evaluate(host | {"extra": it}) for it in inputs.vllm_extras)
-        ):
+        marker = line.marker
+        if not marker or "extra" not in str(marker):
+            continue
+        if any(marker.evaluate(host | {"extra": extra}) for extra in inputs.vllm_extras):
+            line.marker = None
             wanted.append(str(line))
     return wanted
 
 
 def requirements_without_cuda(wheel: Path, version: str, sources: Packages) -> list[str]:
     """A wheel mixes CUDA's requirements with the rest. The nearest source release tells them apart."""
-    releases = sources.releases("vllm")
-    archives = {it: offer for it, files in releases.items() if (offer := source_release(files))}
+    archives = {}
+    for release, files in sources.releases("vllm").items():
+        offer = source_release(files)
+        if offer:
+            archives[release] = offer
     if not archives:
         raise UsageError(
             "No configured index has a source archive of vLLM.",
             'Name one that has in kiln.toml, or install the wheel as it is: vllm.source = "wheel".',
         )
-    nearest = max((it for it in archives if it < Version(version)), default=min(archives))
+    older = [release for release in archives if release < Version(version)]
+    nearest = max(older, default=min(archives))
     archive = lock_offer("vllm", str(nearest), archives[nearest], sources)
     sources.fetch([archive])
     common = set(map(package_name, vllm_requirements(sources.path(archive.sha256), archive.file).wanted))

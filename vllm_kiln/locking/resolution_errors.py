@@ -62,7 +62,7 @@ def _firm_demands(name: str, failed: Attempt, query: VersionQuery) -> dict[str, 
     """By asker, the demands for a package that are not waived, and that no other release of the asker avoids."""
     by_asker: dict[str, list[Demand]] = {}
     for demand in failed.demands:
-        if demand.package == name and not failed.leeway.is_waived(demand.waiver):
+        if demand.package == name and not failed.allowances.is_waived(demand.waiver):
             by_asker.setdefault(demand.asker, []).append(demand)
     firm = {
         asker: demands
@@ -137,36 +137,42 @@ def _unavailable(name: str, failed: Attempt, candidates: Candidates) -> KilnErro
     """The error for a requirement that the indexes cannot meet, whatever else is installed."""
     query = candidates.query
     for asker, demands in _firm_demands(name, failed, query).items():
-        fitting = [
-            found for found in candidates.of(name) if any(demand.accepts(found.version) for demand in demands)
-        ]
+        fitting = [found for found in candidates.of(name) if _any_accepts(demands, found.version)]
         usable = [found for found in fitting if _runs_on(found, query.base.python)]
         asked = _in_words(demands, failed)
+        if not usable:
+            return _no_usable_release(name, asked, demands, candidates)
         is_pinned = asker in failed.own_versions and "==" in str(demands[0].requirement.specifier)
-        if usable and not is_pinned and all(found.file and found.file.is_yanked for found in usable):
+        if not is_pinned and all(found.file and found.file.is_yanked for found in usable):
             return UsageError(
                 f"{asked}, but every such release is yanked.",
                 "Choose another version. To take a yanked one, pin it exactly in python.packages.",
             )
-        if usable:
-            continue
-        published = candidates.sources.releases(name)
-        if not published:
-            problem = f"A package does not exist: no configured index has {name}.\n  {asked}"
-            return UsageError(problem, "Check its spelling, and the site's indexes.")
-        if any(demand.accepts(str(version)) for version in published for demand in demands):
-            return UsageError(
-                f"{asked}, but no such release has a file for Python {query.base.python} "
-                f"on {query.inputs.platform} with glibc {query.base.glibc}.",
-                "Choose a version that has one, or build its wheel and list that file in python.packages.",
-            )
-        bounds = sorted(bound.version.removesuffix(".*") for bound in demands[0].requirement.specifier)
-        return UsageError(
-            f"{asked}, but no configured index has such a version.",
-            f"The nearest versions are {nearest_versions(published, bounds[0])}. "
-            "Choose one of them, or check that your mirror is up to date.",
-        )
     return None
+
+
+def _no_usable_release(name: str, asked: str, demands: list[Demand], candidates: Candidates) -> KilnError:
+    query = candidates.query
+    published = candidates.sources.releases(name)
+    if not published:
+        problem = f"A package does not exist: no configured index has {name}.\n  {asked}"
+        return UsageError(problem, "Check its spelling, and the site's indexes.")
+    if any(_any_accepts(demands, str(version)) for version in published):
+        return UsageError(
+            f"{asked}, but no such release has a file for Python {query.base.python} "
+            f"on {query.inputs.platform} with glibc {query.base.glibc}.",
+            "Choose a version that has one, or build its wheel and list that file in python.packages.",
+        )
+    bounds = sorted(bound.version.removesuffix(".*") for bound in demands[0].requirement.specifier)
+    return UsageError(
+        f"{asked}, but no configured index has such a version.",
+        f"The nearest versions are {nearest_versions(published, bounds[0])}. "
+        "Choose one of them, or check that your mirror is up to date.",
+    )
+
+
+def _any_accepts(demands: list[Demand], version: str) -> bool:
+    return any(demand.accepts(version) for demand in demands)
 
 
 def _runs_on(candidate: Candidate, python: str) -> bool:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from datetime import date, timedelta
 from pathlib import Path
 
@@ -21,7 +21,7 @@ from vllm_kiln.errors import BuildError, UsageError
 from vllm_kiln.locking.conda_packages import GLIBC, INSTALLER, Wishes, contents_of, solve_conda
 from vllm_kiln.locking.date_limit import date_exceptions
 from vllm_kiln.locking.lock_file import BaseContents, Lock, LockedDirect, LockInputs, Stacking, StepInput
-from vllm_kiln.locking.namesakes import check_namesakes
+from vllm_kiln.locking.name_clashes import check_name_clashes
 from vllm_kiln.locking.python_files import best_file, best_wheel, lock_offer, release_files, source_release
 from vllm_kiln.locking.python_versions import resolve_versions
 from vllm_kiln.locking.release_needs import (
@@ -38,8 +38,25 @@ from vllm_kiln.locking.vllm_source import vllm_requirements
 _SETTLING_TIME = timedelta(days=14)
 _PYTHON_INSTALLER = "uv>=0.13,<0.14"
 _USUAL_BASE = BaseContents(python=Wishes.python, glibc=GLIBC, packages={})
-_Conda = tuple[LockedFile | None, list[LockedFile], BaseContents]
-"""The installer, the packages, and what they hold."""
+
+
+@dataclass(frozen=True)
+class _Base:
+    """What the Python packages are added to. A vendor's base has no conda packages."""
+
+    contents: BaseContents
+    conda: list[LockedFile] = field(default_factory=list)
+    conda_installer: LockedFile | None = None
+
+
+@dataclass(frozen=True)
+class _Additions:
+    """The files to install on a base."""
+
+    python: list[LockedFile]
+    steps: list[LockedFile]
+    relied_on: set[str]
+    """The names of all packages that are needed, those that the base has included."""
 
 
 @dataclass(frozen=True)
@@ -52,7 +69,7 @@ class Resolver:
     tree: Path | None = None
     """The local vLLM that the inputs describe, where it is at hand."""
     direct: Sequence[LockedDirect] = ()
-    """One for each of the inputs' own."""
+    """One for each entry of `inputs.direct`."""
     parents: Sequence[Lock] | None = None
     """The locks whose layers may be shared, nearest first. None keeps all packages in one layer."""
     os_image: str = DEFAULT_OS
@@ -61,86 +78,104 @@ class Resolver:
     def resolve(self) -> Lock:
         vllm, released_before = self._vllm(self.vendor_base)
         release = self._release_needs(vllm)
-        kept = (None, [], self.vendor_base) if self.vendor_base else self._previous_conda(release)
-        conda_installer, conda, base = kept or self._conda(release)
-        if conda and vllm and vllm.file.endswith(".whl"):
-            vllm, _ = self._vllm(base)
-        needs, as_source = (
-            {"python-packages": [*self.inputs.packages, *self._direct_requirements(base)]},
-            None,
-        )
-        if self.inputs.vllm_extras:
-            needs["vllm-extras"] = requirements_of_extras(self.inputs, vllm, base, self.sources)
-        if vllm:
-            self.sources.fetch([vllm])
-            path = self.sources.path(vllm.sha256)
-            if self.inputs.vllm_source == "sdist" and vllm.file.endswith(".whl"):
-                as_source = requirements_without_cuda(path, vllm.version, self.sources)
-            # Reading a source archive takes a second, so that is not done twice.
-            wanted = (
-                vllm_requirements(path, vllm.file).wanted
-                if vllm.file.endswith(".whl")
-                else release.everywhere
-            )
-            needs["vllm"] = wanted if as_source is None else as_source
-        elif self.inputs.vllm_source == "tree":
-            needs["vllm"] = self.inputs.vllm_requirements
-        earlier = self.previous or Lock(inputs=self.inputs, base=base)
+        kept_base = _Base(self.vendor_base) if self.vendor_base else self._previous_base(release)
+        base = kept_base or self._solve_new_base(release)
+        if base.conda and vllm and vllm.file.endswith(".whl"):
+            vllm, _ = self._vllm(base.contents)  # The right wheel depends on the base's Python.
+        needs, as_source = self._requirements(vllm, release, base.contents)
+        earlier = self.previous or Lock(inputs=self.inputs, base=base.contents)
 
-        def additions_to(base: BaseContents) -> tuple[list[LockedFile], list[LockedFile], set[str]]:
-            self.sources.site.progress.activity("resolving Python packages")
-            added = [line for line in self.inputs.packages if package_name(line) not in base.packages]
-            pins = [*(release.pins_for(added) if conda else []), *self.inputs.constraints]
-            question = VersionQuery(needs, self.inputs, base, released_before, direct=self.direct, pins=pins)
-            return self._additions(question, earlier)
+        additions = self._additions(self._query(needs, base, release, released_before), earlier)
+        bounds = () if kept_base else _bounds_against_replacing(base.conda, additions.python)
+        if bounds:
+            conda, contents = self._solve_conda(release, base.conda, base.contents.python, bounds)
+            base = replace(base, contents=contents, conda=conda)
+            additions = self._additions(self._query(needs, base, release, released_before), earlier)
 
-        python, steps, relied_on = additions_to(base)
-        if not kept and (bounds := _bounds_against_replacing(conda, python)):
-            conda, base = self._solve(release, conda, base.python, bounds)
-            python, steps, relied_on = additions_to(base)
+        has_conda_torch = bool(base.conda) and "torch" in base.contents.packages
         lock = Lock(
             inputs=self.inputs,
             released_before=released_before,
-            base=base,
-            conda_installer=conda_installer,
-            conda=conda,
-            python_installer=self._python_installer(base),
-            python=python,
+            base=base.contents,
+            conda_installer=base.conda_installer,
+            conda=base.conda,
+            python_installer=self._python_installer(base.contents),
+            python=additions.python,
             vllm=vllm,
             vllm_as_source=as_source,
-            torch_asked=release.torch(self._platform) if conda and "torch" in base.packages else "",
-            steps=steps,
+            torch_asked=release.torch(self._platform) if has_conda_torch else "",
+            steps=additions.steps,
         )
         lock = lock.model_copy(update={"stacking": _stacking(lock, self.parents, self.previous)})
-        lock = self._with_build_tools(lock, release, earlier, relied_on)
+        lock = self._with_build_tools(lock, release, earlier, additions.relied_on)
+        self._check_origins(lock, earlier)
+        return lock.model_copy(update={"date_exceptions": date_exceptions(lock, self.sources)})
+
+    def _requirements(
+        self, vllm: LockedFile | None, release: ReleaseNeeds, base: BaseContents
+    ) -> tuple[dict[str, list[str]], list[str] | None]:
+        """Return the requirements by their asker, and the lock's `vllm_as_source`."""
+        needs = {"python-packages": [*self.inputs.packages, *self._direct_requirements(base)]}
+        if self.inputs.vllm_extras:
+            needs["vllm-extras"] = requirements_of_extras(self.inputs, vllm, base, self.sources)
+        if vllm is None:
+            if self.inputs.vllm_source == "tree":
+                needs["vllm"] = self.inputs.vllm_requirements
+            return needs, None
+        self.sources.fetch([vllm])
+        path = self.sources.path(vllm.sha256)
+        as_source = None
+        if not vllm.file.endswith(".whl"):
+            needs["vllm"] = release.everywhere
+        elif (
+            self.inputs.vllm_source == "sdist"
+        ):  # This release has no source archive, so its wheel stands in.
+            as_source = requirements_without_cuda(path, vllm.version, self.sources)
+            needs["vllm"] = as_source
+        else:
+            needs["vllm"] = vllm_requirements(path, vllm.file).wanted
+        return needs, as_source
+
+    def _query(
+        self, needs: dict[str, list[str]], base: _Base, release: ReleaseNeeds, released_before: date | None
+    ) -> VersionQuery:
+        added = [line for line in self.inputs.packages if package_name(line) not in base.contents.packages]
+        release_pins = release.pins_for(added) if base.conda else []
+        pins = [*release_pins, *self.inputs.constraints]
+        return VersionQuery(needs, self.inputs, base.contents, released_before, direct=self.direct, pins=pins)
+
+    def _check_origins(self, lock: Lock, earlier: Lock) -> None:
+        """Stop if a file may have come from another index than the user means."""
         self.sources.indexes.check_refusals()
         listed = {*map(package_name, self.inputs.packages), *(step.package for step in self.inputs.steps)}
         new_files = [file for file in lock.index_files if file not in earlier.python_files]
-        check_namesakes(new_files, listed, self.sources)
-        return lock.model_copy(update={"date_exceptions": date_exceptions(lock, self.sources)})
+        check_name_clashes(new_files, listed, self.sources)
 
     def _direct_requirements(self, base: BaseContents) -> Iterator[str]:
-        for wanted, file in zip(self.inputs.direct, (direct.file for direct in self.direct), strict=True):
-            if file.name == "vllm" or (
-                file.name in base.packages and matches_any(file.name, self.inputs.protected)
-            ):
+        for wanted, direct in zip(self.inputs.direct, self.direct, strict=True):
+            file = direct.file
+            is_protected = file.name in base.packages and matches_any(file.name, self.inputs.protected)
+            if file.name == "vllm" or is_protected:
                 raise UsageError(
                     f"python.packages: {file.file} would replace the image's {file.name}.",
                     "Remove it. vLLM is chosen under [vllm], and python.protected keeps the base's packages.",
                 )
-            is_wheel, offer = file.file.endswith(".whl"), OfferedFile(file.file, file.version, "")
+            is_wheel = file.file.endswith(".whl")
+            offer = OfferedFile(file.file, file.version, "")
             if is_wheel and not wanted.marker and not best_wheel([offer], base, self.inputs.platform):
                 problem = (
                     f"python.packages: {file.file} is not for Python {base.python} on {self.inputs.platform}."
                 )
                 raise UsageError(problem, "Name the wheel that is.")
-            yield f"{file.name}[{','.join(wanted.extras)}]" + f" ; {wanted.marker}" * bool(wanted.marker)
+            requirement = f"{file.name}[{','.join(wanted.extras)}]"
+            yield f"{requirement} ; {wanted.marker}" if wanted.marker else requirement
 
     def _with_build_tools(
         self, lock: Lock, release: ReleaseNeeds, earlier: Lock, relied_on: set[str]
     ) -> Lock:
         """A build may count only on the lowest layer of packages, since the others may come after it."""
-        base, used = lock.base, set(relied_on)
+        base = lock.base
+        used = set(relied_on)
         installed = base.with_packages({**base.packages, **_versions(lock.python_layers[0])})
 
         def tools(
@@ -153,26 +188,27 @@ class Resolver:
         vllm_build = tools(
             "vllm-build-packages", self._build_packages(release), lock.released_before, earlier.vllm_build
         )
-        direct = [
-            it.model_copy(
-                update={"build": tools("project-build-packages", it.build_requires, None, it.build)}
-            )
-            if it.build_requires
-            else it
-            for it in self.direct
-        ]
+        direct = []
+        for project in self.direct:
+            if project.build_requires:
+                build = tools("project-build-packages", project.build_requires, None, project.build)
+                project = project.model_copy(update={"build": build})
+            direct.append(project)
         if self.vendor_base:
             used -= _versions(lock.python).keys()
-            base = base.with_packages({name: it for name, it in base.packages.items() if name in used})
+            base = base.with_packages(
+                {name: version for name, version in base.packages.items() if name in used}
+            )
         return lock.model_copy(update={"base": base, "vllm_build": vllm_build, "direct": direct})
 
-    def _additions(
-        self, question: VersionQuery, earlier: Lock
-    ) -> tuple[list[LockedFile], list[LockedFile], set[str]]:
-        """Add the steps to the question. Return the dependencies' files, the steps', and all names needed."""
-        base, steps = question.base, [step for step in self.inputs.steps if step.package]
-        for name in (step.package for step in steps if step.package in base.packages):
-            if matches_any(name, self.inputs.protected):
+    def _additions(self, question: VersionQuery, earlier: Lock) -> _Additions:
+        """Resolve the question together with the packages of the device's steps."""
+        self.sources.site.progress.activity("resolving Python packages")
+        base = question.base
+        steps = [step for step in self.inputs.steps if step.package]
+        for step in steps:
+            name = step.package
+            if name in base.packages and matches_any(name, self.inputs.protected):
                 raise BuildError(
                     f"A step would replace the base's {name} {base.packages[name]}, which python.protected keeps.",
                     "Drop the step, or use a base without that package.",
@@ -196,11 +232,12 @@ class Resolver:
         )
         files, needed = self._answer(question, [*earlier.python, *earlier.steps])
         by_name = {file.name: file for file in files}
-        for name in joining.keys() - by_name.keys():
-            raise _not_installable(name)
+        left_out = joining.keys() - by_name.keys()
+        if left_out:
+            raise _not_installable(min(left_out))
         step_files = [alone.get(step.number) or by_name[step.package] for step in steps]
         dependencies = [file for file in files if file.name not in joining]
-        return dependencies, step_files, needed - _versions(step_files).keys()
+        return _Additions(dependencies, step_files, needed - _versions(step_files).keys())
 
     def _without_dependencies(self, step: StepInput, base: BaseContents, earlier: Lock) -> LockedFile:
         if step.wheel:
@@ -230,33 +267,42 @@ class Resolver:
         theirs = (line for line in release.to_build if package_name(line) not in pinned)
         return [*self.inputs.build_packages, *theirs]
 
-    def _previous_conda(self, release: ReleaseNeeds) -> _Conda | None:
+    def _previous_base(self, release: ReleaseNeeds) -> _Base | None:
+        """The previous lock's conda packages, unless they have to be solved again."""
         previous = self.previous
-        if not (previous and previous.conda) or {"conda", "vllm_version"} & {
-            *self.inputs.differences(previous.inputs)
-        }:
+        if not previous or not previous.conda:
             return None
-        asked = {previous.torch_asked, release.torch(self._platform)} - {""}
+        if {"conda", "vllm_version"}.intersection(self.inputs.differences(previous.inputs)):
+            return None
+        torches_asked = {previous.torch_asked, release.torch(self._platform)} - {""}
         from_conda = {"micromamba", *previous.base.packages, *_versions(previous.conda)}
-        if len(asked) > 1 or self.upgrade & from_conda:
+        if len(torches_asked) > 1 or self.upgrade & from_conda:
             return None
-        return previous.conda_installer, previous.conda, previous.base
+        return _Base(previous.base, previous.conda, previous.conda_installer)
 
-    def _conda(self, release: ReleaseNeeds) -> _Conda:
-        previous, in_child = self.previous, self.sources.site.call_in_child
-        self.sources.site.progress.activity("solving conda packages")
-        installer = previous.conda_installer if previous and "micromamba" not in self.upgrade else None
-        installer = installer or in_child(solve_conda, [INSTALLER], self._platform)[-1]
-        earlier, python = (previous.conda, previous.base.python) if previous else ([], Wishes.python)
-        return installer, *self._solve(release, earlier, python)
+    def _solve_new_base(self, release: ReleaseNeeds) -> _Base:
+        previous = self.previous
+        site = self.sources.site
+        site.progress.activity("solving conda packages")
+        if previous and previous.conda_installer and "micromamba" not in self.upgrade:
+            installer = previous.conda_installer
+        else:
+            installer = site.call_in_child(solve_conda, [INSTALLER], self._platform)[-1]
+        if previous:
+            conda, contents = self._solve_conda(release, previous.conda, previous.base.python)
+        else:
+            conda, contents = self._solve_conda(release, [], Wishes.python)
+        return _Base(contents, conda, installer)
 
-    def _solve(
+    def _solve_conda(
         self, release: ReleaseNeeds, earlier: Sequence[LockedFile], python: str, bounds: tuple[str, ...] = ()
     ) -> tuple[list[LockedFile], BaseContents]:
-        wishes = Wishes(release.torch(self._platform), python, release.python, bounds)
-        question = self.inputs.conda, self._platform, earlier, self.upgrade, wishes
-        packages = self.sources.site.call_in_child(solve_conda, *question)
-        if (found := _versions(packages)["python"]) not in SpecifierSet(release.python, prereleases=True):
+        preferences = Wishes(release.torch(self._platform), python, release.python, bounds)
+        packages = self.sources.site.call_in_child(
+            solve_conda, self.inputs.conda, self._platform, earlier, self.upgrade, preferences
+        )
+        found = _versions(packages)["python"]
+        if found not in SpecifierSet(release.python, prereleases=True):
             raise UsageError(
                 f"vLLM {self.inputs.vllm_version} needs Python {release.python}, but base.conda gives {found}.",
                 'Write "python" there without a version, and the tool chooses one.',
@@ -266,7 +312,8 @@ class Resolver:
 
     def _vllm(self, base: BaseContents | None) -> tuple[LockedFile | None, date | None]:
         """Return vLLM's own file, where it comes from the index, and the date cut-off."""
-        inputs, previous = self.inputs, self.previous
+        inputs = self.inputs
+        previous = self.previous
         changed = {"vllm_version", "vllm_source", "released_before"}
         if previous and not changed.intersection(inputs.differences(previous.inputs)):
             return previous.vllm, previous.released_before
@@ -299,16 +346,14 @@ class Resolver:
         self, question: VersionQuery, earlier: Sequence[LockedFile]
     ) -> tuple[list[LockedFile], set[str]]:
         """Return the files to add to its base, and the names of all that is needed."""
-        base, local = question.base, question.own_files
-        before = self.previous.inputs if self.previous else self.inputs
-        dropped = {wheel.name for wheel in before.local_wheels} | self.upgrade
-        dropped |= {step.package for step in before.steps if step.wheel}
-        dropped |= {direct.file.name for direct in self.previous.direct} if self.previous else set()
-        kept = {file.name: file for file in earlier if file.name not in dropped}
+        base = question.base
+        kept = self._kept_files(earlier)
         exempt = {*map(package_name, self.inputs.packages), *self.upgrade}
         exempt.update(step.package for step in self.inputs.steps if step.package)
         preferred = {**base.packages, **_versions(kept.values())}
-        has_same_limit = self.previous and self.previous.released_before == question.released_before
+        has_same_limit = (
+            self.previous is not None and self.previous.released_before == question.released_before
+        )
         question = replace(
             question,
             preferred=preferred,
@@ -317,47 +362,61 @@ class Resolver:
             read_source=SourceReader(self.sources, self.os_image).release_metadata,
         )
         versions = resolve_versions(question, self.sources)
-        added = [
-            (name, version)
-            for name, version in versions.items()
-            if name not in question.supplied
-            if name in local or name not in base.packages or Version(base.packages[name]) != Version(version)
-        ]
-        same_python = self.previous is not None and self.previous.base.python == base.python
+        added = [name for name in sorted(versions) if _must_be_installed(name, versions[name], question)]
+        files = in_parallel(lambda name: self._file_of(name, versions[name], question, kept.get(name)), added)
+        return list(files), set(versions)
 
-        def file_of(release: tuple[str, str]) -> LockedFile:
-            name, version = release
-            if name in local:
-                return local[name]
-            allowed = self.inputs.hashes.get(name) if "python-packages" in question.requirements else None
-            file = kept.get(name)
-            if not (
-                same_python and file and file.version == version and file.sha256 in (allowed or [file.sha256])
-            ):
-                files = release_files(name, version, self.sources)
-                files = [it for it in files if allowed and it.sha256 in allowed] or files
-                offer = best_file(files, base, self.inputs.platform)
-                file = lock_offer(name, version, offer, self.sources)
-            if allowed and file.sha256 not in allowed:
-                raise BuildError(
-                    f"{file.file} has the hash {file.sha256}, which no --hash in python.requirements allows.",
-                    "Check the index. If you trust that file, add its hash to the requirement.",
-                )
-            return file
+    def _kept_files(self, earlier: Sequence[LockedFile]) -> dict[str, LockedFile]:
+        """The earlier files that came from an index and are not being upgraded, by their package."""
+        before = self.previous.inputs if self.previous else self.inputs
+        dropped = set(self.upgrade)
+        dropped.update(wheel.name for wheel in before.local_wheels)
+        dropped.update(step.package for step in before.steps if step.wheel)
+        if self.previous:
+            dropped.update(direct.file.name for direct in self.previous.direct)
+        return {file.name: file for file in earlier if file.name not in dropped}
 
-        return list(in_parallel(file_of, sorted(added))), set(versions)
+    def _file_of(
+        self, name: str, version: str, question: VersionQuery, kept: LockedFile | None
+    ) -> LockedFile:
+        """The file to install for a chosen version. It is the `kept` one if that still fits."""
+        if name in question.own_files:
+            return question.own_files[name]
+        allowed = self.inputs.hashes.get(name, []) if "python-packages" in question.requirements else []
+        same_python = self.previous is not None and self.previous.base.python == question.base.python
+        if kept and same_python and kept.version == version and (not allowed or kept.sha256 in allowed):
+            return kept
+        offers = release_files(name, version, self.sources)
+        allowed_offers = [offer for offer in offers if offer.sha256 in allowed]
+        best = best_file(allowed_offers or offers, question.base, self.inputs.platform)
+        file = lock_offer(name, version, best, self.sources)
+        if allowed and file.sha256 not in allowed:
+            raise BuildError(
+                f"{file.file} has the hash {file.sha256}, which no --hash in python.requirements allows.",
+                "Check the index. If you trust that file, add its hash to the requirement.",
+            )
+        return file
+
+
+def _must_be_installed(name: str, version: str, question: VersionQuery) -> bool:
+    if name in question.supplied:
+        return False
+    if name in question.own_files or name not in question.base.packages:
+        return True
+    return Version(question.base.packages[name]) != Version(version)
 
 
 def _stacking(lock: Lock, parents: Sequence[Lock] | None, previous: Lock | None) -> Stacking | None:
     """Put what is new above the first lock whose files are all still there."""
     if parents is None:
         return None
-    choices = [(it, it.python_layers) for it in parents]
+    choices = [(parent, parent.python_layers) for parent in parents]
     # A device that stays on an earlier parent keeps the layers that it has.
-    choices += [(previous, previous.python_layers[:-1])] if previous and previous.python_layers[1:] else []
+    if previous and len(previous.python_layers) > 1:
+        choices.append((previous, previous.python_layers[:-1]))
     for other, layers in choices:
         shared = {file for layer in layers for file in layer}
-        if (other.conda, other.vllm) == (lock.conda, lock.vllm) and shared <= set(lock.python):
+        if other.conda == lock.conda and other.vllm == lock.vllm and shared <= set(lock.python):
             above = [*layers[1:], [file for file in lock.python if file not in shared]]
             return Stacking(
                 listed_below=other.stacking.listed_below if other.stacking else sorted(other.inputs.listed),
@@ -368,13 +427,14 @@ def _stacking(lock: Lock, parents: Sequence[Lock] | None, previous: Lock | None)
 
 def _bounds_against_replacing(conda: Sequence[LockedFile], added: Sequence[LockedFile]) -> tuple[str, ...]:
     """A conda package that a wheel replaces is in the image twice, so ask conda for a version that can stay."""
-    wanted, bounds = _versions(added), []
+    wanted = _versions(added)
+    bounds = []
     for file in conda:
-        if version := wanted.get(canonicalize_name(file.name)):
+        version = wanted.get(canonicalize_name(file.name))
+        if version:
             with suppress(InvalidVersion):
-                bounds.append(
-                    f"{file.name} {'<=' if Version(version) < Version(file.version) else '>='}{version}"
-                )
+                operator = "<=" if Version(version) < Version(file.version) else ">="
+                bounds.append(f"{file.name} {operator}{version}")
     return tuple(bounds)
 
 

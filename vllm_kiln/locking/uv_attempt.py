@@ -20,7 +20,7 @@ from vllm_kiln.locking.candidates import Candidate, Candidates
 from vllm_kiln.locking.extras import marker_values
 from vllm_kiln.locking.index_relay import IndexRelay, serving, wheel_name
 from vllm_kiln.locking.known_limits import known_limit
-from vllm_kiln.locking.version_query import Demand, Leeway, VersionQuery
+from vllm_kiln.locking.version_query import Allowances, Demand, VersionQuery
 from vllm_kiln.locking.vllm_source import wheel_metadata
 
 _COMPILE = (
@@ -35,7 +35,7 @@ _FIRST_MATCH = "unsafe-first-match"
 
 @dataclass(frozen=True)
 class Attempt:
-    leeway: Leeway
+    allowances: Allowances
     versions: dict[str, str] | None
     """None if uv found no solution."""
     demands: list[Demand]
@@ -48,24 +48,24 @@ class Attempt:
     """uv's own words. They may be shown to the user, and decide nothing."""
 
 
-def attempt(candidates: Candidates, leeway: Leeway, preferred: Mapping[str, str]) -> Attempt:
+def attempt(candidates: Candidates, allowances: Allowances, preferred: Mapping[str, str]) -> Attempt:
     with candidates.sources.site.cache.scratch() as folder:
-        return _Run(candidates, leeway, folder).resolve(preferred)
+        return _Run(candidates, allowances, folder).resolve(preferred)
 
 
 class _Run:
-    def __init__(self, candidates: Candidates, leeway: Leeway, folder: Path) -> None:
+    def __init__(self, candidates: Candidates, allowances: Allowances, folder: Path) -> None:
         self._candidates = candidates
         self._query = candidates.query
-        self._leeway = leeway
+        self._allowances = allowances
         self._folder = folder
         self._shown: dict[tuple[str, str], list[Demand]] = {}
         self._own_versions: dict[str, str] = {}
         settings = candidates.sources.site.settings
         # Only this strategy needs uv to know which index has a release. For the others, one list is enough.
-        self._indexes = (
-            len(settings.extra_python_indexes) + 1 if settings.index_strategy == _FIRST_MATCH else 1
-        )
+        self._index_count = 1
+        if settings.index_strategy == _FIRST_MATCH:
+            self._index_count += len(settings.extra_python_indexes)
 
     def resolve(self, preferred: Mapping[str, str]) -> Attempt:
         self._write_question(preferred)
@@ -85,11 +85,11 @@ class _Run:
                 demands += of_release
         output = output.replace(f"{self._folder}/", "").strip()
         demands = _applicable(demands, self._query)
-        return Attempt(self._leeway, versions, demands, examined, self._own_versions, output)
+        return Attempt(self._allowances, versions, demands, examined, self._own_versions, output)
 
     def _command(self, relay: IndexRelay) -> list[str]:
         machine = parse_platform(self._query.inputs.platform).machine
-        *extra, default = map(relay.address, range(self._indexes))
+        *extra, default = map(relay.address, range(self._index_count))
         # The addresses are in a file, where no other user's `ps` shows them.
         indexes = [f"--index-url {default}", *(f"--extra-index-url {address}" for address in extra)]
         self._write("indexes.txt", indexes)
@@ -124,7 +124,7 @@ class _Run:
         (self._folder / file).write_text("".join(f"{line}\n" for line in lines), encoding="utf-8")
 
     def _own_wheel(self, name: str, version: str, requirements: Iterable[str]) -> str:
-        """Write a wheel that holds only metadata, and return the requirement that names it."""
+        """Write a wheel that contains only metadata, and return the requirement that names it."""
         version = str(Version(version))
         self._own_versions[name] = version
         path = self._folder / wheel_name(name, version)
@@ -140,8 +140,8 @@ class _Run:
         return f"{name} @ {path.as_uri()}"
 
     def _offered(self, place: int, name: str) -> list[Candidate]:
-        offered = self._candidates.offered(name, self._leeway)
-        return [candidate for candidate in offered if self._indexes == 1 or candidate.place == place]
+        offered = self._candidates.offered(name, self._allowances)
+        return [candidate for candidate in offered if self._index_count == 1 or candidate.place == place]
 
     def _candidate_metadata(self, candidate: Candidate) -> str:
         metadata: Message = self._candidates.metadata(candidate)
@@ -162,7 +162,7 @@ class _Run:
             self._correct(demand)
             demands.append(demand)
             shown = Requirement(str(demand.requirement))
-            if self._leeway.is_waived(demand.waiver):
+            if self._allowances.is_waived(demand.waiver):
                 shown.specifier = SpecifierSet()
             if name in self._own_versions:
                 shown.url = None  # uv would fetch it, even from a wheel that it only looks ahead in.
@@ -191,23 +191,23 @@ class _Run:
 
 
 def _applicable(demands: list[Demand], query: VersionQuery) -> list[Demand]:
-    """Those whose markers hold for the image, given the extras that these same demands ask for."""
+    """The demands whose markers are true for the image, given the extras that these same demands ask for."""
     values = marker_values(query.inputs.platform, query.base.python)
     excluded = set(map(canonicalize_name, query.inputs.exclude))
     extras: dict[str, set[str]] = {}
     waiting = [demand for demand in demands if demand.package not in excluded]
     found: list[Demand] = []
 
-    def holds(demand: Demand) -> bool:
+    def applies(demand: Demand) -> bool:
         marker = demand.requirement.marker
         asked = ("", *extras.get(demand.asker, ()))
         return marker is None or any(marker.evaluate(values | {"extra": extra}) for extra in asked)
 
     while True:
-        holding = [demand for demand in waiting if holds(demand)]
-        if not holding:
+        applying = [demand for demand in waiting if applies(demand)]
+        if not applying:
             return found
-        waiting = [demand for demand in waiting if not holds(demand)]
-        found += holding
-        for demand in holding:
+        waiting = [demand for demand in waiting if not applies(demand)]
+        found += applying
+        for demand in applying:
             extras.setdefault(demand.package, set()).update(demand.requirement.extras)

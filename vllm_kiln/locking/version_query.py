@@ -73,7 +73,7 @@ class Waiver(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Leeway:
+class Allowances:
     """The rules that one attempt to resolve may break."""
 
     is_waived: Callable[[Waiver], bool]

@@ -28,15 +28,18 @@ _REMEDY = "Give a wheel, a .tar.gz source release or the top folder of a tree of
 
 def fetch_tree(tree: VllmTree, pin: str, site: Site) -> tuple[Path, str]:
     """Return the local copy and its pin: a file's SHA-256 or a git commit. An empty `pin` takes what is there."""
-    store = Store(site)
-    if not (pin and (is_intact(tree_of(pin, site)) if tree.git else store.holds(pin))):
-        with site.progress.step(f"Fetch vLLM from {tree.git or tree.url}", "download"):
-            if tree.git:
+    title = f"Fetch vLLM from {tree.git or tree.url}"
+    if tree.git:
+        if not (pin and is_intact(tree_of(pin, site))):
+            with site.progress.step(title, "download"):
                 pin = fetch_commit(tree.git, pin or tree.ref or "HEAD", "vllm", site)
-            else:
-                pin = store.download(tree.url, pin or None)
+        return tree_of(pin, site), pin
+    store = Store(site)
+    if not (pin and store.holds(pin)):
+        with site.progress.step(title, "download"):
+            pin = store.download(tree.url, pin or None)
     name = unquote(Path(urlsplit(tree.url).path).name) or "vllm.tar.gz"
-    return tree_of(pin, site) if tree.git else store.named_path(pin, name), pin
+    return store.named_path(pin, name), pin
 
 
 def vllm_requirements(source: Path, name: str) -> Requirements:
@@ -49,7 +52,7 @@ def vllm_requirements(source: Path, name: str) -> Requirements:
 
 @contextmanager
 def reading_source(source: Path, name: str) -> Iterator[Callable[[str], str | None]]:
-    """Yields what reads a file of the tree or source archive."""
+    """Yield a function that reads a file of the tree or source archive."""
     with _explaining_damage(name):
         if source.is_dir():
             yield partial(_text_in_folder, source)
@@ -87,6 +90,9 @@ def _text_in_folder(folder: Path, path: str) -> str | None:
 def text_in_archive(release: tarfile.TarFile, name: str, path: str) -> str | None:
     """`path` starts inside the archive's one top folder."""
     for member in release:
-        if member.name.partition("/")[2] == path and (stream := release.extractfile(member)):
+        if member.name.partition("/")[2] != path:
+            continue
+        stream = release.extractfile(member)
+        if stream:
             return decode_text(stream.read(LARGEST_FILE + 1), f"{name}/{path}")
     return None

@@ -48,9 +48,14 @@ class Description:
 
     def covers(self, package: str, version: str) -> bool:
         try:
-            return SpecifierSet(self.versions.get(package, "")).contains(Version(version).public, True)
+            return SpecifierSet(self.versions.get(package, "")).contains(
+                Version(version).public, prereleases=True
+            )
         except InvalidVersion:
             return True  # The plugin says what is wrong with that version.
+
+    def covers_all(self, versions: Mapping[str, str]) -> bool:
+        return all(self.covers(package, version) for package, version in versions.items())
 
 
 def describe(files: Iterable[Path | str], request: Sequence[str] = ("describe",)) -> list[Description]:
@@ -60,7 +65,7 @@ def describe(files: Iterable[Path | str], request: Sequence[str] = ("describe",)
 
 
 @dataclass
-class Reading:
+class PackageState:
     """One package, as the plugin is told of it. With no folder and no `unread`, it is not installed."""
 
     version: str = ""
@@ -99,11 +104,12 @@ class PatchReport(Record):
 
     @property
     def error(self) -> KilnError | None:
-        if failing := [found.id for found in self.patches if found.fails_build]:
+        failing = [found.id for found in self.patches if found.fails_build]
+        if failing:
             return BuildError(
                 f"A build would fail on {', '.join(failing)}.", how_to_settle(self.checked, failing)
             )
-        misfit = self.portable and self.portable.error(self.versions["vllm"])
+        misfit = self.portable.error(self.versions["vllm"]) if self.portable else None
         return misfit or next(iter(self.outages), None)
 
 
@@ -123,26 +129,36 @@ def how_to_settle(device: Device, failing: Sequence[str]) -> str:
 
 class PatchCheck:
     def __init__(self, locker: Locker, *, only_vllm: bool = False, next_lock: Lock | None = None) -> None:
-        self.device, self.site, self._only_vllm = locker.device, locker.site, only_vllm
+        self.device = locker.device
+        self.site = locker.site
+        self._only_vllm = only_vllm
         self._files = {entry: patch_files(entry) for entry in self.device.spec.vllm.patches}
         self._patches = describe(file for files in self._files.values() for file in files)
-        self._own, self._releases = DevicePackages(locker, next_lock), Releases(self.site)
+        self._own = DevicePackages(locker, next_lock)
+        self._releases = Releases(self.site)
         self._outages: list[UnavailableError] = []
 
     @property
     def _packages(self) -> set[str]:
-        return {"vllm", *(name for patch in self._patches for name in (*patch.packages, *patch.versions))}
+        names = {"vllm"}
+        for patch in self._patches:
+            names.update(patch.packages, patch.versions)
+        return names
 
     def _is_targeted(self, name: str) -> bool:
         return any(name in patch.packages for patch in self._patches)
 
-    def _settled(self, vllm: Callable[[], Path], is_held: Callable[[str], bool]) -> list[Description]:
-        """Read each guess as the build will: inside vLLM, unless the image holds a package of that name."""
-        guesses = (patch for patch in self._patches if patch.is_guess)
-        files = [
-            patch.file for patch in guesses if patch.packages == ["vllm"] or not is_held(patch.packages[0])
-        ]
-        settled = {patch.file: patch for patch in describe(files, ["settle", str(vllm())])} if files else {}
+    def _with_guesses_settled(
+        self, vllm: Callable[[], Path], is_in_image: Callable[[str], bool]
+    ) -> list[Description]:
+        """Read each guess as the build will: inside vLLM, unless the image has a package of that name."""
+        files = []
+        for patch in self._patches:
+            if patch.is_guess and (patch.packages == ["vllm"] or not is_in_image(patch.packages[0])):
+                files.append(patch.file)
+        if not files:
+            return list(self._patches)
+        settled = {patch.file: patch for patch in describe(files, ["settle", str(vllm())])}
         return [settled.get(patch.file, patch) for patch in self._patches]
 
     def described(self, vllm_version: str = "") -> list[Description]:
@@ -153,7 +169,7 @@ class PatchCheck:
                 return Path(self._read_chosen("vllm", vllm_version).folder)
             return self.own_vllm()
 
-        return self._settled(vllm, self._own.is_known)
+        return self._with_guesses_settled(vllm, self._own.is_known)
 
     def own_vllm(self) -> Path:
         return self._tree() or self._read("vllm", self._own.vllm).folder
@@ -162,110 +178,117 @@ class PatchCheck:
         """`chosen` maps packages to the versions to try. The others stay as the device has them."""
         self._patches = self.described(chosen.get("vllm", ""))
         known = self._packages
-        for name in sorted(chosen.keys() - known):
+        unknown = chosen.keys() - known
+        if unknown:
+            name = min(unknown)
             raise UsageError(f"No patch of {self.device.name} concerns {name}.{suggestion(name, known)}")
-        readings = {name: self._read_chosen(name, version) for name, version in chosen.items()}
+        states = {name: self._read_chosen(name, version) for name, version in chosen.items()}
         pins = {name: self._own.pin(name) for name in sorted(known - chosen.keys())}
         fixed = {name: pin.version for name, pin in pins.items() if pin and name != "vllm"}
-        live = [p for p in self._patches if all(p.covers(name, version) for name, version in fixed.items())]
+        in_range = [patch for patch in self._patches if patch.covers_all(fixed)]
         for name, pin in pins.items():
-            readings[name] = self._read_as_in_device(name, pin, live)
-        return self._judge(readings)
+            states[name] = self._read_as_in_device(name, pin, in_range)
+        return self._judge(states)
 
     def out_of_range(self) -> list[PatchFinding]:
         """The patches that fail a build by their ranges alone. No package is read, so this works for any base."""
         spec = self.device.spec
         may_move_packages = spec.base.image or spec.template or any(not step.package for step in spec.steps)
         is_certain = self._own.state.is_fresh and not may_move_packages
-        readings = {}
+        states = {}
         for name in self._packages:
             pin = self._own.pin(name) if is_certain and name != "vllm" else None
-            readings[name] = Reading(pin.version if pin else "", unread=_ONLY_RANGES)
-        readings["vllm"] = Reading(spec.vllm.version, unread=_ONLY_RANGES)
-        failing = [found for found in self._judge(readings).patches if found.fails_build]
+            states[name] = PackageState(pin.version if pin else "", unread=_ONLY_RANGES)
+        states["vllm"] = PackageState(spec.vllm.version, unread=_ONLY_RANGES)
+        failing = [found for found in self._judge(states).patches if found.fails_build]
         # The last line of a detail gives the range. Those before it only say that nothing was read.
         return [found.model_copy(update={"detail": found.detail.splitlines()[-1]}) for found in failing]
 
     def against_image(self, reference: str) -> PatchReport:
         found = self._releases.in_image(connect(self.site), reference, self._packages)
         if "vllm" in found:
-            self._patches = self._settled(lambda: found["vllm"].folder, found.__contains__)
-        readings = {name: Reading() for name in sorted(self._packages)}
+            self._patches = self._with_guesses_settled(lambda: found["vllm"].folder, found.__contains__)
+        states = {name: PackageState() for name in sorted(self._packages)}
         for name, release in found.items():
-            # A vendor's vLLM differs from the release whose number it bears, so that one is always compared.
-            own = self._own.proved(name) if self._is_targeted(name) else None
-            differs = own and (name == "vllm" or own.version != release.version.partition("+")[0])
-            readings[name] = self._reading(name, release, own if differs else None)
-        return self._judge(readings)
+            # A vendor's vLLM differs from the release whose number it bears, so vLLM is always compared.
+            own = self._own.last_fitted(name) if self._is_targeted(name) else None
+            if own and name != "vllm" and own.version == release.version.partition("+")[0]:
+                own = None
+            states[name] = self._state_of(name, release, own)
+        return self._judge(states)
 
-    def _read_chosen(self, name: str, version: str) -> Reading:
+    def _read_chosen(self, name: str, version: str) -> PackageState:
         if version == LATEST:
             version = self._releases.newest_version(name, [""])
         own = self._own.pin(name)
         pin = own if own and own.version == version else Pin(version)
-        return self._reading(name, self._read(name, pin), self._baseline(name, pin))
+        return self._state_of(name, self._read(name, pin), self._baseline(name, pin))
 
     def _baseline(self, name: str, pin: Pin) -> Pin | None:
-        """What to compare `pin` with. A change alone fails no build, so the check before one needs none."""
-        proved = self._own.proved(name) if self._is_targeted(name) and not self._only_vllm else None
-        return proved if proved and proved.version != pin.version else None
+        """What to compare `pin` with. A change alone fails no build, so the check before a build compares nothing."""
+        fitted = self._own.last_fitted(name) if self._is_targeted(name) and not self._only_vllm else None
+        return fitted if fitted and fitted.version != pin.version else None
 
     def _tree(self) -> Path | None:
         tree = self.device.spec.vllm.tree
         return Path(tree.path, "vllm") if tree and tree.path and Path(tree.path, "vllm").is_dir() else None
 
-    def _read_as_in_device(self, name: str, pin: Pin | None, live: list[Description]) -> Reading:
-        ranges = sorted({patch.versions.get(name, "") for patch in live if name in patch.packages})
-        if pin and name == "vllm" and (tree := self._tree()):
-            return Reading(pin.version, str(tree))
+    def _read_as_in_device(self, name: str, pin: Pin | None, in_range: list[Description]) -> PackageState:
+        ranges = sorted({patch.versions.get(name, "") for patch in in_range if name in patch.packages})
+        tree = self._tree() if name == "vllm" else None
+        if pin and tree:
+            return PackageState(pin.version, str(tree))
         is_needed = ranges or (name == "vllm" and self.device.spec.serve.portable)
         if not is_needed or (self._only_vllm and name != "vllm"):
-            return Reading(pin.version if pin else "", unread="no patch in range targets it")
+            return PackageState(pin.version if pin else "", unread="no patch in range targets it")
         try:
             if pin is None and self._own.is_absent(name):
-                return Reading()
+                return PackageState()
             pin = pin or Pin(self._releases.version_in(name, ranges))
-            return self._reading(name, self._read(name, pin), self._baseline(name, pin))
+            return self._state_of(name, self._read(name, pin), self._baseline(name, pin))
         except (UsageError, UnavailableError) as error:
             if name == "vllm":
                 raise
             if isinstance(error, UnavailableError):
                 self._outages.append(error)
             unread = f"{error.problem} --base-image reads an image's copy"
-            return Reading(pin.version if pin else "", unread=unread)
+            return PackageState(pin.version if pin else "", unread=unread)
 
     def _read(self, name: str, pin: Pin) -> PackageText:
         if pin.file:
             return self._releases.locked(name, pin.file)
         return self._releases.published(name, pin.version)
 
-    def _reading(self, name: str, release: PackageText, own: Pin | None = None) -> Reading:
+    def _state_of(self, name: str, release: PackageText, own: Pin | None = None) -> PackageState:
         """`own` is the device's own release, to compare this one with."""
-        reading = Reading(release.version, str(release.folder))
+        state = PackageState(release.version, str(release.folder))
         try:
-            reading.baseline = str(self._read(name, own).folder) if own else ""
+            state.baseline = str(self._read(name, own).folder) if own else ""
         except (UsageError, UnavailableError) as error:
-            reading.uncompared = error.problem
-        return reading
+            state.uncompared = error.problem
+        return state
 
-    def _judge(self, readings: Mapping[str, Reading]) -> PatchReport:
-        certain = {p.file: p.packages[0] for p in self._patches if p.kind == "source" and not p.is_guess}
+    def _judge(self, states: Mapping[str, PackageState]) -> PatchReport:
+        certain_targets = {}
+        for patch in self._patches:
+            if patch.kind == "source" and not patch.is_guess:
+                certain_targets[patch.file] = patch.packages[0]
         patches = [
             {
                 "id": patch_id(entry),
                 "files": list(map(str, files)),
-                "target": certain.get(entry, ""),
+                "target": certain_targets.get(entry, ""),
                 "inherited": entry not in self.device.own_patches,
             }
             for entry, files in self._files.items()
         ]
-        packages = {name: vars(reading) for name, reading in readings.items()}
+        packages = {name: vars(state) for name, state in states.items()}
         with self.site.cache.scratch() as scratch:
             request = scratch / "request.json"
             request.write_text(json.dumps({"format": 1, "patches": patches, "packages": packages}), "utf-8")
             findings = call_plugin("patch_report", ["check", str(request)])["patches"]
-        versions = {name: reading.version for name, reading in readings.items() if reading.version}
-        vllm = readings["vllm"].folder if self.device.spec.serve.portable else ""
+        versions = {name: state.version for name, state in states.items() if state.version}
+        vllm = states["vllm"].folder if self.device.spec.serve.portable else ""
         return PatchReport(
             device=self.device.name,
             versions=versions,

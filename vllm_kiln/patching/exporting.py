@@ -85,7 +85,8 @@ def prepare_export(tree: Path, release: PackageText, folder: Path, cache: Cache)
     content = header + diff if changes or earlier else b""
     if changes:
         _check_applies(content, changes, release, cache)
-    changed, others = [change.path for change in changes], _other_changes(release.folder, tree, files)
+    changed = [change.path for change in changes]
+    others = _other_changes(release.folder, tree, files)
     # git may have changed the file's line endings, which the applier disregards.
     is_current = content.replace(b"\r\n", b"\n") == earlier.replace(b"\r\n", b"\n")
     return Export(file, content, changed, others, is_current, release.version)
@@ -137,7 +138,8 @@ def _package_changes(package: Path, tree: Path, files: Mapping[str, Path]) -> li
     released = {f"vllm/{path}" for path in source_files(package)}
     changes = []
     for path in _without_build_products(released | {path for path in files if path.startswith("vllm/")}):
-        old, new = _content(package.parent / path), _content(tree / path)
+        old = _content(package.parent / path)
+        new = _content(tree / path)
         if old != new:
             changes.append(Change(path, old, new, os.access(tree / path, os.X_OK)))
     return changes
@@ -146,13 +148,13 @@ def _package_changes(package: Path, tree: Path, files: Mapping[str, Path]) -> li
 def _other_changes(package: Path, tree: Path, files: Mapping[str, Path]) -> list[str]:
     """The paths outside `vllm/` that were changed, added or deleted."""
     released = json.loads((package.parent / OTHER_FILES).read_bytes())
-    return [
-        path
-        for path in _without_build_products(
-            {*released, *(path for path in files if not path.startswith("vllm/"))}
-        )
-        if released.get(path) != (file_sha256(tree / path) if (tree / path).is_file() else None)
-    ]
+    in_tree = {path for path in files if not path.startswith("vllm/")}
+    changed = []
+    for path in _without_build_products(in_tree.union(released)):
+        sha256 = file_sha256(tree / path) if (tree / path).is_file() else None
+        if released.get(path) != sha256:
+            changed.append(path)
+    return changed
 
 
 def _diff_lines(change: Change) -> Iterator[bytes]:
@@ -163,9 +165,10 @@ def _diff_lines(change: Change) -> Iterator[bytes]:
     if change.new is None:
         yield b"deleted file mode 100644\n"
     # git and patch need a tab to find the end of a name with a space in it.
-    name = path + b"\t" * (b" " in path)
+    name = path + b"\t" if b" " in path else path
     old_name = b"/dev/null" if change.old is None else b"a/" + name
     new_name = b"/dev/null" if change.new is None else b"b/" + name
-    old, new = (io.BytesIO(side or b"").readlines() for side in (change.old, change.new))
+    old = io.BytesIO(change.old or b"").readlines()
+    new = io.BytesIO(change.new or b"").readlines()
     for line in difflib.diff_bytes(difflib.unified_diff, old, new, old_name, new_name):
         yield line if line.endswith(b"\n") else line + b"\n\\ No newline at end of file\n"

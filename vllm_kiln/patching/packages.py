@@ -1,4 +1,4 @@
-"""Which packages a device's image will hold, and in which release, told without a build."""
+"""Which packages a device's image will contain, and in which release. No build is needed to tell."""
 
 import os
 import sys
@@ -9,6 +9,7 @@ from functools import cached_property
 from pathlib import Path
 
 from packaging.requirements import Requirement
+from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 from packaging.version import Version
 
@@ -35,7 +36,9 @@ class DevicePackages:
 
     def __init__(self, locker: Locker, next_lock: Lock | None = None) -> None:
         """`next_lock` is one that is not written yet. It decides every package but vLLM."""
-        self.locker, self.device, state = locker, locker.device, locker.state()
+        self.locker = locker
+        self.device = locker.device
+        state = locker.state()
         self.state = replace(state, inputs=next_lock.inputs, lock=next_lock) if next_lock else state
         self._written = state.lock
         self._store = Packages(locker.site)
@@ -48,8 +51,9 @@ class DevicePackages:
         version = Version(vllm.version).public
         if vllm.tree and os.path.isfile(vllm.tree.path):
             archive = Path(vllm.tree.path)
-            kind, sha256 = "vllm.whl" if archive.suffix == ".whl" else "vllm.tar.gz", self._store.add(archive)
-            return Pin(version, LockedFile(name="vllm", version=version, file=kind, sha256=sha256))
+            name = "vllm.whl" if archive.suffix == ".whl" else "vllm.tar.gz"
+            sha256 = self._store.add(archive)
+            return Pin(version, LockedFile(name="vllm", version=version, file=name, sha256=sha256))
         return self._vllm_release(version)
 
     def _vllm_release(self, version: str) -> Pin:
@@ -59,34 +63,40 @@ class DevicePackages:
             return Pin(version, file)
         return Pin(version)
 
-    def proved(self, package: str) -> Pin | None:
+    def last_fitted(self, package: str) -> Pin | None:
         """The release that the patches last had to fit. It is the lock's, even if the device file has moved on."""
-        lock, vllm = self._written, self.device.spec.vllm
+        lock = self._written
+        vllm = self.device.spec.vllm
         if package != "vllm":
-            return (lock and _pin_in_lock(canonicalize_name(package), lock)) or self.pin(package)
+            locked = _pin_in_lock(canonicalize_name(package), lock) if lock else None
+            return locked or self.pin(package)
         if lock and lock.vllm and vllm.source in ("sdist", "wheel"):
             return self._vllm_release(Version(lock.vllm.version).public)
         return self.vllm
 
     def pin(self, package: str) -> Pin | None:
         """The device file outranks the lock, which may be stale."""
-        name, lock = canonicalize_name(package), self.state.lock
+        name = canonicalize_name(package)
+        lock = self.state.lock
         if name == "vllm":
             return self.vllm
         for wheel in self.state.inputs.local_wheels:
             if wheel.name == name:
                 return Pin(wheel.version, wheel)
-        requirements = map(Requirement, self.state.inputs.packages)
-        asked = next((r.specifier for r in requirements if canonicalize_name(r.name) == name), None)
+        asked = _versions_asked(name, self.state.inputs.packages)
         locked = _pin_in_lock(name, lock) if lock else None
         if locked and (asked is None or asked.contains(locked.version, prereleases=True)):
             return locked
-        exact = [s.version for s in asked or () if s.operator == "==" and not s.version.endswith("*")]
-        return Pin(exact[0]) if exact else None
+        for bound in asked or ():
+            if bound.operator == "==" and not bound.version.endswith("*"):
+                return Pin(bound.version)
+        return None
 
     def is_known(self, package: str) -> bool:
         """Looks only where the package is likely to be: `yaml` in PyYAML, and anything in the device's own."""
-        name, lock, spec = canonicalize_name(package), self.state.lock, self.device.spec
+        name = canonicalize_name(package)
+        lock = self.state.lock
+        spec = self.device.spec
         inputs = self.state.inputs
         asked = {*map(package_name, spec.python.packages), *(step.package for step in inputs.steps)}
         files = [*lock.python, *lock.steps] if lock else []
@@ -95,9 +105,8 @@ class DevicePackages:
         if name in {file.name for file in files} or package in sys.stdlib_module_names:
             return True
         wheels = [*inputs.local_wheels, *(step.wheel for step in inputs.steps if step.wheel)]
-        return self._is_provided_by(
-            package, [*wheels, *(f for f in files if name in f.name or f.name in asked)]
-        )
+        likely = [file for file in files if name in file.name or file.name in asked]
+        return self._is_provided_by(package, [*wheels, *likely])
 
     def is_absent(self, package: str) -> bool:
         """True only where that is certain. Somebody else's base, a script or a template can bring anything."""
@@ -135,12 +144,19 @@ class DevicePackages:
         return any(package in folder_names(file, self._store) for file in files)
 
 
+def _versions_asked(name: str, requirements: Sequence[str]) -> SpecifierSet | None:
+    for requirement in map(Requirement, requirements):
+        if canonicalize_name(requirement.name) == name:
+            return requirement.specifier
+    return None
+
+
 def _pin_in_lock(name: str, lock: Lock) -> Pin | None:
     for file in (*lock.python, *lock.steps):
         if canonicalize_name(file.name) == name:
             return Pin(file.version, file)
     if name not in lock.base.packages:
         return None
-    # conda's torch holds the same Python files as the wheel, without a gigabyte of kernels.
+    # conda's torch has the same Python files as the wheel, without a gigabyte of kernels.
     conda = (file for file in lock.conda if canonicalize_name(file.name) == _CONDA_NAMES.get(name, name))
     return Pin(lock.base.packages[name], next(conda, None))

@@ -52,11 +52,28 @@ def _within(versions: Collection[Version], ranges: list[str]) -> list[Version]:
     return [version for text in ranges for version in SpecifierSet(text).filter(versions)]
 
 
+def _file_to_read(package: str, files: list[OfferedFile]) -> OfferedFile | None:
+    wheels = [offer for offer in files if offer.file.endswith(".whl")]
+    linux_wheels = [offer for offer in wheels if "linux" in offer.file]
+    wheel = next(iter(linux_wheels or wheels), None)
+    source = source_release(files)
+    # vLLM's wheels are ten times the size of its source. Of other packages, a wheel is what gets installed.
+    if package == "vllm":
+        return source or wheel
+    return wheel or source
+
+
+def _is_yanked(release: list[OfferedFile]) -> bool:
+    return all(file.is_yanked for file in release)
+
+
 class Releases:
     """Packages go by their import names."""
 
     def __init__(self, site: Site) -> None:
-        self._site, self._sources, self._folder = site, Packages(site), site.cache.folder("releases-1")
+        self._site = site
+        self._sources = Packages(site)
+        self._folder = site.cache.folder("releases-1")
 
     def locked(self, package: str, file: LockedFile) -> PackageText:
         release = self._stored(package, file.version, file.sha256)
@@ -69,8 +86,10 @@ class Releases:
     def published(self, package: str, version: str) -> PackageText:
         version = Version(version).public
         memo = self._memo(package, version)
-        if memo.exists() and (known := self._folder / memo.read_text(encoding="utf-8")).is_dir():
-            return PackageText(known.name.split("-")[1], known / package)
+        if memo.exists():
+            known = self._folder / memo.read_text(encoding="utf-8")
+            if known.is_dir():
+                return PackageText(known.name.split("-")[1], known / package)
         try:
             files = release_files(canonicalize_name(package), version, self._sources)
         except UsageError:
@@ -78,20 +97,13 @@ class Releases:
             raise
         except UnavailableError:
             # The copy may have come from a mirror that is no longer configured.
-            for folder in sorted(self._folder.glob(f"{package}-{version}-*")):
-                self._site.progress.note(
-                    f"The index cannot be reached; using the cached {package} {version}."
-                )
-                return PackageText(version, folder / package)
-            raise
+            cached = sorted(self._folder.glob(f"{package}-{version}-*"))
+            if not cached:
+                raise
+            self._site.progress.note(f"The index cannot be reached; using the cached {package} {version}.")
+            return PackageText(version, cached[0] / package)
         self._sources.indexes.check_refusals(strict=False)
-        wheels = [file for file in files if file.file.endswith(".whl")]
-        wheel, source = (
-            min(wheels, key=lambda it: "linux" not in it.file, default=None),
-            source_release(files),
-        )
-        # vLLM's wheels are ten times the size of its source. Elsewhere a wheel is what gets installed.
-        offer = (source or wheel) if package == "vllm" else (wheel or source)
+        offer = _file_to_read(package, files)
         if offer is None:
             raise UsageError(
                 f"{package} {version} has no wheel or source release.", "Choose another version."
@@ -104,7 +116,7 @@ class Releases:
     def newest_version(self, package: str, ranges: list[str]) -> str:
         """The newest in any of the ranges; a pre-release or a yanked one only if there is nothing else."""
         releases = self._sources.releases(canonicalize_name(package))
-        kept = [version for version, files in releases.items() if not all(it.is_yanked for it in files)]
+        kept = [version for version, files in releases.items() if not _is_yanked(files)]
         fitting = _within(kept, ranges) or _within(releases, ranges)
         self._sources.indexes.check_refusals(strict=not fitting)
         if not fitting:
@@ -127,10 +139,12 @@ class Releases:
 
     def in_image(self, engine: Engine, reference: str, packages: set[str]) -> dict[str, PackageText]:
         """Those of `packages` that a local image has installed."""
-        image, script = engine.local(reference), in_image_script("pack_installed")
+        image = engine.local(reference)
         if image is None:
             raise UnavailableError(f"The image {reference} is not on this engine.", "Load or pull it first.")
-        cache, key = self._site.cache, value_sha256([image.id, sorted(packages), script])
+        script = in_image_script("pack_installed")
+        cache = self._site.cache
+        key = value_sha256([image.id, sorted(packages), script])
         folder = cache.folder("releases-1", "images") / key[:32]
         if not folder.is_dir():
             with self._site.progress.step(f"Read {reference}", "download"), cache.filling(folder) as filled:
@@ -144,7 +158,7 @@ class Releases:
         return {name: PackageText(version, folder / name) for name, version in versions.items()}
 
     def _memo(self, package: str, question: object) -> Path:
-        """Two indexes may hold different files of one version, so each set of indexes has its own answers."""
+        """Two indexes may have different files of one version, so each set of indexes has its own answers."""
         settings = self._site.settings
         indexes = list(map(redact, (*settings.python_sources, *settings.package_indexes)))
         return self._folder / "answers" / value_sha256([indexes, package, question])
@@ -158,26 +172,33 @@ class Releases:
             _unpack_packages(archive, {release.folder.name}, folder, self._site.cache)
 
     def _download(self, package: str, offer: OfferedFile) -> PackageText:
-        """It goes past the store, which would keep every release that anyone has looked at."""
-        if offer.sha256 and (release := self._stored(package, offer.version, offer.sha256)).is_unpacked:
-            return release
-        held = offer.sha256 and self._sources.holds(offer.sha256) and self._sources.path(offer.sha256)
+        """The archive is not put in the store, which would keep every release that anyone has looked at."""
+        location = offer.address
+        if offer.sha256:
+            release = self._stored(package, offer.version, offer.sha256)
+            if release.is_unpacked:
+                return release
+            if self._sources.holds(offer.sha256):
+                location = str(self._sources.path(offer.sha256))
         with self._site.cache.scratch() as scratch:
             archive = scratch / Path(offer.file).name
-            sha256 = self._sources.save(str(held or offer.address), archive)
+            sha256 = self._sources.save(location, archive)
             if offer.sha256 not in (None, sha256):
                 problem = f"{offer.file} does not have the hash that its index gives."
                 raise UnavailableError(problem, "Try again, or use another mirror.")
-            self._unpack(archive, release := self._stored(package, offer.version, sha256))
+            release = self._stored(package, offer.version, sha256)
+            self._unpack(archive, release)
         return release
 
 
 def _copy_packages_out(engine: Engine, image: Image, arguments: list[str], archive: Path) -> dict[str, str]:
     """An image may have two Pythons. The one with more of the packages is the one that serves."""
-    answers, problem = [], ""
+    answers = []
+    problem = ""
     for python in ("python", "python3"):
         with created(engine, Launch(image.id, "read", arguments, entrypoint=python)) as container:
-            if (reason := container.start()) or container.wait(Deadline(_SECONDS)) != 0:
+            reason = container.start()
+            if reason or container.wait(Deadline(_SECONDS)) != 0:
                 problem = reason or container.logs() or f"no answer in {_SECONDS} s"
                 continue
             versions: dict[str, str] = json.loads(container.logs(stderr=False).splitlines()[-1])
@@ -209,20 +230,23 @@ def _members(archive: Path, cache: Cache) -> Iterator[tuple[str, Callable[[], by
     else:
         with tarfile.open(archive, bufsize=1 << 20) as tar:
             for member in tar:
-                if member.isfile() and (stream := tar.extractfile(member)):
+                stream = tar.extractfile(member) if member.isfile() else None
+                if stream:
                     yield member.name, stream.read
 
 
 def folder_names(locked: LockedFile, store: Store) -> set[str]:
     """Every folder's name that may become an import name when this wheel, source or conda package is installed."""
-    file, archive = locked.file, store.named_path(locked.sha256, locked.file)
+    file = locked.file
+    archive = store.named_path(locked.sha256, locked.file)
     if "/" in file:
         paths = [path for path in store.conda_paths(locked) if "site-packages/" in path]
     else:
         paths = [name for name, _ in _members(archive, store.site.cache)]
     if file.endswith((".tar.gz", ".zip")):  # Only its build knows which of them it installs.
         return {folder for path in paths for folder in path.split("/")[:-1]}
-    return {found[1] for path in paths if (found := _IMPORT_NAME.match(path))}
+    matches = [_IMPORT_NAME.match(path) for path in paths]
+    return {found[1] for found in matches if found}
 
 
 def _unpack_packages(archive: Path, packages: set[str], folder: Path, cache: Cache) -> None:
@@ -232,7 +256,8 @@ def _unpack_packages(archive: Path, packages: set[str], folder: Path, cache: Cac
     others = {}
     try:
         for name, read in _members(archive, cache):
-            path = name[found.end() :] if (found := prefix.match(name)) else name
+            found = prefix.match(name)
+            path = name[found.end() :] if found else name
             parts = path.split("/")
             if {"", ".."} & set(parts) or COMPILED.fullmatch(path):
                 continue
