@@ -69,7 +69,7 @@ def source_files(root: Path) -> dict[str, Path]:
 
 
 def is_plain_path(name: str) -> bool:
-    """Whether it stays inside any folder that it is joined to."""
+    """Whether the path stays inside any folder that it is joined to."""
     return {"", ".", ".."}.isdisjoint(name.split("/")) and "\0" not in name
 
 

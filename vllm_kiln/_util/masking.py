@@ -46,7 +46,7 @@ def remember_as_public(value: str) -> None:
 
 
 def remember_password_in(address: str) -> None:
-    """Raises ValueError if it is no address."""
+    """Mask the address's password from now on. Text that is no address raises ValueError."""
     _remember_passwords(address)
     _remember_all(secret_finding.secrets_in_text(address))
     parts = urlsplit(address if "://" in address else f"//{address}")
@@ -113,7 +113,7 @@ def is_misread(address: str) -> bool:
     try:
         urlsplit(f"//{location}")
         parts = urlsplit(f"//{authority}")
-        _ = parts.port
+        _ = parts.port  # This raises if the port is not a number.
     except ValueError:
         return True
     if not authority or re.fullmatch(_PLAIN_HOST, parts.hostname or ""):
@@ -125,7 +125,10 @@ def is_misread(address: str) -> bool:
 
 
 def holds_password(text: str) -> bool:
-    """A match refuses the user's value, so this passes doubtful text, such as `12:30@home`, that `redact` masks."""
+    """Whether the text certainly contains a login.
+
+    Callers refuse such a value, so doubtful text like `12:30@home` does not count, although `redact` masks it.
+    """
     return any(_has_login(word) for word in _WORD.findall(text) if "@" in word)
 
 

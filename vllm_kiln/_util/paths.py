@@ -1,4 +1,4 @@
-"""Where the tool's own data and its cache are."""
+"""Where the tool's own data is."""
 
 from pathlib import Path
 

@@ -37,12 +37,17 @@ def call_plugin(module: str, arguments: Sequence[str]) -> Any:
             warnings.simplefilter("ignore")  # Python would print some about the code that is read.
             return command.answer(*arguments)
     except command.ERRORS as error:
-        raise (UsageError if error.exit_code == UsageError.exit_code else BuildError)(str(error)) from None
+        if error.exit_code == UsageError.exit_code:
+            raise UsageError(str(error)) from None
+        raise BuildError(str(error)) from None
 
 
 def describe_patches(files: Sequence[Path]) -> list[dict[str, Any]]:
     """Read each diff's header. A malformed one is refused here, not minutes into a build."""
-    return list(call_plugin("source_patches.__main__", list(map(str, files)))["patches"]) if files else []
+    if not files:
+        return []
+    answer = call_plugin("source_patches.__main__", [str(file) for file in files])
+    return list(answer["patches"])
 
 
 @contextmanager
@@ -56,7 +61,9 @@ def as_usage_errors() -> Iterator[None]:
 def flag_value(arguments: Sequence[str], flag: str) -> str | None:
     """None if the flag is absent, and empty if it has no value."""
     option = serve_flags.split(arguments).last(flag.removeprefix("--"))
-    return (option.value or "") if option else None
+    if not option:
+        return None
+    return option.value or ""
 
 
 def is_on(arguments: Sequence[str], flag: str) -> bool:

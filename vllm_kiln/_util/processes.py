@@ -43,4 +43,5 @@ def run_captured(
     command: Sequence[str], *, environment: Mapping[str, str] | None = None, folder: Path | None = None
 ) -> tuple[int, str]:
     lines: list[str] = []
-    return run_streaming(command, lines.append, environment=environment, folder=folder), "".join(lines)
+    exit_code = run_streaming(command, lines.append, environment=environment, folder=folder)
+    return exit_code, "".join(lines)

@@ -38,7 +38,9 @@ class Progress:
     @contextmanager
     def step(self, title: str, phase: str) -> Iterator[RunningStep]:
         """Run a step, and add its time to `phase`. Steps do not nest."""
-        started, step, title = time.monotonic(), RunningStep(), redact(title)
+        started = time.monotonic()
+        step = RunningStep()
+        title = redact(title)
         self._size = 0
         self.listener(Event("started", title, phase))
         try:

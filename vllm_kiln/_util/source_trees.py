@@ -35,41 +35,80 @@ class SourceTree:
 def list_tree(root: Path, *, fetched: bool = False, with_ignored: bool = False) -> SourceTree:
     """Follow links, and leave out caches and, unless `with_ignored`, what git ignores.
 
-    A `fetched` tree holds only what was committed, and its links may not reach this machine's own files.
+    A `fetched` tree has only what was committed, and its links may not reach this machine's own files.
     """
-    tree, top = SourceTree(), root.resolve()
-    asks_git = not (fetched or with_ignored)
-    ignored = _ignored_by_git(top) if asks_git else set()
-    pending: list[tuple[str, tuple[Path, ...]]] = [("", (top,))]
-    while pending:
-        prefix, trail = pending.pop()
-        entries = _entries(trail[-1])
-        if prefix and not entries:
-            tree.empty_folders.append(prefix.removesuffix("/"))
-        for entry in entries:
-            name, is_link = prefix + entry.name, os.path.islink(entry)
-            if entry.name in SKIPPED_FOLDERS or entry in ignored:
-                tree.ignored += [] if entry.name in SKIPPED_FOLDERS else [name]
-                continue
-            target = Path(os.path.realpath(entry)) if is_link else entry
-            if is_link and os.path.exists(target) and ignored.intersection((target, *target.parents)):
-                tree.links_to_ignored.append(name)
-            elif is_link and (fault := _link_fault(target, trail, fetched)):
-                tree.notices.append(f"{root / name} is left out of the build: it links to {fault}.")
-            elif os.path.isfile(target):
-                tree.files[name] = target
-            elif os.path.isdir(target):
-                if asks_git and (is_link or os.path.exists(target / ".git")):
-                    ignored |= _ignored_by_git(target)
-                pending.append((f"{name}/", (*trail, target)))
-            else:
-                tree.notices.append(f"{root / name} is left out of the build: it is no file or folder.")
-    if not tree.files and ignored:
+    walk = _Walk(root, fetched=fetched, asks_git=not (fetched or with_ignored))
+    found = walk.run()
+    if not found.files and walk.ignored:
         raise AllIgnoredError(
             f"git ignores every file in {root}.", "What git ignores stays out. Correct the .gitignore."
         )
-    lists = map(sorted, (tree.empty_folders, tree.notices, tree.ignored, tree.links_to_ignored))
-    return SourceTree(dict(sorted(tree.files.items())), *lists)
+    return SourceTree(
+        files=dict(sorted(found.files.items())),
+        empty_folders=sorted(found.empty_folders),
+        notices=sorted(found.notices),
+        ignored=sorted(found.ignored),
+        links_to_ignored=sorted(found.links_to_ignored),
+    )
+
+
+class _Walk:
+    """A `trail` is the real path of each folder, from the top of the tree down to the one that is being read."""
+
+    def __init__(self, root: Path, *, fetched: bool, asks_git: bool) -> None:
+        self._root = root
+        self._fetched = fetched
+        self._asks_git = asks_git
+        self._tree = SourceTree()
+        top = root.resolve()
+        self._pending: list[tuple[str, tuple[Path, ...]]] = [("", (top,))]
+        self.ignored = _ignored_by_git(top) if asks_git else set()
+
+    def run(self) -> SourceTree:
+        while self._pending:
+            prefix, trail = self._pending.pop()
+            entries = _entries(trail[-1])
+            if prefix and not entries:
+                self._tree.empty_folders.append(prefix.removesuffix("/"))
+            for entry in entries:
+                self._visit(entry, prefix + entry.name, trail)
+        return self._tree
+
+    def _visit(self, entry: Path, name: str, trail: tuple[Path, ...]) -> None:
+        if entry.name in SKIPPED_FOLDERS:
+            return
+        if entry in self.ignored:
+            self._tree.ignored.append(name)
+        elif os.path.islink(entry):
+            self._follow_link(Path(os.path.realpath(entry)), name, trail)
+        else:
+            self._add(entry, name, trail, is_linked=False)
+
+    def _follow_link(self, target: Path, name: str, trail: tuple[Path, ...]) -> None:
+        if not os.path.exists(target):
+            self._leave_out(name, "it links to nothing")
+        elif self.ignored.intersection((target, *target.parents)):
+            self._tree.links_to_ignored.append(name)
+        elif any(folder.is_relative_to(target) for folder in trail):
+            self._leave_out(name, "it links to a folder that holds the link itself")
+        elif self._fetched and not target.is_relative_to(trail[0]):
+            self._leave_out(name, "it links to something outside the tree")
+        else:
+            self._add(target, name, trail, is_linked=True)
+
+    def _add(self, path: Path, name: str, trail: tuple[Path, ...], *, is_linked: bool) -> None:
+        if os.path.isfile(path):
+            self._tree.files[name] = path
+        elif os.path.isdir(path):
+            # Such a folder may belong to another repository than the top of the tree.
+            if self._asks_git and (is_linked or os.path.exists(path / ".git")):
+                self.ignored |= _ignored_by_git(path)
+            self._pending.append((f"{name}/", (*trail, path)))
+        else:
+            self._leave_out(name, "it is no file or folder")
+
+    def _leave_out(self, name: str, reason: str) -> None:
+        self._tree.notices.append(f"{self._root / name} is left out of the build: {reason}.")
 
 
 def _entries(folder: Path) -> list[Path]:
@@ -81,16 +120,8 @@ def _entries(folder: Path) -> list[Path]:
         ) from None
 
 
-def _link_fault(target: Path, trail: tuple[Path, ...], fetched: bool) -> str:
-    if not os.path.exists(target):
-        return "nothing"
-    if any(folder.is_relative_to(target) for folder in trail):
-        return "a folder that holds the link itself"
-    return "something outside the tree" if fetched and not target.is_relative_to(trail[0]) else ""
-
-
 def _ignored_by_git(folder: Path) -> set[Path]:
-    """Only what lies inside. The user asked for the folder itself, even if git ignores that."""
+    """The ignored paths inside the folder. The user asked for the folder itself, even if git ignores that."""
     top = next(filter(_is_top_of_clone, (folder, *folder.parents)), None)
     if top is None:
         return set()
@@ -103,7 +134,8 @@ def _ignored_by_git(folder: Path) -> set[Path]:
             f"{problem}, but git failed:\n{last_lines(os.fsdecode(status.stderr), 6)}",
             f"Make `git status` work there, {_WITHOUT_GIT}",
         )
-    paths = (top / line[3:] for line in os.fsdecode(status.stdout).split("\0") if line.startswith("!! "))
+    lines = os.fsdecode(status.stdout).split("\0")
+    paths = [top / line.removeprefix("!! ") for line in lines if line.startswith("!! ")]
     return {path for path in paths if not folder.is_relative_to(path)}
 
 

@@ -28,7 +28,7 @@ def read_text(path: Path) -> str:
 
 
 def as_text(content: bytes, name: str) -> str:
-    """UTF-8, or the UTF-16 that PowerShell writes. Despite its module, the library's call suits any text."""
+    """UTF-8, or the UTF-16 that PowerShell writes. `json.detect_encoding` works for any text."""
     try:
         return content.decode(json.detect_encoding(content))
     except UnicodeDecodeError as error:
@@ -88,14 +88,18 @@ def _unquoted_number(text: str) -> UnquotedNumber:
 def _syntax_remedy(text: str, message: str) -> str:
     position = re.search(r"at line (\d+)", message)
     lines = text.rstrip("\n").split("\n")
-    line = lines[min(int(position[1]), len(lines)) - 1 if position else -1]
+    number = min(int(position[1]), len(lines)) if position else len(lines)
+    line = lines[number - 1]
     if remedy := pasted_text_remedy(line):
         return remedy
     if "overwrite" in message or "twice" in message:
         return "A key or table may appear only once. Merge the two."
     if unquoted := _UNQUOTED_VALUE.match(line):
-        may_be_secret = "@" in line or re.search("[=?]", unquoted[2]) or may_name_secret(unquoted[1])
-        return f'Quote the value: {unquoted[1]} = "{"..." if may_be_secret else unquoted[2].rstrip()[:200]}"'
+        key = unquoted[1]
+        value = unquoted[2]
+        may_be_secret = "@" in line or "=" in value or "?" in value or may_name_secret(key)
+        shown = "..." if may_be_secret else value.rstrip()[:200]
+        return f'Quote the value: {key} = "{shown}"'
     return "Correct that line."
 
 

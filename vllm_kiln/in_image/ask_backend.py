@@ -27,10 +27,12 @@ def install_tools() -> None:
         "--no-index",
         "--no-deps",
         "--no-build-isolation",
+        "--root-user-action=ignore",
     ]
     # Wheels go first, so that an archive finds its own build tools among them.
-    for group in filter(None, (wheels, archives)):
-        subprocess.run([*pip, "--root-user-action=ignore", *map(str, group)], stdout=sys.stderr, check=True)
+    for group in (wheels, archives):
+        if group:
+            subprocess.run([*pip, *map(str, group)], stdout=sys.stderr, check=True)
 
 
 def unpack_source() -> Path:

@@ -18,11 +18,12 @@ TARGETS = {"avx2": "_C_AVX2", "avx512": "_C_AVX512", "amx": "_C"}
 
 
 def run(*command: object, folder: Path) -> None:
-    if exit_code := subprocess.call(list(map(str, command)), cwd=folder, stdin=subprocess.DEVNULL):
+    exit_code = subprocess.call(list(map(str, command)), cwd=folder, stdin=subprocess.DEVNULL)
+    if exit_code:
         sys.exit(f"{command[0]} ended with exit code {exit_code}.")
 
 
-def patched_source(scratch: Path) -> Path:
+def unpack_and_patch(scratch: Path) -> Path:
     (source,) = (*DOWNLOADS.glob("packages/*"), *INPUTS.glob("source/*"))
     if source.is_dir():
         shutil.copytree(source, scratch / "source/vllm")
@@ -36,7 +37,8 @@ def patched_source(scratch: Path) -> Path:
 
 
 def compile_kernels(targets: list[str], scratch: Path) -> None:
-    tools, libraries = scratch / "tools", Path(sys.prefix, "lib")
+    tools = scratch / "tools"
+    libraries = Path(sys.prefix, "lib")
     install(DOWNLOADS.glob("build-packages/*"), str(scratch), f"--target={tools}")
     os.environ.update(
         PATH=f"{tools}/bin:{os.environ['PATH']}", PYTHONPATH=str(tools), PYTHONDONTWRITEBYTECODE="1"
@@ -51,12 +53,12 @@ def compile_kernels(targets: list[str], scratch: Path) -> None:
         "VLLM_TARGET_DEVICE": "cpu",
         "VLLM_PYTHON_EXECUTABLE": sys.executable,
     }
-    if (
-        openmp := libraries / "libgomp.so.1"
-    ).exists():  # The one that PyTorch uses, which CMake does not find.
+    openmp = libraries / "libgomp.so.1"  # The one that PyTorch uses, which CMake does not find.
+    if openmp.exists():
         settings["OPEN_MP"] = openmp
     options = [f"-D{name}={value}" for name, value in settings.items()]
-    run("cmake", "-GNinja", "-S", patched_source(scratch), "-B", "build", *options, folder=scratch)
+    source = unpack_and_patch(scratch)
+    run("cmake", "-GNinja", "-S", source, "-B", "build", *options, folder=scratch)
     jobs = jobs_here(BYTES_PER_COMPILER)
     print(f"Compiling {', '.join(targets)} with {jobs} jobs", flush=True)
     run("cmake", "--build", "build", f"--parallel={jobs}", "--target", *targets, folder=scratch)

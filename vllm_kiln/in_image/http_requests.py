@@ -37,18 +37,23 @@ def connect(seconds: float) -> http.client.HTTPConnection:
     if server.get("tls"):
         # The certificate names the public host, and this connection never leaves the container.
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+        context.check_hostname = False
+        context.verify_mode = ssl.CERT_NONE
         connection.sock = context.wrap_socket(connection.sock)
     return connection
 
 
 def send(job: dict[str, Any], path: str, body: Any, seconds: float) -> dict[str, Any]:
     headers = {"Content-Type": "application/json"}
-    if key := job["api_key"] or os.environ.get("VLLM_API_KEY"):
+    key = job["api_key"] or os.environ.get("VLLM_API_KEY")
+    if key:
         headers["Authorization"] = f"Bearer {key}"
     try:
         connection = connect(max(seconds, 0.1))
-        connection.request("POST" if body else "GET", path, json.dumps(body) if body else None, headers)
+        if body:
+            connection.request("POST", path, json.dumps(body), headers)
+        else:
+            connection.request("GET", path, None, headers)
         response = connection.getresponse()
         return {"status": response.status, "body": response.read(LARGEST_BODY).decode(errors="replace")}
     except (OSError, ValueError, http.client.HTTPException) as error:
@@ -67,10 +72,11 @@ def wait_until_healthy(job: dict[str, Any]) -> dict[str, Any]:
 
 
 def send_together(job: dict[str, Any]) -> list[dict[str, Any]]:
+    def send_one(request: dict[str, Any]) -> dict[str, Any]:
+        return send(job, request["path"], request["body"], job["seconds"])
+
     with ThreadPoolExecutor(len(job["requests"])) as pool:
-        return list(
-            pool.map(lambda one: send(job, one["path"], one["body"], job["seconds"]), job["requests"])
-        )
+        return list(pool.map(send_one, job["requests"]))
 
 
 def read_processes(job: dict[str, Any]) -> list[Any]:

@@ -10,11 +10,13 @@ import sys
 from pathlib import Path
 
 if __name__ == "__main__":
-    inputs, python = Path(__file__).parent, [sys.executable, "-B", "-m"]
+    inputs = Path(__file__).parent
+    python = [sys.executable, "-B", "-m"]
     for name in ("device.json", "lock.json"):
         shutil.copyfile(inputs / name, f"/opt/kiln/{name}")
     apply = [*python, "vllm_kiln_plugin.source_patches", "apply", str(inputs / "plan.json")]
-    sys.exit(
-        subprocess.call(apply, cwd=os.sep)
-        or subprocess.call([*python, "vllm_kiln_plugin.runtime", "install", *sys.argv[1:]], cwd=os.sep)
-    )
+    install = [*python, "vllm_kiln_plugin.runtime", "install", *sys.argv[1:]]
+    for command in (apply, install):
+        exit_code = subprocess.call(command, cwd=os.sep)
+        if exit_code:
+            sys.exit(exit_code)

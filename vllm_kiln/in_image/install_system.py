@@ -19,7 +19,8 @@ from typing import Any
 
 # BuildKit's secret, or a file in the stage that the classic builder throws away.
 _SITE_FILES = (Path("/kiln-site.json"), Path("/inputs/site.json"))
-_ETC, _LOCKED = Path("/etc"), Path("/kiln-downloads")
+_ETC = Path("/etc")
+_LOCKED = Path("/kiln-downloads")
 # Hooks and helper programs write these, whatever the manager itself was told.
 _LEFTOVERS = (
     "cache/apt/**/*",
@@ -39,12 +40,17 @@ def mirrored_apt_sources(
         mirrors = {f"{system}-security": _security_mirror(mirrors[system], system), **mirrors}
     own = re.compile(rf"https?://[^/\s]+/({re.escape(system)}(?:-ports|-security)?)/?(?=\s)")
     if any(own.search(re.sub(r"#.*", "", text)) for text in sources.values()):
-        return {name: own.sub(lambda it: mirrors.get(it[1], it[0]), text) for name, text in sources.items()}
+
+        def mirror_of(archive: re.Match[str]) -> str:
+            return mirrors.get(archive[1], archive[0])
+
+        return {name: own.sub(mirror_of, text) for name, text in sources.items()}
     # Ubuntu keeps the packages of all other processors in an archive of their own.
     mirror = mirrors.get("ubuntu-ports" if system == "ubuntu" and machine != "x86_64" else system)
     if not mirror:
         return dict(sources)
-    suite, components = release["VERSION_CODENAME"], "main universe" if system == "ubuntu" else "main"
+    suite = release["VERSION_CODENAME"]
+    components = "main universe" if system == "ubuntu" else "main"
     security = mirrors["debian-security"] if system == "debian" else mirror
     lines = f"deb {mirror} {suite} {components}\ndeb {security} {suite}-security {components}\n"
     return {**sources, "kiln-mirror.list": lines}
@@ -61,10 +67,13 @@ def _security_mirror(mirror: str, system: str) -> str:
 def mirrored_dnf_files(files: Mapping[str, str], mirrors: Mapping[str, str], system: str) -> dict[str, str]:
     """A mirror serves the files whose names start with its own, as `openeuler` does `openEuler.repo`."""
     has_own_files = any(name.lower().startswith(system) for name in files)
-    other = "" if system in mirrors and has_own_files else mirrors.get(system) or mirrors.get("dnf", "")
+    fallback = mirrors.get(system) or mirrors.get("dnf", "")
+    if system in mirrors and has_own_files:
+        fallback = ""  # The other files are other publishers'.
     mirrored = {}
     for name, text in files.items():
-        mirror = mirrors.get(max(filter(name.lower().startswith, mirrors), key=len, default=""), other)
+        prefixes = [prefix for prefix in mirrors if name.lower().startswith(prefix)]
+        mirror = mirrors[max(prefixes, key=len)] if prefixes else fallback
         mirrored[name] = mirrored_repositories(text, mirror) if mirror else text
     return mirrored
 
@@ -96,7 +105,13 @@ def _write_all(files: Mapping[str, str], folder: Path) -> Path:
     return folder
 
 
-def with_apt(packages: Sequence[str], mirrors: Mapping[str, str], authorities: str, scratch: Path) -> int:
+def _has_locked_files() -> bool:
+    return (_LOCKED / "installed.json").exists()
+
+
+def install_with_apt(
+    packages: Sequence[str], mirrors: Mapping[str, str], authorities: str, scratch: Path
+) -> int:
     for folder in ("lists/partial", "cache/archives/partial", "log"):
         (scratch / folder).mkdir(parents=True)
     settings = {
@@ -108,8 +123,9 @@ def with_apt(packages: Sequence[str], mirrors: Mapping[str, str], authorities: s
         "Acquire::Languages": "none",
         "Acquire::Retries": "1",
         "Acquire::http::Timeout": "20",
-        **({"Acquire::https::CAInfo": authorities} if authorities else {}),
     }
+    if authorities:
+        settings["Acquire::https::CAInfo"] = authorities
     if mirrors:
         files = [*(_ETC / "apt").glob("sources.list"), *(_ETC / "apt/sources.list.d").glob("*")]
         own = {file.name: file.read_text() for file in files if file.suffix in (".list", ".sources")}
@@ -121,12 +137,14 @@ def with_apt(packages: Sequence[str], mirrors: Mapping[str, str], authorities: s
         settings["Dir::Etc::sourcelist"] = os.devnull
     apt = ["apt-get", "--quiet", "--yes", *(f"--option={name}={value}" for name, value in settings.items())]
     os.environ["DEBIAN_FRONTEND"] = "noninteractive"
-    if not _LOCKED.joinpath("installed.json").exists():
+    if not _has_locked_files():
         subprocess.call([*apt, "update"])  # A vendor's base often lists a source that only it can reach.
     return subprocess.call([*apt, "install", "--no-install-recommends", *packages])
 
 
-def with_dnf(packages: Sequence[str], mirrors: Mapping[str, str], authorities: str, scratch: Path) -> int:
+def install_with_dnf(
+    packages: Sequence[str], mirrors: Mapping[str, str], authorities: str, scratch: Path
+) -> int:
     settings = {
         "cachedir": f"{scratch}/cache",
         "logdir": f"{scratch}/log",
@@ -134,14 +152,16 @@ def with_dnf(packages: Sequence[str], mirrors: Mapping[str, str], authorities: s
         "*.skip_if_unavailable": "True",
         "retries": "2",
         "timeout": "20",
-        **({"sslcacert": authorities} if authorities else {}),
     }
+    if authorities:
+        settings["sslcacert"] = authorities
     if mirrors:
         files = {file.name: file.read_text() for file in (_ETC / "yum.repos.d").glob("*.repo")}
         repositories = mirrored_dnf_files(files, mirrors, platform.freedesktop_os_release()["ID"].lower())
         settings["reposdir"] = str(_write_all(repositories, scratch / "repositories"))
     options = [f"--setopt={name}={value}" for name, value in settings.items()]
-    options += ["--disablerepo=*"] if _LOCKED.joinpath("installed.json").exists() else []
+    if _has_locked_files():
+        options.append("--disablerepo=*")
     program = "dnf" if shutil.which("dnf") else "yum"
     if program == "yum":  # It passes over a name that it does not know.
         options.append("--setopt=skip_missing_names_on_install=False")
@@ -153,31 +173,47 @@ def _leftovers() -> set[tuple[Path, int]]:
     return {(path, path.stat().st_mtime_ns) for path in paths if path.is_file()}
 
 
+def _package_manager() -> str:
+    if shutil.which("apt-get"):
+        return "apt"
+    if shutil.which("dnf") or shutil.which("yum"):
+        return "dnf"
+    sys.exit("The base has none of apt-get, dnf and yum. Install system packages with a `script` step.")
+
+
+def _site_settings() -> Any:
+    for file in _SITE_FILES:
+        if file.is_file():
+            return json.loads(file.read_text())
+    return {}
+
+
+def _mirrors_in(site: Mapping[str, Any], manager: str) -> dict[str, str]:
+    general_name = "debian" if manager == "apt" else "dnf"
+    mirrors = {general_name: site.get(manager), **site.get("system", {})}
+    return {system: address.rstrip("/") for system, address in mirrors.items() if address}
+
+
 def main(arguments: Sequence[str]) -> int:
-    is_rpm = shutil.which("dnf") or shutil.which("yum")
-    manager = "apt" if shutil.which("apt-get") else "dnf" if is_rpm else ""
-    if not manager:
-        sys.exit("The base has none of apt-get, dnf and yum. Install system packages with a `script` step.")
+    manager = _package_manager()
     packages = [entry.partition("=")[2] for entry in arguments if entry.startswith(f"{manager}=")]
     if not packages:
         print(f"The base uses {manager}, for which the device lists no system package.")
         return 0
-    if _LOCKED.joinpath("installed.json").exists():
-        if not (packages := sorted(map(str, _LOCKED.glob("packages/*")))):
+    if _has_locked_files():
+        packages = sorted(map(str, _LOCKED.glob("packages/*")))
+        if not packages:
             return 0
         os.environ["SOURCE_DATE_EPOCH"] = "1500000000"  # For the dates in /etc/shadow.
-    site: dict[str, Any] = next((json.loads(file.read_text()) for file in _SITE_FILES if file.is_file()), {})
-    mirrors = {"debian" if manager == "apt" else "dnf": site.get(manager), **site.get("system", {})}
+    site = _site_settings()
+    install = install_with_apt if manager == "apt" else install_with_dnf
     inherited = _leftovers()
-    with tempfile.TemporaryDirectory() as name:
-        authorities = Path(name, "ca.pem")
-        authorities.write_text(site.get("ca", ""))
-        exit_code = (with_apt if manager == "apt" else with_dnf)(
-            packages,
-            {system: address.rstrip("/") for system, address in mirrors.items() if address},
-            str(authorities) if site.get("ca") else "",
-            Path(name),
-        )
+    with tempfile.TemporaryDirectory() as scratch:
+        authorities = ""
+        if site.get("ca"):
+            authorities = f"{scratch}/ca.pem"
+            Path(authorities).write_text(site["ca"])
+        exit_code = install(packages, _mirrors_in(site, manager), authorities, Path(scratch))
     for path, _ in _leftovers() - inherited:
         path.unlink()
     return exit_code

@@ -24,13 +24,23 @@ def version_of(package: str) -> str:
 
 
 def pack(package: str, tar: tarfile.TarFile) -> bool:
+    """Return whether the package is installed."""
     spec = util.find_spec(package)
-    root = next(iter(spec.submodule_search_locations or ()), "") if spec else ""
+    if not spec or not spec.submodule_search_locations:
+        return False
+    root = next(iter(spec.submodule_search_locations))
     for folder, _, names in os.walk(root):
-        for path in (os.path.join(folder, name) for name in names if not _NOT_TEXT.fullmatch(name)):
-            if os.access(path, os.R_OK) and (path.endswith(".py") or os.path.getsize(path) < _LARGEST_TEXT):
+        for name in names:
+            path = os.path.join(folder, name)
+            if is_readable_text(path):
                 tar.add(path, f"{package}/{os.path.relpath(path, root)}")
-    return bool(root)
+    return True
+
+
+def is_readable_text(path: str) -> bool:
+    if _NOT_TEXT.fullmatch(os.path.basename(path)) or not os.access(path, os.R_OK):
+        return False
+    return path.endswith(".py") or os.path.getsize(path) < _LARGEST_TEXT
 
 
 if __name__ == "__main__":

@@ -52,8 +52,9 @@ def signs_in_packages() -> Iterator[str]:
 
 def signs_in_system() -> Iterator[str]:
     for pattern in LIBRARIES:
-        for path in sorted(glob.glob(pattern))[:1]:
-            yield f"it has {path}"
+        paths = glob.glob(pattern)
+        if paths:
+            yield f"it has {min(paths)}"
     for name in VARIABLES:
         if os.environ.get(name, "") not in SWITCHED_OFF:
             yield f"it sets {name}"

@@ -58,6 +58,10 @@ def score(tokenizer: Any, model: Any, prompt: list[int], item: dict[str, Any]) -
     def decode(tokens: list[int]) -> str:
         return str(tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False))
 
+    def decode_after_prompt(tokens: list[int]) -> str:
+        """Some tokenizers drop the space that starts a text."""
+        return decode(prompt + tokens)[len(decode(prompt)) :]
+
     tokens = item["tokens"]
     rows = log_probabilities(model, prompt, tokens)
     finite = rows.clamp(min=-1e4)
@@ -65,16 +69,18 @@ def score(tokenizer: Any, model: Any, prompt: list[int], item: dict[str, Any]) -
     best = rows.argmax(-1).tolist()
     agreed = next((position for position, token in enumerate(tokens) if token != best[position]), len(tokens))
     ends = model.generation_config.eos_token_id
-    ended = tokens[-1] in [tokenizer.eos_token_id, *(ends if isinstance(ends, list) else [ends])]
+    if not isinstance(ends, list):
+        ends = [ends]
+    ended = tokens[-1] in [tokenizer.eos_token_id, *ends]
+    text_tokens = tokens[:-1] if ended else tokens
     return {
         "prompt_tokens": len(prompt),
-        # Decoded after the prompt, because some tokenizers drop the space that starts a text.
-        "text": decode(prompt + (tokens[:-1] if ended else tokens))[len(decode(prompt)) :],
+        "text": decode_after_prompt(text_tokens),
         "ended": ended,
         "logprobs": pick(rows, item),
         "best": rows.max(-1).values.tolist(),
         "best_text": [tokenizer.decode([token]) for token in best],
-        "best_answer": decode(prompt + best[: agreed + 1])[len(decode(prompt)) :],
+        "best_answer": decode_after_prompt(best[: agreed + 1]),
         "entropy": float(entropy.sum()),
         "entropy_variance": float((rows.exp() * (finite + entropy[:, None]) ** 2).sum()),
     }

@@ -1,6 +1,6 @@
-"""Lent to an image that we did not build, whose own entrypoint is running. Python imports it as it starts.
+"""Copied into a container of an image that we did not build. Python imports it at every start.
 
-When that entrypoint starts vLLM's server, the command in KILN_TAKE_OVER runs in the server's place.
+When the image's own entrypoint starts vLLM's server, the command in KILN_TAKE_OVER runs in the server's place.
 """
 
 import json
