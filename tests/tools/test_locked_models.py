@@ -29,10 +29,8 @@ def hub(apart_from_this_machine, tmp_path):
 def test_a_model_is_locked_by_commit_and_hash_and_other_bytes_are_refused(hub, tmp_path):
     hub.files["1_Pooling/config.json"] = b"{}"
     locked = lock_model("org/model", this_site())
-    assert (locked.revision, {it.name for it in locked.files}) == (
-        "a" * 40,
-        {*SERVABLE, "1_Pooling/config.json"},
-    )
+    assert locked.revision == "a" * 40
+    assert {file.name for file in locked.files} == {*SERVABLE, "1_Pooling/config.json"}
     assert hub.address not in locked.model_dump_json()
     assert (model_folder("org/model", locked, this_site()) / "1_Pooling/config.json").is_file()
     assert hub.asked.count(f"/api/models/org/model/revision/{'a' * 40}") == 1
@@ -43,9 +41,9 @@ def test_a_model_is_locked_by_commit_and_hash_and_other_bytes_are_refused(hub, t
 
 
 def test_a_folder_is_known_by_its_contents_wherever_it_lies(images, apart_from_this_machine):
-    one, other = (
-        images.add(name, "", {f"m/{it}": data for it, data in SERVABLE.items()}) / "m" for name in "ab"
-    )
+    files = {f"m/{name}": data for name, data in SERVABLE.items()}
+    one = images.add("a", "", files) / "m"
+    other = images.add("b", "", files) / "m"
     assert model_input(str(one), this_site()) == model_input(str(other), this_site())
     (other / "config.json").write_text('{"a": 1}')
     assert model_input(str(one), this_site()) != model_input(str(other), this_site())
@@ -58,5 +56,6 @@ def test_layers_fit_a_registry_and_an_engine(shards, gigabytes, layers):
     sizes = [1000, *[int(gigabytes * 1e9)] * shards]
     files = [ModelFile(name=f"file-{number}", size=size, sha256="") for number, size in enumerate(sizes)]
     groups = model_groups(files)
-    assert ([file for group in groups for file in group], len(groups)) == (files, layers)
+    assert [file for group in groups for file in group] == files
+    assert len(groups) == layers
     assert max(sum(file.size for file in group) for group in groups) < LAYER_LIMIT

@@ -110,7 +110,8 @@ def test_only_a_damaged_copy_is_fetched_again_whatever_a_mirror_tags_files_with(
 @HUBS
 def test_an_unpinned_model_follows_the_hub_and_survives_its_absence(prefix, hub):
     first = fetch(f"{prefix}org/model")
-    hub.commit, hub.files["config.json"] = "b" * 40, b'{"new": 1}'
+    hub.commit = "b" * 40
+    hub.files["config.json"] = b'{"new": 1}'
     second = fetch(f"{prefix}org/model")
     assert second.revision != first.revision
     hub.stop()

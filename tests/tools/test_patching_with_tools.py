@@ -66,5 +66,6 @@ def test_git_can_apply_the_export(export, tmp_path):
     export({"vllm/old.py": "a = 2", "vllm/empty.py": None, "vllm/new.py": "", "vllm/a b.json": "[]\n"})
     released = write(tmp_path / "released", release(CORE))
     subprocess.run([shutil.which("git"), "apply", export.file], cwd=released, check=True)
-    made, wanted = ({n: p.read_bytes() for n, p in source_files(r).items()} for r in (released, export.tree))
+    made = {name: path.read_bytes() for name, path in source_files(released).items()}
+    wanted = {name: path.read_bytes() for name, path in source_files(export.tree).items()}
     assert made == wanted

@@ -56,8 +56,10 @@ def lock_of(images):
 def test_a_release_gets_its_python_and_the_nearest_torch(publish, run, images, asked, pythons, torch, python):
     publish(asked, pythons)
     images.add("d", DEVICE)
-    outcome, pair = run("lock"), {"asked": asked, "installed": torch}
-    assert (lock_of(images).torch, lock_of(images).base.python) == (pair, python)
+    outcome = run("lock")
+    pair = {"asked": asked, "installed": torch}
+    assert lock_of(images).torch == pair
+    assert lock_of(images).base.python == python
     assert (f"asks for torch {asked}. d gets {torch}" in outcome.err) == (asked != torch)
     assert [file.name for file in lock_of(images).vllm_build] == ["jinja2"]
 
@@ -67,7 +69,8 @@ def test_kernels_are_not_compiled_against_another_torch_unless_it_is_pinned(publ
     kernels = 'kernels.instruction_sets = ["avx2"]\nbase.keep_headers = true\nsystem.apt = ["g++"]\n'
     images.add("d", DEVICE + kernels)
     outcome = run("lock")
-    assert (outcome.code, list(images.path.glob("d/*.lock"))) == (2, [])
+    assert outcome.code == 2
+    assert list(images.path.glob("d/*.lock")) == []
     assert (
         "need torch 2.14.0, but the nearest that the conda channel has for base.conda is 2.13.0"
         in outcome.err
@@ -85,7 +88,8 @@ def test_a_release_with_only_a_cuda_wheel_is_installed_without_cuda(
     images.add("d", DEVICE.replace("1.0", "1.1"))
     assert run("lock").code == 0
     lock = lock_of(images)
-    assert ([file.name for file in lock.python], lock.torch["installed"]) == (["web"], "2.8.0")
+    assert [file.name for file in lock.python] == ["web"]
+    assert lock.torch["installed"] == "2.8.0"
     sent = download_layout(lock)["vllm"]["packages/vllm-1.1.tar.gz"]
     write_downloads({"sent": sent}, tmp_path, Packages(this_site()))
     with tarfile.open(tmp_path / "sent") as archive:
@@ -98,7 +102,7 @@ def tomorrows(publish, tmp_path):
 
     def publish_with(old, new):
         vllm = release(tmp_path / "made-up", "second_runner")
-        files = {str(it.relative_to(vllm.parent)): it.read_text() for it in vllm.rglob("*.py")}
+        files = {str(path.relative_to(vllm.parent)): path.read_text() for path in vllm.rglob("*.py")}
         publish(more={name: text.replace(old, new) for name, text in files.items()})
 
     return publish_with
@@ -109,7 +113,8 @@ def test_what_a_release_has_moved_is_said_before_anything_is_built(tomorrows, ru
     tomorrows("def post_update_cpu", "def update")
     images.add("d", DEVICE + "serve.portable = true")
     outcome = run(*command.split())
-    assert (outcome.code, list(images.path.glob("d/*.lock"))) == (4, [])
+    assert outcome.code == 4
+    assert list(images.path.glob("d/*.lock")) == []
     assert f"second_runner, relies on:\n  {MOVED}\n" in outcome.err
 
 
@@ -128,4 +133,5 @@ def test_what_moved_stops_no_device_that_may_serve_anyway(tomorrows, run, images
     tomorrows("def post_update_cpu", "def update")
     images.add("d", DEVICE + keys, {"mend.sh": "true"})
     outcome = run("lock")
-    assert (outcome.code, MOVED in outcome.err) == (0, is_warned)
+    assert outcome.code == 0
+    assert (MOVED in outcome.err) == is_warned

@@ -53,9 +53,10 @@ def lock(kiln, images, extra):
         )
         run.path.unlink(missing_ok=True)
         outcome = kiln("lock", "--images", images, "--device", "mine", "--platform", "amd64")
-        assert (outcome.code, run.path.exists()) == (expect, expect == 0), outcome.err
+        assert outcome.code == expect, outcome.err
+        assert run.path.exists() == (expect == 0), outcome.err
         assert PASSWORD not in outcome.out + outcome.err
-        return {} if expect else {it.name: it.version for it in read_lock(run.path).python}, outcome.err
+        return {} if expect else {file.name: file.version for file in read_lock(run.path).python}, outcome.err
 
     return run
 
@@ -74,8 +75,10 @@ def test_403_and_old_copies_stop_no_lock_download_or_patch_check(lock, extra, gi
     extra.gives_hashes = gives_hashes
     extra.publish(wheel("web", "1.0"))
     versions, said = lock("app", "ours")
-    assert (versions, "warning" in said) == ({"app": "1.0", "ours": "1.0", "web": "2.0"}, False)
-    files, packages = read_lock(lock.path).python, Packages(this_site())
+    assert versions == {"app": "1.0", "ours": "1.0", "web": "2.0"}
+    assert "warning" not in said
+    files = read_lock(lock.path).python
+    packages = Packages(this_site())
     packages.fetch(files)
     assert packages.lacking(files) == []
     assert (Releases(this_site()).published("vllm", "0.32.0").folder / "timeouts.py").is_file()
@@ -114,7 +117,8 @@ def test_what_a_private_package_needs_is_not_taken_for_an_old_copy(lock, main, e
 def test_a_public_namesake_never_replaces_a_private_package(lock, main):
     main.publish(wheel("ours", "99"))
     versions, said = lock("ours")
-    assert (versions, "warning: ours 1.0 is from" in said) == ({"ours": "1.0"}, True)
+    assert versions == {"ours": "1.0"}
+    assert "warning: ours 1.0 is from" in said
     assert "Only one index was searched for ours" in lock("ours>=2", expect=4)[1]
     assert not any("ours-99" in path for path in main.asked)
 
@@ -141,7 +145,8 @@ def test_an_extra_index_replaces_a_public_package_only_when_told(lock, extra, ve
 def test_a_labelled_build_is_taken_with_a_warning(lock, extra):
     extra.publish(wheel("web", "1.0+cpu"))
     versions, said = lock("app")
-    assert (versions["web"], "warning: web 1.0+cpu is from" in said) == ("1.0+cpu", True)
+    assert versions["web"] == "1.0+cpu"
+    assert "warning: web 1.0+cpu is from" in said
     assert Releases(this_site()).published("web", "1.0+cpu").version == "1.0"
 
 
@@ -175,7 +180,8 @@ def test_uvs_strategy_is_honoured(lock, extra, strategy, asked, version):
 def test_a_refused_login_does_not_let_the_public_package_in(lock, main, extra, status, strategy):
     os.environ["UV_INDEX_STRATEGY"] = strategy
     main.publish(wheel("ours", "99"))
-    extra.login, extra.status_if_refused = "builder:changed", status
+    extra.login = "builder:changed"
+    extra.status_if_refused = status
     said = lock("ours", expect=3)[1]
     assert [part for part in (extra.host, f"answered {status}", "password") if part not in said] == []
 
@@ -211,7 +217,9 @@ def test_the_summary_names_the_index_of_each_new_package(lock, main, extra):
 
 
 def test_uvs_logins_serve_the_lock_and_the_download_and_reach_no_file_or_argument(lock, extra, monkeypatch):
-    password, commands, start = "Zq7xW/#@ü:", [], subprocess.Popen.__init__
+    password = "Zq7xW/#@ü:"
+    commands = []
+    start = subprocess.Popen.__init__
     monkeypatch.setattr(
         subprocess.Popen,
         "__init__",
@@ -235,7 +243,8 @@ def test_two_indexes_on_one_host_each_get_their_own_login(main):
     main.login = "token:"
     site = this_site(extra_python_indexes=(f"https://token@{main.host}/team/1/simple",))
     statuses = [
-        Packages(site).session.get(f"https://{main.host}/{it}/web").status_code for it in ("team/1", "simple")
+        Packages(site).session.get(f"https://{main.host}/{path}/web").status_code
+        for path in ("team/1", "simple")
     ]
     assert statuses == [200, 401]
 
@@ -251,6 +260,7 @@ def test_a_download_passes_over_other_bytes_under_the_locked_name(lock, extra):
     lock("web", "ours")
     extra.gives_hashes = False
     extra.publish(wheel("web", "2.0", files=OTHER_BYTES))
-    files, packages = read_lock(lock.path).python, Packages(this_site())
+    files = read_lock(lock.path).python
+    packages = Packages(this_site())
     packages.fetch(files)
     assert packages.lacking(files) == []

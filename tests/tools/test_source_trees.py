@@ -24,7 +24,8 @@ def filled(root, files):
 
 
 def test_a_damaged_copy_of_vllm_is_fetched_again(site_mirror, tmp_path):
-    site_mirror.publish(release := vllm_release("0.32.0"))
+    release = vllm_release("0.32.0")
+    site_mirror.publish(release)
     origin = filled(tmp_path / "origin", vllm_tree())
     for words in (["init", "-q"], ["add", "."], ["commit", "-qm", "first"]):
         git(origin, *words)

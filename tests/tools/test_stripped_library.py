@@ -21,7 +21,8 @@ def script(monkeypatch):
 def test_a_stripped_library_is_smaller_and_still_loads(script, tmp_path):
     shutil.copytree(LIBRARY.parent, tmp_path / "yaml")
     library = tmp_path / "yaml" / LIBRARY.name
-    (cached := tmp_path / "installer-cache").hardlink_to(library)
+    cached = tmp_path / "installer-cache"
+    cached.hardlink_to(library)
     script("strip_symbols").strip_files([str(library)])
 
     assert library.stat().st_size < LIBRARY.stat().st_size / 2

@@ -33,7 +33,7 @@ def mirror(site_mirror, conda_solved_once, images, kiln):
         site_mirror.publish_conda(name, version, holds)
     files = {**vllm_tree(["web>=2", "codec>=2", "helper"]), "PKG-INFO": EXTRAS}
     site_mirror.publish(
-        ("vllm-0.32.0.tar.gz", tarball({f"vllm/{name}": it for name, it in files.items()}, "gz"))
+        ("vllm-0.32.0.tar.gz", tarball({f"vllm/{name}": data for name, data in files.items()}, "gz"))
     )
     releases = [
         ("uv", "0.13.0"),
@@ -57,7 +57,8 @@ def lock(kiln, images, mirror):
         text = f'extends = "{parent}"\n[python]\npackages = {json.dumps(packages)}\n{more}'
         folder = images.add(name, text, files)
         outcome = kiln("lock", "--images", images, "--device", name, "--platform=amd64", *options)
-        assert (outcome.code, PASSWORD in outcome.out + outcome.err) == (expect, False), outcome.err
+        assert outcome.code == expect, outcome.err
+        assert PASSWORD not in outcome.out + outcome.err, outcome.err
         locked.said = outcome.err
         return None if expect else read_lock(folder / "linux-amd64.lock")
 
@@ -77,7 +78,7 @@ def test_each_device_adds_a_layer_above_those_of_its_parent(lock, images):
     lock("small==1.0  # a comment", "helper")
     lock("sound", name="app", parent="team")
     parent, team, app = (
-        {it.name: step_inputs(it) for it in planned(images, name).layers}
+        {layer.name: step_inputs(layer) for layer in planned(images, name).layers}
         for name in ("parent", "team", "app")
     )
     assert list(app) == ["base", "dependencies", "vllm", "patches", "packages", "packages-2", "plugin"]
@@ -87,7 +88,9 @@ def test_each_device_adds_a_layer_above_those_of_its_parent(lock, images):
 
 def test_a_changed_version_goes_into_the_dependencies(lock, images):
     found = lock("web==2.0", "small")
-    assert (found.stacking, added(found)["web"], added(found)["small"]) == (None, "2.0", "2.0")
+    assert found.stacking is None
+    assert added(found)["web"] == "2.0"
+    assert added(found)["small"] == "2.0"
     assert "packages" not in [layer.name for layer in planned(images, "team").layers]
 
 
@@ -129,13 +132,16 @@ def test_an_upgrade_stops_at_a_requirement_that_pins_the_old_vllm(lock, mirror, 
     lock("vllm[audio]==0.32.0")
     mirror.publish(vllm_release("0.33.0"))
     outcome = kiln("upgrade", "--images", images, "--device=team", "--dry-run")
-    assert (outcome.code, "on vLLM 0.33.0: python.packages" in outcome.err) == (2, True)
+    assert outcome.code == 2
+    assert "on vLLM 0.33.0: python.packages" in outcome.err
 
 
 def test_a_declared_conflict_lets_the_teams_pin_and_its_needs_win(lock):
     lock("web==1.0", expect=4)
     found = added(lock("web==1.0", more='conflicts = ["vllm needs web"]'))
-    assert (found["web"], found["codec"], found["helper"]) == ("1.0", "1.0", "1.0")
+    assert found["web"] == "1.0"
+    assert found["codec"] == "1.0"
+    assert found["helper"] == "1.0"
 
 
 def test_a_local_project_is_locked_by_its_contents(lock, images, kiln):
@@ -148,7 +154,8 @@ def test_a_local_project_is_locked_by_its_contents(lock, images, kiln):
     assert [file.name for file in found.direct[0].build] == ["small"]
     assert str(images) not in (images.path / "team/linux-amd64.lock").read_text()
     check = ("lock", "--images", images, "--device=team", "--platform=amd64", "--check")
-    os.utime(source := images.path / "team/parser/code.py", (0, 0))
+    source = images.path / "team/parser/code.py"
+    os.utime(source, (0, 0))
     assert kiln(*check).code == 0
     source.write_text("EDITED = True\n")
     assert "changed: direct" in kiln(*check).err
@@ -177,7 +184,8 @@ def test_a_git_ref_stays_on_its_commit_until_it_is_upgraded(lock, images, tmp_pa
     entry = f"tool @ git+{(tmp_path / 'repo').as_uri()}@main#subdirectory=sub"
     assert lock(entry).direct[0].commit == first
     second = commit(tmp_path / "repo", {"sub/code.py": "NEW = True\n"})
-    assert (lock(entry, "small").direct[0].commit, fetched_anew(images)) == (first, True)
+    assert lock(entry, "small").direct[0].commit == first
+    assert fetched_anew(images)
     assert lock(entry, options=["--upgrade-package=tool"]).direct[0].commit == second
     lock(entry.replace("tool @", "other @").replace("@main", f"@{first}"), expect=2)
     assert "is the package tool, not other" in lock.said

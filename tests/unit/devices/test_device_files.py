@@ -137,7 +137,8 @@ def test_what_only_looks_like_a_secret_is_taken(images, name, value):
 
 def test_only_the_first_problems_are_listed(images):
     lines = problems(images, "".join(f"key{n} = 1\n" for n in range(10_000))).splitlines()
-    assert (len(lines), lines[-1].rpartition(": ")[2]) == (21, "and 9980 more.")
+    assert len(lines) == 21
+    assert lines[-1].rpartition(": ")[2] == "and 9980 more."
 
 
 def test_a_symlink_loop_is_named(images, kiln):
@@ -155,7 +156,9 @@ def test_a_password_in_vllm_source_is_not_shown(kiln):
     outcome = kiln(
         "--device", "cpu", "--dry-run", "--vllm-source", "git+https://me:Zq7/xW@git.example/vllm@main"
     )
-    assert (outcome.code, "~/.netrc" in outcome.err, "Zq7" in outcome.err) == (2, True, False)
+    assert outcome.code == 2
+    assert "~/.netrc" in outcome.err
+    assert "Zq7" not in outcome.err
 
 
 @pytest.mark.parametrize(
@@ -184,7 +187,8 @@ def test_a_misnamed_file_is_not_passed_over(images, kiln, file):
         path.parent.mkdir(exist_ok=True)
         path.write_text(ORDINARY)
         outcome = kiln("--images", images, "--device", name, "--dry-run")
-        assert (outcome.code, f"{path} is not read" in outcome.err) == (2, True)
+        assert outcome.code == 2
+        assert f"{path} is not read" in outcome.err
     assert "is not read" in problems(images, 'extends = "cpu"')
     assert images.load("cuda").built_in
     images.add("cpu", ORDINARY)

@@ -17,7 +17,8 @@ def layers(device):
 
 
 def test_kernels_lie_beneath_the_packages_so_zen_shares_them(images):
-    native, zen = layers(images.load("cpu-native")), layers(images.load("zen"))
+    native = layers(images.load("cpu-native"))
+    zen = layers(images.load("zen"))
     assert list(zen)[:4] == ["base", "system", "kernels", "dependencies"]
     assert [native[name] == zen[name] for name in ("base", "system", "kernels")] == [True] * 3
 
@@ -31,7 +32,8 @@ def test_a_wheel_brings_its_own_kernels(images, tmp_path):
 def test_a_host_without_the_least_compiled_set_is_refused_before_start(kiln, images, host):
     images.add("wide", 'extends = "cpu-native"\nkernels.instruction_sets = ["amx", "avx512"]')
     outcome = kiln("serve", "--images", images, "--device=wide", "--model=org/name")
-    assert (outcome.code, "needs avx512f; Old Xeon has avx, avx2" in outcome.err) == (3, True)
+    assert outcome.code == 3
+    assert "needs avx512f; Old Xeon has avx, avx2" in outcome.err
     assert "AuthenticAMD, avx512f" in kiln("serve", "--device=zen", "--model=org/name").err
 
 

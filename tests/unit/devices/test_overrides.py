@@ -31,7 +31,8 @@ def test_bad_vllm_source_is_explained(kiln, images, tmp_path):
         (tmp_path, "holds no requirements/common.txt"),
     ):
         outcome = kiln("--device", "cpu", "--dry-run", "--vllm-source", source)
-        assert (outcome.code, expected in outcome.err) == (2, True)
+        assert outcome.code == 2
+        assert expected in outcome.err
     images.add("mine", 'extends = "cpu"\nvllm.source = { pth = "." }')
     assert "vllm.source.pth: unknown key. Did you mean 'path'?" in kiln("list", "--images", images).err
 
@@ -52,12 +53,14 @@ def test_rehearsal_installs_the_same_things_as_the_real_image(name):
 def test_own_device_is_rehearsed_with_its_additions_on_the_other_recipe(images):
     images.add("mine", 'extends = "ascend910b"\npython.packages = ["orjson"]')
     spec = as_rehearsal(images.load("mine"), Catalog([images.path])).spec
-    assert (spec.vllm.source, spec.python.packages[-1]) == ("sdist", "orjson")
+    assert spec.vllm.source == "sdist"
+    assert spec.python.packages[-1] == "orjson"
 
 
 def test_device_with_no_stand_in_cannot_be_rehearsed(kiln):
     outcome = kiln("--device", "cpu", "--rehearse", "--dry-run")
-    assert (outcome.code, "has no rehearsal" in outcome.err) == (2, True)
+    assert outcome.code == 2
+    assert "has no rehearsal" in outcome.err
 
 
 @pytest.mark.parametrize("file", sorted(STAND_INS.glob("*/device.toml")), ids=lambda file: file.parent.name)

@@ -39,7 +39,8 @@ def test_the_mirror_of_another_archive_is_not_used(archive, other):
 )
 def test_base_without_sources_gets_the_mirror(system, machine, expected):
     ((main, security),) = map(str.splitlines, apt_sources({}, ARCHIVES, system, machine).values())
-    assert (main, " one-security main" in security) == (f"deb {MIRROR}/{expected}", True)
+    assert main == f"deb {MIRROR}/{expected}"
+    assert " one-security main" in security
 
 
 @pytest.mark.parametrize(

@@ -24,7 +24,9 @@ def script():
     ],
 )
 def test_what_is_no_plain_library_is_left_alone(script, tmp_path, change):
-    (file := tmp_path / "library.so").write_bytes(content := change(LIBRARY.read_bytes()))
+    file = tmp_path / "library.so"
+    content = change(LIBRARY.read_bytes())
+    file.write_bytes(content)
     script("strip_symbols").strip_files([str(file)])
     assert file.read_bytes() == content
 
@@ -49,7 +51,7 @@ def test_what_a_child_adds_is_not_stripped_nor_is_what_it_requires(script, image
     images.add("team", 'extends = "cpu"\npython.packages = ["Requests>=2"]')
     images.add("branch", 'extends = "team"\npython.packages = ["jinja2"]')
     images.add("lean", 'extends = "team"\ntrim.strip_symbols = true')
-    assert [images.load(it).unstripped for it in ("cpu", "lean", "branch")] == [
+    assert [images.load(name).unstripped for name in ("cpu", "lean", "branch")] == [
         (),
         (),
         ("jinja2", "requests"),

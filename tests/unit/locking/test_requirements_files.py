@@ -33,7 +33,8 @@ def test_includes_continuations_hashes_and_a_bom_are_read_as_pip_reads_them(read
         last="c" + " " * 100_000 + "# far",
         pins="d<3",
     )
-    assert (found.wanted, found.constraints) == (["a>=1,<2", "b==1", "c"], ["d<3"])
+    assert found.wanted == ["a>=1,<2", "b==1", "c"]
+    assert found.constraints == ["d<3"]
 
 
 @pytest.mark.parametrize(

@@ -89,5 +89,6 @@ def exporter(kiln, images, tmp_path):
         images.add("d", DEVICE.replace("1.0", version) + f'vllm.source = {{ path = "{tree}" }}')
         return kiln("patches", "export", "--images", images, "--device", "d", *words)
 
-    run.tree, run.file = tree, images.path / "d/patches/vllm-tree.patch"
+    run.tree = tree
+    run.file = images.path / "d/patches/vllm-tree.patch"
     return run

@@ -44,7 +44,8 @@ def check(kiln, images, mirror):
 )
 def test_both_kinds_are_judged(check, version, statuses, code):
     outcome = check({"fix.patch": diff(), "hook.py": hook("vllm")}, "--vllm", version)
-    assert (outcome.statuses, outcome.code) == (statuses, code)
+    assert outcome.statuses == statuses
+    assert outcome.code == code
     assert all(("a = 7" in found["detail"]) == (version == "1.2") for found in outcome.found)
 
 
@@ -52,7 +53,9 @@ def test_both_kinds_are_judged(check, version, statuses, code):
 def test_a_users_patch_out_of_range_fails_at_any_depth(check, images, device):
     images.add("child", 'extends = "d"')
     outcome = check({"fix.patch": diff()}, "--vllm", "latest", device=device)
-    assert (outcome.code, outcome.statuses, outcome.found[0]["in_range"]) == (4, ["conflict"], False)
+    assert outcome.code == 4
+    assert outcome.statuses == ["conflict"]
+    assert not outcome.found[0]["in_range"]
     assert json.loads(outcome.out)["versions"] == {"vllm": "2.0"}
 
 
@@ -61,7 +64,8 @@ def test_a_second_check_needs_no_index_and_no_archive_is_kept(check, mirror):
     first = check(patches, "--vllm", "1.2")
     mirror.files.clear()
     mirror.dates.clear()
-    assert (check(patches, "--vllm", "1.2").out, first.statuses) == (first.out, ["changed", "ok"])
+    assert check(patches, "--vllm", "1.2").out == first.out
+    assert first.statuses == ["changed", "ok"]
     assert json.loads(first.out)["versions"]["vendor_kit"] == "1.1"
     assert not [
         name for name in source_files(cache_folder()) if name.endswith((".so", ".gz", ".whl", "setup.py"))
@@ -75,9 +79,11 @@ def test_cached_releases_stand_in_when_the_index_is_out_of_reach(check, mirror):
     Path(os.environ["KILN_CONFIG"]).write_text(
         f'ca_bundle = "{mirror.ca}"\nmirrors.python = "https://{mirror.host}/simple"'
     )
-    assert (check(patches).out, first.statuses) == (first.out, ["ok", "ok"])
+    assert check(patches).out == first.out
+    assert first.statuses == ["ok", "ok"]
     outcome = check({"kit.patch": diff("vendor_kit", ">=2")})
-    assert (outcome.code, outcome.found[0]["read"]) == (3, False)
+    assert outcome.code == 3
+    assert not outcome.found[0]["read"]
 
 
 def test_a_damaged_download_is_not_cached(check, mirror):
@@ -88,7 +94,8 @@ def test_a_damaged_download_is_not_cached(check, mirror):
 
 
 def test_another_package_is_read_at_the_pinned_or_chosen_version(check):
-    patches, pin = {"kit.patch": diff("vendor_kit")}, 'python.packages = ["vendor-kit==1.0"]'
+    patches = {"kit.patch": diff("vendor_kit")}
+    pin = 'python.packages = ["vendor-kit==1.0"]'
     assert check(patches, more=pin).statuses == ["ok"]
     assert check(patches, "--package", "Vendor-Kit==1.2", more=pin).statuses == ["changed"]
 
@@ -100,14 +107,17 @@ def test_torch_comes_from_the_locked_conda_package(check, images, mirror, tmp_pa
     conda = LockedFile(
         name="pytorch", version="1.3", file=f"noarch/{file}", sha256=file_sha256(tmp_path / file)
     )
-    folder, platform = images.add("d", DEVICE), parse_platform(None)
+    folder = images.add("d", DEVICE)
+    platform = parse_platform(None)
     base = BaseContents(python="3.12", glibc="2.36", packages={"torch": "1.3"})
     lock = Lock(inputs=lock_inputs(images.load("d"), platform, this_site()), base=base, conda=[conda])
     (folder / f"linux-{platform.architecture}.lock").write_text(lock_text(lock))
 
     images.add("child", 'extends = "d"')
     unread = check({"hook.py": hook("torch", versions={"torch": ">=2"})}, device="child")
-    assert (unread.code, unread.found[0]["read"], unread.found[0]["in_range"]) == (4, False, False)
+    assert unread.code == 4
+    assert not unread.found[0]["read"]
+    assert not unread.found[0]["in_range"]
     assert not source_files(cache_folder("downloads"))
     assert check({"fix.patch": diff("torch")}).statuses == ["upstream"]
 
@@ -120,7 +130,8 @@ def test_paths_from_inside_vllm_are_checked_and_listed_as_vllms(check, kiln, ima
     [listed] = json.loads(kiln("patches", "list", "--images", images, "--device", "d", "--json").out)[
         "patches"
     ]
-    assert (listed["packages"], listed["targets"]) == (["vllm"], ["vllm/v1/new.py"])
+    assert listed["packages"] == ["vllm"]
+    assert listed["targets"] == ["vllm/v1/new.py"]
 
     name, content = wheel("ours", "1", files={"v1/__init__.py": ""})
     images.add("d", "", {name: content})
@@ -131,10 +142,12 @@ def test_paths_from_inside_vllm_are_checked_and_listed_as_vllms(check, kiln, ima
 def test_what_cannot_be_read_is_never_ok_and_hides_no_fault(check):
     patches = {"sdk.patch": diff("closed_sdk"), "hook.py": hook("vllm", "closed_sdk")}
     outcome = check(patches)
-    assert (outcome.code, outcome.statuses) == (0, ["missing", "missing"])
+    assert outcome.code == 0
+    assert outcome.statuses == ["missing", "missing"]
     assert all(not found["read"] and "closed_sdk was not read" in found["detail"] for found in outcome.found)
     outcome = check(patches, "--vllm", "1.4", "--patch", "hook")
-    assert (outcome.code, outcome.statuses) == (4, ["changed"])
+    assert outcome.code == 4
+    assert outcome.statuses == ["changed"]
 
 
 @pytest.mark.parametrize(
@@ -153,7 +166,8 @@ def test_what_cannot_be_read_is_never_ok_and_hides_no_fault(check):
 )
 def test_bad_input_is_explained(check, text, words, code, message):
     outcome = check({"fix.patch": text}, *words)
-    assert (outcome.code, outcome.out) == (code, "")
+    assert outcome.code == code
+    assert outcome.out == ""
     assert message in outcome.err
 
 

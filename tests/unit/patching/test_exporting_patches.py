@@ -28,24 +28,31 @@ def test_the_export_turns_the_release_into_the_tree(export, tmp_path):
     assert 'patches = ["patches/vllm-tree.patch"]' in outcome.out
     assert "outside vllm/: csrc/new.cu, setup.py\n" in outcome.err
 
-    patch, released = load_patch(export.file), write(tmp_path / "released", release(CORE))
+    patch = load_patch(export.file)
+    released = write(tmp_path / "released", release(CORE))
     patched = Tree(released / "vllm")
     apply_patch(patch, patched)
-    assert (patch.versions, patch.paths) == ("==1.0", sorted(edits))
+    assert patch.versions == "==1.0"
+    assert patch.paths == sorted(edits)
     for path, text in edits.items():
         assert patched.sha256(path) == (None if text is None else file_sha256(export.tree / path))
 
 
 def test_check_notices_drift_and_a_new_export_keeps_the_header(export):
-    assert (export({}, "--check").code, export({}).code, export.file.exists()) == (0, 0, False)
-    assert (export({"vllm/old.py": "a = 2"}, "--check").code, export.file.exists()) == (4, False)
+    assert export({}, "--check").code == 0
+    assert export({}).code == 0
+    assert not export.file.exists()
+    assert export({"vllm/old.py": "a = 2"}, "--check").code == 4
+    assert not export.file.exists()
     export({})
     export.file.write_text(export.file.read_text().replace("The changes in", "Ours, in"))
     assert export({}, "--check").code == 0
     assert export({"vllm/old.py": "a = 3"}, "--check").code == 4
     assert export({}, version="1.1").code == 0
     patch = load_patch(export.file)
-    assert (patch.versions, patch.reason[:4], "+a = 3" in patch.text) == ("==1.1", "Ours", True)
+    assert patch.versions == "==1.1"
+    assert patch.reason[:4] == "Ours"
+    assert "+a = 3" in patch.text
     assert "only its header" in export({"vllm/old.py": "a = 1"}).out
     assert "Ours" in export.file.read_text()
 
@@ -60,12 +67,14 @@ def test_check_notices_drift_and_a_new_export_keeps_the_header(export):
 )
 def test_an_export_that_would_not_give_the_tree_is_refused(export, edits, message):
     outcome = export(edits)
-    assert (outcome.code, export.file.exists()) == (4, False)
+    assert outcome.code == 4
+    assert not export.file.exists()
     assert message in outcome.err
 
 
 def test_export_overwrites_nothing_of_the_users(export, kiln, tmp_path):
     write(export.file.parent, {export.file.name: diff()})
-    assert (export({"vllm/old.py": "a = 2"}).code, export.file.read_text()) == (2, diff())
+    assert export({"vllm/old.py": "a = 2"}).code == 2
+    assert export.file.read_text() == diff()
     assert "not a vLLM tree" in export({}, "--vllm-source", tmp_path).err
     assert "not built from a tracked tree" in kiln("patches", "export", "--device", "cpu").err

@@ -27,7 +27,8 @@ def test_a_full_disk_is_named_and_the_older_file_is_kept(tmp_path):
     ):
         full.write("newer")
     error = explained(raised.value, cache_folder())
-    assert (error.exit_code, target.read_text()) == (3, "older")
+    assert error.exit_code == 3
+    assert target.read_text() == "older"
     assert str(target) in error.problem
     assert "The disk mounted at /" in error.remedy
     assert "prune" not in error.remedy

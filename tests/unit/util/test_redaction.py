@@ -59,7 +59,8 @@ def test_a_password_is_masked_whole(place):
     ],
 )
 def test_ordinary_text_is_left_alone(text):
-    assert (redact_arguments([text]), redact(text)) == ([text], text)
+    assert redact_arguments([text]) == [text]
+    assert redact(text) == text
 
 
 def test_each_address_of_a_list_is_masked():
