@@ -1,8 +1,8 @@
 import pytest
-from vllm_kiln.api.planning import explained
 
 from support.site import cache_folder
 from vllm_kiln._util.files import replacing
+from vllm_kiln.commands.workspace import explained
 
 
 def test_interrupted_write_leaves_the_old_file_and_nothing_else(tmp_path):
