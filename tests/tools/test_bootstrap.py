@@ -23,4 +23,5 @@ def test_the_bootstrap_reads_the_settings_with_no_library(tmp_path):
     code = "import sys; sys.modules['yaml'] = None; from vllm_kiln.bootstrap import run; run()"
     environment = {**os.environ, "PYTHONPATH": str(CHECKOUT)}
     done = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, env=environment, capture_output=True)
-    assert (done.returncode, b"each needs a url" in done.stderr) == (os.EX_CONFIG, True)
+    assert done.returncode == os.EX_CONFIG
+    assert b"each needs a url" in done.stderr

@@ -62,7 +62,8 @@ def test_the_gitlab_pipeline_leaves_the_teams_own_alone_and_its_child_runs_the_t
         ".ci/kiln.gitlab-ci.yml",
     )
     jobs = yaml.safe_load(Path(".ci/kiln.gitlab-ci.yml").read_text())
-    assert ("tests" in jobs, Path(jobs["include"][0]["local"]).is_file()) == (False, True)
+    assert "tests" not in jobs
+    assert Path(jobs["include"][0]["local"]).is_file()
     run_script(
         "\n".join(jobs["select"]["script"]), jobs["variables"] | {"CI_PIPELINE_SOURCE": "web"}, cwd=Path.cwd()
     )

@@ -46,7 +46,8 @@ def upgrade(kiln, images, site_mirror, conda_solved_once):
     def run(*words, device="d", expect=0):
         before = contents()
         outcome = kiln("upgrade", "--images", images, "--device", device, "--platform=amd64", *words)
-        assert (outcome.code, contents()) == (expect, before), outcome.err
+        assert outcome.code == expect, outcome.err
+        assert contents() == before, outcome.err
         return json.loads(outcome.out) if "--json" in words else outcome
 
     return run
@@ -84,7 +85,9 @@ def test_a_dry_run_says_what_would_move(upgrade, images):
 
 def test_a_conflict_stops_it_with_a_report(upgrade, images):
     result = upgrade("--json", expect=4)
-    assert (result["to"], result["status"], statuses(result)["fix"]) == ("1.4", "failed", "conflict")
+    assert result["to"] == "1.4"
+    assert result["status"] == "failed"
+    assert statuses(result)["fix"] == "conflict"
     assert "Lock d" not in upgrade(expect=4).err
     assert "| `web` |" in upgrade("--dry-run", expect=4).out
     with pytest.raises(BuildError, match="would fail on fix"):
@@ -100,7 +103,9 @@ def test_a_patch_is_compared_with_the_locks_release_after_an_edit_by_hand(upgrad
         )
         assert statuses(json.loads(outcome.out)) == {"fix": "changed", "hook": "changed"}
     result = upgrade("--vllm=1.2", "--dry-run", "--json")
-    assert (result["from"], result["to"], statuses(result)["fix"]) == ("1.0", "1.2", "changed")
+    assert result["from"] == "1.0"
+    assert result["to"] == "1.2"
+    assert statuses(result)["fix"] == "changed"
 
 
 def test_another_packages_patch_is_judged_on_the_new_lock(upgrade, images):
@@ -109,7 +114,8 @@ def test_another_packages_patch_is_judged_on_the_new_lock(upgrade, images):
     )
     images.add("d", DEVICE + 'vllm.patches = ["web.patch"]', {"web.patch": patch})
     (found,) = upgrade("--vllm=1.2", "--dry-run", "--json", expect=4)["patches"]
-    assert (found["in_range"], found["fails_build"]) == (False, True)
+    assert not found["in_range"]
+    assert found["fails_build"]
 
 
 def test_it_goes_back_only_when_told_to(upgrade, images, site_mirror):

@@ -1,5 +1,6 @@
 """Run one command, and turn whatever goes wrong into a message and an exit code."""
 
+import gc
 import io
 import os
 import signal
@@ -22,7 +23,9 @@ def run() -> None:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
-    sys.exit(main(sys.argv[1:]))
+    exit_code = main(sys.argv[1:])
+    gc.freeze()  # Python's last collection would take a fifth of a short command's time, to free what exit frees.
+    sys.exit(exit_code)
 
 
 def _interrupt(*_: object) -> None:

@@ -48,7 +48,8 @@ def test_malformed_patch_is_refused_before_any_build(kiln, images):
 def test_full_disk_and_closed_socket_are_explained():
     full = explained(OSError(errno.ENOSPC, "No space left on device"), cache_folder())
     closed = explain_engine_error(DockerException("('Connection aborted.', PermissionError(13, 'denied'))"))
-    assert (full.exit_code, closed.exit_code) == (3, 3)
+    assert full.exit_code == 3
+    assert closed.exit_code == 3
     assert "KILN_CACHE_DIR" in full.remedy
     assert "docker group" in closed.remedy
 

@@ -67,7 +67,8 @@ def test_a_link_and_a_mode_survive(files, tmp_path):
     with written(files, contents(files)):
         pass
     assert contents(files) == files
-    assert ((tmp_path / "link").is_symlink(), (tmp_path / "real").stat().st_mode & 0o777) == (True, 0o640)
+    assert (tmp_path / "link").is_symlink()
+    assert (tmp_path / "real").stat().st_mode & 0o777 == 0o640
 
 
 def test_an_interrupt_puts_every_file_back(files, tmp_path):

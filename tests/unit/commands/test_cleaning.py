@@ -10,10 +10,12 @@ from support.mirror import tarball
 from support.site import cache_folder
 from vllm_kiln import Kiln
 from vllm_kiln._util.cache import find_cache
+from vllm_kiln.commands.workspace import Workspace
 from vllm_kiln.errors import KilnError
 
 OURS = {"io.vllm-kiln.layer": "x"}
-NEEDED, OLD = "a" * 64, "b" * 64
+NEEDED = "a" * 64
+OLD = "b" * 64
 # Each tag, with its layers and labels.
 IMAGES = {
     "vllm-kiln/os:trixie-amd64": ("o", {}),
@@ -90,7 +92,8 @@ def cached():
 
 def test_it_removes_only_what_we_made_and_no_last_build_needs(kiln, engine):
     before, planned = cached(), kiln("clean", "--dry-run").out
-    assert (engine.removed, cached()) == ([], before)
+    assert engine.removed == []
+    assert cached() == before
     assert kiln("clean").out == planned.replace("Would remove", "Removed")
     assert engine.removed == ["vllm-kiln/cpu:0.1-000000000003", "vllm-kiln/layer:vllm-000000000002"]
     assert before - cached() == {f"downloads/{OLD}"}
@@ -99,7 +102,8 @@ def test_it_removes_only_what_we_made_and_no_last_build_needs(kiln, engine):
 
 def test_it_does_not_run_beside_a_build(kiln, engine):
     with find_cache(os.environ).held():
-        assert (kiln("clean").code, engine.removed) == (3, [])
+        assert kiln("clean").code == 3
+        assert engine.removed == []
 
 
 def test_a_dry_run_works_beside_a_build(kiln, engine):
@@ -117,17 +121,16 @@ def test_a_dry_run_works_beside_a_build(kiln, engine):
     ],
     ids=["smoke", "lock", "publish", "diff"],
 )
-def test_it_does_not_run_beside_another_command(kiln, engine, command):
+def test_it_does_not_run_beside_another_command(kiln, engine, command, monkeypatch):
     codes = []
 
-    class Interrupted(Kiln):
-        @property
-        def _site(self):
-            codes.append(kiln("clean").code)
-            raise KilnError("That is far enough.")
+    def clean_meanwhile(_):
+        codes.append(kiln("clean").code)
+        raise KilnError("That is far enough.")
 
+    monkeypatch.setattr(Workspace, "site", property(clean_meanwhile))
     with pytest.raises(KilnError, match="far enough"):
-        command(Interrupted())
+        command(Kiln())
     assert codes == [3]
 
 

@@ -59,7 +59,8 @@ def test_diff_of_two_devices_needs_no_engine(kiln, images):
     assert [(it["name"], it["b"]) for it in found["patches"]] == [("kv-transfer-abort", None)]
     assert {it["name"]: it["b"] for it in found["variables"]} == {"TZ": "Asia/Tokyo", "QUOTED": 'say "hi"'}
     assert {"serve.args", "labels.com.example.team"} < {it["name"] for it in found["settings"]}
-    assert (found["base"], found["packages"]) == (None, [])
+    assert found["base"] is None
+    assert found["packages"] == []
     assert "do not differ" in kiln("diff", "cpu", "cpu").out
 
 
