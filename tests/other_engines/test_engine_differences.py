@@ -18,7 +18,6 @@ from support.registry import PASSWORD as REGISTRY_PASSWORD
 from support.site import cache_folder, this_site
 from support.vendor_bases import saved_bytes
 from vllm_kiln._util.platforms import parse_platform
-from vllm_kiln.building.bases import pinned_base
 from vllm_kiln.devices.catalog import Catalog
 from vllm_kiln.engine.builders import BuildJob, choose_builder
 from vllm_kiln.engine.connecting import connect
@@ -28,6 +27,7 @@ from vllm_kiln.engine.loading import config_digest
 from vllm_kiln.engine.machine import machine_of
 from vllm_kiln.errors import UnavailableError
 from vllm_kiln.host.wiring import Wiring, wire
+from vllm_kiln.locking.pins import pinned_base
 from vllm_kiln.planning.context import write_tar
 from vllm_kiln.planning.plan import plan_image
 
@@ -143,18 +143,19 @@ def test_a_login_reaches_the_engines_push(engine, small, secure_registry):
     assert image["tags"][-1] == "small-latest"
 
 
-def test_only_a_base_that_its_registry_has_is_pinned(engine, images, repo, tmp_path):
+def test_only_a_base_that_its_registry_has_is_pinned_by_that_digest(engine, images, repo, tmp_path):
     images.add("vendor", f'base.image = "{repo}:1"\nvllm = {{ version = "0.32.0", source = "base" }}')
-    plan, pin = (
-        plan_image(images.load("vendor"), parse_platform(None)),
-        images.path / "vendor/linux-amd64.base.json",
-    )
+    pin_file = images.path / "vendor/linux-amd64.base.json"
+
+    def locked_pin():
+        run_kiln("lock", "--images", images, "--device=vendor", env={"KILN_PULL": "missing"})
+        return json.loads(pin_file.read_text())
+
     (tmp_path / "file").write_text(repo)
     run("tar", "-cf", "root.tar", "file", cwd=tmp_path)
     docker("import", tmp_path / "root.tar", f"{repo}:1")
     docker("save", "--output", tmp_path / "base.tar", f"{repo}:1")
-    assert pinned_base(connect(this_site(may_pull=True)), plan.locker(this_site()))[1] == ""
-    assert not pin.exists()
+    assert locked_pin()["digest"] == ""
 
     docker("rmi", f"{repo}:1")
     run(
@@ -166,13 +167,18 @@ def test_only_a_base_that_its_registry_has_is_pinned(engine, images, repo, tmp_p
         f"docker://{repo}:1",
     )
     manifest = json.loads(run("skopeo", "inspect", "--raw", "--tls-verify=false", f"docker://{repo}:1"))
-    digest = pinned_base(connect(this_site(may_pull=True)), plan.locker(this_site()))[1]
+    pin = locked_pin()
+    digest = pin["digest"]
     assert digest == run("oras", "resolve", "--plain-http", f"{repo}:1").strip()
-    assert json.loads(pin.read_text())["id"] == manifest["config"]["digest"]  # The same for every store.
+    assert pin["id"] == manifest["config"]["digest"]  # The same for every store.
 
     docker("rmi", f"{repo}:1", f"{repo}@{digest}", check=False)
     docker("load", "--input", tmp_path / "base.tar")
-    assert pinned_base(connect(this_site()), plan.locker(this_site()))[1] == digest
+    plan = plan_image(images.load("vendor"), parse_platform(None))
+    assert (
+        pinned_base(connect(this_site()), plan.locker(this_site())).id
+        == connect(this_site()).find(f"{repo}:1").id
+    )
 
 
 def test_a_saved_base_with_two_names_is_loaded(engine, small, small_build, tmp_path):

@@ -20,11 +20,12 @@ from vllm_kiln.errors import BuildError, KilnError
 from vllm_kiln.locking.device_locks import LockState
 from vllm_kiln.locking.direct_packages import store_direct
 from vllm_kiln.locking.extras import check_extras
-from vllm_kiln.locking.lock_file import BaseContents, Lock, LockInputs
+from vllm_kiln.locking.lock_file import BaseContents, BasePin, Lock, LockInputs
 from vllm_kiln.locking.lock_inputs import direct_packages, local_files
 from vllm_kiln.locking.locked_model import model_folder
 from vllm_kiln.planning.context import Content, changed_meanwhile, under, write_folder
 from vllm_kiln.planning.download_layout import Download, download_layout
+from vllm_kiln.planning.lock_request import lock_request
 from vllm_kiln.planning.plan import Plan, make_plan
 from vllm_kiln.planning.steps import BuildStep, Command, Files, commands_in
 from vllm_kiln.site.site import Site, open_site
@@ -39,9 +40,8 @@ def fetch_downloads(plan: Plan, steps: Sequence[BuildStep], packages: Packages) 
     wanted = locked_files(steps)
     _fetch_direct(plan, wanted, packages)
     missing = packages.lacking(wanted)
-    for path in local_files(
-        plan.device
-    ):  # No index has these, so the cache gets them from the device's folder.
+    # No index has these, so the cache gets them from the device's folder.
+    for path in local_files(plan.device):
         for file in [file for file in missing if file.file == path.name]:
             if not (path.is_file() and packages.add(path) == file.sha256):
                 raise changed_meanwhile(path)
@@ -53,14 +53,17 @@ def fetch_downloads(plan: Plan, steps: Sequence[BuildStep], packages: Packages) 
 
 def _fetch_direct(plan: Plan, wanted: Sequence[LockedFile], packages: Packages) -> None:
     """The lock has no addresses, so they come from the device's file."""
+    if plan.lock is None:
+        return
     lacking = [
-        it
-        for it in (plan.lock.direct if plan.lock else ())
-        if it.file in wanted and packages.lacking([it.file])
+        locked for locked in plan.lock.direct if locked.file in wanted and packages.lacking([locked.file])
     ]
-    places = {it.origin: direct for it, direct in direct_packages(plan.device)} if lacking else {}
+    if not lacking:
+        return
+    places = {asked.origin: direct for asked, direct in direct_packages(plan.device)}
     for locked in lacking:
-        name, direct = locked.file.name, places.get(locked.origin)
+        name = locked.file.name
+        direct = places.get(locked.origin)
         with packages.site.progress.step(f"Fetch {name}", "download"):
             if direct is None or store_direct(direct, locked, packages)[0] != locked.file.sha256:
                 raise BuildError(
@@ -87,7 +90,7 @@ def step_files(plan: Plan, site: Site) -> dict[str, Content]:
 
 
 def package_manager_settings(site: Site) -> bytes:
-    """For in_image/install_system.py. The addresses may hold passwords."""
+    """For in_image/install_system.py. The addresses may contain passwords."""
     authorities = Path(site.ca_file).read_text(encoding="utf-8") if site.ca_file else ""
     mirrors = {"system": dict(site.settings.system_mirrors), "dnf": site.settings.dnf_mirror}
     return json.dumps({**mirrors, "ca": authorities}).encode()
@@ -104,21 +107,23 @@ def link_folder(files: Mapping[str, Content], folder: Path) -> None:
 
 
 def laid_out(downloads: Mapping[str, Download], store: Store) -> dict[str, Content]:
-    def content(entry: Download) -> Content:
-        if entry.locked is None:
-            return entry.text.encode()
-        if entry.as_source is not None:
-            archive = (
-                store.site.cache.folder("programs") / f"{entry.locked.name}-{entry.identity[:16]}.tar.gz"
-            )
-            if not is_intact(archive):
-                with replacing(archive) as written:
-                    write_as_source(store.path(entry.locked.sha256), entry.as_source, written)
-                seal(archive)
-            return archive
-        return _program(entry.locked, store) if entry.is_program else store.path(entry.locked.sha256)
+    return {name: _content(download, store) for name, download in downloads.items()}
 
-    return {name: content(entry) for name, entry in downloads.items()}
+
+def _content(download: Download, store: Store) -> Content:
+    locked = download.locked
+    if locked is None:
+        return download.text.encode()
+    if download.as_source is not None:
+        archive = store.site.cache.folder("programs") / f"{locked.name}-{download.identity[:16]}.tar.gz"
+        if not is_intact(archive):
+            with replacing(archive) as written:
+                write_as_source(store.path(locked.sha256), download.as_source, written)
+            seal(archive)
+        return archive
+    if download.is_program:
+        return _program(locked, store)
+    return store.path(locked.sha256)
 
 
 def _program(package: LockedFile, store: Store) -> Path:
@@ -144,24 +149,44 @@ def standalone_context(
 ) -> dict[str, Content]:
     """All that plain `docker build` needs. Its `downloads` stage runs this module, so the tool goes along."""
     # It starts from an image that the builder pulls, and installs system packages by their names.
-    followed = state.lock and state.lock.model_copy(update={"system": None})
+    followed = state.lock.model_copy(update={"system": None}) if state.lock else None
     if followed and state.is_fresh and not state.inputs.adds_nothing:
         plan = make_plan(plan.inputs, followed)
-    files: dict[str, Content] = {"Dockerfile": plan.printed(mounts=mounts).encode(), **step_files(plan, site)}
+    dockerfile = plan.printed(mounts=mounts, pins=_pins(plan, state, site))
+    files: dict[str, Content] = {"Dockerfile": dockerfile.encode(), **step_files(plan, site)}
     packages = Packages(site)
     own = [direct.file for direct in plan.lock.direct] if plan.lock else []
     _fetch_direct(plan, own, packages)
     files |= {f"downloader/local/{file.file}": packages.path(file.sha256) for file in own}
     if plan.downloads_packages:
-        lock = followed.model_dump(mode="json") if followed else None
-        request = {"inputs": state.inputs.model_dump(mode="json"), "lock": lock}
-        tool = {name: it for name, it in source_files(paths.PACKAGE).items() if not name.startswith("data/")}
-        files["downloader/request.json"] = json.dumps(request, indent=1).encode()
-        files["downloader/requirements.txt"] = paths.REQUIREMENTS
-        files |= under("downloader/vllm_kiln", tool)
-        shared = (paths.PLUGIN / "vllm_kiln_plugin" / f"{name}.py" for name in ("__init__", *plugin.__all__))
-        files |= under("downloader/plugin/vllm_kiln_plugin", {path.name: path for path in shared})
-        files |= under("downloader/local", {path.name: path for path in local_files(plan.device)})
+        files |= under("downloader", _downloader(plan, state.inputs, followed))
+    return files
+
+
+def _pins(plan: Plan, state: LockState, site: Site) -> list[BasePin]:
+    pins = list(lock_request(plan.inputs, site).pins.stored().values())
+    if state.lock and state.lock.system and state.lock.system.os_pin:
+        pins.append(state.lock.system.os_pin)
+    return pins
+
+
+def _downloader(plan: Plan, inputs: LockInputs, lock: Lock | None) -> dict[str, Content]:
+    """The tool itself, and what `download_all` is to fetch."""
+    request = {
+        "inputs": inputs.model_dump(mode="json"),
+        "lock": lock.model_dump(mode="json") if lock else None,
+    }
+    files: dict[str, Content] = {
+        "request.json": json.dumps(request, indent=1).encode(),
+        "requirements.txt": paths.REQUIREMENTS,
+    }
+    for name, content in source_files(paths.PACKAGE).items():
+        if not name.startswith("data/"):
+            files[f"vllm_kiln/{name}"] = content
+    for module in ("__init__", *plugin.__all__):
+        files[f"plugin/vllm_kiln_plugin/{module}.py"] = paths.PLUGIN / "vllm_kiln_plugin" / f"{module}.py"
+    for path in local_files(plan.device):
+        files[f"local/{path.name}"] = path
     return files
 
 
@@ -169,11 +194,12 @@ def download_all(request_folder: Path, target: Path) -> None:
     from vllm_kiln.locking.resolving import Resolver
 
     request = json.loads((request_folder / "request.json").read_text())
-    inputs, base = LockInputs.model_validate(request["inputs"]), None
+    inputs = LockInputs.model_validate(request["inputs"])
     lock = Lock.model_validate(request["lock"]) if request["lock"] else None
     packages = Packages(open_site(os.environ, Progress()))
     for file in request_folder.glob("local/*"):
         packages.add(file)
+    base = None
     if not inputs.conda:
         probed = json.loads(Path("/base.json").read_text().splitlines()[-1])
         base = BaseContents(**{name: probed[name] for name in BaseContents.model_fields})
@@ -186,7 +212,7 @@ def download_all(request_folder: Path, target: Path) -> None:
 
 
 def write_downloads(downloads: Mapping[str, Download], folder: Path, packages: Packages) -> None:
-    packages.fetch([it.locked for it in downloads.values() if it.locked])
+    packages.fetch([download.locked for download in downloads.values() if download.locked])
     write_folder(laid_out(downloads, packages), folder)
 
 

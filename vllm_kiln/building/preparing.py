@@ -4,16 +4,16 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from pathlib import Path
 
-from vllm_kiln.building.bases import ProbedBase, base_to_lock_against, is_at_hand, probed_base, system_of
+from vllm_kiln.building.bases import DeviceBase, ProbedBase, system_of
 from vllm_kiln.building.downloads import standalone_context
 from vllm_kiln.engine.client import Engine, Image
-from vllm_kiln.engine.connecting import connect
-from vllm_kiln.errors import UnavailableError
-from vllm_kiln.locking.device_locks import Locker, LockState, system_inputs
+from vllm_kiln.locking.device_locks import Locker, LockState
 from vllm_kiln.locking.lock_file import Lock
-from vllm_kiln.locking.pins import pinned_base
+from vllm_kiln.locking.resolve import Upgrade, check_locked, resolve, unpinned_parts
+from vllm_kiln.locking.system import note_unlockable_packages
 from vllm_kiln.planning.context import write_context
 from vllm_kiln.planning.input_hash import input_hash
+from vllm_kiln.planning.lock_request import lock_request
 from vllm_kiln.planning.model_steps import LAYER_LIMIT
 from vllm_kiln.planning.plan import Plan, make_plan
 from vllm_kiln.site.site import Site
@@ -29,9 +29,8 @@ class Resolved:
 
     @property
     def input_hash(self) -> str:
-        return input_hash(
-            self.draft.inputs, self.lock.inputs, self.lock, self.base.identity if self.base else ""
-        )
+        base = self.base.identity if self.base else ""
+        return input_hash(self.draft.inputs, self.lock.inputs, self.lock, base)
 
 
 @dataclass(frozen=True)
@@ -52,9 +51,12 @@ def resolve_for_build(
     lock: Lock | None = None,
 ) -> Resolved:
     """A `lock` takes the place of the device's own."""
-    base = probed_base(engine, draft, builder, locked=locked, no_cache=no_cache) if draft.base_image else None
-    lock = lock or draft.locker(engine.site).current(base.contents if base else None, locked=locked)
-    return Resolved(draft, base, lock)
+    base = DeviceBase(draft, engine.site, engine, builder, locked, no_cache)
+    if lock is None:
+        request = lock_request(draft.inputs, engine.site)
+        resolve(request, base, locked=locked)
+        lock = request.locker.current(base.contents(), locked=locked)
+    return Resolved(draft, base.probed, lock)
 
 
 def prepare(
@@ -64,28 +66,21 @@ def prepare(
     inputs = resolved.draft.inputs
     base = resolved.base
     system = system_of(engine, inputs, base)
-    lock, root, followed = system.prepared(
-        resolved.lock, locked=locked, no_cache=no_cache, may_renew=may_renew
-    )
-    for file in lock.model.files if lock.model else ():
-        if file.size > LAYER_LIMIT:
-            engine.site.progress.note(
-                f"warning: The model's {file.name} has {file.size / 1e9:.0f} GB, and a file cannot be split over "
-                "layers. Some registries take no layer above 10 GB. Save the model in smaller shards."
-            )
-    plan = make_plan(inputs, followed, base.environment if base else None)
-    return Prepared(plan, root, Resolved(resolved.draft, base, lock).input_hash)
+    ready = system.prepare(resolved.lock, locked=locked, no_cache=no_cache, may_renew=may_renew)
+    _warn_of_large_model_files(ready.lock, engine.site)
+    plan = make_plan(inputs, ready.followed, base.environment if base else None)
+    return Prepared(plan, ready.root, Resolved(resolved.draft, base, ready.lock).input_hash)
+
+
+def check_pins(plan: Plan, site: Site) -> None:
+    """Raise if the lock is stale, or an image or a system package is not pinned. This needs no engine."""
+    check_locked(lock_request(plan.inputs, site))
 
 
 def check_lock(plan: Plan, site: Site) -> LockState:
     """Raise if a locked build would have to change the lock. This needs no engine."""
-    locker = plan.locker(site)
-    state = locker.state()
-    if not state.is_fresh:
-        raise locker.stale_error(state)
-    locker.check_extras(state)
-    locker.keep_release(state, writes=False)
-    return state
+    check_pins(plan, site)
+    return _finish_lock(plan, site, writes=False)
 
 
 def update_lock(
@@ -96,62 +91,72 @@ def update_lock(
     upgrade: Collection[str],
     before_resolving: Callable[[Locker], object],
 ) -> LockState:
-    locker = plan.locker(site)
-    state = locker.state()
-    packages = set(upgrade) - {"os"}
-    moves_stack = upgrade_all or bool(packages)
-    has_vendors_base = plan.base_image and not (plan.inputs.stand_in or plan.inputs.team_dockerfile)
-    if has_vendors_base and ("base" in packages or (upgrade_all and locker.base_pin())):
-        pinned_base(connect(site), locker, upgrade=True)
-        packages.discard("base")
-    if not state.inputs.adds_nothing and (moves_stack or not state.is_fresh):
-        before_resolving(locker)
-        base = base_to_lock_against(plan, site)
-        locker.refresh(locker.state(base), sorted(packages), afresh=upgrade_all)
-    else:
-        locker.check_extras(state)
-    _lock_system(plan, site, upgrade=upgrade_all or "os" in upgrade)
-    locker.keep_release(locker.state())
-    return locker.state()
-
-
-def _lock_system(plan: Plan, site: Site, *, upgrade: bool) -> None:
-    """It needs an engine, and a vendor's base. Without them the rest of the lock is still of use."""
-    locker = plan.locker(site)
-    asked = system_inputs(plan.device)
-    lock = locker.state().lock
-    known = lock.system.for_inputs(asked) if lock and lock.system else None
-    is_whole = known and known.os_packages and not asked.wanted
-    if not (asked.os_image or asked.wanted) or plan.inputs.team_dockerfile or (is_whole and not upgrade):
-        return
-    try:
-        engine = connect(site)
-        if plan.base_image and not (upgrade or is_at_hand(plan, site)):
-            raise UnavailableError(f"{plan.base_image} is not here.")
-    except UnavailableError as error:
-        if upgrade:
-            raise
-        site.progress.note(f"The system of {plan.device.name} was not looked at. {error.problem}")
-        return
-    base = probed_base(engine, plan) if plan.base_image else None
-    lock = locker.current(base.contents if base else None, locked=False)
-    system_of(engine, plan.inputs, base).locked(lock, upgrade=upgrade)
+    resolve(
+        lock_request(plan.inputs, site),
+        DeviceBase(plan, site),
+        upgrade=Upgrade(upgrade_all, frozenset(upgrade)),
+        before_resolving=before_resolving,
+    )
+    return _finish_lock(plan, site, writes=True)
 
 
 def render_context(plan: Plan, site: Site, folder: Path, *, locked: bool, mounts: bool) -> Path:
     """Write a context for plain `docker build`, and return its Dockerfile."""
     locker = plan.locker(site)
     state = locker.state()
+    if locked:
+        check_pins(plan, site)
     if not state.is_fresh:
-        if locked or state.inputs.direct or state.inputs.model:  # Only this machine can fetch those.
-            raise locker.stale_error(state)
-        locker.check_indexes()
-        site.progress.note(
-            f"The lock {state.staleness}, so `docker build` will resolve the difference. "
-            f"For a repeatable build, run `lock --device {plan.device.name}` and render again."
-        )
+        _allow_stale_render(locker, state)
     locker.check_extras(state)
-    if source := plan.device.spec.base.dockerfile:
-        site.progress.note(f"It starts from {plan.base_image}. Build {source} with that tag first.")
+    _note_what_docker_build_chooses(plan, site)
     write_context(standalone_context(plan, state, site, mounts=mounts), folder)
     return folder / "Dockerfile"
+
+
+def _finish_lock(plan: Plan, site: Site, *, writes: bool) -> LockState:
+    request = lock_request(plan.inputs, site)
+    locker = request.locker
+    state = locker.state()
+    locker.check_extras(state)
+    locker.keep_release(state, writes=writes)
+    note_unlockable_packages(locker, request.system_packages)
+    return locker.state()
+
+
+def _allow_stale_render(locker: Locker, state: LockState) -> None:
+    if state.inputs.direct or state.inputs.model:  # Only this machine can fetch those.
+        raise locker.stale_error(state)
+    locker.check_indexes()
+    locker.site.progress.note(
+        f"The lock {state.staleness}, so `docker build` will resolve the difference. "
+        f"For a repeatable build, run `lock --device {locker.device.name}` and render again."
+    )
+
+
+def _note_what_docker_build_chooses(plan: Plan, site: Site) -> None:
+    request = lock_request(plan.inputs, site)
+    note = site.progress.note
+    if source := plan.device.spec.base.dockerfile:
+        note(f"It starts from {plan.base_image}. Build {source} with that tag first.")
+    if request.pins.missing():
+        parts = " or ".join(unpinned_parts(request))
+        note(
+            f"The lock does not pin {parts}. To pin, run `lock --device {plan.device.name}` and render again."
+        )
+    for pin in request.pins.stored().values():
+        if not pin.digest:
+            note(f"No registry has {pin.image}, so `docker build` cannot check that it is {pin.id}.")
+    if plan.device.spec.system.by_manager:
+        note("`docker build` installs today's versions of the system packages, and not the locked ones.")
+
+
+def _warn_of_large_model_files(lock: Lock, site: Site) -> None:
+    if lock.model is None:
+        return
+    for file in lock.model.files:
+        if file.size > LAYER_LIMIT:
+            site.progress.note(
+                f"warning: The model's {file.name} has {file.size / 1e9:.0f} GB, and a file cannot be split over "
+                "layers. Some registries take no layer above 10 GB. Save the model in smaller shards."
+            )

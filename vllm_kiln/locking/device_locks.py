@@ -7,12 +7,10 @@ from itertools import chain
 from pathlib import Path
 
 from packaging.utils import canonicalize_name
-from pydantic import ValidationError
 
 from vllm_kiln._util import paths
 from vllm_kiln._util.files import value_sha256, write_atomically
 from vllm_kiln._util.platforms import Platform
-from vllm_kiln._util.user_files import read_text
 from vllm_kiln.devices.catalog import Device
 from vllm_kiln.devices.reading import read_spec
 from vllm_kiln.devices.schema import VllmTree
@@ -32,7 +30,9 @@ from vllm_kiln.locking.lock_file import (
     LockedSystem,
     LockInputs,
     lock_text,
+    pins_text,
     read_lock,
+    read_pins,
 )
 from vllm_kiln.locking.lock_inputs import direct_packages, local_files, lock_inputs, requirements_files
 from vllm_kiln.locking.lock_summary import describe_changes, describe_date_limit, describe_origins
@@ -79,21 +79,24 @@ class LockState:
             return f"{self.path} is missing"
         differences = [*self.inputs.differences(self.lock.inputs), *self._system_differences]
         changed = ", ".join(differences).replace("_", " ") or "the base"
-        return f"{self.path} is {'stale' if self.path.exists() else 'missing'} (changed: {changed})"
+        condition = "stale" if self.path.exists() else "missing"
+        return f"{self.path} is {condition} (changed: {changed})"
 
     @property
     def _system_differences(self) -> list[str]:
-        if not (self.system and self.lock and (locked := self.lock.system)):
+        if self.system is None or self.lock is None or self.lock.system is None:
             return []
-        differs = {
-            "OS image": locked.os_image != self.system.os_image,
-            "system packages": locked.wanted != self.system.wanted,
-        }
-        return [name for name, it in differs.items() if it]
+        differences = []
+        if self.lock.system.os_image != self.system.os_image:
+            differences.append("OS image")
+        if self.lock.system.wanted != self.system.wanted:
+            differences.append("system packages")
+        return differences
 
 
 def system_inputs(device: Device) -> LockedSystem:
-    base, wanted = device.spec.base, {f"{manager}={it}" for manager, it in device.spec.system.by_manager}
+    base = device.spec.base
+    wanted = {f"{manager}={name}" for manager, name in device.spec.system.by_manager}
     return LockedSystem(os_image="" if base.image else base.os_image, wanted=sorted(wanted))
 
 
@@ -109,7 +112,9 @@ class Locker:
     def paths(self) -> list[Path]:
         """Where the lock may be, the place to write one first."""
         device = self.device
-        name = f"{'rehearsal-' if device.rehearsal else ''}linux-{self.platform.architecture}.lock"
+        name = f"linux-{self.platform.architecture}.lock"
+        if device.rehearsal:
+            name = f"rehearsal-{name}"
         candidates = [file.with_name(name) for file in device.chain]
         # An installed copy never writes into itself, and a choice made for one run changes no committed lock.
         if device.overridden or (device.built_in and paths.INSTALLED):
@@ -117,15 +122,18 @@ class Locker:
         return candidates
 
     def state(self, vendor_base: BaseContents | None = None) -> LockState:
-        inputs, nearest = lock_inputs(self.device, self.platform, self.site), None
+        inputs = lock_inputs(self.device, self.platform, self.site)
         system = system_inputs(self.device)
-        for path, lock in [] if inputs.adds_nothing and not system.wanted else self._locks():
+        if inputs.adds_nothing and not system.wanted:
+            return LockState(inputs, self.paths[0], None, vendor_base)
+        nearest = None
+        for path, lock in self._locks():
             is_own = path.parent == self.device.file.parent and not lock.copied
             state = LockState(inputs, path, lock, vendor_base, system if is_own else None)
             if state.is_fresh:
                 return state
             nearest = nearest or state.lock
-            if is_own:  # Its own lock holds its choices, even when stale.
+            if is_own:  # A device's own lock has its choices, even when stale.
                 return replace(
                     state, path=self.paths[0], lock=nearest, system=system if nearest is state.lock else None
                 )
@@ -224,18 +232,27 @@ class Locker:
         return {wanted.origin for wanted, direct in found if direct.is_local and Path(direct.place).is_dir()}
 
     def stale_error(self, state: LockState) -> UsageError:
-        return UsageError(
-            f"The lock {state.staleness}.",
-            f"Run `lock --device {self.device.name}` and commit the result. --locked, the default in CI, never "
-            "changes a lock; --no-locked does.",
+        return UsageError(f"The lock {state.staleness}.", self.how_to_lock)
+
+    @property
+    def how_to_lock(self) -> str:
+        command = f"lock --device {self.device.name}"
+        if self.platform.architecture != "amd64":
+            command += f" --platform {self.platform}"
+        return (
+            f"Run `{command}` and commit the result. --locked, the default in CI, never changes a lock; "
+            "--no-locked does."
         )
 
     def refresh(self, state: LockState, upgrade: Collection[str] = (), *, afresh: bool = False) -> Lock:
-        name, upgraded = self.device.name, frozenset(map(canonicalize_name, upgrade))
+        upgraded = frozenset(map(canonicalize_name, upgrade))
         before = state.lock.versions() if state.lock else {}
-        for unknown in sorted(upgraded - {"vllm", *before}) if before else ():
-            hint = suggestion(unknown, before)
-            raise UsageError(f"--upgrade-package: {unknown} is not in the lock of {name}.{hint}")
+        unknown = sorted(upgraded - {"vllm", *before})
+        if before and unknown:
+            hint = suggestion(unknown[0], before)
+            raise UsageError(
+                f"--upgrade-package: {unknown[0]} is not in the lock of {self.device.name}.{hint}"
+            )
         packages = Packages(self.site)
         lock = self._resolve(state, upgraded, packages, afresh=afresh)
         if lock != state.lock:
@@ -296,10 +313,13 @@ class Locker:
         )
 
     def _system(self, state: LockState) -> LockedSystem:
-        """What still holds of it. A lock that has none takes a parent's, so that their layers are shared."""
-        asked, locks = system_inputs(self.device), map(read_lock, filter(Path.exists, self.paths[1:]))
-        found = (lock.system for lock in chain([state.lock], locks) if lock and lock.system)
-        return next(found, asked).for_inputs(asked)
+        """The locked system that is still valid. A lock with none takes a parent's, to share its layers."""
+        asked = system_inputs(self.device)
+        parents = map(read_lock, filter(Path.exists, self.paths[1:]))
+        for lock in chain([state.lock], parents):
+            if lock and lock.system:
+                return lock.system.for_inputs(asked)
+        return asked
 
     def _model(self, state: LockState, upgrade: frozenset[str]) -> LockedModel | None:
         if state.lock and state.lock.inputs.model == state.inputs.model and "model" not in upgrade:
@@ -310,12 +330,14 @@ class Locker:
         from vllm_kiln.locking.conda_packages import Wishes  # rattler is slow to import.
 
         # A conda base is solved later, and keeps the Python of the previous lock where it can.
-        base = state.vendor_base or (state.previous.base if state.previous else None)
+        base = state.vendor_base
+        if base is None and state.previous:
+            base = state.previous.base
         python = base.python if base else Wishes.python
         reader = SourceReader(packages, self.device.spec.base.os_image)
         earlier = state.lock.direct if state.lock else []
-        kept = {it.origin: it for it in earlier if it.file.name not in upgrade}
-        tools = {it.file.name: it.build for it in kept.values()}
+        kept = {package.origin: package for package in earlier if package.file.name not in upgrade}
+        tools = {package.file.name: package.build for package in kept.values()}
         found = []
         for wanted, direct in direct_packages(self.device):
             locked = kept.get(wanted.origin)
@@ -325,8 +347,8 @@ class Locker:
             found.append(locked)
         # An edit to a project is no reason to move the tools that build it.
         return [
-            it.model_copy(update={"build": tools.get(it.file.name, [])})
-            for it in without_addresses(found, state.inputs.direct)
+            package.model_copy(update={"build": tools.get(package.file.name, [])})
+            for package in without_addresses(found, state.inputs.direct)
         ]
 
     def _parents(self) -> list[Lock] | None:
@@ -344,8 +366,9 @@ class Locker:
             check_options(file, lock)
 
     def with_local_source(self, *, upgrade: bool = False) -> Device:
-        """Replace a vLLM that is named by an address with its local copy, at the pin that a lock holds for it."""
-        device, tree = self.device, self.device.spec.vllm.tree
+        """Replace a vLLM that is named by an address with its local copy, at the pin that a lock has for it."""
+        device = self.device
+        tree = device.spec.vllm.tree
         if tree is None or tree.path:
             return device
         origin = f"{value_sha256([tree.url, tree.git, tree.ref])[:12]}@"
@@ -357,23 +380,24 @@ class Locker:
         return replace(with_keys(device, "vllm", source=VllmTree(path=str(path))), source_pin=origin + pin)
 
     def base_pin(self) -> BasePin | None:
-        """The nearest pin of the device's base in the `extends` chain."""
-        for path in filter(Path.exists, (lock.with_suffix(".base.json") for lock in self.paths)):
-            try:
-                pin = BasePin.model_validate_json(read_text(path))
-            except ValidationError:
-                raise UsageError(
-                    f"{path} is damaged, or was written by a newer vllm-kiln.",
-                    "Restore it from version control, or delete it to pin the base again.",
-                ) from None
-            if pin.image == self.device.base_image(self.platform):
-                return pin
+        return self.pin_for(self.device.base_image(self.platform))
+
+    def pin_for(self, image: str) -> BasePin | None:
+        """The nearest pin of that image in the `extends` chain."""
+        for path in filter(Path.exists, self._pin_paths):
+            for pin in read_pins(path):
+                if pin.image == image:
+                    return pin
         return None
 
-    def pin_base(self, pin: BasePin) -> None:
-        path = self.paths[0].with_suffix(".base.json")
-        write_atomically(path, pin.model_dump_json(indent=2) + "\n")
-        self.site.progress.note(f"Wrote {path}: {pin.image} is pinned at {pin.digest}")
+    def write_pins(self, pins: Sequence[BasePin]) -> Path:
+        path = self._pin_paths[0]
+        write_atomically(path, pins_text(pins))
+        return path
+
+    @property
+    def _pin_paths(self) -> list[Path]:
+        return [lock.with_suffix(".base.json") for lock in self.paths]
 
 
 def _same_vllm(state: LockState) -> LockedFile | None:

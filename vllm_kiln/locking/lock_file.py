@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import json
 import re
+from collections.abc import Sequence
 from datetime import date
 from pathlib import Path
 from typing import Annotated, Literal
 
 from packaging.utils import canonicalize_name
 from packaging.version import Version
-from pydantic import Field, ValidationError
+from pydantic import Field, TypeAdapter, ValidationError
 
 from vllm_kiln._util.files import value_sha256
 from vllm_kiln._util.tables import Frozen, first_problem
@@ -35,7 +36,9 @@ class StepInput(Frozen):
 
     @property
     def package(self) -> str:
-        return self.wheel.name if self.wheel else self.requirement and package_name(self.requirement)
+        if self.wheel:
+            return self.wheel.name
+        return package_name(self.requirement) if self.requirement else ""
 
 
 def step_layer(number: int) -> str:
@@ -79,9 +82,14 @@ class BasePin(Frozen):
 
     format: Literal[1] = 1
     image: str
-    digest: _Digest
+    digest: _Digest | Literal[""] = ""
+    """Under which a registry serves it. An image that was only loaded or built has none."""
     id: _Digest
-    """`docker save` loses the digest, but the image is still known by this."""
+    """The digest of its configuration, which `docker save` keeps."""
+
+    @property
+    def identity(self) -> str:
+        return self.digest or self.id
 
 
 class SystemFile(LockedFile):
@@ -106,14 +114,20 @@ class LockedSystem(Frozen):
     layers: list[SystemLayer] = []
 
     def for_inputs(self, asked: LockedSystem) -> LockedSystem:
-        return self.model_copy(update={"wanted": asked.wanted}) if self.os_image == asked.os_image else asked
+        if self.os_image != asked.os_image:
+            return asked
+        return self.model_copy(update={"wanted": asked.wanted})
+
+    @property
+    def pins_os(self) -> bool:
+        return bool(self.os_packages or self.os_pin)
 
     @property
     def files(self) -> list[SystemFile]:
         return [*self.os_packages, *(file for layer in self.layers for file in layer.packages)]
 
     def versions(self) -> dict[str, str]:
-        pin = {self.os_image: self.os_pin.digest[:19]} if self.os_pin else {}
+        pin = {self.os_image: self.os_pin.identity[:19]} if self.os_pin else {}
         return pin | {f"{file.name} (system)": file.version for file in self.files}
 
 
@@ -168,7 +182,7 @@ class LockInputs(Frozen):
 
 
 class BaseContents(Frozen):
-    """What the base image already holds. Additions are resolved against it."""
+    """What the base image already contains. Additions are resolved against it."""
 
     python: str
     glibc: str
@@ -219,8 +233,11 @@ class Lock(Frozen):
     @property
     def python_layers(self) -> list[list[LockedFile]]:
         above = self.stacking.above if self.stacking else []
-        lowest = [file for file in self.python if not any(file.name in names for names in above)]
-        return [lowest, *([file for file in self.python if file.name in names] for names in above)]
+        upper_names = {name for names in above for name in names}
+        layers = [[file for file in self.python if file.name not in upper_names]]
+        for names in above:
+            layers.append([file for file in self.python if file.name in names])
+        return layers
 
     @property
     def python_files(self) -> list[LockedFile]:
@@ -244,8 +261,10 @@ class Lock(Frozen):
     def versions(self) -> dict[str, str]:
         installers = (self.conda_installer, self.python_installer)
         files = (*installers, *self.vllm_build, *self.conda, *self.python, self.vllm, *self.steps)
-        model = {"model": self.model.revision.removeprefix("sha256:")[:12]} if self.model else {}
-        return {**{canonicalize_name(file.name): file.version for file in files if file}, **model}
+        versions: dict[str, str] = {canonicalize_name(file.name): file.version for file in files if file}
+        if self.model:
+            versions["model"] = self.model.revision.removeprefix("sha256:")[:12]
+        return versions
 
     def fits(self, base: BaseContents) -> bool:
         if base.python.split(".")[:2] != self.base.python.split(".")[:2]:
@@ -279,3 +298,20 @@ def lock_text(lock: Lock) -> str:
     document = {"format": lock.format, **lock.model_dump(mode="json", exclude_defaults=True)}
     text = json.dumps(document, indent=2)
     return re.sub(r'\{\s+"name":[^{}]*\}', lambda entry: json.dumps(json.loads(entry[0])), text) + "\n"
+
+
+def read_pins(path: Path) -> list[BasePin]:
+    """The file has one pin, or a list of them for a Dockerfile with several images."""
+    try:
+        pins: BasePin | list[BasePin] = TypeAdapter(BasePin | list[BasePin]).validate_json(read_text(path))
+    except ValidationError:
+        raise UsageError(
+            f"{path} is damaged, or was written by a newer vllm-kiln.",
+            "Restore it from version control, or delete it to pin the base again.",
+        ) from None
+    return pins if isinstance(pins, list) else [pins]
+
+
+def pins_text(pins: Sequence[BasePin]) -> str:
+    documents = [pin.model_dump(mode="json") for pin in pins]
+    return json.dumps(documents[0] if len(documents) == 1 else documents, indent=2) + "\n"

@@ -38,8 +38,12 @@ def _wheels(entries: Sequence[str]) -> list[Path]:
 
 def direct_packages(device: Device) -> list[tuple[DirectInput, Direct]]:
     """Those that are named by their place. A local wheel needs less, and is kept apart."""
-    found = filter(None, (Direct.of(it) for it in device.spec.python.packages if not is_local_wheel(it)))
-    return sorted(((direct_input(it, device.chain), it) for it in found), key=lambda pair: pair[0].origin)
+    found = []
+    for entry in device.spec.python.packages:
+        direct = None if is_local_wheel(entry) else Direct.of(entry)
+        if direct:
+            found.append((direct_input(direct, device.chain), direct))
+    return sorted(found, key=lambda pair: pair[0].origin)
 
 
 def requirements_files(device: Device) -> list[Requirements]:
@@ -53,7 +57,8 @@ def _step_input(number: int, step: Step) -> StepInput:
 
 
 def lock_inputs(device: Device, platform: Platform, site: Site) -> LockInputs:
-    spec, source = device.spec, device.spec.vllm.source
+    spec = device.spec
+    source = spec.vllm.source
     tree = Path(source.path) if not isinstance(source, str) and source.path else None
     builds_vllm = source == "sdist" or (tree is not None and tree.suffix != ".whl")
     steps = [_step_input(number, step) for number, step in enumerate(spec.steps, 1) if not step.script]
@@ -74,11 +79,7 @@ def lock_inputs(device: Device, platform: Platform, site: Site) -> LockInputs:
         direct=[wanted for wanted, _ in direct_packages(device)],
         vllm_extras=sorted({canonicalize_name(extra) for line in own_lines for extra in line.extras}),
         constraints=sorted(spec.python.constraints),
-        hashes={
-            name: sorted(file.hashes[name])
-            for file in requirements_files(device)
-            for name in file.hashes.keys() & map(package_name, set(file.wanted).intersection(from_index))
-        },
+        hashes=_allowed_hashes(device, from_index),
         model=model_input(spec.serve.model, site),
         local_wheels=sorted(map(_local_wheel, _wheels(spec.python.packages)), key=lambda wheel: wheel.name),
         steps=steps,
@@ -88,6 +89,15 @@ def lock_inputs(device: Device, platform: Platform, site: Site) -> LockInputs:
         protected=sorted(spec.python.protected),
         released_before=spec.python.released_before,
     )
+
+
+def _allowed_hashes(device: Device, from_index: Sequence[str]) -> dict[str, list[str]]:
+    hashes = {}
+    for file in requirements_files(device):
+        names = {package_name(entry) for entry in file.wanted if entry in from_index}
+        for name in names & file.hashes.keys():
+            hashes[name] = sorted(file.hashes[name])
+    return hashes
 
 
 def _local_wheel(path: Path) -> LockedFile:

@@ -36,7 +36,7 @@ def _versions(lock: Lock) -> dict[str, str]:
     versions = {}
     for conda in lock.conda:
         name: str = canonicalize_name(conda.name)
-        # A conda package that holds the Python package of its name is replaced by a wheel of that name.
+        # A conda package that contains the Python package of its name is replaced by a wheel of that name.
         versions[name if name in lock.base.packages else f"{name} (conda)"] = conda.version
     versions |= in_python
     for installer in filter(None, (lock.conda_installer, lock.python_installer)):
@@ -66,7 +66,7 @@ def _vllm_version(lock: Lock) -> str:
 
 
 def describe_origins(earlier: Lock | None, lock: Lock, sources: Packages) -> Iterator[str]:
-    """A line for each index that a new Python file comes from. The lock itself holds no address."""
+    """A line for each index that a new Python file comes from. The lock itself contains no address."""
     known = set(earlier.python_files) if earlier else set()
     by_index: dict[str, list[str]] = {}
     for file in lock.index_files:
@@ -79,12 +79,13 @@ def describe_origins(earlier: Lock | None, lock: Lock, sources: Packages) -> Ite
     if main:
         which = ", ".join(sorted(main))
         if len(main) > _FEW:
-            which = f"{'the other' if by_index else 'all'} {len(main)} new Python packages"
+            amount = "the other" if by_index else "all"
+            which = f"{amount} {len(main)} new Python packages"
         yield f"From {without_login(sources.indexes.main)}: {which}"
 
 
 def describe_date_limit(earlier: Lock | None, lock: Lock) -> Iterator[str]:
-    """A line for each way in which the date limit newly fails to hold."""
+    """A line for each way in which the date limit is newly broken."""
     if lock.released_before is None:
         if lock.python:
             yield (

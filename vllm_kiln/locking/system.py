@@ -1,25 +1,83 @@
-"""The system under the Python stack: lock the OS image and the system packages, and get them for a build."""
+"""The system under the Python stack: lock the OS image and the system packages, and follow that lock in a build."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
-from filelock import FileLock
-
 from vllm_kiln._util.paths import BUILT_IN_DEVICES
-from vllm_kiln._util.platforms import parse_platform
 from vllm_kiln.devices.schema import DEFAULT_OS
-from vllm_kiln.downloads.packages import Packages
 from vllm_kiln.engine import debian
 from vllm_kiln.engine.client import Engine, Image
 from vllm_kiln.engine.loading import config_digest
-from vllm_kiln.engine.os_image import ensure_os_image
-from vllm_kiln.engine.transfers import pull_image
 from vllm_kiln.errors import UsageError
 from vllm_kiln.locking.device_locks import Locker, system_inputs
 from vllm_kiln.locking.lock_file import Lock, LockedSystem, SystemFile, SystemLayer, read_lock
-from vllm_kiln.locking.pins import image_at_pin, pin_of
-from vllm_kiln.locking.system_packages import LeftTheMirrorError, NoMirrorError, PackageManager
+from vllm_kiln.locking.pins import is_at_pin, is_own_image, needs_pin, pin_image, pull_again
+from vllm_kiln.locking.system_packages import LeftTheMirrorError, NoMirrorError
+from vllm_kiln.locking.system_root import SystemRoot
+
+
+def unlocked_parts(locker: Locker, lockable: Sequence[list[str]], lock: Lock | None) -> list[str]:
+    """What `lock` can pin of the system and has not, in words for a message. This needs no engine."""
+    asked = system_inputs(locker.device)
+    system = asked
+    if lock and lock.system:
+        system = lock.system.for_inputs(asked)
+    elif lock and _may_stay_without_system(locker, lockable):
+        return []
+    parts = []
+    if asked.os_image and needs_pin(asked.os_image) and not system.pins_os:
+        parts.append(f"the OS image {asked.os_image}")
+    base_pin = None if locker.device.base_given else locker.base_pin()
+    is_for_another_base = base_pin is not None and base_pin.id != system.base_id
+    is_incomplete = len(_fitting_layers(system, lockable)) < len(lockable)
+    if lockable and not is_own_image(asked.os_image) and (is_incomplete or is_for_another_base):
+        parts.append("the system packages")
+    return parts
+
+
+def note_unlockable_packages(locker: Locker, lockable: Sequence[list[str]]) -> None:
+    """No command can lock these, so they fail no locked build. They count as part of the user's own commands."""
+    device = locker.device
+    if not device.spec.system.by_manager:
+        return
+    os_image = system_inputs(device).os_image
+    if device.spec.base.dockerfile:
+        reason = f"they are installed on top of {device.spec.base.dockerfile}"
+    elif not lockable:
+        reason = "the template block after_base comes before them"
+    elif is_own_image(os_image):
+        reason = f"{os_image} has no pin"
+    else:
+        return
+    locker.site.progress.note(
+        f"The system packages of {device.name} cannot be locked, because {reason}. "
+        "A build takes the mirror's versions, also with --locked (docs/reference/locks.md)."
+    )
+
+
+def _may_stay_without_system(locker: Locker, lockable: Sequence[list[str]]) -> bool:
+    """The first release's locks have no system part. They need none if the device has only the default OS."""
+    return not lockable and system_inputs(locker.device).os_image in ("", DEFAULT_OS)
+
+
+def _fitting_layers(system: LockedSystem, lockable: Sequence[list[str]]) -> list[SystemLayer]:
+    """Each layer was chosen on top of those below it, so none counts after the first that differs."""
+    layers = []
+    for layer, wanted in zip(system.layers, lockable, strict=False):
+        if layer.wanted != wanted:
+            break
+        layers.append(layer)
+    return layers
+
+
+@dataclass(frozen=True)
+class ReadySystem:
+    lock: Lock
+    root: Image
+    """The image to build on."""
+    followed: Lock
+    """The lock as far as the build follows it. The store has its system packages."""
 
 
 @dataclass(frozen=True)
@@ -30,49 +88,48 @@ class System:
     """The packages of each step that installs some, as far as they can be locked."""
     vendor_base: Image | None = None
 
-    def locked(self, lock: Lock, *, upgrade: bool = False) -> Lock:
-        """Fill in what the lock lacks, and write it. A lock with no system part waits for an upgrade."""
+    def update_lock(self, lock: Lock, *, upgrade: bool = False) -> Lock:
+        """Fill in what the lock lacks, and write it."""
         if upgrade:
             before = lock.system
             system = self._newest()
-        elif lock.system is None:
+        elif lock.system is None and _may_stay_without_system(self.locker, self.lockable):
             return lock
         else:
             before = self._valid_part(lock)
             try:
                 system = self._with_layers(self._with_os(before, upgrade=False))
             except LeftTheMirrorError as error:
-                return self._locked_again(lock, error)
-        if system == before:
+                return self._lock_again(lock, error)
+        if system == before and self.locker.state().is_fresh:
             return lock
         return self.locker.write(_with_system(lock, system), lock)
 
-    def prepared(
+    def prepare(
         self, lock: Lock, *, locked: bool, no_cache: bool = False, may_renew: bool = True
-    ) -> tuple[Lock, Image, Lock]:
-        """The lock, the image to build on, and the lock as far as the build follows it. The store has its files.
-
-        With `may_renew`, today's packages replace those of a built-in lock that nobody serves any longer.
-        """
-        if not locked:
-            lock = self.locked(lock)
+    ) -> ReadySystem:
+        """With `may_renew`, today's packages replace those of a built-in lock that nobody serves any longer."""
         try:
-            root, followed = self._ready(lock, locked=locked, no_cache=no_cache)
+            root, followed = self._get(lock, locked=locked, no_cache=no_cache)
         except LeftTheMirrorError as error:
             if may_renew and not self._is_users_choice(lock):
-                renewed = self._renewed_for_this_build(lock, error)
+                renewed = self._renew_for_this_build(lock, error)
             elif locked:
                 raise
             else:
-                lock = self._locked_again(lock, error)
+                lock = self._lock_again(lock, error)
                 renewed = lock
-            root, followed = self._ready(renewed, locked=locked, no_cache=no_cache)
-        return lock, root, followed
+            root, followed = self._get(renewed, locked=locked, no_cache=no_cache)
+        return ReadySystem(lock, root, followed)
 
     def fetch_os(self, lock: Lock) -> None:
         """Put the OS's packages in the store. A build skips that if the engine has the OS image."""
         if lock.system:
-            self._fetch(lock.system.os_packages)
+            self._root.fetch(lock.system.os_packages)
+
+    @property
+    def _root(self) -> SystemRoot:
+        return SystemRoot(self.engine, self.locker, self.vendor_base)
 
     def _note(self, text: str) -> None:
         self.engine.site.progress.note(text)
@@ -88,11 +145,11 @@ class System:
                 built_in.update(system.files)
         return not built_in.issuperset(lock.system.files)
 
-    def _locked_again(self, lock: Lock, cause: LeftTheMirrorError) -> Lock:
+    def _lock_again(self, lock: Lock, cause: LeftTheMirrorError) -> Lock:
         self._note(f"{cause.problem}\nSo the system is locked again.")
-        return self.locked(lock, upgrade=True)
+        return self.update_lock(lock, upgrade=True)
 
-    def _renewed_for_this_build(self, lock: Lock, cause: LeftTheMirrorError) -> Lock:
+    def _renew_for_this_build(self, lock: Lock, cause: LeftTheMirrorError) -> Lock:
         """The lock with today's system packages. It is not written."""
         name = self.locker.device.name
         self._note(f"warning: {cause.problem}\nSo this build of {name} takes today's system packages.")
@@ -102,20 +159,21 @@ class System:
         self._note(f"To pin them, run `lock --device {name} --upgrade-package os`.")
         return _with_system(lock, system)
 
-    def _ready(self, lock: Lock, *, locked: bool, no_cache: bool) -> tuple[Image, Lock]:
+    def _get(self, lock: Lock, *, locked: bool, no_cache: bool) -> tuple[Image, Lock]:
         """The image to build on, and the part of the lock that the build follows."""
         name = self.locker.device.name
         system = self._valid_part(lock)
         has_own_lock = self.locker.state().is_own and not self.locker.device.built_in
         was_for_a_base = lock.system is not None and lock.system.base_id != ""
-        if has_own_lock and was_for_a_base and not system.layers and self.lockable:
+        is_users_lock = has_own_lock or (locked and self._must_follow_parents_lock)
+        if is_users_lock and was_for_a_base and not system.layers and self.lockable:
             base = self.locker.device.base_image(self.locker.platform)
             raise UsageError(
                 f"The lock's system packages were chosen for another base than {base}.",
                 f"Run `lock --device {name}` and commit the result.",
             )
         try:
-            root = self._root(system, no_cache=no_cache)
+            root = self._root.image(system, no_cache=no_cache)
         except NoMirrorError as error:
             if has_own_lock:
                 raise
@@ -126,18 +184,25 @@ class System:
             # A site may have a mirror of the registry, and none of Debian.
             self._note(f"warning: {error.problem}\nSo {name} starts from {system.os_image} as it is here.")
             system = system_inputs(self.locker.device)
-            root = self._root(system)
+            root = self._root.image(system)
         added = [file for layer in system.layers for file in layer.packages]
-        self._fetch(added, self._manager_in(root, system))
+        self._root.fetch(added, self._root.manager_in(root, system))
         self._note_unlocked_parts(system)
         return root, _with_system(lock, system if lock.system else None)
 
+    @property
+    def _must_follow_parents_lock(self) -> bool:
+        device = self.locker.device
+        return not (device.built_in or device.base_given)
+
     def _note_unlocked_parts(self, system: LockedSystem) -> None:
+        note_unlockable_packages(self.locker, self.lockable)
+        if is_own_image(system.os_image):
+            return
         parts = []
-        if system.os_image and not (system.os_packages or system.os_pin):
+        if system.os_image and not system.pins_os:
             parts.append(system.os_image)
-        asks_for_packages = bool(self.locker.device.spec.system.by_manager)
-        if len(system.layers) < len(self.lockable) or (asks_for_packages and not self.lockable):
+        if len(system.layers) < len(self.lockable):
             parts.append("system packages")
         if parts:
             name = self.locker.device.name
@@ -147,11 +212,7 @@ class System:
     def _valid_part(self, lock: Lock) -> LockedSystem:
         """The locked system packages that are still valid. The lock may be a parent's, or for another base."""
         system = (lock.system or LockedSystem()).for_inputs(system_inputs(self.locker.device))
-        layers = []
-        for layer, wanted in zip(system.layers, self.lockable, strict=False):
-            if layer.wanted != wanted:
-                break
-            layers.append(layer)
+        layers = _fitting_layers(system, self.lockable)
         if not layers or system.base_id != self._base_id():
             return system.model_copy(update={"layers": [], "base_id": ""})
         return system.model_copy(update={"layers": layers})
@@ -164,73 +225,36 @@ class System:
 
     def _with_os(self, system: LockedSystem, *, upgrade: bool) -> LockedSystem:
         name = system.os_image
-        platform = self.locker.platform
-        if not name or system.os_packages or system.os_pin:
+        pin = system.os_pin
+        if not name or is_own_image(name) or system.os_packages or (pin and pin.digest):
             return system
         if name == DEFAULT_OS:
-            manager = self._any_debians_manager()
+            manager = self._root.any_debians_manager()
             with self.engine.site.progress.step(f"Lock the packages of {name}", "lock"):
-                (files,) = manager.resolve([debian.PACKAGES], platform)
+                (files,) = manager.resolve([debian.PACKAGES], self.locker.platform)
             return system.model_copy(update={"os_packages": files})
-        if upgrade and self.engine.site.settings.may_pull and not name.startswith("vllm-kiln/"):
-            pull_image(self.engine, name, str(platform))
-        pin = pin_of(self.engine, ensure_os_image(self.engine, name, platform), name)
-        if pin is None:
+        if upgrade and self.engine.site.settings.may_pull:
+            pull_again(self.engine, name, str(self.locker.platform))
+        image = self._root.image_by_name(name)
+        if pin and is_at_pin(self.engine, image, pin):
             return system
-        return system.model_copy(update={"os_pin": pin, "layers": []})
+        return system.model_copy(update={"os_pin": pin_image(self.engine, image, name), "layers": []})
 
     def _with_layers(self, system: LockedSystem) -> LockedSystem:
         lists = self.lockable
         layers = list(system.layers)
         done = len(layers)
         # An OS image that is not pinned may change under the locked packages.
-        is_pinned = self.vendor_base or system.os_packages or system.os_pin
+        is_pinned = self.vendor_base is not None or system.pins_os
         if done == len(lists) or not is_pinned:
             return system
-        manager = self._manager_in(self._root(system), system)
+        manager = self._root.manager_in(self._root.image(system), system)
         with self.engine.site.progress.step("Lock the system packages", "lock"):
             found = manager.resolve(list(accumulate(lists))[done:])
         for wanted, files in zip(lists[done:], found, strict=True):
             below = {file for layer in layers for file in layer.packages}
             layers.append(SystemLayer(wanted=wanted, packages=[file for file in files if file not in below]))
         return system.model_copy(update={"layers": layers, "base_id": self._base_id()})
-
-    def _root(self, system: LockedSystem, *, no_cache: bool = False) -> Image:
-        if self.vendor_base:
-            return self.vendor_base
-        if system.os_pin:
-            return image_at_pin(self.engine, self.locker, system.os_pin, "os")
-        if not system.os_packages:
-            return ensure_os_image(self.engine, system.os_image, self.locker.platform)
-        with FileLock(self.engine.site.cache.folder("guards") / "debian"):
-            image = (
-                None
-                if no_cache
-                else debian.find_debian(self.engine, system.os_packages, self.locker.platform)
-            )
-            if image:
-                return image
-            self._fetch(system.os_packages)
-            return debian.make_debian(self.engine, system.os_packages, self.locker.platform)
-
-    def _fetch(self, files: Sequence[SystemFile], manager: PackageManager | None = None) -> None:
-        site = self.engine.site
-        lacking = Packages(site).lacking(files)
-        if not lacking:
-            return
-        site.refuse_if_offline(lacking[0].file)
-        manager = manager or self._any_debians_manager()
-        with site.progress.step(f"Download {len(lacking)} system packages", "download"):
-            manager.fetch(lacking)
-
-    def _any_debians_manager(self) -> PackageManager:
-        """Only the image's apt is used, so it need not be the locked Debian, nor for the same platform."""
-        image = ensure_os_image(self.engine, DEFAULT_OS, parse_platform(self.engine.platform))
-        return PackageManager(self.engine, image, self.locker.device.name, is_plain_debian=True)
-
-    def _manager_in(self, root: Image, system: LockedSystem) -> PackageManager:
-        is_plain_debian = self.vendor_base is None and system.os_image == DEFAULT_OS
-        return PackageManager(self.engine, root, self.locker.device.name, is_plain_debian)
 
 
 def _with_system(lock: Lock, system: LockedSystem | None) -> Lock:

@@ -11,6 +11,7 @@ from functools import cached_property
 from pathlib import Path, PurePosixPath
 
 from vllm_kiln._util.files import file_sha256
+from vllm_kiln._util.masking import redact
 from vllm_kiln._util.paths import IN_IMAGE_SCRIPTS
 from vllm_kiln._util.platforms import Platform, parse_platform
 from vllm_kiln._util.remedies import NO_ROUTE
@@ -162,9 +163,18 @@ class PackageManager:
         for index in folder.glob("Packages"):
             stanzas = map(email.message_from_string, index.read_text(encoding="utf-8").strip().split("\n\n"))
             # Several sources may have the same version.
-            for it in {(it["Package"], it["Architecture"]): it for it in stanzas if it["Filename"]}.values():
-                file = it["Filename"].removeprefix("./")
-                yield SystemFile(name=it["Package"], version=it["Version"], file=file, sha256=it["SHA256"])
+            packages = {
+                (stanza["Package"], stanza["Architecture"]): stanza
+                for stanza in stanzas
+                if stanza["Filename"]
+            }
+            for stanza in packages.values():
+                yield SystemFile(
+                    name=stanza["Package"],
+                    version=stanza["Version"],
+                    file=stanza["Filename"].removeprefix("./"),
+                    sha256=stanza["SHA256"],
+                )
         for path in folder.glob("*.rpm"):
             name, version, release = path.stem.rpartition(".")[0].rsplit("-", 2)
             Store(self.engine.site).add(path)
@@ -212,7 +222,7 @@ class PackageManager:
         with created(self.engine, launch) as container:
             output = container.start()
             succeeded = container.wait(Deadline(_SECONDS)) == 0
-            output += container.logs()
+            output = redact(output + container.logs())  # Some of apt's messages have the mirror's password.
             site.cache.new_log(self.device, "system").write(output)
             if not succeeded and NO_ROUTE.search(output):
                 problem = f"No source of system packages can be reached:\n{last_lines(output, 6)}"
@@ -253,15 +263,14 @@ class PackageManager:
         apt_settings += (
             'APT::Sandbox::User "root"; Acquire { Languages "none"; Retries "1"; http::Timeout "20"; };'
         )
-        apt_settings += 'Acquire::https::CAInfo "/inputs/ca.pem";' * bool(site.ca_file)
-        texts = {
-            "etc/apt/apt.conf.d/99kiln": apt_settings + "\n",
-            **{
-                f"etc/apt/{'sources.list.d/' * (name != 'sources.list')}{name}": it
-                for name, it in sources.items()
-            },
-            **{f"etc/yum.repos.d/{name}": it for name, it in repositories.items()},
-        }
+        if site.ca_file:
+            apt_settings += 'Acquire::https::CAInfo "/inputs/ca.pem";'
+        texts = {"etc/apt/apt.conf.d/99kiln": apt_settings + "\n"}
+        for name, text in sources.items():
+            folder = "etc/apt" if name == "sources.list" else "etc/apt/sources.list.d"
+            texts[f"{folder}/{name}"] = text
+        for name, text in repositories.items():
+            texts[f"etc/yum.repos.d/{name}"] = text
         return {
             "inputs/find_system.sh": (IN_IMAGE_SCRIPTS / "find_system.sh").read_bytes(),
             "inputs/ca.pem": Path(site.ca_file).read_bytes() if site.ca_file else b"",

@@ -8,7 +8,7 @@ from vllm_kiln._util.platforms import Platform
 from vllm_kiln.devices.catalog import Device
 from vllm_kiln.downloads.store import LockedFile
 from vllm_kiln.locking.device_locks import Locker
-from vllm_kiln.locking.lock_file import Lock
+from vllm_kiln.locking.lock_file import BasePin, Lock
 from vllm_kiln.planning.base_python import ON_BASE_PYTHON
 from vllm_kiln.planning.dockerfile import render_template
 from vllm_kiln.planning.inputs import ImageInputs, read_inputs
@@ -64,10 +64,16 @@ class Plan:
         """In the form that any builder takes."""
         return self.printed(mounts=False)
 
-    def printed(self, *, mounts: bool, parent: str = "") -> str:
+    def printed(self, *, mounts: bool, parent: str = "", pins: Sequence[BasePin] = ()) -> str:
         """With `mounts` it needs BuildKit. With a `parent` it starts there, and its context has the downloads."""
-        values = {"plan": self, "parent": parent, "mounts": mounts, "run_base_python": ON_BASE_PYTHON}
-        return render_template("Dockerfile.j2", **values)
+        return render_template(
+            "Dockerfile.j2",
+            plan=self,
+            parent=parent,
+            mounts=mounts,
+            pinned={pin.image: f"{pin.image}@{pin.digest}" for pin in pins if pin.digest},
+            run_base_python=ON_BASE_PYTHON,
+        )
 
     def locker(self, site: Site) -> Locker:
         return Locker(self.device, self.platform, site)

@@ -257,7 +257,7 @@ def test_locked_and_no_cache_reach_the_stand_in(images, monkeypatch):
 
     monkeypatch.setattr("vllm_kiln.building.bases.build_image", stop)
     LoadingApi().connected(monkeypatch)
-    monkeypatch.setattr("vllm_kiln.locking.system.System._root", lambda *_, **__: BASE)
+    monkeypatch.setattr("vllm_kiln.locking.system_root.SystemRoot.image", lambda *_, **__: BASE)
     images.add("mine", 'extends = "mlu370"')
     with pytest.raises(BuildError, match=r"vllm-0.6, no_cache=True"):
         stand_in_build(locked=True, no_cache=True)

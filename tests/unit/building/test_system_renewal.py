@@ -8,7 +8,7 @@ from support.debian_mirror import package
 from support.site import locker, this_site
 from vllm_kiln._util.platforms import parse_platform
 from vllm_kiln.devices.catalog import Catalog
-from vllm_kiln.locking import system as system_module
+from vllm_kiln.locking import system_root
 from vllm_kiln.locking.device_locks import Locker
 from vllm_kiln.locking.lock_file import lock_text, read_lock
 from vllm_kiln.locking.system import System
@@ -20,9 +20,9 @@ TODAYS = [package("libc6", "99")[0]]
 @pytest.fixture
 def prepare(monkeypatch, apart_from_this_machine):
     """Returns the OS packages that the build follows, and what was said."""
-    monkeypatch.setattr(system_module, "ensure_os_image", lambda *_: "plain Debian")
-    monkeypatch.setattr(system_module.debian, "make_debian", lambda *_: "locked Debian")
-    monkeypatch.setattr(system_module.debian, "find_debian", lambda *_: None)
+    monkeypatch.setattr(system_root, "ensure_os_image", lambda *_: "plain Debian")
+    monkeypatch.setattr(system_root.debian, "make_debian", lambda *_: "locked Debian")
+    monkeypatch.setattr(system_root.debian, "find_debian", lambda *_: None)
     monkeypatch.setattr(PackageManager, "resolve", lambda *_: [TODAYS])
 
     def run(device, failure=LeftTheMirrorError, may_renew=True, **options):
@@ -34,8 +34,8 @@ def prepare(monkeypatch, apart_from_this_machine):
         events = []
         engine = SimpleNamespace(site=this_site(events.append), platform="linux/amd64", find=lambda _: None)
         system = System(engine, Locker(device, parse_platform("amd64"), engine.site), [])
-        _, _, followed = system.prepared(locker(device).state().lock, may_renew=may_renew, **options)
-        return followed.system.os_packages, str(events)
+        ready = system.prepare(locker(device).state().lock, may_renew=may_renew, **options)
+        return ready.followed.system.os_packages, str(events)
 
     return run
 
@@ -65,7 +65,7 @@ def test_the_built_in_os_is_renewed_and_no_lock_is_written(prepare, images, monk
         device = child_of_cpu(images, [package("libc6", "1")[0]], copied=True)
     else:
         device = child_of_cpu(images)
-    monkeypatch.setattr(system_module.Locker, "write", lambda *_: pytest.fail("A lock was written."))
+    monkeypatch.setattr(Locker, "write", lambda *_: pytest.fail("A lock was written."))
     packages, said = prepare(device, locked=locked)
     assert packages == TODAYS
     assert "-> 99" in said
