@@ -112,7 +112,7 @@ def _pin_images(request: LockRequest, base: BaseFinder, upgrade: Upgrade) -> Non
     if "base" in upgrade.names:
         moving = list(pins.platforms)
     elif upgrade.everything:
-        moving = list(pins.stored())
+        moving = [name for name, pin in pins.stored().items() if pin.digest]
     for name in dict.fromkeys([*moving, *pins.open_names()]):
         if base.is_for_build:
             base.fetch(name)
