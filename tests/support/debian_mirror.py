@@ -7,7 +7,7 @@ from email.utils import formatdate
 from urllib.parse import unquote
 
 from support.mirror import PASSWORD, Mirror
-from vllm_kiln.locking.lock_file import SystemFile
+from vllm_kiln.locking.lock_file import SystemFile, lock_text, read_lock
 
 DAY = 86400
 
@@ -18,6 +18,13 @@ def package(name, version, architecture="all"):
     path = f"pool/main/{name}_{version.rpartition(':')[2]}_{architecture}.deb"
     sha256 = hashlib.sha256(content).hexdigest()
     return SystemFile(name=name, version=version, file=path, sha256=sha256), content
+
+
+def pin_the_os(path):
+    """Add to a lock what `lock` adds where it has an engine."""
+    lock = read_lock(path)
+    system = lock.system.model_copy(update={"os_packages": [package("libc6", "1")[0]]})
+    path.write_text(lock_text(lock.model_copy(update={"system": system})))
 
 
 class DebianMirror(Mirror):

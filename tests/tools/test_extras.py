@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from support.debian_mirror import pin_the_os
 from support.mirror import project, tarball, vllm_tree, wheel
 from support.site import locker, this_site
 from vllm_kiln.downloads.packages import Packages
@@ -115,6 +116,7 @@ def test_what_an_extra_asks_for_by_address_is_not_left_out(lock):
 def test_a_lock_that_was_written_with_the_typo_is_refused_too(lock, images, tmp_path):
     lock(packages("client[socks]"))
     file = images.path / "d/linux-amd64.lock"
+    pin_the_os(file)
     file.write_text(file.read_text().replace("[socks]", "[sokcs]"))
     for command in ("lock", "lock --check", "--dry-run --locked", f"render --out={tmp_path}"):
         outcome = lock(packages("client[sokcs]"), command=command)

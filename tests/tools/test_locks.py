@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from support.debian_mirror import pin_the_os
 from support.mirror import PASSWORD, vllm_release, vllm_tree, wheel
 from support.site import locker, this_site
 from vllm_kiln.downloads.packages import Packages
@@ -100,6 +101,8 @@ def test_mirror_without_dates_works(lock, images, mirror):
 def test_device_that_changes_no_package_uses_its_parents_lock(lock, images):
     lock()
     folder = images.add("child", 'extends = "parent"\nenv.TZ = "UTC"')
+    assert "does not pin the OS image" in lock("child", "--check", expect=2)
+    pin_the_os(images.path / "parent/linux-amd64.lock")
     lock("child", "--check")
     assert os.listdir(folder) == ["device.toml"]
 

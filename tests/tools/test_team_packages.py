@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from support.debian_mirror import pin_the_os
 from support.mirror import PASSWORD, project, tarball, vllm_release, vllm_tree, wheel
 from support.registry import run
 from support.site import cache_folder, this_site
@@ -153,6 +154,7 @@ def test_a_local_project_is_locked_by_its_contents(lock, images, kiln):
     assert added(found) == {"small": "2.0", "sound": "1.0", "team-parser": "1.0"}
     assert [file.name for file in found.direct[0].build] == ["small"]
     assert str(images) not in (images.path / "team/linux-amd64.lock").read_text()
+    pin_the_os(images.path / "team/linux-amd64.lock")
     check = ("lock", "--images", images, "--device=team", "--platform=amd64", "--check")
     source = images.path / "team/parser/code.py"
     os.utime(source, (0, 0))
