@@ -1,4 +1,4 @@
-"""What was proved about an image, and the report that holds it."""
+"""What was proved about an image, and the report that contains it."""
 
 from __future__ import annotations
 
@@ -58,7 +58,8 @@ def skipped(name: str, reason: str) -> Check:
 
 
 def describe_checks(checks: Sequence[Check]) -> str:
-    return ", ".join(f"{count} {status}" for status, count in Counter(it.status for it in checks).items())
+    counts = Counter(check.status for check in checks)
+    return ", ".join(f"{count} {status}" for status, count in counts.items())
 
 
 def failures(checks: Sequence[Check]) -> list[Check]:
@@ -102,15 +103,18 @@ class LayerSize(Record):
 
 
 def describe_layers(layers: Sequence[LayerSize]) -> str:
-    return ", ".join(
-        f"{layer.name} {megabytes(layer.size)}"
-        + (f" ({megabytes(layer.growth, '+')})" if layer.growth and abs(layer.growth) >= _NOTICEABLE else "")
-        for layer in layers
-    )
+    parts = []
+    for layer in layers:
+        text = f"{layer.name} {megabytes(layer.size)}"
+        if layer.growth and abs(layer.growth) >= _NOTICEABLE:
+            text += f" ({megabytes(layer.growth, '+')})"
+        parts.append(text)
+    return ", ".join(parts)
 
 
 def megabytes(size: int, sign: str = "") -> str:
-    return f"{size / 1e6:{sign}.{1 if abs(size) < 1e7 else 0}f} MB"
+    decimals = 1 if abs(size) < 1e7 else 0
+    return f"{size / 1e6:{sign}.{decimals}f} MB"
 
 
 class Waiver(Record):
@@ -126,9 +130,11 @@ class Waiver(Record):
 
 
 def describe_waivers(waivers: Sequence[Waiver]) -> str:
-    return "; ".join(
-        f"{', '.join(check.name for check in it.checks)} with {it.model}: {it.reason}" for it in waivers
-    )
+    parts = []
+    for waiver in waivers:
+        names = ", ".join(check.name for check in waiver.checks)
+        parts.append(f"{names} with {waiver.model}: {waiver.reason}")
+    return "; ".join(parts)
 
 
 class BuildRun(Record):
@@ -241,11 +247,10 @@ class Evidence(Record):
 
 
 def describe_emulation(evidence: Evidence) -> str:
+    if not evidence.emulated:
+        return ""
     host = evidence.host.architecture if evidence.host else "another architecture"
-    return (
-        f"it ran under an emulator on {host}, and on no real {evidence.platform} processor"
-        * evidence.emulated
-    )
+    return f"it ran under an emulator on {host}, and on no real {evidence.platform} processor"
 
 
 class Report(Record):

@@ -9,6 +9,7 @@ from datetime import datetime
 
 from vllm_kiln.errors import PublishError
 from vllm_kiln.evidence.records import LEVELS, Check, Evidence, Level, Waiver, failures, level_of
+from vllm_kiln.evidence.scans import Scan
 
 _PASS_AGAIN = "Fix it and build again, or pass the test with `smoke --image`. No flag overrides this."
 
@@ -27,14 +28,15 @@ class Verdict:
         return bool(self.unanswered or self.damaged)
 
     def hold(self, name: str) -> PublishError | None:
-        """Why the image called `name` may go nowhere."""
+        """Why the image called `name` may not be published."""
         if self.damaged:
             return PublishError(f"{name} is held. {self.damaged[0].problem}", self.damaged[0].remedy)
         return _failure_error(self.unanswered[0], name) if self.unanswered else None
 
     def evidence(self, name: str) -> Evidence:
-        """What may be said of the image. A held image raises."""
-        if error := self.hold(name):
+        """What may be said of the image. A blocked image raises."""
+        error = self.hold(name)
+        if error:
             raise error
         if self.best is None:
             raise PublishError(
@@ -52,25 +54,37 @@ def judge(
     trusted = list(trusted)
     claimed = [record for record in trusted if not is_failure(record)]
     passes = [record for record in claimed if not _flaw(record)]
-    waivers = sorted({waiver.model_dump_json(): waiver for it in passes for waiver in it.waivers}.items())
-    failed = {record.model_dump_json(): record for record in (*trusted, *untrusted) if blocks(record)}
-    unanswered = [
-        failure
-        for _, failure in sorted(failed.items(), key=lambda entry: (entry[1].time, entry[0]))
-        if not any(_answers(record, failure) for record in passes)
-        and not any(_waives(waiver, failure) for _, waiver in waivers)
-    ]
+    waivers = _distinct_waivers(passes)
+    unanswered = []
+    for failure in _distinct_failures([*trusted, *untrusted]):
+        is_answered = any(_answers(record, failure) for record in passes)
+        is_waived = any(_waives(waiver, failure) for waiver in waivers)
+        if not (is_answered or is_waived):
+            unanswered.append(failure)
+
     best = max(passes, key=_rank, default=None)
     if best:
         accepted = any(record.accepted for record in passes) and not best.reaches(best.top_evidence)
-        scans = sorted(
-            (it.scan for it in passes if it.scan), key=lambda it: (it.database_date, it.model_dump_json())
-        )
-        best = best.but(
-            accepted=accepted, waivers=[waiver for _, waiver in waivers], scan=scans[-1] if scans else None
-        )
+        best = best.but(accepted=accepted, waivers=waivers, scan=_newest_scan(passes))
     flaws = sorted(filter(None, map(_flaw, claimed)))
-    return Verdict(best, tuple(unanswered), (*unreadable, *(PublishError(it, _PASS_AGAIN) for it in flaws)))
+    damaged = (*unreadable, *(PublishError(flaw, _PASS_AGAIN) for flaw in flaws))
+    return Verdict(best, tuple(unanswered), damaged)
+
+
+def _distinct_waivers(passes: Sequence[Evidence]) -> list[Waiver]:
+    by_text = {waiver.model_dump_json(): waiver for record in passes for waiver in record.waivers}
+    return [by_text[text] for text in sorted(by_text)]
+
+
+def _distinct_failures(records: Sequence[Evidence]) -> list[Evidence]:
+    """Oldest first."""
+    by_time = {(record.time, record.model_dump_json()): record for record in records if blocks(record)}
+    return [by_time[key] for key in sorted(by_time)]
+
+
+def _newest_scan(passes: Sequence[Evidence]) -> Scan | None:
+    scans = [record.scan for record in passes if record.scan]
+    return max(scans, key=lambda scan: (scan.database_date, scan.model_dump_json()), default=None)
 
 
 def is_failure(record: Evidence) -> bool:
@@ -119,7 +133,9 @@ def _rank(record: Evidence) -> tuple[int, datetime, str]:
 
 
 def _flaw(claimed_pass: Evidence) -> str:
-    checks, level = claimed_pass.checks, claimed_pass.evidence
+    """Why the record cannot count as a pass, or nothing."""
+    checks = claimed_pass.checks
+    level = claimed_pass.evidence
     if level != level_of(checks, checks, "device" if claimed_pass.accelerator else "cpu"):
         return f"Its checks do not bear out any `{level}` evidence."
     return claimed_pass.held
@@ -134,14 +150,19 @@ def _answers(record: Evidence, failure: Evidence) -> bool:
 
 
 def _attempted_level(failure: Evidence) -> Level:
+    if failure.accelerator:
+        return "device"
     served = any(check.name == "health" and check.status != "skipped" for check in failure.checks)
-    return "device" if failure.accelerator else "cpu" if served else "static"
+    return "cpu" if served else "static"
 
 
 def _test_conditions(record: Evidence) -> object:
     """The model, the flags and the kind of chip, since each of them chooses which kernels run."""
-    card, host = record.accelerator, record.host
-    chip = (card.name, card.pci_ids) if card else host and host.cpu_features
+    chip: object = None
+    if record.accelerator:
+        chip = (record.accelerator.name, record.accelerator.pci_ids)
+    elif record.host:
+        chip = record.host.cpu_features
     return record.model_revision or record.model, record.serve_flags, chip
 
 
@@ -161,7 +182,11 @@ def _failure_error(failure: Evidence, name: str) -> PublishError:
     problem = f"{name} failed these checks on {failure.time:%Y-%m-%d %H:%M} UTC:{listed}"
     if not faults(failure):
         return PublishError(problem, _PASS_AGAIN)
-    chip = failure.accelerator.name if failure.accelerator else failure.host.cpu if failure.host else "a CPU"
+    chip = "a CPU"
+    if failure.accelerator:
+        chip = failure.accelerator.name
+    elif failure.host:
+        chip = failure.host.cpu
     return PublishError(
         problem,
         f"That test served {failure.model} on {chip}, with: {' '.join(failure.serve_flags)}\n"

@@ -45,7 +45,8 @@ class Finding(Record):
 def by_origin(findings: Sequence[Finding]) -> Iterator[tuple[str, list[Finding]]]:
     """Each group that has a finding, with its heading."""
     for origin, heading in (("ours", "In what the build added:"), ("base", "In what its base brought:")):
-        if group := [it for it in findings if it.origin == origin]:
+        group = [finding for finding in findings if finding.origin == origin]
+        if group:
             yield heading, group
 
 
@@ -61,18 +62,17 @@ class Scan(Record):
 
     @property
     def blocking(self) -> list[Finding]:
-        return [it for it in self.findings if it.status == "blocking"]
+        return [finding for finding in self.findings if finding.status == "blocking"]
 
     def __str__(self) -> str:
         parts = []
         for origin, title in (("ours", "ours"), ("base", "the base's")):
-            counts = Counter(it.status for it in self.findings if it.origin == origin)
-            parts += (
-                [f"{title}: {', '.join(f'{n} {status}' for status, n in counts.items())}"] if counts else []
-            )
-        text = (
-            f"{'; '.join(parts) or 'no finding'} ({self.scanner}, database of {self.database_date:%Y-%m-%d})"
-        )
+            counts = Counter(finding.status for finding in self.findings if finding.origin == origin)
+            if counts:
+                listed = ", ".join(f"{count} {status}" for status, count in counts.items())
+                parts.append(f"{title}: {listed}")
+        summary = "; ".join(parts) or "no finding"
+        text = f"{summary} ({self.scanner}, database of {self.database_date:%Y-%m-%d})"
         if self.left_out:
             text += f". Left out: {'; '.join(self.left_out)}"
         return text

@@ -109,13 +109,13 @@ def _parse(output: Output) -> _AuditOutput | None:
     return None
 
 
-def audit_foreign_image(engine: Engine, loan: Loan, evidence: Evidence) -> Proof:
+def audit_foreign_image(engine: Engine, injection: Loan, evidence: Evidence) -> Proof:
     """Working images have clashes too, and nothing says which were meant. So they are shown, and not judged.
 
     A library that vLLM or torch lacks is judged, because the portable kernels would hide its absence.
     """
     with engine.site.progress.step("Audit the image", "audit"):
-        launch = loan.given_to(Launch(evidence.id, "audit", _AUDIT, "python", OFFLINE))
+        launch = injection.given_to(Launch(evidence.id, "audit", _AUDIT, "python", OFFLINE))
         output = run_to_end(engine, launch, _AUDIT_SECONDS)
     printed = _parse(output)
     if printed is None:

@@ -17,7 +17,7 @@ from vllm_kiln.engine.containers import read_image_file
 from vllm_kiln.errors import UnavailableError
 from vllm_kiln.host.machine import Machine
 from vllm_kiln.proving.known_answers import known_answers
-from vllm_kiln.proving.lending import LENT_HOME
+from vllm_kiln.proving.lending import INJECTED_HOME
 from vllm_kiln.proving.placement import on_the_cpu
 from vllm_kiln.proving.setup import SmokeSetup
 from vllm_kiln.site.site import Site
@@ -54,7 +54,7 @@ def with_companions(engine: Engine, setup: SmokeSetup, machine: Machine) -> Smok
     smoke_model = fetch_model(setup.placement.own_model(setup.manifest), engine.site)
     if smoke_model.revision != setup.model.revision:
         smoke_arguments = setup.manifest.spec.smoke.args  # They were written for that model.
-        companion = _serving(engine, setup, smoke_model, smoke_arguments)
+        companion = _with_other_model(engine, setup, smoke_model, smoke_arguments)
         return replace(setup, companion=with_companions(engine, companion, machine))
     if setup.placement.wiring.cards and setup.manifest.spec.smoke.card_model:
         # A device names another model for its card because the card cannot run the usual one.
@@ -63,7 +63,9 @@ def with_companions(engine: Engine, setup: SmokeSetup, machine: Machine) -> Smok
     else:
         companion = setup
     smoke_arguments = _for_any_model(setup.manifest.spec.smoke.args)
-    return replace(setup, companion=_serving(engine, companion, _pinned_model(engine.site), smoke_arguments))
+    return replace(
+        setup, companion=_with_other_model(engine, companion, _pinned_model(engine.site), smoke_arguments)
+    )
 
 
 def _pinned_model(site: Site) -> Model:
@@ -77,7 +79,9 @@ def _pinned_model(site: Site) -> Model:
         ) from None
 
 
-def _serving(engine: Engine, setup: SmokeSetup, model: Model, smoke_arguments: Sequence[str]) -> SmokeSetup:
+def _with_other_model(
+    engine: Engine, setup: SmokeSetup, model: Model, smoke_arguments: Sequence[str]
+) -> SmokeSetup:
     """The same test with another model, and without what only the first one can take."""
     serve_arguments = _for_any_model(setup.manifest.spec.serve.args)
     typed = _for_any_model(setup.options.vllm_arguments)
@@ -97,7 +101,10 @@ def _serving(engine: Engine, setup: SmokeSetup, model: Model, smoke_arguments: S
 
 def _for_any_model(arguments: Sequence[str]) -> tuple[str, ...]:
     command = serve_flags.split(arguments)
-    kept = [word for option in command.options if option.name in _HARDWARE_FLAGS for word in option.words]
+    kept: list[str] = []
+    for option in command.options:
+        if option.name in _HARDWARE_FLAGS:
+            kept += option.words
     # Where a context is limited, the model's own limit may not fit in the cache.
     return (*kept, *_SHORT_CONTEXT) if command.has("max-model-len") else tuple(kept)
 
@@ -107,8 +114,8 @@ def _device_file_with(engine: Engine, setup: SmokeSetup, serve_arguments: Sequen
     if tuple(serve_arguments) == setup.manifest.spec.serve.args:
         return dict(setup.replaced_files)
     if setup.manifest.lent:
-        path = f"{LENT_HOME}/device.json"
-        content = (setup.loan.files[LENT_HOME] / "device.json").read_bytes()
+        path = f"{INJECTED_HOME}/device.json"
+        content = (setup.injection.files[INJECTED_HOME] / "device.json").read_bytes()
     else:
         path = DEVICE_FILE
         content = read_image_file(engine, setup.image_id, path) or b""

@@ -49,9 +49,10 @@ class Noise(Record):
 
 
 def rounding_noise(scores: Sequence[Score]) -> Noise:
-    rounded = [score for score in scores if score.rounded_logprobs]
-    errors = [error for score in rounded for error in _errors(score.rounded_logprobs, score)]
-    errors = [error for error in errors if math.isfinite(error)]
+    errors: list[float] = []
+    for score in scores:
+        if score.rounded_logprobs:
+            errors += filter(math.isfinite, _errors(score.rounded_logprobs, score))
     return Noise(mean=fmean(errors), worst=max(errors)) if errors else Noise()
 
 
@@ -77,21 +78,26 @@ def wrong_answer(reply: Reply, expected: str, problem: str) -> str:
 
 def judge_correctness(replies: Sequence[Reply], scores: Sequence[Score], dtype: str) -> Check:
     limit = tolerance(dtype, rounding_noise(scores))
-    pairs = list(zip(replies, scores, strict=True))
-    problems = [
-        wrong_answer(reply, score.best_answer, problem)
-        for reply, score in pairs
-        if (problem := next(_reply_problems(reply, score, limit), ""))
-    ]
-    whole = [(reply, score) for reply, score in pairs if not reply.question.filtered]
-    errors = [e for reply, score in whole for e in _errors([step.logprobs for step in reply.steps], score)]
+    problems = []
+    errors = []
+    samples = []
+    for reply, score in zip(replies, scores, strict=True):
+        problem = next(_reply_problems(reply, score, limit), "")
+        if problem:
+            problems.append(wrong_answer(reply, score.best_answer, problem))
+        if reply.question.filtered:
+            continue
+        errors += _errors([step.logprobs for step in reply.steps], score)
+        if reply.question.sampled:
+            samples.append((reply, score))
     if not errors:
         return skipped("correctness", "there was no answer to score")
     agreement = (
         f"log-probabilities differ from float32 transformers by {fmean(errors):.4f} on average "
         f"(limit {limit.mean:.4f} in {dtype}) and {max(errors):.3f} at most (limit {limit.worst:.3f})"
     )
-    problems = [*problems[:2], *_sampling_problems([pair for pair in whole if pair[0].question.sampled])]
+    problems = [*problems[:2], *_sampling_problems(samples)]
+    # Here and below, `not x <= limit` also fails a value that is NaN.
     if problems or not fmean(errors) <= limit.mean:
         return failed("correctness", "; ".join([*problems, agreement]))
     tokens = sum(len(reply.steps) for reply in replies)
@@ -114,7 +120,8 @@ def _reply_problems(reply: Reply, score: Score, limit: Tolerance) -> Iterator[st
         # Some releases report log-probabilities after the filter and some before, so only the tokens are judged.
         yield from _filter_problems(reply, score, limit)
         return
-    for position, step in enumerate(() if reply.question.sampled else reply.steps):
+    greedy_steps = () if reply.question.sampled else reply.steps
+    for position, step in enumerate(greedy_steps):
         gap = score.best[position] - score.logprobs[position][step.token]
         if not gap <= limit.worst:
             yield f"token {position + 1} should be {score.best_text[position]!r}, likelier by {gap:.2f}"
@@ -149,11 +156,10 @@ def _plain(text: str) -> str:
 
 def _sampling_problems(pairs: Sequence[tuple[Reply, Score]]) -> Iterator[str]:
     """Fair samples are on average exactly as surprising as the entropy says."""
-    surprise = -sum(
-        row[step.token]
-        for reply, score in pairs
-        for step, row in zip(reply.steps, score.logprobs, strict=True)
-    )
+    surprise = 0.0
+    for reply, score in pairs:
+        for step, row in zip(reply.steps, score.logprobs, strict=True):
+            surprise -= row[step.token]
     expected = sum(score.entropy for _, score in pairs)
     deviation = math.sqrt(sum(score.entropy_variance for _, score in pairs))
     # The constant covers one rare token from a model that is otherwise sure of itself.

@@ -29,9 +29,12 @@ def explanation(
     if shows_log and log.text().strip():
         problem += f"\nThe log ends:\n{last_lines(log.text())}"
     advice = [*remedies, *remedies_for(f"{listed}\n{log.text()}"), f"Log: {log.path}"]
-    if (collected := log.path.with_suffix("")).is_dir():
+    collected = log.path.with_suffix("")
+    if collected.is_dir():
         advice.append(f"The container's own logs: {collected}")
-    return problem, "\n".join(dict.fromkeys(filter(None, [*advice, f"Reproduce: {command}"])))
+    advice.append(f"Reproduce: {command}")
+    distinct = dict.fromkeys(line for line in advice if line)
+    return problem, "\n".join(distinct)
 
 
 def device_changes(manifest: Manifest, skipped_patches: Sequence[str]) -> str:

@@ -49,14 +49,14 @@ def _undeclared(
         for index, item in enumerate(value):
             yield from _undeclared(item, items, named, f"{place}[{index}]")
     elif isinstance(value, dict):
-        tables = [form.get("properties") for form in forms if form["type"] == "object"]
+        tables = [form.get("properties", {}) for form in forms if form["type"] == "object"]
         if not tables or not all(tables):
             return  # A table with no declared keys, such as `chat_template_kwargs`, takes any.
-        known = frozenset(key for table in tables if table for key in table)
+        known = frozenset(key for table in tables for key in table)
         for key, inner in value.items():
             inner_place = f"{place}.{key}" if place else key
             if key in known:
-                declared = [table[key] for table in tables if table and key in table]
+                declared = [table[key] for table in tables if key in table]
                 yield from _undeclared(inner, declared, named, inner_place)
             else:
                 yield IgnoredKey(inner_place, known)

@@ -51,7 +51,10 @@ class KnownAnswers(Record):
         return model.revision in (self.commit, self.contents)
 
     def answer_to(self, prompt: str, *, chat: bool) -> KnownAnswer | None:
-        return next((known for known in self.answers if (known.prompt, known.chat) == (prompt, chat)), None)
+        for known in self.answers:
+            if known.prompt == prompt and known.chat == chat:
+                return known
+        return None
 
 
 @cache
@@ -65,7 +68,7 @@ class _Comparison:
     known: KnownAnswer
 
     def steps(self) -> Iterator[tuple[Step, dict[int, float]]]:
-        """Up to the first token that differs. Rounding may turn a near tie, and what follows then is not known."""
+        """Up to the first token that differs. Rounding may decide a near tie, and what follows is not stored."""
         for step, token, row in zip(self.reply.steps, self.known.tokens, self.known.logprobs, strict=False):
             yield step, row
             if step.token != token:
@@ -79,7 +82,8 @@ class _Comparison:
         ]
 
     def problems(self, limit: Tolerance) -> Iterator[str]:
-        reply, known = self.reply, self.known
+        reply = self.reply
+        known = self.known
         if reply.prompt_tokens != len(known.prompt_ids):
             yield f"the server read {reply.prompt_tokens} prompt tokens, and not {len(known.prompt_ids)}"
         for position, (step, row) in enumerate(self.steps(), 1):
@@ -120,7 +124,8 @@ def judge_known_answers(replies: Sequence[Reply], dtype: str, *, has_own_templat
         f"(limit {limit.mean:.4f} in {dtype}) and {max(errors):.3f} at most (limit {limit.worst:.3f})"
     )
     for comparison in comparisons:
-        if problem := next(comparison.problems(limit), ""):
+        problem = next(comparison.problems(limit), "")
+        if problem:
             wrong = wrong_answer(comparison.reply, comparison.known.text, problem)
             return failed(CHECK, f"{wrong}; {agreement}")
     if fmean(errors) > limit.mean:

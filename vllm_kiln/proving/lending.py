@@ -1,4 +1,4 @@
-"""Test an image that we did not build: find its vLLM, and lend the plugin to each of its containers."""
+"""Test an image that we did not build: find its vLLM, and copy the plugin into each of its containers."""
 
 import io
 import json
@@ -32,7 +32,7 @@ from vllm_kiln.planning.plugin_files import plugin_sources, plugin_wheel
 from vllm_kiln.proving.layer_changes import stored_record
 from vllm_kiln.proving.verdicts import CPU_PLATFORM
 
-LENT_HOME = "/opt/kiln-lent"
+INJECTED_HOME = "/opt/kiln-lent"
 UNNAMED = "external"
 # Those on PATH come first. The rest are where images keep a venv that only their entrypoint turns on.
 _TRY_EACH_PYTHON = """
@@ -46,7 +46,7 @@ exit 1
 
 @dataclass(frozen=True)
 class Loan:
-    """What a container lacks to be tested. One of our own images lacks nothing."""
+    """The files and variables that a foreign image's container needs for a test. Our own images need none."""
 
     python: str = "python"
     files: Mapping[str, Path] = field(default_factory=dict)
@@ -61,7 +61,7 @@ class Loan:
         arguments = list(launch.arguments)
         if not launch.entrypoint:
             arguments = ["-m", "vllm_kiln_plugin.entrypoint", *arguments]
-        lent = replace(
+        prepared = replace(
             launch,
             entrypoint=self.python,
             arguments=arguments,
@@ -69,8 +69,8 @@ class Loan:
             environment={**self.environment, **launch.environment},
         )
         if self.uses_own_entrypoint and not launch.entrypoint:
-            return self.through_own_entrypoint(lent, [self.python, *arguments])
-        return lent
+            return self.through_own_entrypoint(prepared, [self.python, *arguments])
+        return prepared
 
     @staticmethod
     def through_own_entrypoint(launch: Launch, command: Sequence[str]) -> Launch:
@@ -88,16 +88,18 @@ def manifest_and_loan(engine: Engine, image: Image, device: Device | None = None
         return read_manifest(engine, image), Loan()
     except NotOursError:
         facts = _probe(engine, image, device.spec.base if device else Base())
-    document, cache = _document(facts, device), engine.site.cache
+    document = _document(facts, device)
+    cache = engine.site.cache
     no_packages = json.dumps({"format": 1, "packages": {}}).encode()
     records = {"device.json": json.dumps(document).encode(), "installed/base.json": no_packages}
     folder = cache.folder("loans") / value_sha256(document)[:16]
     if not folder.exists():
         with cache.filling(folder) as filled:
             write_folder(records, filled)
-    variables = added_variables(image, facts["environment"]) | {"KILN_HOME": LENT_HOME}
-    variables |= {"KILN_PORTABLE": "1"} if document["spec"]["serve"]["portable"] else {}
-    files = {facts["site_packages"]: _unpacked_plugin(cache), LENT_HOME: folder}
+    variables = added_variables(image, facts["environment"]) | {"KILN_HOME": INJECTED_HOME}
+    if document["spec"]["serve"]["portable"]:
+        variables["KILN_PORTABLE"] = "1"
+    files = {facts["site_packages"]: _unpacked_plugin(cache), INJECTED_HOME: folder}
     return Manifest.model_validate(document), Loan(facts["python"], files, variables)
 
 
@@ -110,7 +112,8 @@ def _probe(engine: Engine, image: Image, base: Base) -> dict[str, Any]:
         # Interactive, because vendors set variables in a .bashrc that returns early otherwise.
         for shell, flags in (("bash", "-ic"), ("sh", "-c")):
             output = run_to_end(engine, Launch(image.id, "probe", [flags, *arguments], shell), 300)
-            if facts := output.printed_json():
+            facts = output.printed_json()
+            if facts:
                 break
         else:
             raise UsageError(
@@ -131,15 +134,15 @@ def _document(facts: Mapping[str, Any], device: Device | None) -> dict[str, Any]
         raise UsageError(
             f"The image's vLLM has no valid version: {facts['vllm']!r}.", "Install it again."
         ) from None
-    lent = device.spec if device else Spec(serve=Serve(portable=True, platform_class=CPU_PLATFORM))
-    hardware = lent.hardware if device else Hardware(driver_libraries=_known_driver_libraries())
+    spec = device.spec if device else Spec(serve=Serve(portable=True, platform_class=CPU_PLATFORM))
+    hardware = spec.hardware if device else Hardware(driver_libraries=_known_driver_libraries())
     tables = {
         "vllm": Vllm(version=version, source="base"),
         "python": Python(protected=["*"]),  # The audit follows the libraries of protected packages.
         "hardware": hardware,
-        "serve": lent.serve.model_copy(update={"model": "", "start_scripts": [], "user": facts["user"]}),
-        "smoke": lent.smoke,
-        "rehearsal": lent.rehearsal,
+        "serve": spec.serve.model_copy(update={"model": "", "start_scripts": [], "user": facts["user"]}),
+        "smoke": spec.smoke,
+        "rehearsal": spec.rehearsal,
     }
     stand_in = Device(device.name if device else UNNAMED, Spec().model_copy(update=tables), (), frozenset())
     return device_document(stand_in) | {"lent": True}

@@ -35,16 +35,17 @@ def check_entrypoint(engine: Engine, image: Image, setup: SmokeSetup) -> Check:
     if CHECK in setup.manifest.spec.smoke.skip:
         return skipped(CHECK, "the device lists it in smoke.skip")
     shown = shlex.join(redact_arguments(words))
-    loan = setup.loan
-    announcing = [loan.python, "-c", f"print({_REACHED!r})"]
-    probe = loan.through_own_entrypoint(replace(setup.server_launch(), purpose="entrypoint"), announcing)
+    injection = setup.injection
+    announcing = [injection.python, "-c", f"print({_REACHED!r})"]
+    probe = injection.through_own_entrypoint(replace(setup.server_launch(), purpose="entrypoint"), announcing)
     output = run_to_end(engine, probe, _SECONDS)
     if _REACHED in output.stdout:
         return passed(CHECK, f"the server was started through {shown}")
     if not output.started:
         return failed(CHECK, f"{shown} cannot be run: {output.stderr[-300:]}")
     search = Launch(image.id, "entrypoint", ["-c", _FIND_MISSING, "sh", *_programs(words)], "sh")
-    if missing := run_to_end(engine, search, _SECONDS).stdout.rstrip("\n"):
+    missing = run_to_end(engine, search, _SECONDS).stdout.rstrip("\n")
+    if missing:
         return failed(CHECK, f"{shown} cannot be run: {missing!r} is not in the image")
     return skipped(CHECK, f"{shown} did not start vLLM's server here ({output.last_words()})")
 
@@ -54,7 +55,8 @@ def _programs(words: Sequence[str]) -> list[str]:
     program, *arguments = words
     handed_over = [word for word in arguments if not word.startswith("-")][:1]
     if "-c" in arguments and program.endswith("sh"):
-        handed_over = [word for word in " ".join(handed_over).split()[:2] if "/" in word and "=" not in word]
+        start_of_script = " ".join(handed_over).split()[:2]
+        handed_over = [word for word in start_of_script if "/" in word and "=" not in word]
     elif "--" not in arguments:
         handed_over = [word for word in handed_over if word.endswith((".sh", ".py"))]
     return [program, *handed_over]

@@ -54,12 +54,13 @@ class PatchRecord(Record):
 
     @property
     def python_files(self) -> list[PatchedFile]:
-        return [
-            PatchedFile(patch.id, path, f"{patch.folder}/{path.partition('/')[2]}")
-            for patch in self.patches
-            for path, digest in patch.files.items()
-            if patch.status == "applied" and digest and path.endswith(".py")
-        ]
+        files = []
+        for patch in self.patches:
+            for path, digest in patch.files.items():
+                if patch.status == "applied" and digest and path.endswith(".py"):
+                    in_package = path.partition("/")[2]
+                    files.append(PatchedFile(patch.id, path, f"{patch.folder}/{in_package}"))
+        return files
 
 
 def read_build_record(engine: Engine, image: Image, path: str) -> bytes | None:
@@ -91,13 +92,15 @@ def judge_patched_files(
         return skipped(CHECK, "the image's plugin does not report what it imports")
     for model in (process.model for process in processes if process.model):
         for file in files:
-            if architecture := _bypassed_architecture(file, model, read):
+            architecture = _bypassed_architecture(file, model, read)
+            if architecture:
                 return failed(
                     CHECK,
                     f"{file.patch} changes {architecture} in {file.path}, but vLLM serves that architecture "
                     f"with {model.served_by}, so the patch has no effect on it",
                 )
-    if unused := not_imported(files, processes):
+    unused = not_imported(files, processes)
+    if unused:
         return skipped(CHECK, f"no server process imported {first_few(unused, _MOST_LISTED)}")
     return passed(CHECK, "the server imported every patched Python file")
 

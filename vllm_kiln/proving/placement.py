@@ -35,11 +35,18 @@ class SmokeOptions(Options):
 
     def flags(self) -> list[str]:
         """Those that repeat the test, and keep its container."""
-        words = ["--keep", *(["--model", self.model] if self.model else [])]
-        words += ["--checks", self.checks] if self.checks else []
-        words += ["--cards", ",".join(map(str, self.cards))] if self.cards else []
-        words += ["--timeout", f"{self.timeout:g}"] if self.timeout != SmokeOptions().timeout else []
-        return words + (["--", *redact_arguments(list(self.vllm_arguments))] if self.vllm_arguments else [])
+        words = ["--keep"]
+        if self.model:
+            words += ["--model", self.model]
+        if self.checks:
+            words += ["--checks", self.checks]
+        if self.cards:
+            words += ["--cards", ",".join(map(str, self.cards))]
+        if self.timeout != SmokeOptions().timeout:
+            words += ["--timeout", f"{self.timeout:g}"]
+        if self.vllm_arguments:
+            words += ["--", *redact_arguments(list(self.vllm_arguments))]
+        return words
 
 
 @dataclass(frozen=True)
@@ -58,21 +65,26 @@ class Placement:
     environment: Mapping[str, str] = field(default_factory=dict)
 
     def own_model(self, manifest: Manifest) -> str:
-        return (manifest.spec.smoke.card_model if self.accelerator else "") or manifest.spec.smoke.model
+        smoke = manifest.spec.smoke
+        if self.accelerator and smoke.card_model:
+            return smoke.card_model
+        return smoke.model
 
 
 def place(manifest: Manifest, options: SmokeOptions, machine: Machine) -> Placement:
-    serve, hardware = manifest.spec.serve, manifest.spec.hardware
+    serve = manifest.spec.serve
+    hardware = manifest.spec.hardware
     arguments = [*serve.args, *manifest.spec.smoke.args, *options.vllm_arguments]
     wants_card = bool(hardware.name) and not serve.portable and not manifest.rehearsal
-    if not wants_card:
-        hardware = Hardware(cpu_flags=hardware.cpu_flags) if hardware.name else hardware
+    if hardware.name and not wants_card:
+        hardware = Hardware(cpu_flags=hardware.cpu_flags)
     cards = choose_cards(hardware, options.cards, arguments, machine)
     findings = examine(hardware, cards, machine, serve.user, lambda: Catalog().fitting(machine))
     obstacles = blockers(findings)
     if obstacles and cards and options.cards:
         raise refusal(manifest.device, findings)
-    reason, workers = " ".join(map(str, obstacles)), worker_count(arguments)
+    reason = " ".join(map(str, obstacles))
+    workers = worker_count(arguments)
     if wants_card and hardware.cpu_vendor:
         return _on_processor(manifest, machine, reason, wire(hardware, (), machine, serve.user, workers))
     if obstacles and (not wants_card or obstacles[0].topic == "cpu"):
@@ -83,7 +95,8 @@ def place(manifest: Manifest, options: SmokeOptions, machine: Machine) -> Placem
         return on_the_cpu(manifest, machine, reason, workers)
     wiring = wire(hardware, cards, machine, serve.user, workers)
     if not wants_card:
-        reason = "A rehearsal proves the recipe on a stand-in base, and uses no card." * manifest.rehearsal
+        if manifest.rehearsal:
+            reason = "A rehearsal proves the recipe on a stand-in base, and uses no card."
         return Placement("cpu", reason, serve.platform_class, wiring=wiring)
     accelerator = Accelerator(
         name=hardware.name,
@@ -99,7 +112,8 @@ def on_the_cpu(manifest: Manifest, machine: Machine, reason: str = "", workers: 
     """For an accelerator's image that runs without its card."""
     serve = manifest.spec.serve
     wiring = wire(Hardware(), (), machine, serve.user, workers)
-    if cpu_mode := manifest.spec.rehearsal.cpu_mode:
+    cpu_mode = manifest.spec.rehearsal.cpu_mode
+    if cpu_mode:
         reason += " The vendor's plugin ran in its CPU mode."
         return Placement("cpu", reason, serve.platform_class, wiring=wiring, environment=cpu_mode)
     return Placement(
@@ -109,7 +123,8 @@ def on_the_cpu(manifest: Manifest, machine: Machine, reason: str = "", workers: 
 
 def _on_processor(manifest: Manifest, machine: Machine, obstacle: str, wiring: Wiring) -> Placement:
     """On its own processor vLLM must choose the platform by itself. On any other, the platform is forced."""
-    spec, platform = manifest.spec, manifest.spec.serve.platform_class
+    spec = manifest.spec
+    platform = spec.serve.platform_class
     if obstacle:
         forced = {"KILN_PLATFORM": ",".join([*spec.smoke.forced_imports, platform])}
         return Placement(
@@ -125,14 +140,21 @@ def simulated(manifest: Manifest) -> list[str]:
     """Where the test differs from the image in use."""
     if manifest.lent:
         return ["our plugin was lent to its containers, and the server had the test's flags, not the image's"]
-    plan = manifest.spec.rehearsal
-    differences = [
-        f"the base is the stand-in {plan.stand_in}",
-        plan.recipe and f"the recipe is that of {plan.recipe}",
-        plan.card and f"the card's name is given as {plan.card}",
-        plan.skip_steps and f"install steps are skipped: {', '.join(plan.skip_steps)}",
-        plan.args and f"vLLM is also given {' '.join(plan.args)}",
-        "system packages and hardware wiring are left out",
-        "the vendor's plugin computes in its CPU mode" if plan.cpu_mode else "the portable kernels compute",
-    ]
-    return [str(difference) for difference in differences if difference and manifest.rehearsal]
+    if not manifest.rehearsal:
+        return []
+    rehearsal = manifest.spec.rehearsal
+    differences = [f"the base is the stand-in {rehearsal.stand_in}"]
+    if rehearsal.recipe:
+        differences.append(f"the recipe is that of {rehearsal.recipe}")
+    if rehearsal.card:
+        differences.append(f"the card's name is given as {rehearsal.card}")
+    if rehearsal.skip_steps:
+        differences.append(f"install steps are skipped: {', '.join(rehearsal.skip_steps)}")
+    if rehearsal.args:
+        differences.append(f"vLLM is also given {' '.join(rehearsal.args)}")
+    differences.append("system packages and hardware wiring are left out")
+    if rehearsal.cpu_mode:
+        differences.append("the vendor's plugin computes in its CPU mode")
+    else:
+        differences.append("the portable kernels compute")
+    return differences

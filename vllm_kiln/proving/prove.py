@@ -27,7 +27,7 @@ from vllm_kiln.proving.companions import with_companions
 from vllm_kiln.proving.explaining import Proof, device_changes, explanation
 from vllm_kiln.proving.history import History
 from vllm_kiln.proving.lending import UNNAMED, Loan, manifest_and_loan
-from vllm_kiln.proving.patched_files import not_imported, read_patch_record
+from vllm_kiln.proving.patched_files import PatchRecord, not_imported, read_patch_record
 from vllm_kiln.proving.placement import SmokeOptions, place, simulated
 from vllm_kiln.proving.setup import SmokeSetup, model_in_image
 from vllm_kiln.proving.smoke import CHECKS, SmokeResult, run_smoke
@@ -57,34 +57,26 @@ def prove(
 
     `device` is for an image that we did not build.
     """
-    site, (manifest, loan) = engine.site, manifest_and_loan(engine, image, device)
+    site = engine.site
+    manifest, injection = manifest_and_loan(engine, image, device)
     if device and not manifest.lent:
         site.progress.note(f"--device is not used: {image.reference} carries its own, {manifest.device}.")
     machine = machine_of(engine, image, manifest.spec.hardware)
-    setup = _smoke_setup(engine, image, manifest, loan, options, machine) if options else None
+    setup = _smoke_setup(engine, image, manifest, injection, options, machine) if options else None
     evidence = _blank_evidence(engine, image, manifest, setup, machine)
-    stored, verdict = _stored_path(evidence, setup, site), History(site.cache).verdict(image.id)
-    if verdict.best and not verdict.is_held and (options is None or (reuse and not options.keep)):
-        with suppress(OSError, ValidationError):
-            earlier = Evidence.model_validate_json(stored.read_bytes())
-            return Proof(earlier.but(image=image.reference, reused=True))
+    stored = _stored_path(evidence, setup, site)
+    may_reuse = options is None or (reuse and not options.keep)
+    earlier = _earlier_pass(stored, image, site) if may_reuse else None
+    if earlier:
+        return Proof(earlier.but(image=image.reference, reused=True))
 
     patches = read_patch_record(engine, image)
     evidence = evidence.but(patches_skipped=patches.out_of_range)
     if manifest.lent:
-        proof = audit_foreign_image(engine, loan, evidence)
+        proof = audit_foreign_image(engine, injection, evidence)
     else:
         proof = audit_own_image(engine, image, evidence, reuse=reuse)
-    if proof.error:
-        proof = Proof(_smoke_skipped(proof.evidence, "the audit failed"), proof.error)
-    elif setup is None:
-        proof = Proof(_smoke_skipped(proof.evidence, "--no-smoke was given"))
-    elif setup.placement.level == "static":
-        proof = _not_served(proof.evidence, setup)
-    elif manifest.lent:
-        proof = _smoked_with_loan(engine, image, proof.evidence, setup)
-    else:
-        proof = _smoked(engine, proof.evidence, replace(setup, patched_files=tuple(patches.python_files)))
+    proof = _smoke_after_audit(engine, image, proof, setup, patches)
 
     timings = {phase: round(seconds, 1) for phase, seconds in site.progress.timings.items()}
     evidence = proof.evidence.but(timings=timings)
@@ -96,26 +88,54 @@ def prove(
     return Proof(evidence, proof.error)
 
 
+def _earlier_pass(stored: Path, image: Image, site: Site) -> Evidence | None:
+    verdict = History(site.cache).verdict(image.id)
+    if verdict.best and not verdict.is_held:
+        with suppress(OSError, ValidationError):
+            return Evidence.model_validate_json(stored.read_bytes())
+    return None
+
+
+def _smoke_after_audit(
+    engine: Engine, image: Image, audit: Proof, setup: SmokeSetup | None, patches: PatchRecord
+) -> Proof:
+    if audit.error:
+        return Proof(_smoke_skipped(audit.evidence, "the audit failed"), audit.error)
+    if setup is None:
+        return Proof(_smoke_skipped(audit.evidence, "--no-smoke was given"))
+    if setup.placement.level == "static":
+        return _not_served(audit.evidence, setup)
+    if setup.manifest.lent:
+        return _smoke_foreign_image(engine, image, audit.evidence, setup)
+    return _smoke(engine, audit.evidence, replace(setup, patched_files=tuple(patches.python_files)))
+
+
 def _smoke_setup(
-    engine: Engine, image: Image, manifest: Manifest, loan: Loan, options: SmokeOptions, machine: Machine
+    engine: Engine, image: Image, manifest: Manifest, injection: Loan, options: SmokeOptions, machine: Machine
 ) -> SmokeSetup:
-    site, placement = engine.site, place(manifest, options, machine)
-    checks = {it.name: it for it in manifest.spec.smoke.checks}
-    for check in options.team_checks():  # None replaces one of the image's own, so no flag weakens the gate.
+    site = engine.site
+    placement = place(manifest, options, machine)
+    checks = {check.name: check for check in manifest.spec.smoke.checks}
+    # A check from --checks never replaces one of the image's own, so no flag weakens the gate.
+    for check in options.team_checks():
         if checks.setdefault(check.name, check) != check:
             name = f"{check.name} (--checks)"
             checks[name] = check.model_copy(update={"name": name})
     if options.cards and not placement.accelerator:
         site.progress.note(f"--cards is not used: {image.reference} computes on the CPU.")
-    inside, small = (
-        model_in_image(engine, image.id, manifest, loan, options.model),
-        placement.own_model(manifest),
-    )
-    if manifest.model and not (inside or options.model):
+
+    in_image = model_in_image(engine, image.id, manifest, injection, options.model)
+    traits = None
+    if in_image:
+        model, traits = in_image
+    elif manifest.model and not options.model:
         problem = f"{image.reference} lacks its own model, which belongs in {manifest.model.folder}."
         raise SmokeError(problem, "Build it again.")
-    model, traits = inside or (fetch_model(options.model or small, site), None)
-    setup = SmokeSetup(image.id, manifest, model, options, placement, loan, tuple(checks.values()), traits)
+    else:
+        model = fetch_model(options.model or placement.own_model(manifest), site)
+    setup = SmokeSetup(
+        image.id, manifest, model, options, placement, injection, tuple(checks.values()), traits
+    )
     setup = replace(setup, is_emulated=image.platform != engine.platform)
     return setup if placement.level == "static" else with_companions(engine, setup, machine)
 
@@ -123,7 +143,12 @@ def _smoke_setup(
 def _blank_evidence(
     engine: Engine, image: Image, manifest: Manifest, setup: SmokeSetup | None, machine: Machine
 ) -> Evidence:
-    cpu, features = machine.cpu_name(), machine.cpu_features()
+    host = Host(
+        cpu=machine.cpu_name(),
+        architecture=machine.architecture,
+        cores=machine.cores,
+        cpu_features=machine.cpu_features(),
+    )
     labels = {} if manifest.lent else image.labels
     evidence = Evidence(
         device=manifest.device,
@@ -135,7 +160,7 @@ def _blank_evidence(
         size=image.size,
         platform=image.platform,
         emulated=image.platform != engine.platform,
-        host=Host(cpu=cpu, architecture=machine.architecture, cores=machine.cores, cpu_features=features),
+        host=host,
         base_digest=labels.get("org.opencontainers.image.base.digest", ""),
         lock=labels.get("io.vllm-kiln.lock", ""),
         commit=labels.get("org.opencontainers.image.revision", ""),
@@ -174,25 +199,24 @@ def _stored_path(evidence: Evidence, setup: SmokeSetup | None, site: Site) -> Pa
         [*Path(__file__).parent.glob("*.py"), *paths.IN_IMAGE_SCRIPTS.glob("*.py"), known_answers.FILE]
     )
     tool = [__version__, *map(file_sha256, sources)]
-    asked = setup and [
-        float(setup.options.timeout),
-        [it.digest for it in setup.team_checks],
-        bool(setup.why_uncompared),
-    ]
+    asked = None
+    if setup:
+        digests = [check.digest for check in setup.team_checks]
+        asked = [float(setup.options.timeout), digests, bool(setup.why_uncompared)]
     key = value_sha256([evidence.model_dump(include=test), asked, tool])
     return site.cache.folder("evidence") / f"{key}.json"
 
 
-def _smoked_with_loan(engine: Engine, image: Image, evidence: Evidence, setup: SmokeSetup) -> Proof:
+def _smoke_foreign_image(engine: Engine, image: Image, evidence: Evidence, setup: SmokeSetup) -> Proof:
     with engine.site.progress.step("Try the image's own entrypoint", "smoke") as step:
         check = own_entrypoint.check_entrypoint(engine, image, setup)
         step.failed = check.status == "failed"
     evidence = evidence.but(checks=[*evidence.checks, check])
     if check.status == "passed":
-        return _smoked(engine, evidence, setup.through_own_entrypoint())
+        return _smoke(engine, evidence, setup.through_own_entrypoint())
     if check.status == "skipped":
         simulated = [*evidence.simulated, f"ours took the place of its entrypoint, because {check.detail}"]
-        return _smoked(engine, evidence.but(simulated=simulated), setup)
+        return _smoke(engine, evidence.but(simulated=simulated), setup)
     problem = f"{evidence.image} failed the smoke test:\n  {check.name}: {check.detail}"
     error = SmokeError(
         problem, "`docker run` cannot start this image. Correct its ENTRYPOINT, or add that file."
@@ -200,22 +224,23 @@ def _smoked_with_loan(engine: Engine, image: Image, evidence: Evidence, setup: S
     return Proof(_smoke_skipped(evidence, "the entrypoint cannot be run").but(evidence="none"), error)
 
 
-def _smoked(engine: Engine, evidence: Evidence, setup: SmokeSetup) -> Proof:
+def _smoke(engine: Engine, evidence: Evidence, setup: SmokeSetup) -> Proof:
     site = engine.site
     log = site.cache.new_log(evidence.device, "smoke")
     with site.progress.step(f"Smoke-test with {setup.model.name}", "smoke") as step:
         result = run_smoke(engine, setup, log)
-        checks = _with_blame_settled(result, log.text())
+        checks = _excuse_refused_start(result, log.text())
         step.failed = bool(failures(checks))
     server = result.server
+    workers = [process for process in server.processes if "worker" in process.roles]
     evidence = evidence.but(
         checks=[*evidence.checks, *checks],
         evidence=level_of(evidence.checks, checks, setup.placement.level),
-        lent_kernels=setup.has_lent_kernels,
+        lent_kernels=setup.substitutes_kernels,
         patches_run=applied_patches(server.processes),
         patched_files_not_imported=not_imported(setup.patched_files, server.processes),
         answer=server.answer,
-        platform_class=next((p.platform or "" for p in server.processes if "worker" in p.roles), ""),
+        platform_class=(workers[0].platform or "") if workers else "",
         dtype=server.config.dtype or "",
         tensor_parallel_size=server.config.tensor_parallel_size,
     )
@@ -226,12 +251,12 @@ def _smoked(engine: Engine, evidence: Evidence, setup: SmokeSetup) -> Proof:
     return Proof(evidence.but(witnesses=result.witnesses, compared_model=compared_model))
 
 
-def _with_blame_settled(result: SmokeResult, log: str) -> list[Check]:
+def _excuse_refused_start(result: SmokeResult, log: str) -> list[Check]:
     """A server may refuse to start for a reason that says nothing about the image. That must not block it."""
     setup = result.server.setup
     if not result.server.died_at_start:
         return result.checks
-    is_portable = setup.has_lent_kernels or setup.manifest.spec.serve.portable
+    is_portable = setup.substitutes_kernels or setup.manifest.spec.serve.portable
     is_declined = is_portable and setup.traits["is_quantised"]
     is_vendors_fork = setup.placement.falls_back and setup.manifest.spec.vllm.source == "base"
     is_users_choice = bool(setup.options.model or setup.options.vllm_arguments) and blames_the_run(log)
@@ -245,7 +270,7 @@ def _smoke_error(evidence: Evidence, result: SmokeResult, log: Log, site: Site) 
     setup = result.server.setup
     manifest = setup.manifest
     remedies = list(result.remedies)
-    if setup.has_lent_kernels and result.server.died_at_start:
+    if setup.substitutes_kernels and result.server.died_at_start:
         remedies.append(_NEEDS_ITS_CARD if manifest.lent else _DECLARE_THE_CARD)
     problems = failures(evidence.checks)
     is_wrong_answer = any(check.name in _OF_THE_ANSWERS and not check.inconclusive for check in problems)

@@ -119,7 +119,9 @@ class Reply:
 
 def describe(response: dict[str, Any]) -> str:
     body = " ".join(response["body"].split())[:300]
-    return f"HTTP {response['status']} {body}".strip() if response["status"] else f"no response ({body})"
+    if not response["status"]:
+        return f"no response ({body})"
+    return f"HTTP {response['status']} {body}".strip()
 
 
 def parse_reply(question: Question, response: dict[str, Any]) -> Reply:
@@ -150,7 +152,9 @@ def _events(body: str) -> list[Any]:
 
 
 def _assemble(question: Question, chunks: list[Any]) -> Reply:
-    text, reasoning, steps = "", "", []
+    text = ""
+    reasoning = ""
+    steps = []
     for chunk in chunks:
         if "error" in chunk:
             raise BadReplyError(f"the server reported an error: {str(chunk['error'])[:300]}")

@@ -26,7 +26,8 @@ class ServerLostError(CheckError):
         self, detail: str, remedy: str = "", *, inconclusive: bool = False, died: bool = False
     ) -> None:
         super().__init__(detail, inconclusive=inconclusive)
-        self.remedy, self.died = remedy, died
+        self.remedy = remedy
+        self.died = died
 
 
 class Server:
@@ -41,7 +42,8 @@ class Server:
 
     def start(self) -> None:
         """Return once it is healthy."""
-        if reason := self._container.start():
+        reason = self._container.start()
+        if reason:
             raise ServerLostError(f"the entrypoint cannot be run: {reason}")
         result = self._call("wait")
         if "models" not in result:

@@ -41,7 +41,7 @@ class ServerChecks:
         self._container = container
         self._progress = progress
         api_key = flag_value(setup.all_arguments, "--api-key") or ""
-        self._server = Server(container, self._deadline, api_key, setup.loan.python)
+        self._server = Server(container, self._deadline, api_key, setup.injection.python)
 
     @property
     def config(self) -> verdicts.EngineConfig:
@@ -69,7 +69,8 @@ class ServerChecks:
         for name in dict.fromkeys(only or steps):
             self._progress.activity("starting the server" if name == "health" else f"checking {name}")
             try:
-                if check := steps[name]():
+                check = steps[name]()
+                if check:
                     self.checks.append(check)
             except CheckError as error:
                 self.checks.append(failed(name, str(error), inconclusive=error.inconclusive))
@@ -149,19 +150,22 @@ class ServerChecks:
         )
 
     def _operators(self) -> Check | None:
-        return (
-            verdicts.judge_operators(self.processes, self.setup.operators) if self.setup.operators else None
-        )
+        if not self.setup.operators:
+            return None
+        return verdicts.judge_operators(self.processes, self.setup.operators)
 
     def _long_prompts(self) -> Check:
         block_size = self.config.block_size
         context = self.config.max_model_len
         if not block_size or not context:
             return failed("long-prompt", "no process reported the block size and the context's length")
-        if not (asked := questions.long_questions(block_size, context)):
+        asked = questions.long_questions(block_size, context)
+        if not asked:
             reason = f"a context of {context} has no room beyond a block of {block_size}"
             return skipped("long-prompt", reason)
-        replies = [reply for question in asked for reply in self._ask([question])]
+        replies = []
+        for question in asked:  # One after the other, so that the second meets the prefix cache.
+            replies += self._ask([question])
         return verdicts.judge_long_prompts(replies, block_size)
 
     def _known_answers(self) -> Check | None:
@@ -231,7 +235,8 @@ class ServerChecks:
         return passed("healthcheck", "the image's HEALTHCHECK succeeds")
 
     def _shutdown(self) -> Check:
-        if (code := self._container.exit_code()) is not None:
+        code = self._container.exit_code()
+        if code is not None:
             return failed("shutdown", f"the server exited with code {code} before it was asked to")
         started = time.monotonic()
         self._container.signal("SIGTERM")

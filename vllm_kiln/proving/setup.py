@@ -38,7 +38,7 @@ class SmokeSetup:
     model: Model
     options: SmokeOptions
     placement: Placement
-    loan: Loan = field(default_factory=Loan)
+    injection: Loan = field(default_factory=Loan)
     team_checks: tuple[TeamCheck, ...] = ()
     traits_in_image: model_traits.Traits | None = None
     patched_files: tuple[PatchedFile, ...] = ()
@@ -56,10 +56,9 @@ class SmokeSetup:
 
     @property
     def continues_text(self) -> bool:
-        pools = flag_value(self.all_arguments, "--runner") == "pooling" or flag_value(
-            self.all_arguments, "--convert"
-        )
-        return self.traits["continues_text"] and pools in (None, "", "auto", "none")
+        is_pooling = flag_value(self.all_arguments, "--runner") == "pooling"
+        is_converted = flag_value(self.all_arguments, "--convert") not in (None, "", "auto", "none")
+        return self.traits["continues_text"] and not is_pooling and not is_converted
 
     def obstacle_to_reference(self, free_memory: int | None) -> str:
         needed = self.traits["parameters"] * _REFERENCE_BYTES_PER_PARAMETER
@@ -76,13 +75,14 @@ class SmokeSetup:
         return known_answers().are_of(self.model)
 
     @property
-    def has_lent_kernels(self) -> bool:
+    def substitutes_kernels(self) -> bool:
+        """Whether the portable kernels compute in place of the image's own."""
         return self.placement.falls_back or (self.manifest.lent and self.manifest.spec.serve.portable)
 
     def through_own_entrypoint(self) -> "SmokeSetup":
         """For an image that we did not build. Its entrypoint may set what every one of its servers needs."""
         companion = self.companion.through_own_entrypoint() if self.companion else None
-        return replace(self, loan=replace(self.loan, uses_own_entrypoint=True), companion=companion)
+        return replace(self, injection=replace(self.injection, uses_own_entrypoint=True), companion=companion)
 
     def in_dtype(self, dtype: str) -> "SmokeSetup":
         changes = {"vllm_arguments": (*self.options.vllm_arguments, "--dtype", dtype), "keep": False}
@@ -119,12 +119,13 @@ class SmokeSetup:
     @property
     def nodes_to_open(self) -> list[str]:
         """Where a plugin has a CPU mode, only an open node shows that it uses the card."""
-        hardware, cards = self.placement.hardware, self.placement.wiring.cards
-        entries = [
-            *(it.replace("{n}", str(card)) for it in hardware.card_nodes for card in cards),
-            *hardware.nodes,
-        ]
-        return [entry.removeprefix("?") for entry in entries if self.manifest.spec.rehearsal.cpu_mode]
+        if not self.manifest.spec.rehearsal.cpu_mode:
+            return []
+        hardware = self.placement.hardware
+        entries = []
+        for pattern in hardware.card_nodes:
+            entries += [pattern.replace("{n}", str(card)) for card in self.placement.wiring.cards]
+        return [entry.removeprefix("?") for entry in (*entries, *hardware.nodes)]
 
     @property
     def model_path(self) -> str:
@@ -135,7 +136,8 @@ class SmokeSetup:
 
         A file that only its owner may read is copied in; the user's own is never changed.
         """
-        folder, launch = self.model.folder, self.loan.given_to(launch)
+        folder = self.model.folder
+        launch = self.injection.given_to(launch)
         if self.model.in_image:
             return launch
         files = {f"{MODEL}/{name}": (folder / name).resolve() for name in model_files.needed_in(folder)}
@@ -162,7 +164,7 @@ class SmokeSetup:
 
 
 def model_in_image(
-    engine: Engine, image_id: str, manifest: Manifest, loan: Loan, given: str
+    engine: Engine, image_id: str, manifest: Manifest, injection: Loan, given: str
 ) -> tuple[Model, model_traits.Traits] | None:
     """The image's own model, or the one at a path that this machine lacks and the image has."""
     own = manifest.model
@@ -173,5 +175,5 @@ def model_in_image(
     else:
         return None
     launch = Launch(image_id, "model", ["-c", _READ_TRAITS, str(model.folder)], "python")
-    traits = run_to_end(engine, loan.given_to(launch), 300).printed_json()
+    traits = run_to_end(engine, injection.given_to(launch), 300).printed_json()
     return (model, traits) if traits else None

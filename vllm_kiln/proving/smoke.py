@@ -66,7 +66,7 @@ def run_smoke(engine: Engine, setup: SmokeSetup, log: Log) -> SmokeResult:
 
 
 def _test_model(engine: Engine, setup: SmokeSetup, log: Log, only: Sequence[str] = ()) -> SmokeResult:
-    first = _served(engine, setup, log, only)
+    first = _serve(engine, setup, log, only)
     result = SmokeResult(first, list(first.checks), list(first.remedies), has_lost_a_server=bool(first.loss))
     if setup.why_uncompared:
         why = f"the answers of {setup.model.name} were not compared with transformers: {setup.why_uncompared}"
@@ -78,7 +78,7 @@ def _test_model(engine: Engine, setup: SmokeSetup, log: Log, only: Sequence[str]
 
     servers = [first]
     if first.config.dtype == "bfloat16" and setup.finer_dtype and not failures(first.checks):
-        servers += _served_in_finer_dtype(engine, setup, result, log)
+        servers += _serve_in_finer_dtype(engine, setup, result, log)
     engine.site.progress.activity("scoring the answers with plain transformers")
     correctness, *finer = compare_with_reference(engine, servers, log)
     result.checks.append(correctness)
@@ -91,7 +91,7 @@ def _test_model(engine: Engine, setup: SmokeSetup, log: Log, only: Sequence[str]
     return result
 
 
-def _served(engine: Engine, setup: SmokeSetup, log: Log, only: Sequence[str] = ()) -> ServerChecks:
+def _serve(engine: Engine, setup: SmokeSetup, log: Log, only: Sequence[str] = ()) -> ServerChecks:
     progress = engine.site.progress
     with (
         holding_cards(setup.placement.hardware, setup.placement.wiring.cards, progress),
@@ -108,7 +108,7 @@ def _served(engine: Engine, setup: SmokeSetup, log: Log, only: Sequence[str] = (
     return server
 
 
-def _served_in_finer_dtype(
+def _serve_in_finer_dtype(
     engine: Engine, setup: SmokeSetup, result: SmokeResult, log: Log
 ) -> list[ServerChecks]:
     """bfloat16's rounding is as large as a 2% error in attention, and most of the code is the same in any dtype.
@@ -118,7 +118,7 @@ def _served_in_finer_dtype(
     dtype = setup.finer_dtype
     engine.site.progress.activity(f"serving again in {dtype}")
     log.write(f"--- the server in {dtype} ---\n")
-    server = _served(engine, setup.in_dtype(dtype), log, _FOR_THE_NUMBERS)
+    server = _serve(engine, setup.in_dtype(dtype), log, _FOR_THE_NUMBERS)
     problems = failures(server.checks)
     if not problems:
         return [server]
@@ -152,7 +152,8 @@ def _add_companion(engine: Engine, companion: SmokeSetup, result: SmokeResult, l
     result.has_lost_a_server |= other.has_lost_a_server
     wanted = {known_answers.CHECK, "correctness", finer_dtype} - done.keys()
     checks = [check for check in other.checks if check.name in wanted]
-    if (problems := failures(other.checks)) and not failures(checks):
+    problems = failures(other.checks)
+    if problems and not failures(checks):
         detail = f"{problems[0].name}: {problems[0].detail}"
         checks = [failed(known_answers.CHECK, detail, inconclusive=problems[0].inconclusive)]
     result.checks += [check.model_copy(update={"detail": f"with {name}: {check.detail}"}) for check in checks]

@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
 from vllm_kiln.devices.request_keys import describe_ignored
 from vllm_kiln.devices.team_checks import CHAT, TeamCheck
@@ -24,13 +24,13 @@ def name_of(check: TeamCheck) -> str:
 def request_of(check: TeamCheck, model: str) -> dict[str, Any]:
     body: dict[str, Any] = {"model": model} if check.prompt or check.request else {}
     if check.path in (CHAT, _COMPLETIONS):
-        body |= {"temperature": 0} | ({} if "max_completion_tokens" in check.request else {"max_tokens": 128})
-    if check.prompt:
-        body |= (
-            {"messages": [{"role": "user", "content": check.prompt}]}
-            if check.path == CHAT
-            else {"prompt": check.prompt}
-        )
+        body["temperature"] = 0
+        if "max_completion_tokens" not in check.request:
+            body["max_tokens"] = 128
+    if check.prompt and check.path == CHAT:
+        body["messages"] = [{"role": "user", "content": check.prompt}]
+    elif check.prompt:
+        body["prompt"] = check.prompt
     return {"path": check.path, "body": body | check.request}
 
 
@@ -62,19 +62,27 @@ def run_team_check(check: TeamCheck, model: str, send: Send) -> Check:
 
 
 def judge_team_check(check: TeamCheck, response: dict[str, Any]) -> Check:
-    name, status = name_of(check), response["status"]
+    return _judge_response(check, response).model_copy(update={"digest": check.digest})
+
+
+def _judge_response(check: TeamCheck, response: dict[str, Any]) -> Check:
+    name = name_of(check)
+    status = response["status"]
     if status != 200:
         # As for our own questions, a refusal follows from the request or the flags, and is no wrong answer.
-        verdict = failed(name, describe(response), inconclusive=400 <= status < 500)
-    elif (text := _answer(check, response["body"])) is None:
-        said = check.tool and _answer(check.model_copy(update={"tool": ""}), response["body"])
-        wanted = f"does not call {check.tool}" if check.tool else "is not an OpenAI-style answer"
-        verdict = failed(name, f"the answer {wanted}: {repr(said[:300]) if said else describe(response)}")
-    elif problems := list(_problems(check, text)):
-        verdict = failed(name, f"{text[:300]!r} {'; '.join(problems)}")
-    else:
-        verdict = passed(name, f"{check.tool} was called with " * bool(check.tool) + repr(text[:300]))
-    return verdict.model_copy(update={"digest": check.digest})
+        return failed(name, describe(response), inconclusive=400 <= status < 500)
+    text = _answer(check, response["body"])
+    if text is None and check.tool:
+        said = _answer(check.model_copy(update={"tool": ""}), response["body"])
+        shown = repr(said[:300]) if said else describe(response)
+        return failed(name, f"the answer does not call {check.tool}: {shown}")
+    if text is None:
+        return failed(name, f"the answer is not an OpenAI-style answer: {describe(response)}")
+    shown = repr(text[:300])
+    problems = list(_problems(check, text))
+    if problems:
+        return failed(name, f"{shown} {'; '.join(problems)}")
+    return passed(name, f"{check.tool} was called with {shown}" if check.tool else shown)
 
 
 def _answer(check: TeamCheck, body: str) -> str | None:
@@ -97,11 +105,16 @@ def _problems(check: TeamCheck, text: str) -> Iterator[str]:
     if check.json_schema:
         yield from _misfits(text, check.json_schema)
     if check.tool:
-        offered: Any = check.request.get("tools") or []
-        functions = (tool.get("function", {}) for tool in offered)
-        yield from _misfits(
-            text, next((it.get("parameters", {}) for it in functions if it.get("name") == check.tool), {})
-        )
+        yield from _misfits(text, _parameters_of_tool(check))
+
+
+def _parameters_of_tool(check: TeamCheck) -> dict[str, Any]:
+    offered: Any = check.request.get("tools") or []
+    for tool in offered:
+        function = tool.get("function", {})
+        if function.get("name") == check.tool:
+            return cast(dict[str, Any], function.get("parameters", {}))
+    return {}
 
 
 def _misfits(text: str, schema: dict[str, Any]) -> Iterator[str]:
@@ -112,7 +125,8 @@ def _misfits(text: str, schema: dict[str, Any]) -> Iterator[str]:
     try:
         # With an empty registry, a $ref fetches nothing.
         validator = validators.validator_for(schema)(schema, registry=Registry())
-        if error := exceptions.best_match(validator.iter_errors(json.loads(text))):
+        error = exceptions.best_match(validator.iter_errors(json.loads(text)))
+        if error:
             yield f"does not fit the schema at {error.json_path}: {error.message[:200]}"
     except ValueError:
         yield "is not JSON"

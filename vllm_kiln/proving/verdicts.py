@@ -59,7 +59,8 @@ def engine_config(processes: Sequence[ProcessReport]) -> EngineConfig:
     """Merge what the processes say. A worker has the last word, because it settles the block size."""
     settings = {}
     for process in sorted(processes, key=lambda process: "worker" in process.roles):
-        settings.update(process.config.model_dump(exclude_none=True) if process.config else {})
+        if process.config:
+            settings.update(process.config.model_dump(exclude_none=True))
     if "dtype" in settings:
         settings["dtype"] = settings["dtype"].removeprefix("torch.")
     return EngineConfig(**settings)
@@ -69,7 +70,9 @@ def judge_platform(
     processes: Sequence[ProcessReport], expected: str, *, on_card: bool = False, nodes: Sequence[str] = ()
 ) -> Check:
     """`expected` is a glob. `nodes` are the card's, for a platform that is the same in its CPU mode."""
-    if silent := [role for role in ROLES if not any(role in process.roles for process in processes)]:
+    reported = {role for process in processes for role in process.roles}
+    silent = [role for role in ROLES if role not in reported]
+    if silent:
         return failed("platform", f"no report from: {', '.join(silent)}. The plugin did not run there")
     serving = [process for process in processes if process.roles]
     expected = expected or serving[0].platform or "a named platform"
@@ -80,16 +83,25 @@ def judge_platform(
     found = serving[0].platform
     if on_card and (found == CPU_PLATFORM or (engine_config(serving).device_type == "cpu" and not nodes)):
         return failed("platform", f"the server was given a card, but computes on the CPU ({found})")
-    for worker in (process for process in serving if nodes and "worker" in process.roles):
-        if not any(PurePosixPath(it).is_relative_to(node) for it in worker.open_nodes for node in nodes):
+    for worker in _workers(serving):
+        if nodes and not _has_opened(worker, nodes):
             return failed(
                 "platform", f"{found} may be in its CPU mode: a worker has not opened {' or '.join(nodes)}"
             )
     return passed("platform", f"{found} in the front end, engine core and worker")
 
 
+def _workers(processes: Sequence[ProcessReport]) -> list[ProcessReport]:
+    return [process for process in processes if "worker" in process.roles]
+
+
+def _has_opened(process: ProcessReport, nodes: Sequence[str]) -> bool:
+    opened = map(PurePosixPath, process.open_nodes)
+    return any(path.is_relative_to(node) for path in opened for node in nodes)
+
+
 def judge_operators(processes: Sequence[ProcessReport], wanted: Sequence[str]) -> Check:
-    uses = [(name, p.operators.get(name)) for p in processes if "worker" in p.roles for name in wanted]
+    uses = [(name, worker.operators.get(name)) for worker in _workers(processes) for name in wanted]
     found = []
     for name, use in uses:
         if use is None or not use.calls:
@@ -137,7 +149,8 @@ def judge_stop(exit_code: int | None, seconds: float) -> Check:
 def judge_patches(processes: Sequence[ProcessReport], declared: Sequence[str]) -> Check:
     serving = [process for process in processes if process.roles]
     names = dict.fromkeys([*declared, *(name for process in serving for name in process.patches)])
-    if problems := [problem for name in names for problem in _patch_problems(name, serving)]:
+    problems = [problem for name in names for problem in _patch_problems(name, serving)]
+    if problems:
         return failed("patches", "; ".join(dict.fromkeys(problems)))
     if not names:
         return skipped("patches", "the image has no runtime patches")
@@ -145,9 +158,10 @@ def judge_patches(processes: Sequence[ProcessReport], declared: Sequence[str]) -
 
 
 def applied_patches(processes: Sequence[ProcessReport]) -> list[str]:
-    return sorted(
-        {name for each in processes for name, patch in each.patches.items() if patch.state == "applied"}
-    )
+    applied: set[str] = set()
+    for process in processes:
+        applied.update(name for name, patch in process.patches.items() if patch.state == "applied")
+    return sorted(applied)
 
 
 def _patch_problems(name: str, processes: Sequence[ProcessReport]) -> list[str]:
@@ -155,8 +169,11 @@ def _patch_problems(name: str, processes: Sequence[ProcessReport]) -> list[str]:
     silent = needed.difference(*(process.roles for process in processes))
     problems = [f"{name}: no report from the {role}" for role in sorted(silent)]
     for process in processes:
-        where, patch = " and ".join(process.roles), process.patches.get(name)
-        acceptable = ["applied", "not-needed", *(["armed"] if needed.isdisjoint(process.roles) else [])]
+        where = " and ".join(process.roles)
+        patch = process.patches.get(name)
+        acceptable = ["applied", "not-needed"]
+        if needed.isdisjoint(process.roles):
+            acceptable.append("armed")
         if patch is None or name not in process.patch_processes:
             problems.append(f"{name} is missing from the report of the {where}")
         elif patch.state not in acceptable:

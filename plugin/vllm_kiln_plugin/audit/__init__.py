@@ -1,1 +1,1 @@
-"""Checks from inside an image that it holds what its device declares. It imports neither torch nor vLLM."""
+"""Checks from inside an image that it contains what its device declares. It imports neither torch nor vLLM."""

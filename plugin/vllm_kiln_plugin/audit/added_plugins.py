@@ -37,10 +37,11 @@ def added_plugins(image: Image) -> Verdict:
     outcomes = _import_in_a_child(wanted, image, plugins.may_need_a_card) if wanted else []
     problems += [detail for state, detail in outcomes if state == "broken"]
     imported = [detail for state, detail in outcomes if state == "imported"]
+    needing_a_card = [detail for state, detail in outcomes if state == "needs-card"]
     return judge(
         problems,
         f"imported {listed(imported)}" if imported else "no plugin was imported",
-        noted([detail for state, detail in outcomes if state == "needs-card"], "only a card can tell"),
+        noted(needing_a_card, "only a card can tell"),
         noted(turned_off, f"the device's {VARIABLE} turns off"),
         saw_anything=bool(imported),
     )

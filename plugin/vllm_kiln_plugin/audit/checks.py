@@ -43,7 +43,7 @@ def run(image: Image) -> list[dict[str, str]]:
 
 def _verdict(name: str, image: Image) -> Verdict:
     try:
-        if image.is_lent and name not in _NEEDING_NO_RECORD:
+        if image.is_foreign and name not in _NEEDING_NO_RECORD:
             return Verdict(
                 "skipped", "vllm-kiln did not build the image, so there is no record to compare with"
             )

@@ -10,8 +10,13 @@ from typing import NamedTuple
 
 # 64 bits and little-endian, as on amd64 and arm64.
 _MAGIC = b"\x7fELF\x02\x01"
-_PT_LOAD, _PT_DYNAMIC = 1, 2
-_DT_NULL, _DT_NEEDED, _DT_STRTAB, _DT_RPATH, _DT_RUNPATH = 0, 1, 5, 15, 29
+_PT_LOAD = 1
+_PT_DYNAMIC = 2
+_DT_NULL = 0
+_DT_NEEDED = 1
+_DT_STRTAB = 5
+_DT_RPATH = 15
+_DT_RUNPATH = 29
 
 
 class Elf(NamedTuple):
@@ -35,17 +40,18 @@ def _parse(data: mmap.mmap, origin: str) -> Elf:
     segments = [struct.unpack_from("<I4xQQ8xQ", data, table + n * entry_size) for n in range(count)]
     tags: dict[int, list[int]] = {}
     for kind, offset, _, size in segments:
-        for position in range(offset, offset + size, 16) if kind == _PT_DYNAMIC else ():
+        if kind != _PT_DYNAMIC:
+            continue
+        for position in range(offset, offset + size, 16):
             tag, value = struct.unpack_from("<qQ", data, position)
             if tag == _DT_NULL:
                 break
             tags.setdefault(tag, []).append(value)
-    string_tables = [
-        wanted - address + offset
-        for wanted in tags.get(_DT_STRTAB, ())
-        for kind, offset, address, size in segments
-        if kind == _PT_LOAD and address <= wanted < address + size
-    ]
+    string_tables = []
+    for wanted in tags.get(_DT_STRTAB, ()):
+        for kind, offset, address, size in segments:
+            if kind == _PT_LOAD and address <= wanted < address + size:
+                string_tables.append(wanted - address + offset)
 
     def strings(tag: int) -> list[str]:
         starts = [start + value for start in string_tables[:1] for value in tags.get(tag, ())]

@@ -21,7 +21,8 @@ def protected(image: Image) -> Verdict:
     # A device that brings its own vLLM means to replace the base's.
     replaced = "" if image.spec["vllm"].get("source") == "base" else "vllm"
     recorded.pop(replaced, None)
-    problems, unlisted = [], []
+    problems = []
+    unlisted = []
     for name in image.versions:
         if name == replaced or not matches(name, patterns) or recorded.get(name, {}).get("files"):
             continue
@@ -30,22 +31,16 @@ def protected(image: Image) -> Verdict:
         # A vendor's base may lack a package of its family, and leave it for the build to install.
         elif not image.on_vendor_base or name in image.layers["base"]:
             problems.append(f"{name} is protected, but the base had no files of it")
-    patched = {os.path.realpath(path) for path in record.patched_files(image.home)} if _patches(image) else ()
+    patched = set()
+    if _has_source_patches(image):
+        patched = {os.path.realpath(path) for path in record.patched_files(image.home)}
     for name, package in recorded.items():
         found = image.versions.get(name)
         if found is None or not same_version(found, package["version"]):
-            problems.append(
-                f"{name} {package['version']} was {f'replaced by {found}' if found else 'removed'}"
-            )
+            fate = f"replaced by {found}" if found else "removed"
+            problems.append(f"{name} {package['version']} was {fate}")
             continue
-        differing = [
-            path
-            for path, digest in package["files"].items()
-            if image.readings.of(path, _sha256, "hash") != digest
-        ]
-        changed = [path for path in differing if os.path.realpath(path) not in patched]
-        if changed != differing:  # A patch also writes its files' new hashes into the package's RECORD.
-            changed = [path for path in changed if not path.endswith(".dist-info/RECORD")]
+        changed = _changed_files(image, package["files"], patched)
         if changed:
             problems.append(f"{name} has changed, missing or unreadable files: {listed(changed)}")
     count = sum(len(package["files"]) for package in recorded.values())
@@ -54,8 +49,18 @@ def protected(image: Image) -> Verdict:
     return judge(problems, unchanged if count else nothing, noted(unlisted), saw_anything=count > 0)
 
 
+def _changed_files(image: Image, hashes: dict[str, str], patched: set[str]) -> list[str]:
+    """Those that differ from their recorded hashes, and that no patch accounts for."""
+    differing = [path for path in hashes if image.readings.of(path, _sha256, "hash") != hashes[path]]
+    unpatched = [path for path in differing if os.path.realpath(path) not in patched]
+    if unpatched == differing:
+        return differing
+    # A patch also writes its files' new hashes into the package's RECORD.
+    return [path for path in unpatched if not path.endswith(".dist-info/RECORD")]
+
+
 def source_patches(image: Image) -> Verdict:
-    if not _patches(image):
+    if not _has_source_patches(image):
         return Verdict("skipped", "the device declares none, and none is recorded")
     results = record.verify(image.home)
     recorded = {result.id for result in results}
@@ -73,15 +78,13 @@ def runtime_patches(image: Image) -> Verdict:
         return Verdict("skipped", "the device declares none")
     findings = {finding["id"]: finding for finding in check_installed(image.home)}
     problems = [f"{name} is not installed" for name in declared if name not in findings]
-    problems += [
-        f"{name}: {finding['status'] if finding['in_range'] else 'out of range'}: {finding['detail']}"
-        for name, finding in findings.items()
-        if finding["fails_build"]
-    ]
-    states = [
-        f"{name}: {found['status'] if found['in_range'] else 'out-of-range'}"
-        for name, found in findings.items()
-    ]
+    states = []
+    for name, finding in findings.items():
+        if finding["fails_build"]:
+            status = finding["status"] if finding["in_range"] else "out of range"
+            problems.append(f"{name}: {status}: {finding['detail']}")
+        state = finding["status"] if finding["in_range"] else "out-of-range"
+        states.append(f"{name}: {state}")
     return judge(problems, listed(states), saw_anything=any(found["in_range"] for found in findings.values()))
 
 
@@ -98,7 +101,7 @@ def plugin(image: Image) -> Verdict:
     return judge(problems, f"{PLUGIN} {distribution.version}, with its entry point and start-up hook")
 
 
-def _patches(image: Image) -> bool:
+def _has_source_patches(image: Image) -> bool:
     """Whether any are declared or recorded. A build with no patches need not write the record."""
     return bool(image.declared_patches["source"]) or (image.home / "source-patches.json").exists()
 

@@ -27,7 +27,7 @@ class FirstUse(NamedTuple):
     stops: str = ""
     """Which servers need it. Empty means all of them, which fails the audit."""
     prebuilt: str = ""
-    """The distribution that holds its kernels."""
+    """The distribution that contains its kernels."""
     switch: str = ""
     """The variable of vLLM's that turns it off when it is 0."""
     patch: str = ""
@@ -68,8 +68,10 @@ def without_compiler(image: Image) -> Iterator[tuple[FirstUse, str]]:
     for use in FIRST_USES:
         if _is_reached(image, use) and use.prebuilt not in image.installed and not _has(image, use.compiler):
             remedies = [f"install {use.compiler.program}"]
-            remedies += [f"add {use.prebuilt}"] if use.prebuilt else []
-            remedies += [f'set {use.switch} = "0" under [env]'] if use.switch else []
+            if use.prebuilt:
+                remedies.append(f"add {use.prebuilt}")
+            if use.switch:
+                remedies.append(f'set {use.switch} = "0" under [env]')
             what = f"{use.what} ({use.stops})" if use.stops else use.what
             yield use, f"{what} compiles on first use, and has no compiler: {', or '.join(remedies)}"
 
@@ -80,7 +82,8 @@ def _is_reached(image: Image, use: FirstUse) -> bool:
         return False
     if use.patch:
         entries = record.read_record(image.home)
-        return not any(it.id == use.patch and it.status in ("applied", "upstream") for it in entries)
+        in_effect = {entry.id for entry in entries if entry.status in ("applied", "upstream")}
+        return use.patch not in in_effect
     if use.switch in image.environment:
         return image.environment[use.switch].strip() != "0"
     # In some releases of vLLM, it is off unless the variable asks for it.
@@ -92,7 +95,8 @@ def _is_reached(image: Image, use: FirstUse) -> bool:
 def _has(image: Image, compiler: Compiler) -> bool:
     """These packages look no further. The copy in NVIDIA's wheel is in none of the places."""
     homes = (image.environment.get(name) for name in compiler.home_variables)
-    if home := next(filter(None, homes), ""):
+    home = next(filter(None, homes), "")
+    if home:
         folders = [os.path.join(home, "bin")]
     else:
         folders = [image.environment.get("PATH", ""), str(image.root / compiler.default_home / "bin")]

@@ -6,6 +6,7 @@ import os
 import re
 import shutil
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 
 from .contents import package_folders
 from .first_use import without_compiler
@@ -20,66 +21,100 @@ _JUDGED_IN_A_FOREIGN_IMAGE = (*_CORE, "vllm-*", "torch-*")
 _REMEDY = "add its package under [system], or list a driver's library in hardware.driver_libraries"
 
 
+@dataclass
+class _Gaps:
+    """What is missing. Only `problems` fail the check."""
+
+    problems: list[str] = field(default_factory=list)
+    stopping_some_servers: list[str] = field(default_factory=list)
+    mounted: set[str] = field(default_factory=set)
+    optional: list[str] = field(default_factory=list)
+    unjudged: list[str] = field(default_factory=list)
+    rehearsed: list[str] = field(default_factory=list)
+    inherited: list[str] = field(default_factory=list)
+
+    def notes(self) -> list[str]:
+        drivers = ", ".join(sorted(self.mounted))
+        return [
+            noted(self.stopping_some_servers, "some servers will not start"),
+            f"the host mounts the driver's {drivers}" if drivers else "",
+            noted(self.optional, "optional, and cannot be loaded"),
+            noted(self.unjudged, "vLLM may do without these"),
+            noted(self.rehearsed, "a rehearsal has no vendor SDK"),
+            noted(self.inherited),
+        ]
+
+
 def run_time(image: Image) -> Verdict:
-    hardware = image.spec.get("hardware", {})
-    drivers = hardware.get("driver_libraries", ())
     libraries = {name: libraries_among(file.path for file in files) for name, files in image.files.items()}
     essential = _essential_packages(image)
     added = sorted(name for name in added_packages(image) if libraries[name] and name not in essential)
-    examined = [*essential, *added]
     for name in essential:
         libraries[name] = sorted({*libraries[name], *libraries_among(_files_on_disk(image, name))})
     loader = Loader(image, (path for paths in libraries.values() for path in paths))
-    problems = list(_compiler_gaps(image)) if hardware.get("compiles_at_run_time") else []
-    mounted: set[str] = set()
-    inherited: list[str] = []
-    rehearsed: list[str] = []
-    limits: list[str] = []
+
+    gaps = _Gaps()
+    compiles = image.spec.get("hardware", {}).get("compiles_at_run_time")
+    if compiles:
+        gaps.problems += _compiler_gaps(image)
     for use, gap in without_compiler(image):
-        (limits if use.stops else problems).append(gap)
+        if use.stops:
+            gaps.stopping_some_servers.append(gap)
+        else:
+            gaps.problems.append(gap)
     preloads = re.findall(r"[^:\s]+", image.environment.get("LD_PRELOAD", ""))
     for entry in preloads:
         if loader.find(entry):
             continue
-        if matches(os.path.basename(entry), drivers):
-            mounted.add(entry)
+        if _is_drivers(image, entry):
+            gaps.mounted.add(entry)
         else:
-            problems.append(f"LD_PRELOAD names {entry}, which is missing or is no library for this machine")
-    optional: list[str] = []
-    unjudged: list[str] = []
+            gaps.problems.append(
+                f"LD_PRELOAD names {entry}, which is missing or is no library for this machine"
+            )
+    examined = [*essential, *added]
     for name in examined:
-        is_judged = not image.is_lent or matches(name, _JUDGED_IN_A_FOREIGN_IMAGE)
-        may_be_optional = name in added or (image.is_lent and is_judged and name not in _CORE)
-        unused = _optional_libraries(image, name, libraries[name], loader) if may_be_optional else []
-        optional += [f"{name}'s {os.path.basename(path)}" for path in unused]
-        missing = loader.missing(path for path in libraries[name] if path not in unused)
-        mounted |= {library for library in missing if matches(os.path.basename(library), drivers)}
-        gaps = [f"{lib} (for {os.path.basename(by)})" for lib, by in missing.items() if lib not in mounted]
-        if not gaps:
-            continue
-        gap = f"{name} cannot find {', '.join(gaps)}"
-        if not is_judged:
-            unjudged.append(gap)
-        elif name in image.vendors_own:
-            inherited.append(gap)
-        elif image.rehearsal and (name in image.from_steps or name in added):
-            rehearsed.append(gap)
-        else:
-            problems.append(f"{gap}: {_REMEDY}" if name in added else gap)
+        _follow_libraries(image, name, libraries[name], loader, gaps, is_added=name in added)
+
     count = sum(len(libraries[name]) for name in examined)
-    return judge(
-        problems,
-        f"{count} shared libraries of {listed(examined)} were followed"
-        if count
-        else f"there is no shared library in {listed(examined)}",
-        noted(limits, "some servers will not start"),
-        f"the host mounts the driver's {', '.join(sorted(mounted))}" if mounted else "",
-        noted(optional, "optional, and cannot be loaded"),
-        noted(unjudged, "vLLM may do without these"),
-        noted(rehearsed, "a rehearsal has no vendor SDK"),
-        noted(inherited),
-        saw_anything=bool(count or preloads or hardware.get("compiles_at_run_time")),
-    )
+    if count:
+        summary = f"{count} shared libraries of {listed(examined)} were followed"
+    else:
+        summary = f"there is no shared library in {listed(examined)}"
+    return judge(gaps.problems, summary, *gaps.notes(), saw_anything=bool(count or preloads or compiles))
+
+
+def _follow_libraries(
+    image: Image, package: str, libraries: Sequence[str], loader: Loader, gaps: _Gaps, *, is_added: bool
+) -> None:
+    """Add to `gaps` what those libraries of one package cannot find."""
+    is_judged = not image.is_foreign or matches(package, _JUDGED_IN_A_FOREIGN_IMAGE)
+    optional = []
+    if is_added or (image.is_foreign and is_judged and package not in _CORE):
+        optional = _optional_libraries(image, package, libraries, loader)
+    gaps.optional += [f"{package}'s {os.path.basename(path)}" for path in optional]
+    missing = []
+    for library, needed_by in loader.missing(path for path in libraries if path not in optional).items():
+        if _is_drivers(image, library):
+            gaps.mounted.add(library)
+        else:
+            missing.append(f"{library} (for {os.path.basename(needed_by)})")
+    if not missing:
+        return
+    gap = f"{package} cannot find {', '.join(missing)}"
+    if not is_judged:
+        gaps.unjudged.append(gap)
+    elif package in image.vendors_own:
+        gaps.inherited.append(gap)
+    elif image.rehearsal and (package in image.from_steps or is_added):
+        gaps.rehearsed.append(gap)
+    else:
+        gaps.problems.append(f"{gap}: {_REMEDY}" if is_added else gap)
+
+
+def _is_drivers(image: Image, library: str) -> bool:
+    """Whether the library comes with the accelerator's driver, which the host mounts."""
+    return matches(os.path.basename(library), image.spec.get("hardware", {}).get("driver_libraries", ()))
 
 
 def _essential_packages(image: Image) -> list[str]:
@@ -89,16 +124,14 @@ def _essential_packages(image: Image) -> list[str]:
 
 def _optional_libraries(image: Image, package: str, libraries: Sequence[str], loader: Loader) -> list[str]:
     """Those of an added package that cannot be loaded, and that it works without."""
-    drivers = image.spec.get("hardware", {}).get("driver_libraries", ())
-    lacking = loader.missing(libraries)
-    if all(matches(os.path.basename(name), drivers) for name in lacking):
+
+    def lacks_a_library(paths: Sequence[str]) -> bool:
+        return not all(_is_drivers(image, name) for name in loader.missing(paths))
+
+    if not lacks_a_library(libraries):
         return []
     loadable = list(filter(loader.is_loadable, libraries))
-    broken = [
-        path
-        for path in loadable
-        if not all(matches(os.path.basename(name), drivers) for name in loader.missing([path]))
-    ]
+    broken = [path for path in loadable if lacks_a_library([path])]
     if broken == loadable:  # The package has nothing else to fall back on.
         return []
     sources = [(file.name, file.path) for file in image.files[package] if file.name.endswith(".py")]
@@ -110,8 +143,8 @@ def _files_on_disk(image: Image, name: str) -> Iterator[str]:
     declared = (image.installed[name].read_text("top_level.txt") or "").split()
     for package in {*declared, name.replace("-", "_")}:
         for top in package_folders(package, image.search_path):
-            # A namespace holds other distributions' files too.
-            yield from image.files_under(top) if (top / "__init__.py").exists() else ()
+            if (top / "__init__.py").exists():  # A namespace contains other distributions' files too.
+                yield from image.files_under(top)
 
 
 def _compiler_gaps(image: Image) -> Iterator[str]:

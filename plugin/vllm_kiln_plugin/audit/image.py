@@ -77,8 +77,8 @@ class Image:
         return bool(self._device.get("rehearsal"))
 
     @property
-    def is_lent(self) -> bool:
-        """Somebody else built it, and the plugin is only lent to this container."""
+    def is_foreign(self) -> bool:
+        """Somebody else built it, and the tool has copied the plugin into this container."""
         with suppress(OSError, ValueError):  # Each check says so itself.
             return bool(self._device.get("lent"))
         return False
@@ -105,27 +105,30 @@ class Image:
         """The packages that are still as a vendor's base had them. Their faults are not the build's."""
         if not self.on_vendor_base:
             return set()
-        ours = {name for layer, packages in self.layers.items() if layer != "base" for name in packages}
-        return {
-            name
-            for name, version in self.layers["base"].items()
-            if name not in ours and any(same_version(c.version, version) for c in self.copies.get(name, ()))
-        }
+        unchanged = set()
+        for name, version in self.layers["base"].items():
+            if any(same_version(copy.version, version) for copy in self.copies.get(name, ())):
+                unchanged.add(name)
+        return unchanged - self.recorded_outside("base")
+
+    def recorded_outside(self, *layers: str) -> set[str]:
+        """The packages that any layer but those has installed."""
+        names: set[str] = set()
+        for layer, packages in self.layers.items():
+            if layer not in layers:
+                names.update(packages)
+        return names
 
     @cached_property
     def from_steps(self) -> set[str]:
         """Those that a step names, and those recorded by a layer after vLLM's."""
-        named = (
-            re.match(r"[\w.-]+?(?=-\d.*\.whl$|[^\w.-]|$)", s["package"]) for s in self.spec.get("steps", ())
-        )
-        later = (
-            packages
-            for layer, packages in self.layers.items()
-            if layer not in ("base", "dependencies", "vllm")
-        )
-        return {canonicalize_name(name[0]) for name in named if name} | {
-            name for packages in later for name in packages
-        }
+        names = self.recorded_outside("base", "dependencies", "vllm")
+        for step in self.spec.get("steps", ()):
+            # The name at the start of a requirement, or of a wheel's file name.
+            name = re.match(r"[\w.-]+?(?=-\d.*\.whl$|[^\w.-]|$)", step["package"])
+            if name:
+                names.add(canonicalize_name(name[0]))
+        return names
 
     @cached_property
     def declared_patches(self) -> dict[str, list[str]]:
@@ -141,7 +144,8 @@ class Image:
         found: dict[str, list[Distribution]] = {}
         folders = dict.fromkeys(os.path.realpath(folder) for folder in self.search_path)
         for distribution in map(_Installed, distributions(path=list(folders))):
-            for name in distribution.metadata.get_all("Name", [])[:1]:
+            name = distribution.metadata.get("Name")
+            if name is not None:
                 found.setdefault(canonicalize_name(name), []).append(distribution)
         return dict(sorted(found.items()))
 
@@ -167,7 +171,9 @@ class Image:
 def judge(problems: Sequence[str], otherwise: str, *notes: str, saw_anything: bool = True) -> Verdict:
     """A check that had nothing to look at is skipped, and `otherwise` is then the reason."""
     detail = "; ".join(filter(None, (listed(problems, "; ") or otherwise, *notes)))
-    return Verdict("failed" if problems else "passed" if saw_anything else "skipped", detail)
+    if problems:
+        return Verdict("failed", detail)
+    return Verdict("passed" if saw_anything else "skipped", detail)
 
 
 def noted(findings: Sequence[str], excuse: str = "already so in the base") -> str:
@@ -176,8 +182,10 @@ def noted(findings: Sequence[str], excuse: str = "already so in the base") -> st
 
 
 def listed(items: Sequence[str], separator: str = ", ") -> str:
-    more = [f"and {len(items) - _MOST_LISTED} more"] if len(items) > _MOST_LISTED else []
-    return separator.join([*items[:_MOST_LISTED], *more])
+    shown = list(items[:_MOST_LISTED])
+    if len(items) > _MOST_LISTED:
+        shown.append(f"and {len(items) - _MOST_LISTED} more")
+    return separator.join(shown)
 
 
 def matches(name: str, patterns: Iterable[str]) -> bool:

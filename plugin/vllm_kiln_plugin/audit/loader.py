@@ -35,9 +35,11 @@ class Loader:
             self._by_name.setdefault(os.path.basename(path), []).append(path)
 
     def find(self, name: str, folders: Sequence[str] = ()) -> str | None:
+        if "/" in name:
+            return name if self.is_loadable(name) else None
         searched = (*folders, *self._python.rpath, *self._from_environment, *self._system)
         candidates = [*(os.path.join(folder, name) for folder in searched), *self._by_name.get(name, ())]
-        return next(filter(self.is_loadable, [name] if "/" in name else candidates), None)
+        return next(filter(self.is_loadable, candidates), None)
 
     def missing(self, libraries: Iterable[str]) -> dict[str, str]:
         """What these libraries need, directly or not, and cannot have; each with a file that asks for it."""
@@ -49,8 +51,11 @@ class Loader:
             elf = self._read(path)
             assert elf is not None
             rpath = [*elf.rpath, *inherited]
-            for name in (name for name in elf.needed if name not in loaded):
-                if found := self.find(name, elf.runpath or rpath):
+            for name in elf.needed:
+                if name in loaded:
+                    continue
+                found = self.find(name, elf.runpath or rpath)
+                if found:
                     loaded.add(name)
                     pending.append((found, rpath))
                 else:

@@ -45,8 +45,11 @@ def overlaps(image: Image) -> Verdict:
 
 def _differ(one: Recorded, other: Recorded) -> bool:
     """Some installers write a digest in hexadecimal, which says nothing beside one in base 64."""
-    first, second = one.digest.rstrip("="), other.digest.rstrip("=")
-    return first != second if len(first) == len(second) else one.size != other.size
+    first = one.digest.rstrip("=")
+    second = other.digest.rstrip("=")
+    if len(first) != len(second):
+        return one.size != other.size
+    return first != second
 
 
 def _is_trivial(one: Recorded, other: Recorded) -> bool:

@@ -15,13 +15,17 @@ from .image import PLUGIN, Image, Verdict, judge, listed, matches, noted, same_v
 
 
 def vllm(image: Image) -> Verdict:
-    declared = "+".join(filter(None, (image.spec["vllm"]["version"], image.spec["vllm"]["local_version"])))
+    spec = image.spec["vllm"]
+    declared = spec["version"]
+    if spec["local_version"]:
+        declared += f"+{spec['local_version']}"
     found = image.versions.get("vllm")
     accepted = [declared, declared + _own_label(image)]
-    if image.spec["vllm"].get("source", "sdist") != "sdist" and found:
+    if spec.get("source", "sdist") != "sdist" and found:
         # Somebody else built it, so the label after + is theirs to choose.
-        versions = (image.spec["vllm"]["version"], *image.spec["vllm"].get("base_versions", ()))
-        accepted += [version + "".join(found.partition("+")[1:]) for version in versions]
+        _, plus, label = found.partition("+")
+        versions = (spec["version"], *spec.get("base_versions", ()))
+        accepted += [version + plus + label for version in versions]
     if found is None or not any(same_version(found, version) for version in accepted):
         return Verdict("failed", f"the device declares vLLM {declared}, but {found or 'none'} is installed")
     return Verdict("passed", f"vLLM {found}")
@@ -57,7 +61,8 @@ def locked(image: Image) -> Verdict:
 
 def forbidden(image: Image) -> Verdict:
     patterns = image.spec["python"]["forbidden"]
-    problems, inherited = [], []
+    problems = []
+    inherited = []
     for name, version in image.versions.items():
         if matches(name, patterns) and name in image.vendors_own:
             inherited.append(f"{name} {version}")
@@ -76,10 +81,13 @@ def forbidden(image: Image) -> Verdict:
 
 
 def requirements(image: Image) -> Verdict:
-    problems, declared, inherited, left_to_conda = [], [], [], []
+    problems = []
+    declared = []
+    inherited = []
+    left_to_conda = []
     unmet_in_base = _unmet_in_base(image)
     needs = dict.fromkeys(_needs(image, image.installed))
-    winners = _winners(image, [(owner, name) for owner, name, _ in needs])
+    overriding = _overriding_packages(image, [(owner, name) for owner, name, _ in needs])
     for owner, name, requirement in needs:
         found = image.versions.get(name)
         if found is not None and _allows(requirement, found):
@@ -88,7 +96,8 @@ def requirements(image: Image) -> Verdict:
         if found is not None and _is_condas(image, name) and _allows(requirement, f"{found}+cpu"):
             continue
         unmet = f"needs {name}{requirement.specifier}, but {found or 'none'} is installed"
-        if _is_declared_conflict(image, owner, name) or (found and name in winners and owner not in winners):
+        gives_way = bool(found) and name in overriding and owner not in overriding
+        if gives_way or _is_declared_conflict(image, owner, name):
             declared.append(f"{owner} {image.versions[owner]} {unmet}")
         elif matches(name, image.spec["python"]["exclude"]) or (
             owner == "vllm" and _is_for_cuda(image, name)
@@ -114,7 +123,7 @@ def requirements(image: Image) -> Verdict:
 
 def added_packages(image: Image) -> set[str]:
     """Those that the device names, and all else that the build installed and vLLM does not require."""
-    installed = {name for layer, packages in image.layers.items() if layer != "base" for name in packages}
+    installed = image.recorded_outside("base")
     entries = image.spec["python"].get("packages", ())
     named = {canonicalize_name(re.split(r"[^\w.-]", entry)[0]) for entry in entries}
     return ((installed - _required_by_vllm(image)) | named) & image.installed.keys()
@@ -138,31 +147,39 @@ def _is_condas(image: Image, name: str) -> bool:
 
 
 def _is_declared_conflict(image: Image, owner: str, name: str) -> bool:
-    conflicts = (conflict.split(" needs ") for conflict in image.spec["python"].get("conflicts", ()))
-    return matches(
-        name, (canonicalize_name(wanted) for asker, wanted in conflicts if canonicalize_name(asker) == owner)
-    )
+    for conflict in image.spec["python"].get("conflicts", ()):
+        asker, wanted = conflict.split(" needs ")
+        if canonicalize_name(asker) == owner and matches(name, [canonicalize_name(wanted)]):
+            return True
+    return False
 
 
-def _winners(image: Image, needs: list[tuple[str, str]]) -> set[str]:
+def _overriding_packages(image: Image, needs: list[tuple[str, str]]) -> set[str]:
     """What the device pins and declares as a conflict, and all that this needs. Other packages give way to those."""
     python = image.spec["python"]
-    pins = (re.match(r"[\w.-]+(?=(\[.*])?[=<>!~])", entry) for entry in python.get("packages", ()))
+    pinned: set[str] = set()
+    for entry in python.get("packages", ()):
+        pin = re.match(r"[\w.-]+(?=(\[.*])?[=<>!~])", entry)
+        if pin:
+            pinned.add(canonicalize_name(pin[0]))
     declared = {
         canonicalize_name(conflict.partition(" needs ")[2]) for conflict in python.get("conflicts", ())
     }
-    family: set[str] = {*declared.intersection(canonicalize_name(pin[0]) for pin in pins if pin)}
-    while more := {name for owner, name in needs if owner in family} - family:
-        family |= more
-    return family
+    family = pinned & declared
+    while True:
+        needed = {name for owner, name in needs if owner in family}
+        if needed <= family:
+            return family
+        family |= needed
 
 
 def _unmet_in_base(image: Image) -> set[tuple[str, Requirement]]:
-    return {
-        (owner, requirement)
-        for owner, name, requirement in _needs(image, image.vendors_own)
-        if name not in image.layers["base"] or not _allows(requirement, image.layers["base"][name])
-    }
+    unmet = set()
+    for owner, name, requirement in _needs(image, image.vendors_own):
+        in_base = image.layers["base"].get(name)
+        if in_base is None or not _allows(requirement, in_base):
+            unmet.add((owner, requirement))
+    return unmet
 
 
 def _allows(requirement: Requirement, version: str) -> bool:

@@ -85,11 +85,9 @@ def test_a_waiver_covers_the_wrong_answers_so_far_and_nothing_else():
     history = [record("cpu"), record("cpu", fails=True, model="odd")]
     history.append(waive(judge(history), "We do not serve it", now()))
     (waiver,) = judge(history).evidence("it").waivers
-    assert (waiver.reason, waiver.model, waiver.checks[0].detail) == (
-        "We do not serve it",
-        "odd",
-        "wrong answers",
-    )
+    assert waiver.reason == "We do not serve it"
+    assert waiver.model == "odd"
+    assert waiver.checks[0].detail == "wrong answers"
     assert level(*history, record("cpu", fails=True, model="odd")) == "held"
     assert waive(judge([record("cpu"), record("cpu", fails=True, checks=TYPO)]), "Why not", now()) is None
     assert waive(judge([record("cpu", fails=True)]), "It never passed", now()) is None

@@ -11,13 +11,18 @@ import struct
 import sys
 import tarfile
 from importlib.util import MAGIC_NUMBER
+from types import SimpleNamespace
+from unittest.mock import MagicMock
 
 import pytest
 
 from vllm_kiln._util.cache import Cache
+from vllm_kiln.engine.client import Image as EngineImage
+from vllm_kiln.engine.containers import Output
+from vllm_kiln.evidence.records import Evidence
 from vllm_kiln.oci.store import LayerStore, StepResult
 from vllm_kiln.oci.tars import file_header, folder_header, read_entries
-from vllm_kiln.proving import layer_changes
+from vllm_kiln.proving import auditing, layer_changes
 from vllm_kiln.proving.layer_changes import changes_between, stored_record
 from vllm_kiln_plugin.audit import checks, files, readings
 from vllm_kiln_plugin.audit.image import Image
@@ -289,3 +294,30 @@ def test_a_record_comes_from_the_last_layer_that_touches_it(layers, top, expecte
     image = [layers.add({"opt/kiln/device.json": file(b"lower")}), layers.add(top)]
     assert stored_record(layers.store, image, "/opt/kiln/device.json") == expected
     assert stored_record(layers.store, [*image, f"sha256:{'0' * 64}"], "/opt/kiln/device.json") is None
+
+
+def test_only_a_build_that_may_reuse_is_given_the_last_readings(layers, monkeypatch):
+    given = []
+
+    def run_to_end(_engine, launch, _seconds):
+        given.append(json.loads(launch.mounts[launch.environment[readings.VARIABLE]].read_text()))
+        verdicts = [{"name": "vllm", "status": "passed"}]
+        return Output(0, json.dumps({"format": 1, "checks": verdicts, "readings": f"reading-{len(given)}"}))
+
+    monkeypatch.setattr(auditing, "run_to_end", run_to_end)
+    engine = SimpleNamespace(
+        command="docker", site=SimpleNamespace(cache=layers.store.cache, progress=MagicMock())
+    )
+
+    def audit(content, reuse):
+        layer = layers.add({"opt/kiln/device.json": record(spec=SPEC), "a": file(content)})
+        image = EngineImage("it", "sha256:1", 1, "linux/amd64", {}, (), layers=(layer,))
+        auditing.audit_own_image(engine, image, Evidence(device="cpu"), reuse=reuse)
+        return given[-1]
+
+    assert audit(b"1", reuse=True) == {}
+    assert audit(b"2", reuse=True) == {"earlier": "reading-1", "folders": [], "trees": ["/a"]}
+    assert audit(b"3", reuse=False) == {}
+    logs = [path.read_text() for path in layers.store.cache.root.glob("logs/cpu/*")]
+    assert len(logs) == 3
+    assert "reading-" not in "".join(logs)

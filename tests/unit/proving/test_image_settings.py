@@ -29,4 +29,6 @@ def test_an_image_that_is_as_declared_passes():
 )
 def test_each_difference_is_named(change, detail):
     check = check_settings(SPEC, CONFIG | change)
-    assert (check.status, detail in check.detail, "hunter2" in check.detail) == ("failed", True, False)
+    assert check.status == "failed"
+    assert detail in check.detail
+    assert "hunter2" not in check.detail

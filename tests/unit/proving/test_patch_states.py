@@ -30,7 +30,8 @@ def reports(*states):
 )
 def test_each_process_that_a_patch_names_must_have_it(states, status, detail):
     check = judge_patches(reports(*states), ["fix"])
-    assert (check.status, check.detail) == (status, detail)
+    assert check.status == status
+    assert check.detail == detail
 
 
 def test_an_image_with_no_runtime_patches_skips_the_check():

@@ -89,7 +89,8 @@ def test_a_filtered_sample_is_judged_by_its_tokens_alone(limits, token, problem)
     sample = reply((token,), [{1: -0.3, 2: -1.3, 3: -9999.0, 4: -9999.0}], question=question)
     reference = score(logprobs=[{1: -0.7, 2: -1.70, 3: -1.71, 4: -3.0}])
     check = judge_correctness([reply(), sample], [score(), reference], "bfloat16")
-    assert (check.status, problem in check.detail) == ("failed" if problem else "passed", True)
+    assert check.status == ("failed" if problem else "passed")
+    assert problem in check.detail
 
 
 def test_float32_gets_no_room_for_rounding():

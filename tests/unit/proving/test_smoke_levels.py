@@ -178,13 +178,17 @@ def test_with_its_card_an_image_runs_there(smoke, engine, host):
     engine.platform, engine.error = NPU, 0.003  # Too much for float32's limits.
     outcome, found = smoke("ascend910b", "--cards", "2,3", "--require", "device")
     card = {"name": "Huawei Ascend 910B", "pci_ids": ["19e5:d802:0000"], "cards": [2, 3], "driver": "600.1.2"}
-    assert (found["evidence"], found["accelerator"], found["limited_by"]) == ("device", card, "")
+    assert found["evidence"] == "device"
+    assert found["accelerator"] == card
+    assert found["limited_by"] == ""
     assert "card 2,3, driver 600.1.2" in outcome.out
     (server,) = engine.created
     assert [node["PathOnHost"] for node in server["Devices"]][:2] == ["/dev/davinci2", "/dev/davinci3"]
     assert server["environment"]["ASCEND_RT_VISIBLE_DEVICES"] == "0,1"
     assert "KILN_PORTABLE" not in server["environment"]
-    assert (server["NetworkMode"], server.get("Privileged"), server["ShmSize"]) == ("none", None, 2**30)
+    assert server["NetworkMode"] == "none"
+    assert server.get("Privileged") is None
+    assert server["ShmSize"] == 2**30
     assert "/usr/local/dcmi" in [mount["Source"] for mount in server["Mounts"]]
     assert server["command"][1:3] == ["--tensor-parallel-size", "2"]
     assert engine.jobs[0]["items"][0]["dtype"] == "float16"
@@ -195,14 +199,17 @@ def test_what_bfloat16_hides_shows_in_float32(smoke, engine, error, status):
     engine.dtype, engine.error = "bfloat16", error
     _, found = smoke("cpu", expect=5 if error else 0)
     checks = {check["name"]: check["status"] for check in found["checks"]}
-    assert (checks["correctness"], checks["float32"], found["dtype"]) == ("passed", status, "bfloat16")
+    assert checks["correctness"] == "passed"
+    assert checks["float32"] == status
+    assert found["dtype"] == "bfloat16"
     assert "float32" not in found["serve_flags"]
 
 
 def test_a_chosen_dtype_is_tested_alone(smoke, engine):
     engine.dtype, engine.error = "bfloat16", 0.003
     _, found = smoke("cpu", "--", "--dtype=bfloat16")
-    assert ("float32" in [check["name"] for check in found["checks"]], len(engine.created)) == (False, 1)
+    assert "float32" not in [check["name"] for check in found["checks"]]
+    assert len(engine.created) == 1
 
 
 def test_an_image_that_cannot_start_in_float32_is_not_blamed(smoke, engine, monkeypatch):
@@ -297,8 +304,10 @@ def test_a_plugin_with_a_cpu_mode_must_open_its_card(smoke, engine, host):
     engine.platform = "sendnn_inference.platform.SpyrePlatform"
     _, found = smoke("spyre")
     variables = engine.created[0]["environment"]
-    assert (variables["SENDNN_INFERENCE_DYNAMO_BACKEND"], "KILN_PORTABLE" in variables) == ("eager", False)
-    assert (found["evidence"], "its CPU mode" in found["limited_by"]) == ("cpu", True)
+    assert variables["SENDNN_INFERENCE_DYNAMO_BACKEND"] == "eager"
+    assert "KILN_PORTABLE" not in variables
+    assert found["evidence"] == "cpu"
+    assert "its CPU mode" in found["limited_by"]
     host.install("spyre", "1014:06a7")
     engine.open_nodes = ["/dev/null", "/dev/vfio-other"]
     assert "a worker has not opened /dev/vfio" in smoke("spyre", expect=5)[0].err
@@ -312,7 +321,9 @@ def test_the_vendors_runtime_is_asked_for(smoke, engine, host):
     engine.platform = "vllm_gaudi.platform.HpuPlatform"
     assert smoke("gaudi", "--cards=1")[1]["evidence"] == "device"
     given = engine.created[0]
-    assert (given["Runtime"], given["CapAdd"], given.get("Devices")) == ("habana", ["SYS_NICE"], None)
+    assert given["Runtime"] == "habana"
+    assert given["CapAdd"] == ["SYS_NICE"]
+    assert given.get("Devices") is None
     assert given["environment"]["HABANA_VISIBLE_DEVICES"] == "1"
 
 
@@ -327,7 +338,8 @@ def test_the_card_model_is_for_the_card_alone(smoke, engine, host):
 
 def test_with_no_card_it_runs_in_portable_mode_and_says_why(smoke, engine):
     outcome, found = smoke("ascend910b")
-    assert (found["evidence"], found["accelerator"]) == ("cpu", None)
+    assert found["evidence"] == "cpu"
+    assert found["accelerator"] is None
     assert "this host has none" in found["limited_by"]
     assert found["limited_by"] in outcome.out
     assert "with lent kernels" in outcome.out
@@ -348,7 +360,8 @@ def test_a_card_that_cannot_be_wired_lowers_the_level_unless_it_was_asked_for(sm
 def test_a_cpu_without_the_images_instructions_starts_no_server(smoke, engine, images):
     images.add("wide", 'extends = "cpu"\nhardware.cpu_flags = ["avx512f"]')
     _, found = smoke("wide", expect=5)
-    assert (found["evidence"], engine.created) == ("static", [])
+    assert found["evidence"] == "static"
+    assert engine.created == []
     assert "needs avx512f; Old Xeon" in found["limited_by"]
 
 
@@ -396,7 +409,9 @@ def test_wrong_answers_in_portable_mode_fail(smoke, engine):
 def test_a_rehearsal_stays_at_cpu_beside_a_card_and_lists_what_is_simulated(smoke, engine, host):
     host.install("mlu370", "cabc:0370")
     outcome, found = smoke("mlu370", rehearse=True)
-    assert (found["evidence"], found["rehearsal"], found["patches_run"]) == ("cpu", True, ["ran"])
+    assert found["evidence"] == "cpu"
+    assert found["rehearsal"] is True
+    assert found["patches_run"] == ["ran"]
     assert all(part in " ".join(found["simulated"]) for part in ("vllm-0.6", "MLU370-X8", "hardware wiring"))
     assert "mlu370 (rehearsal" in outcome.out
     assert not engine.created[0].get("Devices")
@@ -447,13 +462,13 @@ def test_zen_is_forced_elsewhere_and_must_be_vllms_own_choice_on_its_processor(s
     assert smoke("epyc")[1]["evidence"] == "cpu"
     host.add("/proc/cpuinfo", "vendor_id : AuthenticAMD\nmodel name : EPYC 9654\nflags : avx2 avx512f\n")
     _, found = smoke("epyc")
-    assert (found["evidence"], found["accelerator"]["name"]) == ("device", "EPYC 9654")
+    assert found["evidence"] == "device"
+    assert found["accelerator"]["name"] == "EPYC 9654"
     forced, own = engine.created
-    assert (forced["environment"]["KILN_PLATFORM"], "float32" in forced["command"]) == (
-        f"zentorch,{zen}",
-        True,
-    )
-    assert (own["environment"]["KILN_PLATFORM"], "float32" in own["command"]) == ("", False)
+    assert forced["environment"]["KILN_PLATFORM"] == f"zentorch,{zen}"
+    assert "float32" in forced["command"]
+    assert own["environment"]["KILN_PLATFORM"] == ""
+    assert "float32" not in own["command"]
     assert "operators" not in [check["name"] for check in found["checks"]]
     engine.platform = verdicts.CPU_PLATFORM
     assert f"not {zen}" in smoke("epyc", expect=5)[0].err

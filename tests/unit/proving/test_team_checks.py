@@ -35,7 +35,8 @@ def answered(text=None, calls=(), **keys):
 )
 def test_an_answer_must_hold_what_the_check_says(keys, right, wrong, detail):
     assert answered(right, **keys).status == "passed"
-    assert (answered(wrong, **keys).status, detail in answered(wrong, **keys).detail) == ("failed", True)
+    assert answered(wrong, **keys).status == "failed"
+    assert detail in answered(wrong, **keys).detail
 
 
 @pytest.mark.parametrize(
