@@ -10,7 +10,8 @@ from support.records import record
 from support.site import this_site
 from support.strict_registry import DOCKER_TYPES, OCI_TYPES
 from vllm_kiln.oci.manifests import OciManifest, descriptor_of
-from vllm_kiln.publishing.published import SBOM, SBOM_IMAGE_ID, attach_evidence
+from vllm_kiln.publishing.documents import SBOM, SBOM_IMAGE_ID
+from vllm_kiln.publishing.published import attach_evidence
 from vllm_kiln.registry.access import Login
 from vllm_kiln.registry.attachments import attach
 from vllm_kiln.registry.references import parse_repository
@@ -52,7 +53,8 @@ def candidate(repo):
         reference = parse_repository(name)
         repository = Repository(reference, this_site(), Login(*login))
         labels = {"io.vllm-kiln.device": fields.get("device", "card"), **(labels or {})}
-        architecture, layer = fields.get("platform", "linux/amd64").split("/")[1], uuid.uuid4().bytes
+        architecture = fields.get("platform", "linux/amd64").split("/")[1]
+        layer = uuid.uuid4().bytes
         config = {
             "os": "linux",
             "architecture": architecture,

@@ -15,7 +15,8 @@ from support.registry import key_pair, run
 from support.site import this_site
 from vllm_kiln.building.manifest import Manifest
 from vllm_kiln.publishing import attestations, provenance
-from vllm_kiln.publishing.published import PROVENANCE, SBOM, SBOM_IMAGE_ID, VEX, read_published
+from vllm_kiln.publishing.documents import PROVENANCE, SBOM, SBOM_IMAGE_ID, VEX
+from vllm_kiln.publishing.published import read_published
 from vllm_kiln.publishing.signing import Signer, Verifier
 from vllm_kiln.registry import cosign_tags
 from vllm_kiln.registry.attachments import attach

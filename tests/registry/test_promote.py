@@ -19,9 +19,12 @@ def test_top_evidence_is_released_without_reading_a_layer(kiln, candidate, repo,
     image = candidate()
     outcome = kiln("promote", relay.via(str(image)), "--report", tmp_path / "report.json")
     tags = ["card-0.32.0-r1", "card-0.32.0", "card-latest"]
-    assert (outcome.code, releases_of(repo)) == (0, dict.fromkeys(tags, image.digest))
+    assert outcome.code == 0
+    assert releases_of(repo) == dict.fromkeys(tags, image.digest)
     (entry,) = json.loads((tmp_path / "report.json").read_text())["images"]
-    assert (entry["digest"], entry["tags"], entry["accepted"]) == (image.digest, tags, False)
+    assert entry["digest"] == image.digest
+    assert entry["tags"] == tags
+    assert entry["accepted"] is False
     layer = image.manifest.contents.layers[0].digest
     assert not [path for method, path, _ in relay.requests if method == "GET" and layer in path]
     assert [path.rpartition("/")[2] for method, path, _ in relay.requests if method == "PUT"] == tags
@@ -31,7 +34,8 @@ def test_lower_evidence_needs_the_card_or_a_flag_that_goes_on_record(kiln, candi
     image = candidate("static")
     for options in ((), ("--accept-evidence", "cpu")):
         outcome = kiln("promote", image, *options)
-        assert (outcome.code, releases_of(repo)) == (6, {})
+        assert outcome.code == 6
+        assert releases_of(repo) == {}
         assert f"smoke --image {image} --require device --attach" in outcome.err
     assert kiln("promote", image, "--accept-evidence", "static").code == 0
     assert "by a flag, in place of `device`" in kiln("verify", f"{repo}:card-latest").out
@@ -43,7 +47,8 @@ def test_a_failure_on_the_card_stands_until_the_card_passes(kiln, candidate, rep
     image.prove("device", fails=True)
     image.prove("cpu")
     outcome = kiln("promote", image, "--accept-evidence", "static")
-    assert (outcome.code, releases_of(repo)) == (6, {})
+    assert outcome.code == 6
+    assert releases_of(repo) == {}
     assert "wrong answers" in outcome.err
     image.prove("device")
     assert kiln("promote", image).code == 0
@@ -54,7 +59,9 @@ def test_wrong_answers_need_the_same_test_or_a_waiver_that_goes_on_record(kiln, 
     image.prove("device", fails=True, model="odd/model")
     image.prove("device")
     outcome = kiln("promote", image)
-    assert (outcome.code, "odd/model" in outcome.err, releases_of(repo)) == (6, True, {})
+    assert outcome.code == 6
+    assert "odd/model" in outcome.err
+    assert releases_of(repo) == {}
     assert kiln("promote", image, "--waive", "We never serve it").code == 0
     outcome = kiln("verify", f"{repo}:card-latest", "--report", tmp_path / "report.json")
     assert "correctness with odd/model: We never serve it" in outcome.out
@@ -68,7 +75,8 @@ def test_wrong_answers_need_the_same_test_or_a_waiver_that_goes_on_record(kiln, 
 def test_a_failure_that_only_this_machine_knows_stops_promotion(kiln, candidate, repo):
     image = candidate()
     History(this_site().cache).remember(record("device", fails=True, id=image.manifest.config_digest))
-    assert (kiln("promote", image).code, releases_of(repo)) == (6, {})
+    assert kiln("promote", image).code == 6
+    assert releases_of(repo) == {}
     image.prove("device")
     assert kiln("promote", image).code == 0
 
@@ -111,15 +119,18 @@ def test_records_attached_at_once_are_all_kept_and_need_no_shared_list(kiln, can
 )
 def test_no_flag_releases_an_unsound_image(kiln, candidate, repo, fields, words):
     outcome = kiln("promote", candidate(**fields), "--accept-evidence", "static")
-    assert (outcome.code, releases_of(repo)) == (6, {})
+    assert outcome.code == 6
+    assert releases_of(repo) == {}
     assert words in outcome.err
 
 
 def test_releases_never_move_and_the_same_content_is_no_new_revision(kiln, candidate, repo, relay):
-    first, second = candidate(), candidate()
+    first = candidate()
+    second = candidate()
     assert kiln("promote", first).code == 0
     refused = kiln("promote", second, "--revision", "1")
-    assert (refused.code, "never moves" in refused.err) == (6, True)
+    assert refused.code == 6
+    assert "never moves" in refused.err
     assert kiln("promote", second).code == 0
     again = kiln("promote", relay.via(str(second)))
     assert "already released" in again.out
@@ -129,17 +140,21 @@ def test_releases_never_move_and_the_same_content_is_no_new_revision(kiln, candi
 
 
 def test_aliases_go_back_only_when_an_earlier_release_is_promoted(kiln, candidate, repo):
-    first, second, old = candidate(), candidate(), candidate(vllm_version="0.9.0+cpu")
+    first = candidate()
+    second = candidate()
+    old = candidate(vllm_version="0.9.0+cpu")
     for words in ([first], [second], [old], [first, "--forward-only"]):
         assert kiln("promote", *words).code == 0
     before = releases_of(repo)
-    assert (before["card-latest"], before["card-0.9.0_cpu-r1"]) == (second.digest, old.digest)
+    assert before["card-latest"] == second.digest
+    assert before["card-0.9.0_cpu-r1"] == old.digest
     assert kiln("promote", f"{repo}:card-0.32.0-r1").code == 0
     assert releases_of(repo) == {**before, "card-latest": first.digest, "card-0.32.0": first.digest}
 
 
 def test_a_revision_taken_meanwhile_is_not_overwritten(kiln, candidate, repo, relay):
-    ours, theirs = candidate(), candidate()
+    ours = candidate()
+    theirs = candidate()
 
     def release_theirs_after_the_listing(request):
         if request.path.endswith("card-latest"):
@@ -154,7 +169,8 @@ def test_a_revision_taken_meanwhile_is_not_overwritten(kiln, candidate, repo, re
 
 
 def test_platforms_are_joined_all_or_nothing(kiln, candidate, repo):
-    amd, arm = candidate(**BOTH), candidate("cpu", **BOTH, **ARM)
+    amd = candidate(**BOTH)
+    arm = candidate("cpu", **BOTH, **ARM)
     assert "no image for linux/arm64" in kiln("promote", amd).err
     assert kiln("promote", amd, arm).code == 6
     assert kiln("promote", amd, f"{repo}:never-pushed").code == 6
@@ -175,7 +191,8 @@ def test_platforms_are_joined_all_or_nothing(kiln, candidate, repo):
 def test_latest_does_not_silently_lose_a_platform(kiln, candidate):
     assert kiln("promote", candidate()).code == 0
     outcome = kiln("promote", candidate(**ARM))
-    assert (outcome.code, "card-latest now serves" in outcome.err) == (6, True)
+    assert outcome.code == 6
+    assert "card-latest now serves" in outcome.err
 
 
 def test_unlike_candidates_are_not_one_release(kiln, candidate):
@@ -193,7 +210,8 @@ def test_a_refused_write_leaves_sound_tags_and_a_rerun_completes(kiln, candidate
         and error_answer(400, "DENIED", "quota is used up")
     )
     outcome = kiln("promote", *images)
-    assert (outcome.code, "DENIED: quota is used up" in outcome.err) == (6, True)
+    assert outcome.code == 6
+    assert "DENIED: quota is used up" in outcome.err
     assert "card-latest" not in releases_of(repo)
     assert all(kiln("verify", f"{repo}:{tag}").code == 0 for tag in releases_of(repo))
     relay.intercept = lambda request: None

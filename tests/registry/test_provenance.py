@@ -7,8 +7,9 @@ from support.registry import key_pair, run
 from support.site import this_site
 from vllm_kiln.building.manifest import Manifest
 from vllm_kiln.ci.this_job import this_run
+from vllm_kiln.publishing.documents import PROVENANCE
 from vllm_kiln.publishing.provenance import statement
-from vllm_kiln.publishing.published import PROVENANCE, read_published
+from vllm_kiln.publishing.published import read_published
 from vllm_kiln.publishing.signing import SIGNATURE, Signer
 from vllm_kiln.registry.attachments import attach, attached
 
@@ -28,7 +29,8 @@ def image(candidate):
 
 
 def test_cosign_verifies_the_statement_and_signing_again_adds_nothing(kiln, image, tmp_path):
-    content, (key, public) = add_provenance(image), key_pair(tmp_path / "keys")
+    content = add_provenance(image)
+    key, public = key_pair(tmp_path / "keys")
     counts = []
     for _ in range(2):
         read_published(image.repository, image.manifest).sign(Signer(this_site(), str(key)))
@@ -53,7 +55,8 @@ def test_cosign_verifies_the_statement_and_signing_again_adds_nothing(kiln, imag
 def test_the_provenance_of_another_image_or_commit_fails(kiln, image, other):
     add_provenance(image, **other)
     outcome = kiln("verify", image)
-    assert (outcome.code, "provenance of another image" in outcome.err) == (6, True)
+    assert outcome.code == 6
+    assert "provenance of another image" in outcome.err
 
 
 def test_a_release_that_has_lost_its_provenance_fails_and_an_older_one_passes(kiln, image, candidate):

@@ -26,8 +26,8 @@ from support.workflows import commit_all
 from vllm_kiln.building.manifest import Manifest
 from vllm_kiln.engine.client import Image
 from vllm_kiln.oci.manifests import OciManifest, descriptor_of
-from vllm_kiln.publishing.published import SBOM
-from vllm_kiln.publishing.sbom import _document
+from vllm_kiln.publishing.documents import SBOM
+from vllm_kiln.publishing.sbom_document import sbom_document
 from vllm_kiln.registry.attachments import attach
 from vllm_kiln.scanning.documents import openvex
 from vllm_kiln.scanning.gate import scan as scan_sbom
@@ -54,14 +54,14 @@ def sbom(image_id="sha256:1", fixes=(), packages=PACKAGES, system=("debian", "13
     }
     contents = {
         "os": {"name": system[0], "version": system[1]},
-        "packages": [{"licence": "", **it} for it in packages],
+        "packages": [{"licence": "", **package} for package in packages],
         "base": [["pypi", "torch", "2.5.0"]],
         "patches": [patch],
         "lock": {},
     }
     patches = [{"id": "backport", "file": "backport.patch", "sha256": "", "fixes": fixes}]
     manifest = Manifest(format=1, device="card", patches=patches, spec={"serve": {}, "smoke": {"model": ""}})
-    return _document(contents, Image("card", image_id, 1, "linux/amd64", {}, ()), manifest)
+    return sbom_document(contents, Image("card", image_id, 1, "linux/amd64", {}, ()), manifest)
 
 
 @pytest.fixture(scope="module")
@@ -105,14 +105,15 @@ def use_database(image, tmp_path, monkeypatch):
 
 def findings_in(report):
     return {
-        it["id"]: (it["origin"], it["status"])
-        for it in json.loads(report.read_text())["images"][0]["scan"]["findings"]
+        finding["id"]: (finding["origin"], finding["status"])
+        for finding in json.loads(report.read_text())["images"][0]["scan"]["findings"]
     }
 
 
 def test_each_kind_of_package_is_matched_and_the_bases_are_shown_apart(kiln, image, tmp_path):
     outcome = kiln("scan", "--image", image(), "--report", tmp_path / "report.json")
-    assert (outcome.code, "off, since no [scan] policy" in outcome.out) == (0, True)
+    assert outcome.code == 0
+    assert "off, since no [scan] policy" in outcome.out
     assert findings_in(tmp_path / "report.json") == {
         VLLM_ADVISORY: ("ours", "open"),
         IN_TORCH: ("base", "open"),
@@ -124,12 +125,15 @@ def test_each_kind_of_package_is_matched_and_the_bases_are_shown_apart(kiln, ima
 
 def test_the_policy_stops_a_release_and_the_findings_go_out_as_sarif(kiln, image, repo, tmp_path):
     outcome = kiln("promote", image('scan.fail_on = "high"'), "--sarif", tmp_path / "found.sarif")
-    assert (outcome.code, releases_of(repo)) == (6, {})
-    assert [it in outcome.err for it in (VLLM_ADVISORY, IN_TORCH, IN_LIBC)] == [True, True, False]
+    assert outcome.code == 6
+    assert releases_of(repo) == {}
+    assert VLLM_ADVISORY in outcome.err
+    assert IN_TORCH in outcome.err
+    assert IN_LIBC not in outcome.err
     (scan,) = json.loads((tmp_path / "found.sarif").read_text())["runs"]
-    levels = {it["ruleId"]: it["level"] for it in scan["results"]}
+    levels = {result["ruleId"]: result["level"] for result in scan["results"]}
     assert levels == {VLLM_ADVISORY: "error", IN_TORCH: "error", IN_LIBC: "warning", IN_PYTHON: "warning"}
-    assert {it["id"] for it in scan["tool"]["driver"]["rules"]} == levels.keys()
+    assert {rule["id"] for rule in scan["tool"]["driver"]["rules"]} == levels.keys()
 
 
 def test_a_backport_and_an_exception_clear_it_on_record(kiln, image, repo, tmp_path):
@@ -138,7 +142,8 @@ def test_a_backport_and_an_exception_clear_it_on_record(kiln, image, repo, tmp_p
     assert kiln("promote", made).code == 0
     outcome = kiln("verify", f"{repo}:card-latest", "--report", tmp_path / "report.json")
     found = findings_in(tmp_path / "report.json")
-    assert (found[VLLM_ADVISORY], found[IN_TORCH]) == (("ours", "patched"), ("base", "excepted"))
+    assert found[VLLM_ADVISORY] == ("ours", "patched")
+    assert found[IN_TORCH] == ("base", "excepted")
     assert "database of 20" in outcome.out
 
 
@@ -289,7 +294,9 @@ def test_a_scan_that_could_not_run_is_no_pass(kiln, image, repo, tmp_path, monke
         for name, value in (variables or made_up_database(tmp_path, days_old=6)).items():
             patch.setenv(name, value)
         outcome = kiln("promote", made)
-    assert (outcome.code, words in outcome.err, releases_of(repo)) == (3, True, {})
+    assert outcome.code == 3
+    assert words in outcome.err
+    assert releases_of(repo) == {}
 
 
 def test_without_a_policy_a_release_needs_no_scanner(kiln, image, tmp_path, monkeypatch):

@@ -52,7 +52,8 @@ def test_dockers_logins_and_helpers(kiln, guarded, secure_registry, docker_confi
     helper.write_text(f"#!/bin/sh\necho '{json.dumps({'Username': USER, 'Secret': PASSWORD})}'\n")
     helper.chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
-    host, broken = secure_registry.host, {"other.invalid": "absent"}
+    host = secure_registry.host
+    broken = {"other.invalid": "absent"}
     docker_config(auths={host: {"auth": BASIC}}, credHelpers=broken)
     assert kiln("verify", guarded).code == 0
     docker_config(credHelpers={host: "team", **broken})
@@ -60,7 +61,8 @@ def test_dockers_logins_and_helpers(kiln, guarded, secure_registry, docker_confi
     docker_config(credHelpers={host: "absent"})
     with pytest.warns(UserWarning, match="not installed"):
         outcome = kiln("verify", guarded)
-    assert (outcome.code, "credential helper" in outcome.err) == (6, True)
+    assert outcome.code == 6
+    assert "credential helper" in outcome.err
 
 
 def test_away_from_loopback_a_private_ca_must_be_named(
@@ -77,7 +79,8 @@ def test_away_from_loopback_a_private_ca_must_be_named(
     for setting in ("", *named):
         (tmp_path / "kiln.toml").write_text(setting)
         outcome = kiln("verify", guarded)
-        assert (outcome.code, "ca_bundle" in outcome.err) == ((0, False) if setting else (6, True))
+        assert outcome.code == (0 if setting else 6)
+        assert ("ca_bundle" in outcome.err) == (not setting)
 
 
 def test_a_client_certificate_in_certs_d_serves_cosign_too(kiln, candidate, docker_config, tmp_path):
@@ -120,7 +123,8 @@ def test_a_token_service_gives_each_scope(kiln, candidate, repo, relay, docker_c
             return None
         return 401, {"WWW-Authenticate": f'Bearer realm="http://{relay.host}/token",scope="{scope}"'}, b""
 
-    image, relay.intercept = relay.via(str(candidate())), guard
+    image = relay.via(str(candidate()))
+    relay.intercept = guard
     assert kiln("promote", image).code == 6
     docker_config(auths={relay.host: {"auth": BASIC}})
     assert kiln("promote", image).code == 0
@@ -128,7 +132,8 @@ def test_a_token_service_gives_each_scope(kiln, candidate, repo, relay, docker_c
 
 
 def test_passing_faults_are_retried(kiln, candidate, repo, relay):
-    image, seen = relay.via(str(candidate())), set()
+    image = relay.via(str(candidate()))
+    seen = set()
 
     def fail_each_once(request):
         is_first = (request.command, request.path) not in seen
@@ -165,7 +170,8 @@ def test_a_registry_with_the_referrers_api_gets_no_extra_tags(kiln, candidate, r
                 json.dumps({"schemaVersion": 2, "manifests": listed}).encode(),
             )
         if request.command == "PUT" and b'"subject"' in request.body:
-            (status, headers, body), manifest = request.forward(), json.loads(request.body)
+            status, headers, body = request.forward()
+            manifest = json.loads(request.body)
             entry = {key: manifest[key] for key in ("mediaType", "artifactType")}
             entry |= {"digest": digest_of(request.body), "size": len(request.body)}
             referrers.setdefault(manifest["subject"]["digest"], []).append(entry)

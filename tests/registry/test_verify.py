@@ -5,7 +5,8 @@ import pytest
 from support.records import record
 from support.registry import key_pair, releases_of, run
 from support.site import this_site
-from vllm_kiln.publishing.published import EVIDENCE, evidence_document, read_published
+from vllm_kiln.publishing.documents import EVIDENCE, evidence_document
+from vllm_kiln.publishing.published import read_published
 from vllm_kiln.publishing.signing import SIGNATURE, Signer, Verifier
 from vllm_kiln.registry.attachments import attach, attached
 
@@ -43,7 +44,8 @@ def test_a_mismatch_fails(kiln, candidate, registry, damage, words):
     assert kiln("verify", image).code == 0
     damage(image, registry)
     outcome = kiln("verify", image)
-    assert (outcome.code, words in outcome.err) == (6, True)
+    assert outcome.code == 6
+    assert words in outcome.err
 
 
 @pytest.mark.parametrize(
@@ -53,7 +55,8 @@ def test_a_mismatch_fails(kiln, candidate, registry, damage, words):
 def test_a_release_tag_set_by_hand_fails(kiln, candidate, repo, level, tag, words):
     run("oras", "tag", "--plain-http", candidate(level), tag)
     outcome = kiln("verify", f"{repo}:{tag}")
-    assert (outcome.code, words in outcome.err) == (6, True)
+    assert outcome.code == 6
+    assert words in outcome.err
 
 
 def test_evidence_travels_with_oras_copy(kiln, candidate, registry):
@@ -71,7 +74,8 @@ def test_evidence_travels_with_oras_copy(kiln, candidate, registry):
 
 
 def test_signatures_cover_the_evidence_too(kiln, candidate, repo, tmp_path):
-    (key, public), (_, other) = key_pair(tmp_path / "ours"), key_pair(tmp_path / "theirs")
+    key, public = key_pair(tmp_path / "ours")
+    _, other = key_pair(tmp_path / "theirs")
     image = candidate("cpu")
     assert "is not signed" in kiln("promote", image, "--accept-evidence=cpu", "--key", public).err
     assert "Publish it again with --sign-key" in kiln("promote", image, "--sign-key", key).err
@@ -97,14 +101,17 @@ def test_signatures_cover_the_evidence_too(kiln, candidate, repo, tmp_path):
 def test_a_signing_job_relies_on_nothing_that_somebody_without_a_key_attached(
     kiln, candidate, repo, tmp_path
 ):
-    (builder, builder_public), (key, public) = key_pair(tmp_path / "builder"), key_pair(tmp_path / "release")
+    builder, builder_public = key_pair(tmp_path / "builder")
+    key, public = key_pair(tmp_path / "release")
     image = candidate("cpu")
     read_published(image.repository, image.manifest).sign(Signer(this_site(), str(builder)))
     image.prove("device")
     image.prove("cpu", accepted=True)
     for keys in (("--sign-key", builder), ("--sign-key", key, "--key", builder_public)):
         outcome = kiln("promote", image, *keys)
-        assert (outcome.code, "a release needs `device`" in outcome.err, releases_of(repo)) == (6, True, {})
+        assert outcome.code == 6
+        assert "a release needs `device`" in outcome.err
+        assert releases_of(repo) == {}
     assert kiln("promote", image, "--sign-keyless").code == 2
     assert kiln("promote", image, *keys, "--accept-evidence=cpu").code == 0
     assert (
@@ -113,9 +120,13 @@ def test_a_signing_job_relies_on_nothing_that_somebody_without_a_key_attached(
 
 
 def test_a_signature_counts_for_its_own_digest_and_key_only_in_each_form(candidate, tmp_path):
-    (key, public), (other_key, _) = key_pair(tmp_path / "ours"), key_pair(tmp_path / "theirs")
-    signed, image, site = candidate(), candidate(), this_site()
-    repository, verifier = image.repository, Verifier(site, str(public))
+    key, public = key_pair(tmp_path / "ours")
+    other_key, _ = key_pair(tmp_path / "theirs")
+    signed = candidate()
+    image = candidate()
+    site = this_site()
+    repository = image.repository
+    verifier = Verifier(site, str(public))
     Signer(site, str(key)).sign(repository, [signed.digest])
     ((_, _, bundle),) = attached(repository, signed.manifest, SIGNATURE)
     attach(repository, image.manifest, SIGNATURE, bundle, image.created)
@@ -144,7 +155,8 @@ def test_an_old_cosign_is_named_before_the_key_is_looked_for(
     (tmp_path / "cosign").chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
     outcome = kiln("verify", f"{repo}:any", "--key", tmp_path / "absent.pub")
-    assert (outcome.code, "cosign 3.0.4 or later" in outcome.err) == (code, code == 3)
+    assert outcome.code == code
+    assert ("cosign 3.0.4 or later" in outcome.err) == (code == 3)
 
 
 def test_a_key_that_cannot_sign_is_refused_before_anything_is_written(

@@ -33,8 +33,10 @@ def blockers(findings: Sequence[Finding]) -> list[Finding]:
 
 def refusal(subject: str, findings: Sequence[Finding]) -> UnavailableError:
     found = blockers(findings)
-    problem = "\n".join([f"{subject} cannot run on this host:", *(f"  {each.detail}" for each in found)])
-    return UnavailableError(problem, "\n".join(dict.fromkeys(each.remedy for each in found)))
+    lines = [f"{subject} cannot run on this host:"]
+    lines += [f"  {finding.detail}" for finding in found]
+    remedies = dict.fromkeys(finding.remedy for finding in found)
+    return UnavailableError("\n".join(lines), "\n".join(remedies))
 
 
 def examine(
@@ -95,7 +97,9 @@ def _check_cards(hardware: Hardware, cards: Sequence[int], machine: Machine) -> 
         return Finding("cards", "ok", f"--cards can name {numbers}.")
     nodes = wiring.node_entries(hardware.model_copy(update={"nodes": []}), absent)
     named = _listed([node for node in nodes if not node.startswith("?")])
-    detail = f"There is no card {','.join(map(str, absent))}{f' ({named})' if named else ''}"
+    detail = f"There is no card {','.join(map(str, absent))}"
+    if named:
+        detail += f" ({named})"
     if not present:
         return Finding("cards", "missing", f"{detail}, nor any other card's node.", _LOAD_DRIVER)
     remedy = f"Choose among --cards {numbers}, with no more workers than cards."
@@ -103,7 +107,8 @@ def _check_cards(hardware: Hardware, cards: Sequence[int], machine: Machine) -> 
 
 
 def _check_driver(hardware: Hardware, machine: Machine) -> Iterator[Finding]:
-    version, oldest = machine.driver_version(hardware), hardware.oldest_driver
+    version = machine.driver_version(hardware)
+    oldest = hardware.oldest_driver
     if version and _version_numbers(version) < _version_numbers(oldest):
         detail = f"The host's driver is {version}; the image needs {oldest} or newer."
         yield Finding("driver", "missing", detail, "Upgrade the driver, or build an image for the older one.")
@@ -120,10 +125,11 @@ def _check_driver(hardware: Hardware, machine: Machine) -> Iterator[Finding]:
 
 
 def _check_paths(hardware: Hardware, cards: Sequence[int], machine: Machine, user: str) -> Iterator[Finding]:
-    nodes = wiring.resolved(wiring.node_entries(hardware, cards), machine)
-    mounts = wiring.resolved(hardware.mounts, machine)
+    nodes = wiring.paths_to_pass(wiring.node_entries(hardware, cards), machine)
+    mounts = wiring.paths_to_pass(hardware.mounts, machine)
     for key, flag, paths in (("nodes", "--device", nodes), ("mounts", "--mount", mounts)):
-        if absent := [path for path in paths if not machine.has(path)]:
+        absent = [path for path in paths if not machine.has(path)]
+        if absent:
             detail = f"The container needs {_listed(absent)} (docker's {flag}), which this host lacks."
             yield Finding(key, "missing", detail, f"{_LOAD_DRIVER} For another layout, set hardware.{key}.")
         elif paths:

@@ -61,18 +61,28 @@ class Machine:
         ]
 
     def chips(self, hardware: Hardware) -> list[str]:
-        patterns = [p if p.count(":") == 2 else f"{p}:*" for p in hardware.pci_ids]
-        return [found for found in self.pci_ids() if any(fnmatchcase(found, p) for p in patterns)]
+        """The PCI id of each of this host's chips that the hardware names."""
+        patterns = [_with_subdevice(pattern) for pattern in hardware.pci_ids]
+        chips = []
+        for pci_id in self.pci_ids():
+            if any(fnmatchcase(pci_id, pattern) for pattern in patterns):
+                chips.append(pci_id)
+        return chips
 
     def cards(self, hardware: Hardware) -> list[int]:
         """The numbers that `--cards` can name."""
         pattern = next((node for node in hardware.card_nodes if not node.startswith("?")), "")
         # The engine's GPU hook makes missing nodes itself, and counts from 0 whatever they are called.
         if not pattern or (hardware.gpus and self.chips(hardware)):
-            return list(range(len(self.chips(hardware)) if hardware.pci_ids else 1))
+            count = len(self.chips(hardware)) if hardware.pci_ids else 1
+            return list(range(count))
         numbered = re.escape(pattern).replace(re.escape("{n}"), r"(\d+)")
-        matches = (re.fullmatch(numbered, node) for node in self.glob(pattern.replace("{n}", "*")))
-        return sorted(int(match[1]) if match.groups() else 0 for match in matches if match)
+        numbers = []
+        for node in self.glob(pattern.replace("{n}", "*")):
+            match = re.fullmatch(numbered, node)
+            if match:
+                numbers.append(int(match[1]) if match.groups() else 0)
+        return sorted(numbers)
 
     def driver_version(self, hardware: Hardware) -> str:
         text = self.read(hardware.driver_version_file) if hardware.driver_version_file else ""
@@ -81,8 +91,11 @@ class Machine:
 
     def group_id(self, name: str) -> str:
         """The number, where the host knows it: the image may lack the name, or number it differently."""
-        rows = (line.split(":") for line in self.read(GROUP_FILE).splitlines())
-        return next((row[2] for row in rows if row[0] == name and len(row) > 2), name)
+        for line in self.read(GROUP_FILE).splitlines():
+            fields = line.split(":")
+            if fields[0] == name and len(fields) > 2:
+                return fields[2]
+        return name
 
     def free_memory(self) -> int | None:
         found = re.search(r"^MemAvailable:\s*(\d+) kB", self.read("/proc/meminfo"), re.MULTILINE)
@@ -104,8 +117,16 @@ class Machine:
         return sorted(flag for flag in self.cpu_flags() if flag.startswith(_FEATURES))
 
     def _cpu_facts(self) -> dict[str, str]:
-        parts = (line.partition(":") for line in self.read("/proc/cpuinfo").splitlines())
-        return {name.strip(): value.strip() for name, _, value in reversed(list(parts))}
+        """What /proc/cpuinfo says of the first processor."""
+        facts: dict[str, str] = {}
+        for line in self.read("/proc/cpuinfo").splitlines():
+            name, _, value = line.partition(":")
+            facts.setdefault(name.strip(), value.strip())
+        return facts
+
+
+def _with_subdevice(pattern: str) -> str:
+    return pattern if pattern.count(":") == 2 else f"{pattern}:*"
 
 
 def this_machine(environment: Mapping[str, str]) -> Machine:

@@ -56,7 +56,8 @@ def choose_cards(
         )
     present = machine.cards(hardware)
     absent = [number for number in range(needed) if number not in present]
-    return tuple(sorted(asked or [*present, *absent][:needed]))
+    cards = asked or [*present, *absent][:needed]
+    return tuple(sorted(cards))
 
 
 def parallel_arguments(cards: Sequence[int], arguments: Sequence[str]) -> list[str]:
@@ -68,23 +69,21 @@ def parallel_arguments(cards: Sequence[int], arguments: Sequence[str]) -> list[s
 
 
 def wire(hardware: Hardware, cards: Sequence[int], machine: Machine, user: str, workers: int = 1) -> Wiring:
-    nodes = resolved(node_entries(hardware, cards), machine)
-    selectors = {
-        hardware.runtime_variable: cards,
-        hardware.visible_variable: cards if sees_all_cards(hardware) else range(len(cards)),
-    }
+    nodes = paths_to_pass(node_entries(hardware, cards), machine)
     groups = [machine.group_id(name) for name in hardware.groups]
-    groups += [str(s.st_gid) for _, s in restricted_nodes(nodes, machine, user) if group_may_use(s)]
-    shared_memory = hardware.shared_memory or (_SHARED_MEMORY if cards or workers > 1 else "")
+    for _, status in restricted_nodes(nodes, machine, user):
+        if group_may_use(status):
+            groups.append(str(status.st_gid))
+    shared_memory = hardware.shared_memory
+    if not shared_memory and (cards or workers > 1):
+        shared_memory = _SHARED_MEMORY
     return Wiring(
         cards=tuple(cards),
         nodes=() if hardware.privileged else nodes,
-        mounts=resolved(hardware.mounts, machine),
+        mounts=paths_to_pass(hardware.mounts, machine),
         groups=tuple(dict.fromkeys(groups)),
         gpus=tuple(map(str, cards)) if hardware.gpus else (),
-        environment={
-            name: ",".join(map(str, numbers)) for name, numbers in selectors.items() if name and cards
-        },
+        environment=_card_variables(hardware, cards),
         shared_memory="" if hardware.host_ipc else shared_memory,
         host_ipc=hardware.host_ipc,
         privileged=hardware.privileged,
@@ -92,6 +91,19 @@ def wire(hardware: Hardware, cards: Sequence[int], machine: Machine, user: str, 
         runtime=hardware.runtime,
         capabilities=tuple(hardware.capabilities),
     )
+
+
+def _card_variables(hardware: Hardware, cards: Sequence[int]) -> dict[str, str]:
+    """The variables that tell the vendor's runtime and driver which cards to use."""
+    if not cards:
+        return {}
+    variables = {}
+    if hardware.runtime_variable:
+        variables[hardware.runtime_variable] = ",".join(map(str, cards))
+    if hardware.visible_variable:
+        numbers_inside = cards if sees_all_cards(hardware) else range(len(cards))
+        variables[hardware.visible_variable] = ",".join(map(str, numbers_inside))
+    return variables
 
 
 def sees_all_cards(hardware: Hardware) -> bool:
@@ -102,9 +114,15 @@ def sees_all_cards(hardware: Hardware) -> bool:
 def fixed_flags(hardware: Hardware) -> list[str]:
     """The flags of `docker run` that are the same on any host."""
     memory = "--ipc=host" if hardware.host_ipc else f"--shm-size={hardware.shared_memory or _SHARED_MEMORY}"
-    switches = ["--privileged"] * hardware.privileged + ["--ulimit=memlock=-1:-1"] * hardware.locks_memory
-    switches += [f"--runtime={hardware.runtime}"] if hardware.runtime else []
-    return [memory, *switches, *(f"--cap-add={name}" for name in hardware.capabilities)]
+    flags = [memory]
+    if hardware.privileged:
+        flags.append("--privileged")
+    if hardware.locks_memory:
+        flags.append("--ulimit=memlock=-1:-1")
+    if hardware.runtime:
+        flags.append(f"--runtime={hardware.runtime}")
+    flags += [f"--cap-add={name}" for name in hardware.capabilities]
+    return flags
 
 
 def container_port(arguments: Sequence[str]) -> int:
@@ -115,10 +133,13 @@ def container_port(arguments: Sequence[str]) -> int:
 def node_entries(hardware: Hardware, cards: Sequence[int | str]) -> list[str]:
     # The engine's GPU hook and a vendor's runtime bring their own.
     per_card = [] if hardware.gpus or hardware.runtime else hardware.card_nodes
-    return [*(node.replace("{n}", str(card)) for card in cards for node in per_card), *hardware.nodes]
+    entries = []
+    for card in cards:
+        entries += [node.replace("{n}", str(card)) for node in per_card]
+    return [*entries, *hardware.nodes]
 
 
-def resolved(entries: Sequence[str], machine: Machine) -> tuple[str, ...]:
+def paths_to_pass(entries: Sequence[str], machine: Machine) -> tuple[str, ...]:
     """Every required path, and the optional ones that this host has."""
     kept = (entry for entry in entries if not entry.startswith("?") or machine.has(entry[1:]))
     return tuple(dict.fromkeys(entry.removeprefix("?") for entry in kept))
@@ -129,11 +150,16 @@ def restricted_nodes(
 ) -> Iterator[tuple[str, os.stat_result]]:
     """The nodes that `user` cannot open as it is. For a folder, each node in it is checked."""
     uid = int(user.partition(":")[0])
-    for node in nodes if uid else ():
+    if uid == 0:
+        return
+    for node in nodes:
         for name in [node, *machine.glob(f"{node}/*")]:
             status = machine.status(name)
-            if status and not stat.S_ISDIR(status.st_mode) and status.st_uid != uid:
-                yield from [(name, status)] if status.st_mode & _PUBLIC_ACCESS != _PUBLIC_ACCESS else []
+            if status is None or stat.S_ISDIR(status.st_mode):
+                continue
+            is_public = status.st_mode & _PUBLIC_ACCESS == _PUBLIC_ACCESS
+            if status.st_uid != uid and not is_public:
+                yield name, status
 
 
 def group_may_use(status: os.stat_result) -> bool:
@@ -144,12 +170,12 @@ def group_may_use(status: os.stat_result) -> bool:
 def holding_cards(hardware: Hardware, cards: Sequence[int], progress: Progress) -> Iterator[None]:
     # By vendor and outside the tool's cache, because other devices and other users share the card.
     vendor = hardware.pci_ids[0][:4] if hardware.pci_ids else value_sha256(hardware.name)[:8]
-    with ExitStack() as held:
+    with ExitStack() as locks:
         for card in sorted(cards):  # One order for all, so that two tests never wait for each other.
             lock = FileLock(Path(tempfile.gettempdir(), f"vllm-kiln-{vendor}-card-{card}.lock"), mode=0o666)
             try:
-                held.enter_context(lock.acquire(blocking=False))
+                locks.enter_context(lock.acquire(blocking=False))
             except Timeout:
                 progress.note(f"Waiting for card {card}, which another test is using.")
-                held.enter_context(lock.acquire())
+                locks.enter_context(lock.acquire())
         yield

@@ -6,7 +6,7 @@ import io
 import posixpath
 import tarfile
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Annotated, Literal
@@ -16,7 +16,7 @@ from pydantic import AfterValidator, Field, ValidationError
 from vllm_kiln._util.files import file_sha256, is_plain_path, is_program
 from vllm_kiln._util.tables import Record, first_problem
 from vllm_kiln.errors import UsageError, first_few
-from vllm_kiln.oci.tars import BLOCK, Readable, blocks_of, file_header, read_entries
+from vllm_kiln.oci.tars import Entry, Readable, blocks_of, file_header, read_entries, tar_stream
 from vllm_kiln.site.site import Site
 
 LISTING = "vllm-kiln-inputs.json"
@@ -24,16 +24,16 @@ _LONGEST_LISTING = 64 << 20
 _REMEDY = "Copy the archive again, or write it again with `export --inputs`. Nothing was built."
 
 
-def _plain(name: str) -> str:
+def _require_plain_path(name: str) -> str:
     if not is_plain_path(name):
         raise ValueError(f"{name!r} reaches outside the archive")
     return name
 
 
-_Member = Annotated[str, AfterValidator(_plain)]
+_Member = Annotated[str, AfterValidator(_require_plain_path)]
 
 
-class HeldModel(Record):
+class ArchivedModel(Record):
     name: str
     revision: str
     folder: _Member
@@ -52,43 +52,50 @@ class Listing(Record):
     """The tags in images.tar."""
     vllm_commit: Annotated[str, Field(pattern=r"^[0-9a-f]*$")] = ""
     test_model: str = ""
-    models: dict[str, HeldModel] = {}
+    models: dict[str, ArchivedModel] = {}
     """By the name under which a build asks for each."""
     files: dict[_Member, str] = {}
 
 
 def write_archive(listing: Listing, files: Mapping[str, Path], target: Path, site: Site) -> None:
+    is_gzip = target.name.endswith((".gz", ".tgz"))
     with site.progress.step(f"Write {target}", "export"):
-        listing = listing.model_copy(update={"files": {name: file_sha256(it) for name, it in files.items()}})
-        text, total, done = (
-            listing.model_dump_json(indent=1).encode(),
-            sum(it.stat().st_size for it in files.values()),
-            0,
-        )
+        hashes = {name: file_sha256(path) for name, path in files.items()}
+        listing = listing.model_copy(update={"files": hashes})
         with (
             site.cache.replacing(target) as unfinished,
             unfinished.open("wb") as file,
-            gzip.GzipFile("", "wb", 1, file, 0)
-            if target.name.endswith((".gz", ".tgz"))
+            gzip.GzipFile("", "wb", compresslevel=1, fileobj=file, mtime=0)
+            if is_gzip
             else nullcontext(file) as output,
-            tarfile.open(fileobj=output, mode="w|", bufsize=BLOCK) as archive,
         ):
-            archive.addfile(file_header(LISTING, len(text)), io.BytesIO(text))
-            for name, path in files.items():
-                header = file_header(name, path.stat().st_size, 0o755 if is_program(path) else 0o644)
-                with path.open("rb") as content:
-                    archive.addfile(header, content)
-                done += header.size
-                site.progress.moved(done, done / (total or 1))
+            for block in tar_stream(_archive_entries(listing, files, site)):
+                output.write(block)
+
+
+def _archive_entries(listing: Listing, files: Mapping[str, Path], site: Site) -> Iterator[Entry]:
+    text = listing.model_dump_json(indent=1).encode()
+    yield file_header(LISTING, len(text)), io.BytesIO(text)
+    total = sum(path.stat().st_size for path in files.values())
+    done = 0
+    for name, path in files.items():
+        mode = 0o755 if is_program(path) else 0o644
+        header = file_header(name, path.stat().st_size, mode)
+        with path.open("rb") as content:
+            yield header, content
+        done += header.size
+        site.progress.moved(done, done / (total or 1))
 
 
 def unpack_archive(path: Path, folder: Path, site: Site) -> Listing:
-    """Read it once. Its members may come in any order, as they do after `tar` has packed it again."""
+    """Unpack and check the archive. Its members may come in any order, as they do after `tar` has packed it again."""
     if not path.is_file():
         raise UsageError(
             f"--offline {path}: there is no such file.", "Give the archive that `export --inputs` wrote."
         )
-    found, name, fault = dict[str, str](), "its start", ""
+    found: dict[str, str] = {}
+    name = "its start"
+    fault = ""
     with site.progress.step(f"Read {path}", "verify"), path.open("rb") as file:
         try:
             for header, content in read_entries(file):
@@ -101,17 +108,24 @@ def unpack_archive(path: Path, folder: Path, site: Site) -> Listing:
                 site.progress.moved(file.tell(), file.tell() / path.stat().st_size)
         except (tarfile.TarError, EOFError, zlib.error) as error:
             fault = f" It cannot be read from {name} on: {error}."
-        listing = _read_listing(folder / LISTING if found.pop(LISTING, "") else None, path, fault)
-        problems = {
-            "are damaged": [it for it, sha256 in listing.files.items() if found.get(it, sha256) != sha256],
-            "are missing": [it for it in listing.files if it not in found],
-            "do not belong in it": [it for it in found if it not in listing.files],
-        }
-        if listed := "".join(
-            f" These files {what}: {first_few(it, 5)}." for what, it in problems.items() if it
-        ):
-            raise UsageError(f"{path} is not as it was written.{listed}{fault}", _REMEDY)
+        listing_file = folder / LISTING if LISTING in found else None
+        listing = _read_listing(listing_file, path, fault)
+        del found[LISTING]
+        differences = _describe_differences(listing.files, found)
+        if differences:
+            raise UsageError(f"{path} is not as it was written. {differences}{fault}", _REMEDY)
     return listing
+
+
+def _describe_differences(listed: Mapping[str, str], found: Mapping[str, str]) -> str:
+    """Both have each file's hash by its name."""
+    problems = {
+        "are damaged": [name for name in listed if name in found and found[name] != listed[name]],
+        "are missing": [name for name in listed if name not in found],
+        "do not belong in it": [name for name in found if name not in listed],
+    }
+    sentences = [f"These files {what}: {first_few(names, 5)}." for what, names in problems.items() if names]
+    return " ".join(sentences)
 
 
 def _unpack(content: Readable, mode: int, target: Path) -> str:

@@ -21,9 +21,9 @@ from vllm_kiln.engine.debian import debian_key
 from vllm_kiln.locking.lock_file import lock_text
 from vllm_kiln.locking.locked_model import locked_name
 from vllm_kiln.oci.store import LayerStore
-from vllm_kiln.offline.archive import HeldModel, Listing
+from vllm_kiln.offline.archive import ArchivedModel, Listing
 from vllm_kiln.offline.sources import built_in_files
-from vllm_kiln.offline.tool_wheels import dependency_wheels, own_wheel
+from vllm_kiln.offline.tool_wheels import dependency_wheels, write_own_wheel
 from vllm_kiln.planning.plan import Plan
 from vllm_kiln.proving.known_answers import known_answers
 
@@ -37,71 +37,73 @@ _LAYERS = "layers"
 
 @dataclass
 class Gathering:
-    """Of a plan that has its lock. Large files stay where they are, and only the images are written to `folder`."""
+    """The files for an archive of a locked plan's inputs. Large files other than images are not copied to `folder`."""
 
     engine: Engine
     plan: Plan
     folder: Path
     files: dict[str, Path] = field(default_factory=dict)
-    models: dict[str, HeldModel] = field(default_factory=dict)
+    models: dict[str, ArchivedModel] = field(default_factory=dict)
 
     def add_tool(self) -> None:
         packages = Packages(self.engine.site)
         with packages.site.progress.step("Fetch the tool's own wheels", "download"):
             wheels = dependency_wheels(self.plan.platform, packages)
-            own = own_wheel(self.folder, built_in_files(self.plan.device, self.folder / "rewritten"))
+            own = write_own_wheel(self.folder, built_in_files(self.plan.device, self.folder / "rewritten"))
             packages.fetch(wheels)
-        self.files |= {f"tool/{own.name}": own} | {
-            f"tool/{it.file}": packages.path(it.sha256) for it in wheels
-        }
+        self.files[f"tool/{own.name}"] = own
+        self.files |= {f"tool/{wheel.file}": packages.path(wheel.sha256) for wheel in wheels}
 
     def add_packages(self) -> None:
-        packages, lock = Packages(self.engine.site), self.plan.lock
+        packages = Packages(self.engine.site)
+        lock = self.plan.lock
         assert lock is not None
         fetch_downloads(self.plan, self.plan.steps, packages)
         locked = locked_files(self.plan.steps)
         packages.fetch(lock.python_files)
-        locked += [*lock.python_files, *(lock.system.os_packages if lock.system else ())]
-        self.files |= {
-            f"{_PACKAGES}/{it.sha256[:12]}/{Path(it.file).name}": packages.path(it.sha256) for it in locked
-        }
+        locked += lock.python_files
+        if lock.system:
+            locked += lock.system.os_packages
+        for package in locked:
+            self.files[_package_member(package.sha256, package.file)] = packages.path(package.sha256)
         (self.folder / LOCK).write_text(lock_text(lock), encoding="utf-8")
         self.files[LOCK] = self.folder / LOCK
 
     def add_vllm_source(self) -> str:
-        """For a vLLM that an address names. Return its commit, if it is a repository."""
-        tree, pin = self.plan.device.spec.vllm.tree, self.plan.device.source_pin.partition("@")[2]
+        """Add a vLLM that was fetched from a URL. Return its commit, if it is a repository."""
+        tree = self.plan.device.spec.vllm.tree
+        pin = self.plan.device.source_pin.partition("@")[2]
         if not (tree and pin):
             return ""
         if not os.path.isdir(tree.path):
-            self.files[f"{_PACKAGES}/{pin[:12]}/{Path(tree.path).name}"] = Path(tree.path)
+            self.files[_package_member(pin, tree.path)] = Path(tree.path)
             return ""
-        self.files |= {
-            f"{_VLLM}/{name}": it for name, it in list_tree(Path(tree.path), fetched=True).files.items()
-        }
+        for name, path in list_tree(Path(tree.path), fetched=True).files.items():
+            self.files[f"{_VLLM}/{name}"] = path
         return pin
 
     def add_models(self, tested: str) -> None:
-        spec, lock = self.plan.device.spec, self.plan.lock
-        own = (
-            locked_name(spec.serve.model, lock.model)
-            if lock and lock.model and not os.path.isabs(spec.serve.model)
-            else ""
-        )
-        names = [own, tested, spec.smoke.model, spec.smoke.card_model]
+        """Add the image's own model, and those that the tests need."""
+        spec = self.plan.device.spec
+        lock = self.plan.lock
+        names = []
+        if lock and lock.model and not os.path.isabs(spec.serve.model):
+            names.append(locked_name(spec.serve.model, lock.model))
+        names += [tested, spec.smoke.model, spec.smoke.card_model]
         if not known_answers().are_of(fetch_model(spec.smoke.model, self.engine.site)):
             names.append(known_answers().pinned_name)
-        for name in dict.fromkeys(filter(None, names)):
-            model = fetch_model(name, self.engine.site)
-            held = HeldModel(
-                name=model.name,
-                revision=model.revision,
-                folder=f"models/{len(self.models)}/{Path(model.name).name}",
-            )
-            self.models[held.folder if os.path.isdir(os.path.expanduser(name)) else name] = held
-            self.files |= {
-                f"{held.folder}/{it}": model.folder / it for it in model_files.needed_in(model.folder)
-            }
+        for name in dict.fromkeys(names):
+            if name:
+                self._add_model(name)
+
+    def _add_model(self, name: str) -> None:
+        model = fetch_model(name, self.engine.site)
+        folder = f"models/{len(self.models)}/{Path(model.name).name}"
+        is_local_folder = os.path.isdir(os.path.expanduser(name))
+        key = folder if is_local_folder else name  # The other site does not have this machine's folders.
+        self.models[key] = ArchivedModel(name=model.name, revision=model.revision, folder=folder)
+        for file in model_files.needed_in(model.folder):
+            self.files[f"{folder}/{file}"] = model.folder / file
 
     def add_fetching_steps(self, root: Image) -> None:
         """What a script or a template fetches is not locked, so the steps up to there go in as they are built."""
@@ -117,7 +119,10 @@ class Gathering:
         for key in (*os_keys, *assembly.keys):
             self.files[f"{_STEPS}/{key}.json"] = store.result_path(key)
             result = store.result(key)
-            for blob in map(store.blob_path, result.layers if result else ()):
+            if result is None:
+                continue
+            for layer in result.layers:
+                blob = store.blob_path(layer)
                 self.files[f"{_LAYERS}/{blob.name}"] = blob
 
     def add_images(self, tags: Sequence[str]) -> None:
@@ -127,20 +132,26 @@ class Gathering:
             self.files[_IMAGES] = self.folder / _IMAGES
 
 
+def _package_member(sha256: str, file: str) -> str:
+    return f"{_PACKAGES}/{sha256[:12]}/{Path(file).name}"
+
+
 def spread(listing: Listing, folder: Path, engine: Engine) -> None:
     """Fill the cache and the engine from an unpacked archive that has been checked. The models stay in `folder`."""
-    site, store = engine.site, Store(engine.site)
+    site = engine.site
+    store = Store(site)
     for name, sha256 in listing.files.items():
         if name.startswith(f"{_PACKAGES}/") and not store.holds(sha256):
             (folder / name).replace(store.path(sha256))
     shutil.rmtree(folder / _PACKAGES, ignore_errors=True)
     LayerStore(site.cache).take(folder / _STEPS, folder / _LAYERS)
     if listing.vllm_commit:
-        shutil.rmtree(tree := tree_of(listing.vllm_commit, site), ignore_errors=True)
+        tree = tree_of(listing.vllm_commit, site)
+        shutil.rmtree(tree, ignore_errors=True)
         tree.parent.mkdir(parents=True, exist_ok=True)
         seal((folder / _VLLM).replace(tree))
-    for name, held in listing.models.items():
-        remember_model(name, Model(held.name, held.revision, folder / held.folder), site.cache)
+    for name, archived in listing.models.items():
+        remember_model(name, Model(archived.name, archived.revision, folder / archived.folder), site.cache)
     if listing.images:
         with site.progress.step(f"Load {listing.images[0]}", "base"):
             load_file(engine, folder / _IMAGES)

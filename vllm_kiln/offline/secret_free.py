@@ -20,12 +20,14 @@ def without_secrets(text: str, file: Path, device: Device) -> str:
     text = _COMMENT.sub(lambda comment: secret_finding.mask_text(comment[0]), text)
     # A lock knows an address by its hash, which covers the query. A Dockerfile's other lines could be anything.
     is_dockerfile = str(file) == device.spec.base.dockerfile
-    for part in [text] if is_dockerfile else _QUERY.findall(text):
-        for name in names_of(secret_finding.secrets_in_text(part), device.spec.not_secret):
-            remedy = (
-                "Use base.secrets." if is_dockerfile else f"Take it from a variable: {name}=${{VARIABLE}}."
-            )
-            raise _refusal(file, name, remedy)
+    parts = [text] if is_dockerfile else _QUERY.findall(text)
+    for part in parts:
+        names = names_of(secret_finding.secrets_in_text(part), device.spec.not_secret)
+        if not names:
+            continue
+        if is_dockerfile:
+            raise _refusal(file, names[0], "Use base.secrets.")
+        raise _refusal(file, names[0], f"Take it from a variable: {names[0]}=${{VARIABLE}}.")
     return text
 
 
@@ -42,11 +44,15 @@ def refuse_secrets(device: Device, files: Iterable[Path]) -> None:
         if str(file) in build_secrets:
             raise _refusal(file, "a secret of base.secrets", "Move it out of that folder.", may_allow=False)
         if str(file) in scripts:
-            for name in names_of(secrets_in_script(file), spec.not_secret):
-                raise _refusal(file, name, "Take it out of the script.")
+            names = names_of(secrets_in_script(file), spec.not_secret)
+            if names:
+                raise _refusal(file, names[0], "Take it out of the script.")
         elif file.name.startswith(".") or not _is_in_vllm_tree(file, device):
-            for name in names_of(secrets_in_config(file), spec.not_secret):
-                raise _refusal(file, name, "Move it out of the folder that is built, or have git ignore it.")
+            names = names_of(secrets_in_config(file), spec.not_secret)
+            if names:
+                raise _refusal(
+                    file, names[0], "Move it out of the folder that is built, or have git ignore it."
+                )
 
 
 def _is_in_vllm_tree(file: Path, device: Device) -> bool:

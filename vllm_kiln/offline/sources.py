@@ -27,11 +27,11 @@ _PLACEHOLDER = "pyproject.toml"
 
 
 def source_members(device: Device, scratch: Path) -> tuple[dict[str, Path], list[str]]:
-    """The files by their names in the archive, and the folders for --images. They lie as they do here.
+    """The files by their names in the archive, and the folders for --images. They keep the layout that they have here.
 
     A file that must differ from the user's is written to `scratch`.
     """
-    contents = _Packing(device, scratch, built_in=False).contents()
+    contents = _DeviceFiles(device, scratch, built_in=False).contents()
     folders = [file.parent for file in device.users_files]
     if not contents:
         return {}, []
@@ -45,11 +45,11 @@ def source_members(device: Device, scratch: Path) -> tuple[dict[str, Path], list
 
 def built_in_files(exported: Device, scratch: Path) -> dict[Path, Path]:
     """What the tool's wheel may take from images/. In a checkout, users keep devices of their own there too."""
-    packed = [_Packing(exported, scratch, built_in=True).contents()]
+    packed = [_DeviceFiles(exported, scratch, built_in=True).contents()]
     others = Catalog([paths.STAND_INS])
     for name in others.names():
         with suppress(UsageError):  # Another device that is broken, or that has a secret, stays behind.
-            packed.append(_Packing(others.load(name), scratch, built_in=True).contents())
+            packed.append(_DeviceFiles(others.load(name), scratch, built_in=True).contents())
     contents = {FIRST_RELEASE: FIRST_RELEASE}
     for files in packed:
         for path, content in files.items():
@@ -60,23 +60,23 @@ def built_in_files(exported: Device, scratch: Path) -> dict[Path, Path]:
 
 
 @dataclass(frozen=True)
-class _Packing:
-    """Of one device's files, either those in the tool's images/ folder or the others."""
+class _DeviceFiles:
+    """One device's files: either those in the tool's images/ folder or the others."""
 
     device: Device
     scratch: Path
     built_in: bool
 
     def contents(self) -> dict[Path, Path]:
-        """Each path, and the file that has what the archive is to hold for it."""
+        """Each path, and the file that has the content that goes into the archive."""
         built_from = set(self._build_files())
         # The build copies or hashes those, so they cannot be cleaned as the settings are.
         refuse_secrets(self.device, built_from)
         contents = {path: path for path in built_from}
         for path in set(self._settings_files()) - built_from:
-            contents[path] = self._cleaned(path)
+            contents[path] = self._clean_copy(path)
         for path in self._needed_only_to_exist(set(contents)):
-            contents[path] = self._written("")
+            contents[path] = self._write_scratch_file("")
         return contents | _links_to(contents, [file.parent for file in self._device_files])
 
     @property
@@ -87,14 +87,14 @@ class _Packing:
         found = [Path(place) for place in places if os.path.isabs(place)]
         return [path for path in found if path.is_relative_to(paths.BUILT_IN_DEVICES) == self.built_in]
 
-    def _cleaned(self, path: Path) -> Path:
+    def _clean_copy(self, path: Path) -> Path:
         if LOCK_NAME.fullmatch(path.name):  # A lock has no addresses.
             return path
         text = read_text(path)
         cleaned = without_secrets(text, path, self.device)
-        return path if cleaned == text else self._written(cleaned)
+        return path if cleaned == text else self._write_scratch_file(cleaned)
 
-    def _written(self, text: str) -> Path:
+    def _write_scratch_file(self, text: str) -> Path:
         self.scratch.mkdir(parents=True, exist_ok=True)
         file = self.scratch / value_sha256(text)
         file.write_text(text, encoding="utf-8")

@@ -38,32 +38,45 @@ def dependency_wheels(platform: Platform, packages: Packages) -> list[LockedFile
     pinned = read_requirements_file(paths.REQUIREMENTS, paths.DATA)
 
     def wheels_of(line: str) -> set[LockedFile]:
-        wanted, system = Requirement(line), {"sys_platform": "linux", "platform_machine": platform.machine}
-        name, version = canonicalize_name(wanted.name), next(iter(wanted.specifier)).version
-        hosts = [
-            it
-            for it in _HOSTS
-            if not wanted.marker
-            or wanted.marker.evaluate(
-                {**system, "python_version": it.python, "python_full_version": f"{it.python}.0"}
+        wanted = Requirement(line)
+        hosts = [host for host in _HOSTS if _is_needed_on(host, wanted, platform)]
+        if not hosts:
+            return set()
+        name = canonicalize_name(wanted.name)
+        version = next(iter(wanted.specifier)).version
+        files = release_files(name, version, packages)
+        files = [file for file in files if file.sha256 is None or file.sha256 in pinned.hashes[name]]
+        offers = {}
+        for host in hosts:
+            offer = best_wheel(files, host, str(platform))
+            if offer:
+                offers[offer.file] = offer
+        if not offers:
+            raise UnavailableError(
+                f"No configured index has a wheel of {name} {version} for {platform}, which the tool needs.",
+                "Check the site's indexes (docs/site-settings.md).",
             )
-        ]
-        files = release_files(name, version, packages) if hosts else []
-        files = [it for it in files if it.sha256 in (None, *pinned.hashes[name])]
-        offers = {it.file: it for it in (best_wheel(files, host, str(platform)) for host in hosts) if it}
-        if hosts and not offers:
-            problem = (
-                f"No configured index has a wheel of {name} {version} for {platform}, which the tool needs."
-            )
-            raise UnavailableError(problem, "Check the site's indexes (docs/site-settings.md).")
         return {lock_offer(name, version, offer, packages) for offer in offers.values()}
 
-    return sorted(
-        (it for wheels in in_parallel(wheels_of, pinned.wanted) for it in wheels), key=lambda it: it.file
-    )
+    wheels: list[LockedFile] = []
+    for found in in_parallel(wheels_of, pinned.wanted):
+        wheels += found
+    return sorted(wheels, key=lambda wheel: wheel.file)
 
 
-def own_wheel(folder: Path, device_files: Mapping[Path, Path]) -> Path:
+def _is_needed_on(host: BaseContents, wanted: Requirement, platform: Platform) -> bool:
+    if not wanted.marker:
+        return True
+    environment = {
+        "sys_platform": "linux",
+        "platform_machine": platform.machine,
+        "python_version": host.python,
+        "python_full_version": f"{host.python}.0",
+    }
+    return wanted.marker.evaluate(environment)
+
+
+def write_own_wheel(folder: Path, device_files: Mapping[Path, Path]) -> Path:
     """Of the tool's images/ folder, it has only the `device_files`: each path, and the file with its content."""
     files = {name: file for name, file in _own_files(folder).items() if not name.startswith(_DEVICES)}
     for path, content in sorted(device_files.items()):
@@ -74,7 +87,8 @@ def own_wheel(folder: Path, device_files: Mapping[Path, Path]) -> Path:
     with zipfile.ZipFile(wheel, "w") as archive:
         for name, file in files.items():
             entry = zipfile.ZipInfo(name)
-            entry.external_attr = (0o100755 if file.is_program else 0o100644) << 16
+            mode = 0o100755 if file.is_program else 0o100644
+            entry.external_attr = mode << 16
             archive.writestr(entry, file.content, zipfile.ZIP_DEFLATED)
             digest = base64.urlsafe_b64encode(hashlib.sha256(file.content).digest()).decode().rstrip("=")
             record += f"{name},sha256={digest},{len(file.content)}\n"

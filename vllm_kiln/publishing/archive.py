@@ -10,6 +10,7 @@ import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, field
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -22,12 +23,21 @@ from vllm_kiln.engine.transfers import named
 from vllm_kiln.errors import PublishError
 from vllm_kiln.evidence.records import Evidence
 from vllm_kiln.evidence.rules import judge
+from vllm_kiln.host.hardware import Hardware
 from vllm_kiln.host.wiring import container_port, fixed_flags, node_entries, sees_all_cards
-from vllm_kiln.oci.tars import BLOCK, Readable, read_entries
+from vllm_kiln.oci.tars import (
+    BLOCK,
+    Entry,
+    Readable,
+    as_file,
+    blocks_of,
+    file_header,
+    read_entries,
+    tar_stream,
+)
 from vllm_kiln.planning.dockerfile import render_template
 from vllm_kiln.publishing import provenance
-from vllm_kiln.publishing.gate import Proved, rehearsal_error
-from vllm_kiln.publishing.published import (
+from vllm_kiln.publishing.documents import (
     EVIDENCE,
     PROVENANCE,
     SBOM,
@@ -36,10 +46,14 @@ from vllm_kiln.publishing.published import (
     parse_evidence,
     sbom_image_id,
 )
+from vllm_kiln.publishing.gate import Proved
+from vllm_kiln.publishing.refusals import rehearsal_error
 from vllm_kiln.publishing.tags import Tags
 from vllm_kiln.scanning.documents import openvex
 
-CHECKSUMS, ABOUT, FORMAT = "SHA256SUMS", "vllm-kiln.json", 1
+CHECKSUMS = "SHA256SUMS"
+ABOUT = "vllm-kiln.json"
+FORMAT = 1
 _LONGEST_DOCUMENT = 16 << 20
 _GZIP_START = b"\x1f\x8b"
 _DAMAGED = "Copy the archive again, or export it again."
@@ -47,7 +61,9 @@ _DAMAGED = "Copy the archive again, or export it again."
 
 def export(engine: Engine, proved: Proved, target: Path) -> str:
     """Return the name that the image has once it is loaded."""
-    evidence, image, site = proved.evidence, proved.image, engine.site
+    evidence = proved.evidence
+    image = proved.image
+    site = engine.site
     version = Tags(evidence.device, evidence.vllm_version).series.removeprefix(f"{evidence.device}-")
     is_gzip = target.name.endswith((".gz", ".tgz"))
     with (
@@ -56,35 +72,56 @@ def export(engine: Engine, proved: Proved, target: Path) -> str:
         site.cache.replacing(target) as partial,
         partial.open("wb") as file,
         gzip.GzipFile("", "wb", 3, file) if is_gzip else nullcontext(file) as output,
-        tarfile.open(fileobj=output, mode="w|", bufsize=BLOCK) as archive,
     ):
-        ours = {
-            ABOUT: json.dumps({"format": FORMAT, "image": name}).encode() + b"\n",
-            EVIDENCE.file_name: evidence_document(evidence),
-            SBOM.file_name: proved.sbom,
-            PROVENANCE.file_name: proved.provenance(image.id),
-            VEX.file_name: openvex(proved.sbom, name, evidence.scan),
-            "run.sh": run_script(name, proved.manifest).encode(),
-        }
-        sums = {member: _add(archive, member, content) for member, content in ours.items() if content}
-        sums |= _copy_image(saved(engine, image, name), archive)
-        _add(archive, CHECKSUMS, "".join(f"{digest}  {member}\n" for member, digest in sums.items()).encode())
+        documents = _documents_for(proved, name)
+        entries = _archive_entries(documents, saved(engine, image, name))
+        for block in tar_stream(entries):
+            output.write(block)
     return name
 
 
-def _add(archive: tarfile.TarFile, name: str, content: bytes) -> str:
-    entry = tarfile.TarInfo(name)
-    entry.size, entry.mtime = len(content), 1_000_000_000
-    entry.mode = 0o755 if name.endswith(".sh") else 0o644
-    archive.addfile(entry, io.BytesIO(content))
-    return hashlib.sha256(content).hexdigest()
+def _documents_for(proved: Proved, image_name: str) -> dict[str, bytes]:
+    documents = {
+        ABOUT: json.dumps({"format": FORMAT, "image": image_name}).encode() + b"\n",
+        EVIDENCE.file_name: evidence_document(proved.evidence),
+        SBOM.file_name: proved.sbom,
+        PROVENANCE.file_name: proved.provenance(proved.image.id),
+    }
+    vex = openvex(proved.sbom, image_name, proved.evidence.scan)
+    if vex:
+        documents[VEX.file_name] = vex
+    documents["run.sh"] = run_script(image_name, proved.manifest).encode()
+    return documents
+
+
+def _archive_entries(documents: Mapping[str, bytes], saved_image: Readable) -> Iterator[Entry]:
+    """Our documents, then the image's files, and last the checksums of both."""
+    sums = {}
+    for name, document in documents.items():
+        yield _document_entry(name, document)
+        sums[name] = hashlib.sha256(document).hexdigest()
+    for header, content in read_entries(saved_image):
+        if content is None:
+            yield header, None
+        else:
+            hashing = _Hashing(content)
+            yield header, hashing
+            sums[header.name] = hashing.finish()
+    lines = [f"{digest}  {name}\n" for name, digest in sums.items()]
+    yield _document_entry(CHECKSUMS, "".join(lines).encode())
+
+
+def _document_entry(name: str, content: bytes) -> Entry:
+    mode = 0o755 if name.endswith(".sh") else 0o644
+    return file_header(name, len(content), mode), io.BytesIO(content)
 
 
 class _Hashing(io.BufferedIOBase):
     """A stream that hashes all that is read from it."""
 
     def __init__(self, stream: Any) -> None:
-        self._stream, self._digest = stream, hashlib.sha256()
+        self._stream = stream
+        self._digest = hashlib.sha256()
 
     def read(self, size: int | None = -1) -> bytes:
         block: bytes = self._stream.read(size)
@@ -98,36 +135,33 @@ class _Hashing(io.BufferedIOBase):
         return self._digest.hexdigest()
 
 
-def _copy_image(source: Readable, archive: tarfile.TarFile) -> dict[str, str]:
-    sums = {}
-    for header, content in read_entries(source):
-        stream = _Hashing(content) if content else None
-        archive.addfile(header, stream)
-        if stream:
-            sums[header.name] = stream.finish()
-    return sums
+def _host_paths(hardware: Hardware) -> list[dict[str, Any]]:
+    """The nodes and mounts, as the template of run.sh takes them."""
+    nodes = [] if hardware.privileged else node_entries(hardware, ["{n}"])
+    paths = [_host_path(entry, is_mount=False) for entry in nodes]
+    paths += [_host_path(entry, is_mount=True) for entry in hardware.mounts]
+    return paths
+
+
+def _host_path(entry: str, *, is_mount: bool) -> dict[str, Any]:
+    return {
+        "pieces": entry.removeprefix("?").split("{n}"),
+        "per_card": "{n}" in entry,
+        "optional": entry.startswith("?"),
+        "is_mount": is_mount,
+    }
 
 
 def run_script(image: str, manifest: Manifest) -> str:
-    hardware, serve = manifest.spec.hardware, manifest.spec.serve
-    nodes = [] if hardware.privileged else node_entries(hardware, ["{n}"])
-    paths = [
-        {
-            "pieces": entry.removeprefix("?").split("{n}"),
-            "per_card": "{n}" in entry,
-            "optional": entry.startswith("?"),
-            "is_mount": is_mount,
-        }
-        for entries, is_mount in ((nodes, False), (hardware.mounts, True))
-        for entry in entries
-    ]
+    hardware = manifest.spec.hardware
+    serve = manifest.spec.serve
     return render_template(
         "run.sh.j2",
         image=image,
         hardware=hardware,
         has_model=bool(manifest.model),
         gpu_kind=GPU_KIND,
-        paths=paths,
+        paths=_host_paths(hardware),
         sees_all_cards=sees_all_cards(hardware),
         fixed_flags=fixed_flags(hardware),
         models_volume=f"kiln-models-{serve.user.partition(':')[0]}",
@@ -140,18 +174,21 @@ def run_script(image: str, manifest: Manifest) -> str:
 class _Contents:
     sums: dict[str, str] = field(default_factory=dict)
     unpacked_sums: dict[str, str] = field(default_factory=dict)
-    """Of a compressed layer, as the image's configuration names it."""
+    """The image's configuration names a layer by its hash without compression."""
     documents: dict[str, bytes] = field(default_factory=dict)
     links: dict[str, str] = field(default_factory=dict)
 
-    def add_file(self, name: str, stream: Any, size: int) -> None:
-        self.documents[name] = b""
-        if size <= _LONGEST_DOCUMENT and not name.endswith(".tar"):
-            self.documents[name] = stream.read()
-            stream = io.BufferedReader(io.BytesIO(self.documents[name]))
-        packed = _Hashing(stream)
-        unpacked_sum = _unpacked_sum(packed) if stream.peek().startswith(_GZIP_START) else packed.finish()
-        self.sums[name], self.unpacked_sums[name] = packed.finish(), unpacked_sum
+    def add_file(self, name: str, content: Readable, size: int) -> None:
+        """Hash the file. Keep its content too, unless it is a layer."""
+        is_document = size <= _LONGEST_DOCUMENT and not name.endswith(".tar")
+        start = content.read(size if is_document else BLOCK)
+        self.documents[name] = start if is_document else b""
+        packed = _Hashing(as_file(chain([start], blocks_of(content))))
+        if start.startswith(_GZIP_START):
+            self.unpacked_sums[name] = _unpacked_sum(packed)
+        else:
+            self.unpacked_sums[name] = packed.finish()
+        self.sums[name] = packed.finish()
 
 
 def _unpacked_sum(packed: _Hashing) -> str:
@@ -162,7 +199,7 @@ def _unpacked_sum(packed: _Hashing) -> str:
 
 
 def verify_archive(path: Path, progress: Progress) -> Evidence:
-    """Read it once, and unpack nothing."""
+    """Check an exported archive in one pass, without unpacking it."""
     try:
         with progress.step(f"Read {path}", "verify"):
             contents = _read(path)
@@ -175,13 +212,13 @@ def verify_archive(path: Path, progress: Progress) -> Evidence:
 
 def _read(path: Path) -> _Contents:
     contents = _Contents()
-    with tarfile.open(path, mode="r|*", bufsize=BLOCK) as archive:
-        for member in archive:
+    with path.open("rb") as file:
+        for member, content in read_entries(file):
             name = posixpath.normpath(member.name)
             if name in contents.sums or name in contents.links:
                 raise ValueError(f"it holds {name} twice")
-            if member.isfile():
-                contents.add_file(name, archive.extractfile(member), member.size)
+            if content is not None:
+                contents.add_file(name, content, member.size)
             elif not member.isdir():  # The engine writes a repeated layer as a link.
                 target = posixpath.join(posixpath.dirname(name), member.linkname)
                 contents.links[name] = posixpath.normpath(target)
@@ -193,7 +230,8 @@ def _check_sums(contents: _Contents, path: Path) -> None:
         raise ValueError(f"it holds no {CHECKSUMS}")
     listed = {line[66:]: line[:64] for line in contents.documents[CHECKSUMS].decode().splitlines()}
     actual = {name: digest for name, digest in contents.sums.items() if name != CHECKSUMS}
-    if wrong := sorted({name for name, _ in listed.items() ^ actual.items()}):
+    wrong = sorted({name for name, _ in listed.items() ^ actual.items()})
+    if wrong:
         raise PublishError(f"These files of {path} do not match {CHECKSUMS}: {', '.join(wrong)}.", _DAMAGED)
     if json.loads(contents.documents[ABOUT])["format"] != FORMAT:
         raise PublishError(f"{path} was written by a newer vllm-kiln.", "Upgrade vllm-kiln.")
@@ -203,14 +241,15 @@ def _checked_evidence(contents: _Contents, path: Path) -> Evidence:
     documents = contents.documents
     (image,) = json.loads(documents["manifest.json"])
     layers = [f"sha256:{contents.unpacked_sums[contents.links.get(name, name)]}" for name in image["Layers"]]
-    if layers != json.loads(documents[image["Config"]])["rootfs"]["diff_ids"]:
+    config = json.loads(documents[image["Config"]])
+    if layers != config["rootfs"]["diff_ids"]:
         raise PublishError(f"The layers in {path} are not those of its image.", _DAMAGED)
     ids = set(_image_ids(f"sha256:{contents.sums[image['Config']]}", documents))
     evidence = parse_evidence(documents[EVIDENCE.file_name], f"of {path}")
     if not {evidence.id, sbom_image_id(documents[SBOM.file_name])} <= ids:
         raise PublishError(f"The evidence or the SBOM in {path} is about another image.", _DAMAGED)
     if evidence.has_provenance:
-        labels = json.loads(documents[image["Config"]])["config"]["Labels"]
+        labels = config["config"]["Labels"]
         provenance.check(documents[PROVENANCE.file_name], ids, labels, str(path))
     if evidence.rehearsal:
         raise rehearsal_error(str(path))

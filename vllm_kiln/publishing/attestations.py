@@ -27,17 +27,23 @@ def of_fixes(digest: str, of_platforms: Sequence[bytes | None]) -> Statement | N
         if not content:
             return None
         documents.append(json.loads(content))
-    vex, *others = documents
-    if others:
-        fixed_everywhere = set.intersection(*(set(map(_name, each["statements"])) for each in documents))
-        fixes = []
-        for document in documents:
-            for fix in document["statements"]:
-                if _name(fix) in fixed_everywhere and fix not in fixes:
-                    fixes.append(fix)
+    vex = documents[0]
+    if len(documents) > 1:
+        fixes = _fixes_in_all(documents)
         vex["statements"] = fixes
         vex["@id"] = f"urn:vllm-kiln:vex:{value_sha256([digest, fixes])}"
     return _statement(digest, "https://openvex.dev/ns", vex) if vex["statements"] else None
+
+
+def _fixes_in_all(documents: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
+    names_by_document = [set(map(_name, document["statements"])) for document in documents]
+    fixed_everywhere = set.intersection(*names_by_document)
+    fixes = []
+    for document in documents:
+        for fix in document["statements"]:
+            if _name(fix) in fixed_everywhere and fix not in fixes:
+                fixes.append(fix)
+    return fixes
 
 
 def _name(fix: dict[str, Any]) -> str:

@@ -29,7 +29,7 @@ def envelope_in(bundle: bytes) -> bytes:
 
 
 def signature_in(bundle: bytes) -> str:
-    """Of a bundle from `cosign sign-blob`."""
+    """The signature in a bundle from `cosign sign-blob`."""
     return str(json.loads(bundle)["messageSignature"]["signature"])
 
 

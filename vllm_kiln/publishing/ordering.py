@@ -12,7 +12,7 @@ from pydantic import ValidationError
 
 from vllm_kiln.evidence.records import Evidence
 from vllm_kiln.evidence.sources import Source
-from vllm_kiln.publishing.published import EVIDENCE
+from vllm_kiln.publishing.documents import EVIDENCE
 from vllm_kiln.publishing.tags import Tags
 from vllm_kiln.registry.attachments import attached
 from vllm_kiln.registry.repository import Repository, WithheldError
@@ -58,7 +58,8 @@ def origin_at(repository: Repository, tag: str) -> Origin | None:
     records = []
     with suppress(WithheldError):
         whole = repository.find(tag)
-        for manifest in repository.images_of(whole) if whole else ():
+        manifests = repository.images_of(whole) if whole else []
+        for manifest in manifests:
             for _, _, content in attached(repository, manifest, EVIDENCE, if_readable=True):
                 with suppress(ValidationError):
                     records.append(Evidence.model_validate_json(content))

@@ -8,6 +8,7 @@ from typing import Any
 from vllm_kiln.building.manifest import Manifest
 from vllm_kiln.errors import PublishError
 from vllm_kiln.evidence.records import BuildRun
+from vllm_kiln.publishing.refusals import MISMATCH_REMEDY
 
 PREDICATE = "https://slsa.dev/provenance/v1"
 _BUILD_TYPE = "urn:vllm-kiln:build:v1"
@@ -24,13 +25,17 @@ def statement(
 ) -> bytes:
     """All but `run` comes from the image itself, so the statement cannot describe files that changed later."""
     run = run or BuildRun()
-    materials = [*_in_labels(labels), *([_material("lock", sha256=lock_sha256)] if lock_sha256 else [])]
-    materials += [_material(f"patch:{it.file}", sha256=it.sha256) for it in manifest.patches]
-    source = {"source": run.repository} if run.repository else {}
+    materials = list(_materials_in_labels(labels))
+    if lock_sha256:
+        materials.append(_material("lock", sha256=lock_sha256))
+    materials += [_material(f"patch:{patch.file}", sha256=patch.sha256) for patch in manifest.patches]
+    parameters = {"device": manifest.device, "platform": platform}
+    if run.repository:
+        parameters["source"] = run.repository
     predicate = {
         "buildDefinition": {
             "buildType": _BUILD_TYPE,
-            "externalParameters": {"device": manifest.device, "platform": platform, **source},
+            "externalParameters": parameters,
             "internalParameters": {"vllm": manifest.spec.vllm.version},
             "resolvedDependencies": materials,
         },
@@ -59,24 +64,18 @@ def is_ours(content: bytes) -> bool:
 
 
 def check(content: bytes, digests: set[str], labels: Mapping[str, str], name: str) -> None:
-    """It must be about that image, and agree with what the image says of itself."""
+    """The provenance must be about that image, and agree with what the image says of itself."""
     with suppress(LookupError, TypeError, ValueError):
         document = json.loads(content)
-        (subject,), listed = (
-            document["subject"],
-            document["predicate"]["buildDefinition"]["resolvedDependencies"],
-        )
-        if f"sha256:{subject['digest']['sha256']}" in digests and all(
-            it in listed for it in _in_labels(labels)
-        ):
+        (subject,) = document["subject"]
+        listed = document["predicate"]["buildDefinition"]["resolvedDependencies"]
+        is_about_image = f"sha256:{subject['digest']['sha256']}" in digests
+        if is_about_image and all(material in listed for material in _materials_in_labels(labels)):
             return
-    raise PublishError(
-        f"{name} carries the provenance of another image.",
-        "Do not use this image. Build and publish it again.",
-    )
+    raise PublishError(f"{name} carries the provenance of another image.", MISMATCH_REMEDY)
 
 
-def _in_labels(labels: Mapping[str, str]) -> Iterator[dict[str, Any]]:
+def _materials_in_labels(labels: Mapping[str, str]) -> Iterator[dict[str, Any]]:
     if revision := labels.get(f"{_OCI}.revision"):
         commit, is_dirty, _ = revision.partition("-dirty")
         yield _material("source", gitCommit=commit) | {"annotations": {"uncommittedChanges": bool(is_dirty)}}

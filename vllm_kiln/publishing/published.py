@@ -2,14 +2,10 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from pydantic import ValidationError
-
-from vllm_kiln._util.tables import first_problem
 from vllm_kiln.engine.client import Engine, Image
 from vllm_kiln.engine.transfers import pull_image
 from vllm_kiln.errors import PublishError, UnavailableError
@@ -18,23 +14,23 @@ from vllm_kiln.evidence.rules import Verdict, is_failure, judge, may_be_released
 from vllm_kiln.oci.manifests import OciManifest
 from vllm_kiln.proving.history import History
 from vllm_kiln.publishing import attestations, provenance
-from vllm_kiln.publishing.gate import rehearsal_error
+from vllm_kiln.publishing.documents import (
+    EVIDENCE,
+    PROVENANCE,
+    VEX,
+    evidence_document,
+    parse_evidence,
+    sbom_image_id,
+)
+from vllm_kiln.publishing.documents import SBOM as SBOM
+from vllm_kiln.publishing.refusals import MISMATCH_REMEDY, rehearsal_error
 from vllm_kiln.publishing.signing import Signer, Trust, served
 from vllm_kiln.publishing.tags import Tags, looks_like_a_release
 from vllm_kiln.registry.attachments import attach, attached
-from vllm_kiln.registry.documents import Kind, content_of
+from vllm_kiln.registry.documents import content_of
 from vllm_kiln.registry.references import Reference
-from vllm_kiln.registry.repository import Repository
+from vllm_kiln.registry.repository import ImageConfig, Repository
 from vllm_kiln.scanning.documents import openvex
-
-EVIDENCE = Kind("application/vnd.vllm-kiln.evidence.v1+json", "evidence.json")
-SBOM = Kind("application/vnd.cyclonedx+json", "sbom.cdx.json")
-PROVENANCE = Kind(
-    "application/vnd.in-toto+json", "provenance.json", {"in-toto.io/predicate-type": provenance.PREDICATE}
-)
-VEX = Kind("application/vnd.openvex+json", "openvex.json")
-SBOM_IMAGE_ID = "vllm-kiln:image-id"
-MISMATCH = "Do not use this image. Build and publish it again."
 
 
 @dataclass(frozen=True)
@@ -47,7 +43,7 @@ class Published:
     """By the digest of the attachment."""
     failures: tuple[Evidence, ...]
     provenance: Mapping[str, bytes] = field(default_factory=dict)
-    """By digest too. Each build that gave this very image has one."""
+    """By the digest of the attachment too. Each build that gave this very image has one."""
     vex_digests: tuple[str, ...] = ()
 
     @property
@@ -60,7 +56,7 @@ class Published:
 
     @property
     def evidence(self) -> Evidence:
-        """A held image has none, and raises."""
+        """Raise if a failed test blocks the image."""
         return self.verdict.evidence(self.name)
 
     def sbom(self) -> bytes:
@@ -77,13 +73,14 @@ class Published:
         ids = (self.manifest.config_digest, self.manifest.digest)
         here = History(self.repository.site.cache).verdict(*ids, also=self.trusted.values())
         verdict = judge(self.trusted.values(), [*self.failures, *here.unanswered], here.damaged)
-        if waiver and (record := waive(verdict, waiver, now())):
+        record = waive(verdict, waiver, now()) if waiver else None
+        if record:
             return self.with_record(record, signer).cleared(None, signer)
         verdict.evidence(self.name)
         return self
 
     def sign(self, signer: Signer) -> list[str]:
-        """The documents too, or anyone who can push could attach better evidence to a signed image."""
+        """Sign the image's documents too, or anyone who can push could attach better evidence to a signed image."""
         signer.sign(self.repository, [self.sbom_digest, *self.trusted, *self.provenance, *self.vex_digests])
         return signer.sign_image(self.repository, self.manifest, statements_about(self.manifest, [self]))
 
@@ -99,99 +96,121 @@ def statements_about(subject: OciManifest, images: Sequence[Published]) -> list[
             openvex(sbom, name, image.evidence.scan) for image, sbom in zip(images, sboms, strict=True)
         ]
         fixes = attestations.of_fixes(subject.digest, documents)
-        statements += [fixes] if fixes else []
+        if fixes:
+            statements.append(fixes)
     for image in images:
-        statements += [attestations.of_provenance(subject.digest, each) for each in image.provenance.values()]
+        for content in image.provenance.values():
+            statements.append(attestations.of_provenance(subject.digest, content))
     return statements + [attestations.of_sbom(subject.digest, sbom) for sbom in sboms]
-
-
-def evidence_document(evidence: Evidence) -> bytes:
-    return evidence.unpublished().model_dump_json(indent=2).encode() + b"\n"
 
 
 def attach_evidence(repository: Repository, manifest: OciManifest, evidence: Evidence) -> str:
     if not manifest.is_image(evidence.id):
         raise PublishError(f"{repository.name}@{manifest.digest} is not the tested image {evidence.id}.")
     # A failure must be found even on a day when the referrers API refuses to answer.
-    content, is_vital = evidence_document(evidence), is_failure(evidence)
-    return attach(repository, manifest, EVIDENCE, content, evidence.time, always_tagged=is_vital)
+    content = evidence_document(evidence)
+    return attach(repository, manifest, EVIDENCE, content, evidence.time, always_tagged=is_failure(evidence))
 
 
-def parse_evidence(content: bytes, name: str) -> Evidence:
-    try:
-        return Evidence.model_validate_json(content)
-    except ValidationError as error:
-        problem = f"The evidence {name} cannot be read: {first_problem(error)}."
-        raise PublishError(problem, "If a newer vllm-kiln wrote it, upgrade this one.") from None
+@dataclass
+class _Attached:
+    """The documents that are attached to an image, by their digests."""
 
-
-def sbom_image_id(content: bytes) -> str:
-    """Empty for another tool's SBOM, which may be attached as well."""
-    try:
-        properties = json.loads(content)["metadata"]["component"]["properties"]
-        return next((str(entry["value"]) for entry in properties if entry["name"] == SBOM_IMAGE_ID), "")
-    except (ValueError, LookupError, TypeError, RecursionError):
-        return ""
+    records: dict[str, Evidence] = field(default_factory=dict)
+    sbom_image_ids: dict[str, str] = field(default_factory=dict)
+    statements: dict[str, bytes] = field(default_factory=dict)
+    vex_digests: list[str] = field(default_factory=list)
 
 
 def read_published(repository: Repository, manifest: OciManifest, trust: Trust | None = None) -> Published:
-    """Without `trust`, every attached document is believed."""
-    name, config = f"{repository.name}@{manifest.digest}", repository.image_config(manifest)
-    records, sboms, statements, vex = {}, {}, {}, []
+    """Without `trust`, every attached document is believed. A record of a failure is believed in any case."""
+    name = f"{repository.name}@{manifest.digest}"
+    config = repository.image_config(manifest)
+    found = _read_attached(repository, manifest, name)
+    _check_attached(found, manifest, config, name)
+    if trust:
+        trust.require(repository, manifest.digest)
+
+    def is_believed(digest: str) -> bool:
+        return trust is None or trust.accepts(repository, digest)
+
+    def missing_error(what: str) -> PublishError:
+        if trust:
+            what = f"signed {what}"
+        return PublishError(f"{name} has no {what} attached.", "Run its `publish` again, to the end.")
+
+    failures = []
+    passes = {}
+    for digest, record in found.records.items():
+        if is_failure(record):
+            failures.append(record)
+        elif is_believed(digest):
+            passes[digest] = record
+    statements = {digest: content for digest, content in found.statements.items() if is_believed(digest)}
+    vex_digests = tuple(filter(is_believed, found.vex_digests))
+    sbom_digest = next(filter(is_believed, reversed(found.sbom_image_ids)), "")
+    if not sbom_digest:
+        raise missing_error("SBOM")
+    if not passes and not failures:
+        raise missing_error("evidence")
+    if not statements and any(record.has_provenance for record in passes.values()):
+        raise missing_error("provenance")
+    return Published(
+        repository, manifest, str(config), sbom_digest, passes, tuple(failures), statements, vex_digests
+    )
+
+
+def _read_attached(repository: Repository, manifest: OciManifest, name: str) -> _Attached:
+    """Another program's SBOM or provenance is left out."""
+    found = _Attached()
     for kind, digest, content in attached(repository, manifest, EVIDENCE, SBOM, PROVENANCE, VEX):
         if kind == EVIDENCE:
-            records[digest] = parse_evidence(content, f"{digest} of {name}")
-        elif kind == SBOM and (image_id := sbom_image_id(content)):
-            sboms[digest] = image_id
+            found.records[digest] = parse_evidence(content, f"{digest} of {name}")
+        elif kind == SBOM:
+            image_id = sbom_image_id(content)
+            if image_id:
+                found.sbom_image_ids[digest] = image_id
         elif kind == PROVENANCE and provenance.is_ours(content):
-            statements[digest] = content
+            found.statements[digest] = content
         elif kind == VEX:
-            vex.append(digest)
+            found.vex_digests.append(digest)
+    return found
+
+
+def _check_attached(found: _Attached, manifest: OciManifest, config: ImageConfig, name: str) -> None:
+    """There must be evidence, and every document must be about this image."""
+    records = found.records.values()
     if not records:
         raise PublishError(
             f"{name} has no evidence attached.",
             "Publish it with `publish` or `build --push`, or test it with `smoke --attach`.",
         )
     labels = config.config.labels
-    if labels.get("io.vllm-kiln.rehearsal") == "true" or any(it.rehearsal for it in records.values()):
+    if labels.get("io.vllm-kiln.rehearsal") == "true" or any(record.rehearsal for record in records):
         raise rehearsal_error(name)
-    for record in records.values():
-        device = labels.get("io.vllm-kiln.device") if record.built_by_kiln else record.device
-        claimed, actual = (record.device, record.platform), (device, str(config))
-        if not manifest.is_image(record.id) or claimed != actual:
+    for record in records:
+        is_other_device = record.built_by_kiln and record.device != labels.get("io.vllm-kiln.device")
+        if not manifest.is_image(record.id) or is_other_device or record.platform != str(config):
             about = f"{record.device} for {record.platform}, {record.id}"
-            raise PublishError(f"{name} carries evidence of another image: {about}.", MISMATCH)
-    if not all(map(manifest.is_image, sboms.values())):
-        raise PublishError(f"{name} carries the SBOM of another image.", MISMATCH)
-    for statement in statements.values():
+            raise PublishError(f"{name} carries evidence of another image: {about}.", MISMATCH_REMEDY)
+    if not all(map(manifest.is_image, found.sbom_image_ids.values())):
+        raise PublishError(f"{name} carries the SBOM of another image.", MISMATCH_REMEDY)
+    for statement in found.statements.values():
         provenance.check(statement, {manifest.digest}, labels, name)
-    failures = tuple(filter(is_failure, records.values()))
-    passes = {digest: record for digest, record in records.items() if not is_failure(record)}
-    if trust:
-        trust.require(repository, manifest.digest)
-        passes = {digest: record for digest, record in passes.items() if trust.accepts(repository, digest)}
-        statements = {digest: it for digest, it in statements.items() if trust.accepts(repository, digest)}
-        vex = [digest for digest in vex if trust.accepts(repository, digest)]
-    sbom = next((it for it in reversed(sboms) if not trust or trust.accepts(repository, it)), "")
-    has_provenance = statements or not any(record.has_provenance for record in passes.values())
-    for what, is_there in {
-        "SBOM": sbom,
-        "evidence": passes or failures,
-        "provenance": has_provenance,
-    }.items():
-        if not is_there:
-            problem = f"{name} has no {'signed ' if trust else ''}{what} attached."
-            raise PublishError(problem, "Run its `publish` again, to the end.")
-    return Published(repository, manifest, str(config), sbom, passes, failures, statements, tuple(vex))
 
 
 def verify(
     repository: Repository, reference: Reference, trust: Trust | None
 ) -> tuple[OciManifest, list[Published]]:
-    """Whether an image is held shows when its `evidence` is asked for."""
-    name, whole = f"{repository.name}:{reference.tag}", repository.manifest(reference.digest or reference.tag)
-    if reference.tag and (tagged := repository.manifest(reference.tag).digest) != whole.digest:
-        raise PublishError(f"{name} is {tagged}, not {whole.digest}.", "Give the tag or the digest alone.")
+    """Return the manifest or index, and its images. A blocked image raises only when its `evidence` is asked for."""
+    name = f"{repository.name}:{reference.tag}"
+    whole = repository.manifest(reference.digest or reference.tag)
+    if reference.tag:
+        tagged = repository.manifest(reference.tag).digest
+        if tagged != whole.digest:
+            raise PublishError(
+                f"{name} is {tagged}, not {whole.digest}.", "Give the tag or the digest alone."
+            )
     images = [read_published(repository, manifest, trust) for manifest in repository.images_of(whole)]
     if whole.is_index:
         _check_index(whole, images)
@@ -200,7 +219,7 @@ def verify(
     for image in images:
         for layer in image.manifest.contents.layers:
             if not repository.has_blob(layer.digest):
-                raise PublishError(f"{image.name} has lost its layer {layer.digest}.", MISMATCH)
+                raise PublishError(f"{image.name} has lost its layer {layer.digest}.", MISMATCH_REMEDY)
         if looks_like_a_release(reference.tag) and image.verdict.best and image.verdict.best.built_by_kiln:
             _check_release(name, reference.tag, image.verdict.best)
     return whole, images
@@ -209,12 +228,16 @@ def verify(
 def _check_index(index: OciManifest, images: list[Published]) -> None:
     listed = [str(entry.platform) for entry in index.contents.images]
     if not images or listed != [image.platform for image in images]:
-        raise PublishError(f"The index {index.digest} does not hold the platforms that it lists.", MISMATCH)
+        raise PublishError(
+            f"The index {index.digest} does not hold the platforms that it lists.", MISMATCH_REMEDY
+        )
 
 
 def _check_release(name: str, tag: str, evidence: Evidence) -> None:
     if not Tags(evidence.device, evidence.vllm_version).names_a_release(tag):
-        raise PublishError(f"{name} holds {evidence.device} with vLLM {evidence.vllm_version}.", MISMATCH)
+        raise PublishError(
+            f"{name} holds {evidence.device} with vLLM {evidence.vllm_version}.", MISMATCH_REMEDY
+        )
     if not may_be_released(evidence):
         raise PublishError(
             f"{name} is a release tag, but has `{evidence.evidence}` evidence and needs `{evidence.top_evidence}`.",
@@ -236,10 +259,11 @@ def image_for(repository: Repository, reference: Reference, platform: str) -> Oc
 def fetch_published(
     engine: Engine, repository: Repository, reference: Reference, platform: str = ""
 ) -> tuple[OciManifest, Image]:
-    """Get the very image that the registry holds under that name. The engine's copy of a tag may be stale."""
+    """Get the very image that the registry has under that name. The engine's copy of a tag may be stale."""
     platform = platform or engine.platform
     manifest = image_for(repository, reference, platform)
     name = f"{repository.name}@{manifest.digest}"
     image = engine.find(manifest.config_digest) or engine.find(name)
-    image = image or pull_image(engine, name, platform, repository.transport.login)
+    if image is None:
+        image = pull_image(engine, name, platform, repository.transport.login)
     return manifest, replace(image, reference=name)

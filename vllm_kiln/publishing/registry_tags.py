@@ -28,11 +28,11 @@ def image_to_test(engine: Engine, name: str, login: Login | None) -> Image:
 
     source = site.settings.pull_reference(name)
     reference = _parsed(source)
+    if source != name:
+        login = None  # A mirror has another login.
     try:
-        repository = Repository(
-            reference, site, login if source == name else None
-        )  # A mirror has another login.
-        return _resolved(engine, repository, reference, local)
+        repository = Repository(reference, site, login)
+        return _current_image(engine, repository, reference, local)
     except PublishError as error:
         raise UnavailableError(
             f"The registry did not say what {name} is now, and the engine's copy may be old. {error.problem}",
@@ -40,7 +40,7 @@ def image_to_test(engine: Engine, name: str, login: Login | None) -> Image:
         ) from None
 
 
-def _resolved(engine: Engine, repository: Repository, reference: Reference, local: Image) -> Image:
+def _current_image(engine: Engine, repository: Repository, reference: Reference, local: Image) -> Image:
     name = f"{repository.name}:{reference.tag}"
     whole = repository.find(reference.tag)
     if whole is None:
@@ -59,7 +59,8 @@ def _resolved(engine: Engine, repository: Repository, reference: Reference, loca
             f"For the engine's, give --image {_short_id(local)}",
         )
     engine.site.progress.note(f"{name} is now {whole.digest}. The engine's copy is old, and is not tested.")
-    return fetch_published(engine, repository, pinned, local.platform)[1]
+    _, image = fetch_published(engine, repository, pinned, local.platform)
+    return image
 
 
 def _is_registry_tag(engine: Engine, name: str, local: Image) -> bool:

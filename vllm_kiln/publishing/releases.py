@@ -15,17 +15,10 @@ from vllm_kiln.errors import PublishError
 from vllm_kiln.evidence.records import Evidence, Level
 from vllm_kiln.evidence.rules import may_be_released
 from vllm_kiln.oci.manifests import DOCKER_INDEX, DOCKER_MANIFEST, OCI_INDEX, OciManifest
+from vllm_kiln.publishing.documents import PROVENANCE, SBOM, VEX
 from vllm_kiln.publishing.gate import Proved
 from vllm_kiln.publishing.ordering import Origin, origin_at
-from vllm_kiln.publishing.published import (
-    PROVENANCE,
-    SBOM,
-    VEX,
-    Published,
-    attach_evidence,
-    read_published,
-    statements_about,
-)
+from vllm_kiln.publishing.published import Published, attach_evidence, read_published, statements_about
 from vllm_kiln.publishing.signing import Signer, Trust, served
 from vllm_kiln.publishing.tags import Tags
 from vllm_kiln.registry.attachments import attach
@@ -59,7 +52,7 @@ class Release:
     """Why it is only a candidate."""
     signature: str = ""
     provenance: str = ""
-    """What `verify` found of each."""
+    """What `verify` found of the signature and of the provenance."""
 
     @property
     def tags(self) -> list[str]:
@@ -77,46 +70,95 @@ class NotReadyError(PublishError):
 
 def release(repository: Repository, images: Sequence[Published], options: ReleaseOptions) -> Release:
     signer = options.signer
-    images = sorted((image.cleared(options.waiver, signer) for image in images), key=lambda it: it.platform)
-    names, forms, existing = _tags_of(images), _manifest_or_indexes(images), repository.tags()
-    revisions = names.revisions(existing)
-    revision, released = _choose_revision(repository, names, forms, revisions, options.revision)
+    images = [image.cleared(options.waiver, signer) for image in images]
+    images = sorted(images, key=lambda image: image.platform)
+    names = _tags_of(images)
+    forms = _manifest_or_indexes(images)
+    existing_tags = repository.tags()
+    revision, released = _choose_revision(
+        repository, names, forms, names.revisions(existing_tags), options.revision
+    )
     _check_platforms(repository, images, names, is_new=not released)
     _check_evidence(images, options.accepts)
 
-    images = [image if may_be_released(image.evidence) else _accept(image, signer) for image in images]
-    whole = released or (_put_index(repository, forms, signer) if len(images) > 1 else forms[0])
-    left = [undone for image in images for undone in image.sign(signer)] if signer else []
-    if signer and whole.is_index:
-        left += signer.sign_image(repository, whole, statements_about(whole, images))
-    tags = [names.release(revision)]
+    images = [_record_acceptance(image, signer) for image in images]
+    if released:
+        whole = released
+    elif len(images) > 1:
+        whole = _put_index(repository, forms, signer)
+    else:
+        whole = forms[0]
+    left = _sign_release(repository, whole, images, signer) if signer else []
     if not released:
-        _write_once(repository, whole, tags[0])
+        _write_once(repository, whole, names.release(revision))
 
-    origin = Origin.of([record for image in images for record in image.trusted.values()])
-    is_rollback = options.is_rollback and options.may_go_back and released is not None
-    is_earlier_revision = revision < max(revisions, default=0)
+    records: list[Evidence] = []
+    for image in images:
+        records += image.trusted.values()
+    tagged = _TaggedRelease(whole, names, revision, Origin.of(records), is_new=not released)
+    aliases, not_moved = _move_aliases(repository, tagged, existing_tags, options)
+    tags = [names.release(revision), *aliases]
+    left += not_moved
+    return Release(
+        status="already released" if released else "released",
+        location=f"{repository.name}@{whole.digest}",
+        images=tuple(image.evidence.at(repository.name, whole.digest, tags, left) for image in images),
+    )
+
+
+def _sign_release(
+    repository: Repository, whole: OciManifest, images: Sequence[Published], signer: Signer
+) -> list[str]:
+    """Return what was left undone."""
+    left = []
+    for image in images:
+        left += image.sign(signer)
+    if whole.is_index:
+        left += signer.sign_image(repository, whole, statements_about(whole, images))
+    return left
+
+
+@dataclass(frozen=True)
+class _TaggedRelease:
+    """A release that has the tag of its revision."""
+
+    manifest: OciManifest
+    names: Tags
+    revision: int
+    origin: Origin
+    is_new: bool
+
+
+def _move_aliases(
+    repository: Repository, tagged: _TaggedRelease, existing_tags: Sequence[str], options: ReleaseOptions
+) -> tuple[list[str], list[str]]:
+    """Return the aliases that now name the release, and a sentence about each one that does not."""
+    names = tagged.names
+    tag = names.release(tagged.revision)
+    is_rollback = options.is_rollback and options.may_go_back and not tagged.is_new
+    is_earlier_revision = tagged.revision < max(names.revisions(existing_tags), default=0)
+    aliases = []
+    not_moved = []
     newer = ""
     for alias in (names.series, names.latest):
-        if repository.points_at(alias, whole):
-            tags.append(alias)
+        if repository.points_at(alias, tagged.manifest):
+            aliases.append(alias)
             continue
         if not (is_rollback or newer):  # Where the version's own alias stays, `latest` stays too.
             current = origin_at(repository, alias)
-            newer = _newer_than(origin, current, options, is_earlier_revision=is_earlier_revision)
-            if current is None and alias == names.latest and not names.is_newest_version(existing):
+            newer = _newer_than(tagged.origin, current, options, is_earlier_revision=is_earlier_revision)
+            if current is None and alias == names.latest and not names.is_newest_version(existing_tags):
                 newer = "a newer vLLM"
         if newer:
-            rollback = f"promote {repository.name}:{tags[0]}"
-            left.append(f"{alias} was not moved, because there is {newer}. To move it, run `{rollback}`.")
-        elif reason := repository.move(alias, whole):
-            left.append(f"{alias} still names another image, so use {tags[0]}. {reason}")
+            rollback = f"promote {repository.name}:{tag}"
+            not_moved.append(
+                f"{alias} was not moved, because there is {newer}. To move it, run `{rollback}`."
+            )
+        elif refusal := repository.move(alias, tagged.manifest):
+            not_moved.append(f"{alias} still names another image, so use {tag}. {refusal}")
         else:
-            tags.append(alias)
-    records = tuple(image.evidence.at(repository.name, whole.digest, tags, left) for image in images)
-    return Release(
-        "already released" if released else "released", f"{repository.name}@{whole.digest}", records
-    )
+            aliases.append(alias)
+    return aliases, not_moved
 
 
 def _newer_than(
@@ -129,15 +171,19 @@ def _newer_than(
         if current.source and current.has_later_commit_than(own):
             return f"a release of the later commit {current.source.commit[:12]}"
         return "a release that was built later"
-    is_revert = options.may_go_back and current and own.has_later_commit_than(current)
-    return "a later revision" if is_earlier_revision and not is_revert else ""
+    if options.may_go_back and current and own.has_later_commit_than(current):
+        return ""  # A revert gave the image of an earlier revision again.
+    return "a later revision" if is_earlier_revision else ""
 
 
 def _tags_of(images: Sequence[Published]) -> Tags:
     targets = sorted({(image.evidence.device, image.evidence.vllm_version) for image in images})
     platforms = [image.platform for image in images]
     if len(targets) != 1 or len(set(platforms)) != len(platforms):
-        listed = (f"{i.evidence.device} with vLLM {i.evidence.vllm_version} for {i.platform}" for i in images)
+        listed = [
+            f"{image.evidence.device} with vLLM {image.evidence.vllm_version} for {image.platform}"
+            for image in images
+        ]
         raise PublishError(
             f"These are not one release: {'; '.join(listed)}.",
             "Give one image for each platform, all of the same device and vLLM.",
@@ -149,11 +195,10 @@ def _manifest_or_indexes(images: Sequence[Published]) -> list[OciManifest]:
     """The forms that the release may have, the best first. Engines pull either kind of image from either list."""
     if len(images) == 1:
         return [images[0].manifest]
-    entries = [
-        image.manifest.descriptor
-        | {"platform": dict(zip(("os", "architecture"), image.platform.split("/"), strict=True))}
-        for image in images
-    ]
+    entries = []
+    for image in images:
+        system, architecture = image.platform.split("/")
+        entries.append(image.manifest.descriptor | {"platform": {"os": system, "architecture": architecture}})
     all_docker = all(image.manifest.media_type == DOCKER_MANIFEST for image in images)
     kinds = [DOCKER_INDEX] if all_docker else [OCI_INDEX, DOCKER_INDEX]
     return [OciManifest.of(kind, manifests=entries) for kind in kinds]
@@ -180,7 +225,8 @@ def _choose_revision(
     """Return the revision, and its manifest unless it is new."""
     if wanted and wanted not in revisions:
         return wanted, None
-    for revision in [wanted] if wanted else reversed(revisions):
+    to_compare = [wanted] if wanted else list(reversed(revisions))
+    for revision in to_compare:
         for form in forms:
             if repository.points_at(names.release(revision), form):
                 return revision, form
@@ -191,8 +237,11 @@ def _choose_revision(
 
 def _write_once(repository: Repository, manifest: OciManifest, tag: str) -> None:
     """Look again just before writing: signing took time, and registries have no compare-and-swap."""
-    is_taken = repository.has(tag) or repository.move(tag, manifest)
-    if is_taken and not repository.points_at(tag, manifest):
+    if not repository.has(tag):
+        refusal = repository.move(tag, manifest)
+        if not refusal:
+            return
+    if not repository.points_at(tag, manifest):
         raise _taken_error(repository, tag)
 
 
@@ -204,17 +253,28 @@ def _taken_error(repository: Repository, tag: str) -> PublishError:
 
 
 def _check_platforms(repository: Repository, images: Sequence[Published], names: Tags, is_new: bool) -> None:
-    wanted = {platform for image in images for platform in image.evidence.release_platforms}
+    wanted: set[str] = set()
+    for image in images:
+        wanted.update(image.evidence.release_platforms)
     reason = f"publish.platforms of {names.device} lists"
-    with suppress(WithheldError):  # Then it serves no platform, as when a scan has found fault with it.
-        if not wanted and is_new and (latest := repository.find(names.latest)):
-            wanted = {str(repository.image_config(image)) for image in repository.images_of(latest)}
-            reason = f"{names.latest} now serves"
-    if lacking := sorted(wanted - {image.platform for image in images}):
+    if not wanted and is_new:
+        wanted = _platforms_at(repository, names.latest)
+        reason = f"{names.latest} now serves"
+    lacking = sorted(wanted - {image.platform for image in images})
+    if lacking:
         raise NotReadyError(
             f"There is no image for {', '.join(lacking)}, which {reason}.",
             "Give `promote` the candidate of every platform at once, or list fewer in publish.platforms.",
         )
+
+
+def _platforms_at(repository: Repository, tag: str) -> set[str]:
+    """A withheld tag serves no platform, as when a scan has found fault with it."""
+    with suppress(WithheldError):
+        whole = repository.find(tag)
+        if whole:
+            return {str(repository.image_config(image)) for image in repository.images_of(whole)}
+    return set()
 
 
 def _check_evidence(images: Sequence[Published], accepts: Level | None) -> None:
@@ -229,7 +289,10 @@ def _check_evidence(images: Sequence[Published], accepts: Level | None) -> None:
             )
 
 
-def _accept(image: Published, signer: Signer | None) -> Published:
+def _record_acceptance(image: Published, signer: Signer | None) -> Published:
+    """If the image has less evidence than a release needs, attach a record that the user accepted that."""
+    if may_be_released(image.evidence):
+        return image
     return image.with_record(image.evidence.but(accepted=True), signer)
 
 
@@ -237,60 +300,76 @@ def publish(
     engine: Engine, proved: Proved, repository: Repository, options: ReleaseOptions, *, candidate_only: bool
 ) -> Release:
     """Push the image as a candidate with its documents, and release it if it is ready."""
-    evidence, progress, signer = proved.evidence, engine.site.progress, options.signer
+    evidence = proved.evidence
+    progress = engine.site.progress
+    signer = options.signer
     names = Tags(evidence.device, evidence.vllm_version)
     wanted = names.candidate(evidence.platform, evidence.inputs or evidence.id)
-    with progress.step(f"Push {repository.name}:{wanted}", "push"), ThreadPoolExecutor(1) as beside:
-        listing = beside.submit(lambda: proved.sbom)
-        manifest, tag = _candidate(engine, proved, repository, wanted, signer)
-        sbom = listing.result()
+    with progress.step(f"Push {repository.name}:{wanted}", "push"), ThreadPoolExecutor(1) as pool:
+        future_sbom = pool.submit(lambda: proved.sbom)
+        manifest, tag = _push_candidate(engine, proved, repository, wanted, signer)
+        sbom = future_sbom.result()
     with progress.step("Attach the evidence, SBOM and provenance", "attach"):
-        vex = openvex(sbom, f"{repository.name}@{manifest.digest}", evidence.scan)
-        documents = {SBOM: sbom, PROVENANCE: proved.provenance(manifest.digest), VEX: vex}
-        made = [
-            served(
-                repository, attach(repository, manifest, kind, content, proved.image.created), signer
-            ).digest
-            for kind, content in documents.items()
-            if content
-        ]
-        made.append(served(repository, attach_evidence(repository, manifest, evidence), signer).digest)
-        trust = Trust.of(None, signer, manifest.digest, *made)
+        document_digests = _attach_documents(repository, manifest, proved, sbom, signer)
+        trust = Trust.of(None, signer, manifest.digest, *document_digests)
         published = read_published(repository, manifest, trust).cleared(options.waiver, signer)
     record = published.evidence.at(repository.name, manifest.digest, [tag])
     result = Release("candidate", published.name, (record,), "--candidate was given.")
-    left = [] if tag == wanted else [f"{wanted} cannot be written again, so this candidate is {tag}."]
+    left = []
+    if tag != wanted:
+        left.append(f"{wanted} cannot be written again, so this candidate is {tag}.")
     with progress.step("Sign and tag" if signer else "Tag", "tag"):
         try:
-            result = result if candidate_only else release(repository, [published], options)
+            if not candidate_only:
+                result = release(repository, [published], options)
         except NotReadyError as error:
             result = replace(result, held_back=str(error))
-        left += published.sign(signer) if result.held_back and signer else result.left
+        if result.held_back and signer:
+            left += published.sign(signer)
+        else:
+            left += result.left
     own = result.images[0].but(
         image=evidence.image, inputs=evidence.inputs, layers=proved.layers, run=proved.run, left=left
     )
     return replace(result, images=(own,))
 
 
-def _candidate(
+def _attach_documents(
+    repository: Repository, manifest: OciManifest, proved: Proved, sbom: bytes, signer: Signer | None
+) -> list[str]:
+    """Return their digests, once the registry serves them."""
+    vex = openvex(sbom, f"{repository.name}@{manifest.digest}", proved.evidence.scan)
+    documents = {SBOM: sbom, PROVENANCE: proved.provenance(manifest.digest), VEX: vex}
+    digests = []
+    for kind, content in documents.items():
+        if content:
+            digest = attach(repository, manifest, kind, content, proved.image.created)
+            digests.append(served(repository, digest, signer).digest)
+    digest = attach_evidence(repository, manifest, proved.evidence)
+    digests.append(served(repository, digest, signer).digest)
+    return digests
+
+
+def _push_candidate(
     engine: Engine, proved: Proved, repository: Repository, tag: str, signer: Signer | None
 ) -> tuple[OciManifest, str]:
     """Return the image in the registry, and its tag. That is TAG.2, TAG.3 and so on if TAG cannot be written again."""
     listed = repository.tags(may_be_hidden=True)
-    spares = [it for it in listed if it.startswith(f"{tag}.")]
+    spares = [name for name in listed if name.startswith(f"{tag}.")]
     for earlier in (tag, *spares):
         with suppress(WithheldError):
             found = repository.find(earlier)
             if found and found.is_image(proved.image.id) and _may_be_signed(repository, found, signer):
                 return found, earlier
-    login, was_there = repository.transport.login, repository.has(tag)
+    login = repository.transport.login
+    was_there = repository.has(tag)
     try:
         digest = push_image(engine, proved.image, repository.name, tag, login)
     except PublishError:
         # The engine gives no status. If the tag was not the trouble, this push fails in the same words.
         if not was_there:
             raise
-        tag = next(it for number in range(2, len(spares) + 3) if (it := f"{tag}.{number}") not in spares)
+        tag = _next_spare_tag(tag, spares)
         digest = push_image(engine, proved.image, repository.name, tag, login)
     manifest = served(repository, digest, signer)
     if not manifest.is_image(proved.image.id):
@@ -301,6 +380,17 @@ def _candidate(
     return manifest, tag
 
 
+def _next_spare_tag(tag: str, taken: Sequence[str]) -> str:
+    number = 2
+    while f"{tag}.{number}" in taken:
+        number += 1
+    return f"{tag}.{number}"
+
+
 def _may_be_signed(repository: Repository, earlier: OciManifest, signer: Signer | None) -> bool:
     """Anyone who can push could have written an earlier manifest, unless this key has signed it."""
-    return not signer or bool(signer.verifier and not signer.verifier.objection(repository, earlier.digest))
+    if signer is None:
+        return True
+    if signer.verifier is None:
+        return False
+    return not signer.verifier.objection(repository, earlier.digest)

@@ -39,7 +39,7 @@ _NO_SERVICES = {
     "trusted-root": "application/vnd.dev.sigstore.trustedroot+json;version=0.1",
 }
 _PUBLIC_KEY = "KILN_PUBLIC_KEY"
-# Before it, checking a signature by key needs Sigstore's servers.
+# To check a signature by key, an older cosign needs Sigstore's servers.
 _LEAST_COSIGN = (3, 0, 4)
 
 
@@ -100,11 +100,11 @@ class Signer:
     def sign_under_tag(self, repository: Repository, digest: str) -> str:
         """Return the reason if the registry does not take it."""
         if not self.verifier:
-            return _keyless_under_tag(["sign"], repository, digest)
+            return _write_keyless_tag(["sign"], repository, digest)
         if self.verifier.has_signed_under_tag(repository, digest):
             return ""
         claim = cosign_tags.claim_about(repository, digest)
-        signature = bundles.signature_in(self._bundle(claim, "sign-blob"))
+        signature = bundles.signature_in(self._make_bundle(claim, "sign-blob"))
         layer = cosign_tags.signature_layer(claim, signature)
         try:
             cosign_tags.add_layers(repository, cosign_tags.tag_of(digest, "sig"), [layer])
@@ -124,7 +124,7 @@ class Signer:
     def _attach_signed(self, repository: Repository, subject: OciManifest, statement: Statement) -> bytes:
         predicate_type = statement["predicateType"]
         content = json.dumps(statement).encode()
-        bundle = self._bundle(content, "attest-blob", f"--type={predicate_type}", "--statement")
+        bundle = self._make_bundle(content, "attest-blob", f"--type={predicate_type}", "--statement")
         annotations = {
             "dev.sigstore.bundle.content": "dsse-envelope",
             "dev.sigstore.bundle.predicateType": predicate_type,
@@ -158,11 +158,11 @@ class Signer:
             for statement in statements:
                 file.write_text(json.dumps(statement["predicate"]))
                 words = ["attest", f"--type={statement['predicateType']}", f"--predicate={file}"]
-                if reason := _keyless_under_tag(words, repository, digest):
+                if reason := _write_keyless_tag(words, repository, digest):
                     return reason
         return ""
 
-    def _bundle(self, content: bytes, verb: str, *options: str) -> bytes:
+    def _make_bundle(self, content: bytes, verb: str, *options: str) -> bytes:
         """Have cosign sign the content, whose file is the last word of the command."""
         with self.site.cache.scratch() as folder:
             command = ["cosign", verb, "--yes", f"--bundle={folder / 'bundle'}"]
@@ -180,9 +180,9 @@ class Signer:
             return (folder / "bundle").read_bytes()
 
 
-def _keyless_under_tag(words: Sequence[str], repository: Repository, digest: str) -> str:
+def _write_keyless_tag(words: Sequence[str], repository: Repository, digest: str) -> str:
     """cosign writes these itself, with the certificate and the log's entry. Return the reason if it cannot."""
-    exit_code, output = _cosign([*words, "--yes", _UNDER_TAG, _BUILT_IN_SERVICES], repository, digest)
+    exit_code, output = _run_cosign([*words, "--yes", _UNDER_TAG, _BUILT_IN_SERVICES], repository, digest)
     return f"cosign could not write the tag: {last_lines(output, 1)}" if exit_code else ""
 
 
@@ -239,15 +239,16 @@ class Verifier:
             output = "No signature by it was found."
         else:
             # Once cosign finds anybody's bundle, it looks under the tag only if it is told to.
-            words = ["verify", *self._who, *([_UNDER_TAG] if found else [])]
-            exit_code, output = _cosign(words, repository, digest)
+            words = ["verify", *self._signer_flags]
+            if found:
+                words.append(_UNDER_TAG)
+            exit_code, output = _run_cosign(words, repository, digest)
             if not exit_code:
                 return ""
-        signer = self.identity or ("the signing key" if self.public_key else "that key")
-        return f"is not signed by {signer}:\n{last_lines(reason or output, 2)}"
+        return f"is not signed by {self._signer_name}:\n{last_lines(reason or output, 2)}"
 
     def has_signed_under_tag(self, repository: Repository, digest: str) -> bool:
-        """Only for a key."""
+        """Whether the key has a signature under the `.sig` tag. A keyless signature is not found this way."""
         signatures = []
         with suppress(WithheldError):
             signatures = cosign_tags.signatures_of(repository, digest)
@@ -255,7 +256,7 @@ class Verifier:
             with self.site.cache.scratch() as folder:
                 (folder / "claim").write_bytes(claim)
                 (folder / "bundle").write_bytes(bundles.around_signature(claim, signature))
-                words = ["cosign", "verify-blob", f"--bundle={folder / 'bundle'}", *self._who]
+                words = ["cosign", "verify-blob", f"--bundle={folder / 'bundle'}", *self._signer_flags]
                 exit_code, _ = self.site.run(
                     [*words, str(folder / "claim")], **{_PUBLIC_KEY: self.public_key}
                 )
@@ -269,8 +270,9 @@ class Verifier:
             return ""
         claim = [f"--type={predicate}", "--digestAlg=sha256", f"--digest={digest.removeprefix('sha256:')}"]
         with self.site.cache.scratch() as folder:
-            (file := folder / SIGNATURE.file_name).write_bytes(bundle)
-            words = ["cosign", "verify-blob-attestation", f"--bundle={file}", *claim, *self._who]
+            file = folder / SIGNATURE.file_name
+            file.write_bytes(bundle)
+            words = ["cosign", "verify-blob-attestation", f"--bundle={file}", *claim, *self._signer_flags]
             exit_code, reason = self.site.run(words, **{_PUBLIC_KEY: self.public_key})
         if exit_code:
             return reason or "cosign gave no reason"
@@ -278,9 +280,16 @@ class Verifier:
         return ""
 
     @property
-    def _who(self) -> list[str]:
-        by_identity = [f"--certificate-identity={self.identity}", f"--certificate-oidc-issuer={self.issuer}"]
-        return [f"--key={self.key}", "--insecure-ignore-tlog"] if self.key else by_identity
+    def _signer_name(self) -> str:
+        if self.identity:
+            return self.identity
+        return "the signing key" if self.public_key else "that key"
+
+    @property
+    def _signer_flags(self) -> list[str]:
+        if self.key:
+            return [f"--key={self.key}", "--insecure-ignore-tlog"]
+        return [f"--certificate-identity={self.identity}", f"--certificate-oidc-issuer={self.issuer}"]
 
 
 @dataclass(frozen=True)
@@ -293,43 +302,52 @@ class Trust:
     @classmethod
     def of(cls, verifier: Verifier | None, signer: Signer | None, *made_here: str) -> Trust | None:
         """Whoever signs vouches for what was believed, so signing always checks signatures."""
-        verifiers = tuple(filter(None, (verifier, signer.verifier if signer else None)))
-        return cls(verifiers, frozenset(made_here)) if verifier or signer else None
+        if verifier is None and signer is None:
+            return None
+        verifiers = []
+        if verifier:
+            verifiers.append(verifier)
+        if signer and signer.verifier:
+            verifiers.append(signer.verifier)
+        return cls(tuple(verifiers), frozenset(made_here))
 
     def accepts(self, repository: Repository, digest: str) -> bool:
-        return digest in self.made_here or not all(it.objection(repository, digest) for it in self.verifiers)
+        if digest in self.made_here:
+            return True
+        return any(not verifier.objection(repository, digest) for verifier in self.verifiers)
 
     def require(self, repository: Repository, digest: str) -> None:
-        if not self.accepts(repository, digest):
-            verifier = self.verifiers[0]
-            raise PublishError(
-                f"{repository.name}@{digest} {verifier.objection(repository, digest)}",
+        if self.accepts(repository, digest):
+            return
+        verifier = self.verifiers[0]
+        if verifier.public_key:
+            remedy = (
                 "Only a signed candidate is signed as a release, since anyone who can push could have written "
                 "another. Publish it again with --sign-key, or name its signer with --key or --identity."
-                if verifier.public_key
-                else "Check the key or identity. If it is right, do not use this image.",
             )
+        else:
+            remedy = "Check the key or identity. If it is right, do not use this image."
+        raise PublishError(f"{repository.name}@{digest} {verifier.objection(repository, digest)}", remedy)
 
 
 def _check_cosign_and_key(key: str, site: Site) -> None:
     need = f"Signatures need cosign {'.'.join(map(str, _LEAST_COSIGN))} or later"
     if not shutil.which("cosign", path=site.environment.get("PATH")):
         raise UnavailableError(f"{need}, which is not on PATH.", "Install it from Sigstore.")
+    _, output = site.run(["cosign", "version", "--json"])
     # A build from source may have no number.
-    version = re.search(
-        r'"gitVersion": *"v?(\d+)\.(\d+)\.(\d+)', site.run(["cosign", "version", "--json"])[1]
-    )
+    version = re.search(r'"gitVersion": *"v?(\d+)\.(\d+)\.(\d+)', output)
     if version and tuple(map(int, version.groups())) < _LEAST_COSIGN:
         problem = f"{need}, but the one on PATH is {'.'.join(version.groups())}."
         raise UnavailableError(problem, "Install a newer one from Sigstore.")
-    # Not repeated in the message: a key's own text is the likeliest mistake.
+    # The message does not repeat the value, because the likeliest mistake is to give the key's own text.
     if key and "://" not in key and not key.startswith("pkcs11:") and not os.path.isfile(key):
         raise UsageError(
             "The key that was given is no file.", "Give a file, env://VARIABLE or a KMS address."
         )
 
 
-def _cosign(words: Sequence[str], repository: Repository, digest: str) -> tuple[int, str]:
+def _run_cosign(words: Sequence[str], repository: Repository, digest: str) -> tuple[int, str]:
     transport = repository.transport
     variables = {}
     if transport.login.password:  # As variables, which `ps` does not show.
@@ -337,8 +355,11 @@ def _cosign(words: Sequence[str], repository: Repository, digest: str) -> tuple[
         variables["COSIGN_REGISTRY_PASSWORD"] = transport.login.password
     if transport.ca_bundle:
         variables["SSL_CERT_FILE"] = transport.ca_bundle
-    options = ["--allow-insecure-registry"] if transport.may_be_insecure else []
-    options += ["--allow-http-registry"] if transport.origin.startswith("http://") else []
+    options = []
+    if transport.may_be_insecure:
+        options.append("--allow-insecure-registry")
+    if transport.origin.startswith("http://"):
+        options.append("--allow-http-registry")
     if transport.client_certificate:
         certificate, key = transport.client_certificate
         options += [f"--registry-client-cert={certificate}", f"--registry-client-key={key}"]

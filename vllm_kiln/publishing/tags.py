@@ -1,4 +1,4 @@
-"""The tags of a device. A version holds no `-`, so each tag reads back in one way only."""
+"""The tags of a device. A version contains no `-`, so each tag reads back in one way only."""
 
 import re
 from collections.abc import Iterable
@@ -42,14 +42,22 @@ class Tags:
         return f"{self.series}-r{revision}"
 
     def candidate(self, platform: str, inputs: str) -> str:
-        return f"{self.series}-candidate.{platform.split('/')[1]}.{inputs.removeprefix('sha256:')[:_HASH_LENGTH]}"
+        architecture = platform.split("/")[1]
+        short_hash = inputs.removeprefix("sha256:")[:_HASH_LENGTH]
+        return f"{self.series}-candidate.{architecture}.{short_hash}"
 
     def revisions(self, tags: Iterable[str]) -> list[int]:
-        return sorted(int(found[1]) for tag in tags if (found := self._revision(tag)))
+        matches = [self._revision(tag) for tag in tags]
+        return sorted(int(match[1]) for match in matches if match)
 
     def is_newest_version(self, tags: Iterable[str]) -> bool:
-        pattern, own = re.compile(rf"{re.escape(self.device)}-({_VERSION})-r\d+"), Version(self.vllm_version)
-        return not any(_is_above(found[1], own) for tag in tags if (found := pattern.fullmatch(tag)))
+        pattern = re.compile(rf"{re.escape(self.device)}-({_VERSION})-r\d+")
+        own = Version(self.vllm_version)
+        for tag in tags:
+            match = pattern.fullmatch(tag)
+            if match and _is_above(match[1], own):
+                return False
+        return True
 
     def names_a_release(self, tag: str) -> bool:
         return tag in (self.series, self.latest) or bool(self._revision(tag))

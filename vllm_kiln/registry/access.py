@@ -62,8 +62,12 @@ def _docker_folders(site: Site) -> list[Path]:
 def _certificate_files(registry: str, site: Site, pattern: str) -> list[Path]:
     """Podman keeps them as Docker does, in folders of its own."""
     podman = [Path("/etc/containers"), config_home(site.environment) / "containers"]
-    folders = (folder / "certs.d" / registry for folder in (*_docker_folders(site), *podman))
-    return [file for it in folders if os.access(it, os.R_OK) for file in sorted(it.glob(pattern))]
+    files = []
+    for settings_folder in (*_docker_folders(site), *podman):
+        folder = settings_folder / "certs.d" / registry
+        if os.access(folder, os.R_OK):
+            files += sorted(folder.glob(pattern))
+    return files
 
 
 def is_loopback(registry: str) -> bool:

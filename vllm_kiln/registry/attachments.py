@@ -7,7 +7,7 @@ far as the registry allows, but only for other programs.
 
 import random
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from datetime import datetime
 
@@ -18,9 +18,9 @@ from vllm_kiln.registry.documents import (
     EMPTY_CONFIG,
     Kind,
     content_of,
-    plain_image,
     put_artifact,
     type_and_subject,
+    upload_as_image,
 )
 from vllm_kiln.registry.repository import OvertakenError, Repository, WithheldError
 from vllm_kiln.registry.transport import RefusedError
@@ -28,7 +28,7 @@ from vllm_kiln.registry.transport import RefusedError
 _ATTEMPTS = 8
 _REPEATED_IN_LISTS = {"artifact_type", "annotations"}
 # Some lists give an artifact's config type in place of its own. Only its manifest tells then.
-_UNTOLD = ("", EMPTY_CONFIG)
+_UNKNOWN_TYPES = ("", EMPTY_CONFIG)
 
 
 def attach(
@@ -41,13 +41,14 @@ def attach(
     always_tagged: bool = False,
 ) -> str:
     """Return the digest of its manifest. The same content gives the same manifest, so a rerun adds nothing."""
-    document = (repository, subject, kind, content, f"{created:%Y-%m-%dT%H:%M:%SZ}")
+    timestamp = f"{created:%Y-%m-%dT%H:%M:%SZ}"
     try:
-        artifact = put_artifact(*document)
+        artifact = put_artifact(repository, subject, kind, content, timestamp)
     except RefusedError as error:
         if not error.is_by_rule:
             raise
-        return _give_own_tag(repository, subject, plain_image(*document))
+        image = upload_as_image(repository, subject, kind, content, timestamp)
+        return _give_own_tag(repository, subject, image)
     # Not by the OCI-Subject header: some registries send it and list nothing.
     referrers = repository.referrers(subject.digest)
     if always_tagged or artifact.digest not in {entry.digest for entry in referrers or ()}:
@@ -64,15 +65,8 @@ def attached(
 
     One that is listed but gone or withheld raises, since it may record a failure. `if_readable` leaves it out.
     """
-    # All three places: a registry that gained the API may not have taken over the older tags.
-    by_type, referrers = {kind.media_type: kind for kind in kinds}, repository.referrers(subject.digest)
-    entries = [*(referrers or ()), *(_shared_index(repository, subject) or ())]
-    listed = {it.digest: it.artifact_type for it in entries if it.artifact_type in (*by_type, *_UNTOLD)}
-    known = {_own_tag(subject, digest) for digest in listed}
-    tags = _own_tags(repository, subject, may_be_hidden=referrers is not None)
-    places = listed | {tag: "" for tag in tags if tag not in known}
-    _check_count(len(places), subject)
-    for place, listed_type in places.items():
+    by_type = {kind.media_type: kind for kind in kinds}
+    for place, listed_type in _document_places(repository, subject, by_type).items():
         must_exist = listed_type in by_type and not if_readable
         try:
             document = repository.manifest(place) if must_exist else repository.find(place)
@@ -83,13 +77,33 @@ def attached(
         if document is None:
             continue
         own_type, about = type_and_subject(repository, document)
-        if kind := by_type.get(listed_type) or by_type.get(own_type):
+        kind = by_type.get(listed_type) or by_type.get(own_type)
+        if kind:
             if about != subject.digest or len(document.contents.layers) != 1:
                 raise PublishError(
                     f"{place} is listed with {repository.name}@{subject.digest}, but is no document about it.",
                     "Somebody changed the repository by hand. Do not use this image.",
                 )
             yield kind, document.digest, content_of(repository, document)
+
+
+def _document_places(
+    repository: Repository, subject: OciManifest, media_types: Collection[str]
+) -> dict[str, str]:
+    """Each digest or tag that may be a document of one of those types, with the type that it is listed as."""
+    # The API, the shared index and our own tags all count: a registry that gained the API may not list older documents.
+    referrers = repository.referrers(subject.digest)
+    shared = _shared_index(repository, subject)
+    places = {}
+    for entry in [*(referrers or ()), *(shared or ())]:
+        if entry.artifact_type in media_types or entry.artifact_type in _UNKNOWN_TYPES:
+            places[entry.digest] = entry.artifact_type
+    tags_of_listed = {_own_tag(subject, digest) for digest in places}
+    for tag in _own_tags(repository, subject, may_be_hidden=referrers is not None):
+        if tag not in tags_of_listed:
+            places[tag] = ""
+    _check_count(len(places), subject)
+    return places
 
 
 def _check_count(count: int, subject: OciManifest) -> None:
@@ -114,13 +128,14 @@ def _own_tags(repository: Repository, subject: OciManifest, *, may_be_hidden: bo
 
 def _give_own_tag(repository: Repository, subject: OciManifest, document: OciManifest) -> str:
     """The tag is made from the content. So if it is there, or appears meanwhile and cannot move, all is well."""
-    if not repository.has(tag := _own_tag(subject, document.digest)):
+    tag = _own_tag(subject, document.digest)
+    if not repository.has(tag):
         repository.move(tag, document)
     return document.digest
 
 
 def _shared_index(repository: Repository, subject: OciManifest) -> list[Descriptor] | None:
-    """None if the tag holds something else, or is withheld. Some registries take it for the subject's digest."""
+    """None if the tag names something else, or is withheld. Some registries take it for the subject's digest."""
     try:
         index = repository.find(_shared_tag(subject))
     except WithheldError:
@@ -135,7 +150,10 @@ def _complete_shared_index(repository: Repository, subject: OciManifest) -> None
     for attempt in range(_ATTEMPTS):
         time.sleep(random.random() * max(0, attempt - 1) / 4)
         entries = _shared_index(repository, subject)
-        if entries is None or not (lacking := list(_unlisted_artifacts(repository, subject, entries))):
+        if entries is None:
+            return
+        lacking = list(_unlisted_artifacts(repository, subject, entries))
+        if not lacking:
             return
         manifests = [entry.model_dump(by_alias=True, exclude_unset=True) for entry in entries] + lacking
         try:
@@ -153,6 +171,9 @@ def _unlisted_artifacts(
 ) -> Iterator[dict[str, object]]:
     listed = {_own_tag(subject, entry.digest) for entry in entries}
     for tag in _own_tags(repository, subject):
+        if tag in listed:
+            continue
         with suppress(WithheldError):
-            if tag not in listed and (found := repository.find(tag)) and found.contents.subject:
+            found = repository.find(tag)
+            if found and found.contents.subject:
                 yield found.descriptor | found.contents.model_dump(by_alias=True, include=_REPEATED_IN_LISTS)

@@ -1,4 +1,4 @@
-"""The two forms in which a registry holds a document about an image.
+"""The two forms in which a registry stores a document about an image.
 
 The first is an OCI 1.1 artifact. Where that is refused, the document is the one file of a plain Docker image, which
 every registry takes and every scanner can open. Its labels then say what the artifact's manifest would.
@@ -14,12 +14,14 @@ from dataclasses import dataclass, field
 
 from vllm_kiln.errors import PublishError
 from vllm_kiln.oci.manifests import DOCKER_MANIFEST, OCI_MANIFEST, OciManifest, descriptor_of, digest_of
+from vllm_kiln.oci.tars import file_header, tar_stream
 from vllm_kiln.registry import limits
 from vllm_kiln.registry.repository import Repository
 
 EMPTY_CONFIG = "application/vnd.oci.empty.v1+json"
 _EMPTY = b"{}"
-_TYPE_LABEL, _SUBJECT_LABEL = "io.vllm-kiln.artifact-type", "io.vllm-kiln.subject"
+_TYPE_LABEL = "io.vllm-kiln.artifact-type"
+_SUBJECT_LABEL = "io.vllm-kiln.subject"
 
 
 @dataclass(frozen=True)
@@ -48,26 +50,24 @@ def put_artifact(
     return artifact
 
 
-def plain_image(
+def upload_as_image(
     repository: Repository, subject: OciManifest, kind: Kind, content: bytes, created: str
 ) -> OciManifest:
     """Upload its blobs. The manifest is left to the caller, since only a tag makes it found."""
-    entry, archive = tarfile.TarInfo(kind.file_name), io.BytesIO()
-    entry.size = len(content)
-    with tarfile.open(fileobj=archive, mode="w", format=tarfile.USTAR_FORMAT) as writer:
-        writer.addfile(entry, io.BytesIO(content))
+    archive = _tar_of(kind.file_name, content)
     packed = io.BytesIO()
     with gzip.GzipFile("", "wb", fileobj=packed, mtime=0) as packer:
-        packer.write(archive.getvalue())
+        packer.write(archive)
     settings = {
         "created": created,
         "os": "unknown",
         "architecture": "unknown",
         "config": {"Labels": {_TYPE_LABEL: kind.media_type, _SUBJECT_LABEL: subject.digest}},
-        "rootfs": {"type": "layers", "diff_ids": [digest_of(archive.getvalue())]},
+        "rootfs": {"type": "layers", "diff_ids": [digest_of(archive)]},
         "history": [{"created": created, "created_by": "vllm-kiln"}],
     }
-    config, layer = json.dumps(settings).encode(), packed.getvalue()
+    config = json.dumps(settings).encode()
+    layer = packed.getvalue()
     repository.put_blob(config)
     repository.put_blob(layer)
     return OciManifest.of(
@@ -77,13 +77,22 @@ def plain_image(
     )
 
 
+def _tar_of(name: str, content: bytes) -> bytes:
+    """The time and the padding are part of the document's digest. With others, a rerun would attach it again."""
+    header = file_header(name, len(content))
+    header.mtime = 0
+    archive = b"".join(tar_stream([(header, io.BytesIO(content))]))
+    return archive + bytes(-len(archive) % tarfile.RECORDSIZE)
+
+
 def type_and_subject(repository: Repository, document: OciManifest) -> tuple[str, str]:
     """Each is empty where the manifest does not say."""
     if _is_plain(document):
         labels = repository.image_config(document).config.labels
         return labels.get(_TYPE_LABEL, ""), labels.get(_SUBJECT_LABEL, "")
     contents = document.contents
-    return contents.artifact_type, contents.subject.digest if contents.subject else ""
+    subject_digest = contents.subject.digest if contents.subject else ""
+    return contents.artifact_type, subject_digest
 
 
 def content_of(repository: Repository, document: OciManifest) -> bytes:
@@ -92,7 +101,7 @@ def content_of(repository: Repository, document: OciManifest) -> bytes:
 
 
 def _is_plain(document: OciManifest) -> bool:
-    """Not by its media type, which a copy to another registry may have changed."""
+    """The media type does not tell, because a copy to another registry may have changed it."""
     return document.contents.subject is None and document.contents.config is not None
 
 

@@ -45,7 +45,11 @@ def refuse_password_in(reference: str) -> None:
 def parse_reference(text: str) -> Reference:
     refuse_password_in(text)
     name, at, digest = text.strip().rstrip("/").partition("@")
-    registry, rest = name.split("/", 1) if names_a_registry(name) else (HUB, name)
+    if names_a_registry(name):
+        registry, rest = name.split("/", 1)
+    else:
+        registry = HUB
+        rest = name
     path, colon, tag = rest.partition(":")
     if "/" not in name or "://" in name or not _HOST.fullmatch(registry):
         raise UsageError(f"{text!r} names no repository in a registry.", _FORM)
@@ -60,7 +64,8 @@ def parse_reference(text: str) -> Reference:
         )
     if at and not DIGEST.fullmatch(digest):
         raise UsageError(f"{text!r} does not end in a digest.", "Give all of it: sha256: and 64 hex digits.")
-    path = f"library/{path}" if registry == HUB and "/" not in path else path
+    if registry == HUB and "/" not in path:
+        path = f"library/{path}"
     return Reference(registry, path, tag, digest)
 
 

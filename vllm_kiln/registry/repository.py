@@ -26,7 +26,7 @@ from vllm_kiln.oci.manifests import (
 from vllm_kiln.registry import limits
 from vllm_kiln.registry.access import Login, docker_login
 from vllm_kiln.registry.references import DIGEST, Reference
-from vllm_kiln.registry.transport import RefusedError, Transport, located
+from vllm_kiln.registry.transport import RefusedError, Transport, resolve_link
 from vllm_kiln.site.site import Site
 
 _ACCEPT = {"Accept": ", ".join((OCI_MANIFEST, OCI_INDEX, DOCKER_MANIFEST, DOCKER_INDEX))}
@@ -49,7 +49,8 @@ class ImageConfig(OciPlatform):
 class Repository:
     def __init__(self, reference: Reference, site: Site, login: Login | None = None) -> None:
         """Without a login, Docker's own is used."""
-        self.name, self.site = reference.repository, site
+        self.name = reference.repository
+        self.site = site
         self.transport = Transport(reference, login or docker_login(reference.registry, site), site)
         self.referrers_refused_with = 0
         """The status with which the referrers route refused, once it has."""
@@ -85,7 +86,8 @@ class Repository:
 
     def await_manifest(self, digest: str) -> OciManifest:
         """A registry may withhold what was just pushed until it has scanned it."""
-        waited, pause = 0.0, 0.25
+        waited = 0.0
+        pause = 0.25
         while True:
             try:
                 return self.manifest(digest)
@@ -95,22 +97,26 @@ class Repository:
                 if pause == 1:
                     self.site.progress.note(f"{error.problem}\nWaiting up to {limits.SCAN_SECONDS} s for it.")
             time.sleep(pause)
-            waited, pause = waited + pause, min(2 * pause, 10)
+            waited += pause
+            pause = min(2 * pause, 10)
 
     def points_at(self, tag: str, manifest: OciManifest) -> bool:
         try:
             found = self.find(tag)
         except WithheldError:
-            self.find(manifest.digest)  # A policy goes by content: if this is not withheld, that is another.
+            # A policy goes by content. So if this manifest is served, the tag names another. If not, this raises.
+            self.find(manifest.digest)
             return False
         return found is not None and found.digest == manifest.digest
 
     def put(self, manifest: OciManifest, tag: str = "") -> None:
         """Store it, and read it back if the registry allows that."""
-        name, headers = tag or manifest.digest, {"Content-Type": manifest.media_type}
+        name = tag or manifest.digest
+        headers = {"Content-Type": manifest.media_type}
         self.transport.request("PUT", f"manifests/{name}", data=manifest.content, headers=headers)
         with suppress(WithheldError):
-            if (found := self.manifest(name).digest) != manifest.digest:
+            found = self.manifest(name).digest
+            if found != manifest.digest:
                 raise OvertakenError(
                     f"{self.name}:{name} was set to {manifest.digest}, but now is {found}.",
                     "Another job publishes this device at the same time. Let it end, then run this again.",
@@ -130,10 +136,12 @@ class Repository:
         return self.transport.request("HEAD", f"blobs/{digest}", [404]).status != 404
 
     def blob(self, descriptor: Descriptor) -> bytes:
-        digest, size, most = descriptor.digest, descriptor.size, limits.BLOB_BYTES
-        if size > most:
-            raise limits.exceeded(f"{self.name}@{digest} is a document of more than {most} bytes")
-        answer = self.transport.request("GET", f"blobs/{digest}", most_bytes=size)
+        digest = descriptor.digest
+        if descriptor.size > limits.BLOB_BYTES:
+            raise limits.exceeded(
+                f"{self.name}@{digest} is a document of more than {limits.BLOB_BYTES} bytes"
+            )
+        answer = self.transport.request("GET", f"blobs/{digest}", most_bytes=descriptor.size)
         return self._confirm(digest, answer.content)
 
     def image_config(self, manifest: OciManifest) -> ImageConfig:
@@ -152,18 +160,22 @@ class Repository:
         return [self.manifest(entry.digest) for entry in manifest.contents.images]
 
     def put_blob(self, content: bytes) -> None:
-        if not self.has_blob(digest := digest_of(content)):
+        digest = digest_of(content)
+        if not self.has_blob(digest):
             headers = {"Content-Type": "application/octet-stream"}
             self.transport.request(
-                "PUT", self._new_upload(), params={"digest": digest}, data=content, headers=headers
+                "PUT", self._begin_upload(), params={"digest": digest}, data=content, headers=headers
             )
 
     def check_writable(self) -> None:
         """Begin an upload and drop it, so that a wrong login shows before the long work."""
-        self.transport.request("DELETE", self._new_upload(), range(400, 600))
+        self.transport.request("DELETE", self._begin_upload(), range(400, 600))
 
     def tags(self, *, may_be_hidden: bool = False) -> list[str]:
-        pages = self._pages("tags/list", TagList, (404, 405, *(401, 403) * may_be_hidden))
+        absent = [404, 405]
+        if may_be_hidden:
+            absent += [401, 403]
+        pages = self._pages("tags/list", TagList, absent)
         return [tag for page in pages for tag in page.tags]
 
     def referrers(self, digest: str) -> list[Descriptor] | None:
@@ -182,8 +194,11 @@ class Repository:
         return [entry for page in pages for entry in page.manifests]
 
     def _pages(self, path: str, kind: type[AnyDocument], absent: Collection[int]) -> list[AnyDocument]:
+        """`absent` are the statuses of the first page that mean an empty list."""
         pages: dict[str, AnyDocument] = {}
-        what, address, size = f"{self.name}'s {path}", self.transport.address_of(path), 0
+        what = f"{self.name}'s {path}"
+        address = self.transport.address_of(path)
+        size = 0
         while address:
             if address in pages:
                 raise limits.exceeded(f"The pages of {what} go round in a circle")
@@ -192,15 +207,16 @@ class Repository:
             answer = self.transport.request("GET", address, () if pages else absent)
             if not answer.ok:
                 break
-            pages[address], size = parse_document(kind, answer.content, what), size + len(answer.content)
-            address = answer.next_page and located(answer, answer.next_page)
+            pages[address] = parse_document(kind, answer.content, what)
+            size += len(answer.content)
+            address = resolve_link(answer, answer.next_page) if answer.next_page else ""
         return list(pages.values())
 
-    def _new_upload(self) -> str:
+    def _begin_upload(self) -> str:
         response = self.transport.request("POST", "blobs/uploads/")
         if "Location" not in response.headers:
             raise PublishError(f"{self.name} began no upload.", "Check that the address is a registry's.")
-        return located(response, response.headers["Location"])
+        return resolve_link(response, response.headers["Location"])
 
     def _confirm(self, digest: str, content: bytes) -> bytes:
         if digest_of(content) != digest:
@@ -212,7 +228,7 @@ class Repository:
 
 
 class WithheldError(PublishError):
-    """The registry holds a manifest, but serves none that is unsigned, unscanned or vulnerable."""
+    """The registry has a manifest, but serves none that is unsigned, unscanned or vulnerable."""
 
 
 class OvertakenError(PublishError):

@@ -69,7 +69,9 @@ class _Session(requests.Session):
 
 class Transport:
     def __init__(self, reference: Reference, login: Login, site: Site) -> None:
-        self.registry, self.login, self.site = reference.registry, login, site
+        self.registry = reference.registry
+        self.login = login
+        self.site = site
         self.may_be_insecure = may_be_insecure(self.registry, site)
         self.ca_bundle = ca_bundle(self.registry, site)
         self.client_certificate = client_certificate(self.registry, site)
@@ -92,17 +94,16 @@ class Transport:
         return f"https://{host}"
 
     def address_of(self, path: str) -> str:
-        """Of a path in the repository. A whole address, such as a link that the registry gave, stays as it is."""
+        """The URL of a path in the repository. A whole URL, such as a link from the registry, stays as it is."""
         return urljoin(self.origin + self._root, path)
 
     def request(self, method: str, path: str, allowed: Collection[int] = (), **options: Any) -> HttpAnswer:
         """Raise unless the answer is a success, or its status is `allowed`. `options` are those of `_ask`."""
         address = self.address_of(path)
-        for may_log_in in (True, False):
-            answer = self._follow(method, address, (self.origin, self._authorization), **options)
-            if answer.status != 401 or not may_log_in or not _same_origin(answer.address, self.origin):
-                break
+        answer = self._follow(method, address, (self.origin, self._authorization), **options)
+        if answer.status == 401 and _same_origin(answer.address, self.origin):
             self._authorization = self._log_in(answer.headers.get("WWW-Authenticate", ""))
+            answer = self._follow(method, address, (self.origin, self._authorization), **options)
         if not answer.ok and answer.status not in allowed:
             raise self._refusal(f"{method} {urlsplit(address).path}", answer)
         return answer
@@ -112,16 +113,19 @@ class Transport:
         origin, authorization = login
         headers = options.pop("headers", {})
         for _ in range(limits.REDIRECTS):
-            own = {"Authorization": authorization} if authorization and _same_origin(address, origin) else {}
-            answer = self._send(method, address, headers={**headers, **own}, **options)
+            sent_headers = dict(headers)
+            if authorization and _same_origin(address, origin):
+                sent_headers["Authorization"] = authorization
+            answer = self._send(method, address, headers=sent_headers, **options)
             if answer.status not in (301, 302, 303, 307, 308) or "Location" not in answer.headers:
                 return answer
-            address = located(answer, answer.headers["Location"])
+            address = resolve_link(answer, answer.headers["Location"])
             options.pop("params", None)
         raise limits.exceeded(f"{self.registry} redirected a request {limits.REDIRECTS} times")
 
     def _send(self, method: str, address: str, **options: Any) -> HttpAnswer:
-        host, pauses = urlsplit(address).netloc, iter(_PAUSES)
+        host = urlsplit(address).netloc
+        pauses = iter(_PAUSES)
         while True:
             pause = next(pauses, None)
             try:
@@ -157,7 +161,9 @@ class Transport:
         time.sleep(seconds)
 
     def _ask(self, method: str, address: str, most_bytes: int = MANIFEST_BYTES, **options: Any) -> HttpAnswer:
-        verify = False if self.may_be_insecure else self.ca_bundle or True
+        verify: str | bool = self.ca_bundle or True
+        if self.may_be_insecure:
+            verify = False
         options["proxies"] = {} if is_loopback(self.registry) else self.site.proxies_for(address)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", InsecureRequestWarning)
@@ -166,7 +172,7 @@ class Transport:
             )
         with response:
             # An error's words are not bound by the size of what was asked for.
-            content = _body(response, most_bytes if response.status_code < 300 else MANIFEST_BYTES)
+            content = _read_body(response, most_bytes if response.status_code < 300 else MANIFEST_BYTES)
         following = response.links.get("next", {}).get("url", "")
         return HttpAnswer(
             address, response.status_code, response.reason, response.headers, content, following
@@ -177,7 +183,8 @@ class Transport:
             return self.login.basic
         fields = dict(re.findall(r'(\w+)="([^"]*)"', challenge))
         realm = fields.get("realm", "")
-        if not realm.startswith(("https://", "http://") if self.may_be_insecure else "https://"):
+        schemes = ("https://", "http://") if self.may_be_insecure else ("https://",)
+        if not realm.startswith(schemes):
             raise PublishError(f"{self.registry} asks for a login at {realm!r}, which is no HTTPS address.")
         wanted = {"service": fields.get("service"), "scope": fields.get("scope", "").split()}
         if token := self.login.identity_token:
@@ -188,30 +195,38 @@ class Transport:
             answer = self._follow("GET", realm, (realm, self.login.basic), params=wanted)
         with suppress(ValueError, AttributeError, RecursionError):
             granted = json.loads(answer.content)
-            if answer.ok and (token := str(granted.get("token") or granted.get("access_token") or "")):
+            token = str(granted.get("token") or granted.get("access_token") or "")
+            if answer.ok and token:
                 remember_secret(token)
                 return f"Bearer {token}"
         raise self._refusal("the login", answer)
 
     def _refusal(self, what: str, answer: HttpAnswer) -> RefusedError:
-        problem = f"{self.registry} answered {what} with {answer.status} {answer.reason}. {_words(answer)}"
-        remedy = RERUN if answer.status in _TEMPORARY_FAULTS else "Check the name, and the registry's rules."
-        remedy = login_remedy(self.registry) if answer.status in (401, 403) else remedy
+        problem = (
+            f"{self.registry} answered {what} with {answer.status} {answer.reason}. {_error_text(answer)}"
+        )
+        if answer.status in (401, 403):
+            remedy = login_remedy(self.registry)
+        elif answer.status in _TEMPORARY_FAULTS:
+            remedy = RERUN
+        else:
+            remedy = "Check the name, and the registry's rules."
         return RefusedError(problem.strip(), remedy, answer.status)
 
 
-def _words(answer: HttpAnswer) -> str:
+def _error_text(answer: HttpAnswer) -> str:
     """Some registries give the reason only as an error's `detail`."""
     words = answer.content[:2000].decode(errors="replace")
     with suppress(ValueError, KeyError, TypeError, AttributeError, RecursionError):
-        words = "; ".join(
-            ": ".join(str(error[key]) for key in ("code", "message", "detail") if error.get(key))
-            for error in json.loads(answer.content)["errors"]
-        )
+        messages = []
+        for error in json.loads(answer.content)["errors"]:
+            parts = [str(error[key]) for key in ("code", "message", "detail") if error.get(key)]
+            messages.append(": ".join(parts))
+        words = "; ".join(messages)
     return " ".join(words.split())[:400]
 
 
-def located(answer: HttpAnswer, link: str) -> str:
+def resolve_link(answer: HttpAnswer, link: str) -> str:
     try:
         address = urljoin(answer.address, link)
         origin_of(address)
@@ -220,10 +235,13 @@ def located(answer: HttpAnswer, link: str) -> str:
     return address
 
 
-def _body(response: requests.Response, most_bytes: int) -> bytes:
+def _read_body(response: requests.Response, most_bytes: int) -> bytes:
     """The socket's timeout is for each read, so a timer ends a body that only drips."""
-    what, content = "".join(urlsplit(response.url)[1:3]), bytearray()
-    timer, started = threading.Timer(limits.ANSWER_SECONDS, response.raw.shutdown), time.monotonic()
+    url = urlsplit(response.url)
+    what = url.netloc + url.path
+    content = bytearray()
+    timer = threading.Timer(limits.ANSWER_SECONDS, response.raw.shutdown)
+    started = time.monotonic()
     timer.start()
     try:
         for block in response.iter_content(1 << 16):

@@ -65,16 +65,16 @@ def _result(finding: Finding, file: str) -> dict[str, Any]:
 def openvex(sbom: bytes, image: str = "", scan: Scan | None = None) -> bytes | None:
     """None if no patch declares a fix. `image` is REPOSITORY@DIGEST, or the tag in an archive."""
     document = json.loads(sbom)
-    statements = [
-        {
-            "vulnerability": _vulnerability(fixed, scan),
-            "products": _products(part, image),
-            "status": "fixed",
-            "status_notes": f"The image has the patch {patch}.",
-        }
-        for part in document.get("components", ())
-        for fixed, patch in fixes_in(part)
-    ]
+    statements = []
+    for part in document.get("components", ()):
+        for fixed, patch in fixes_in(part):
+            statement = {
+                "vulnerability": _vulnerability(fixed, scan),
+                "products": _products(part, image),
+                "status": "fixed",
+                "status_notes": f"The image has the patch {patch}.",
+            }
+            statements.append(statement)
     if not statements:
         return None
     vex = {
@@ -91,7 +91,8 @@ def openvex(sbom: bytes, image: str = "", scan: Scan | None = None) -> bytes | N
 def _vulnerability(fixed: str, scan: Scan | None) -> dict[str, Any]:
     """Grype looks a finding up by one id, which for a Python package is not its CVE."""
     aliases: set[str] = set()
-    for finding in scan.findings if scan else ():
+    findings = scan.findings if scan else []
+    for finding in findings:
         if fixed.upper() in finding.ids:
             aliases.update([finding.id, *finding.aliases])
     aliases.discard(fixed)

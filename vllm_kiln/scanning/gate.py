@@ -40,7 +40,9 @@ def scan(sbom: bytes, policy: ScanPolicy, site: Site, device_file: str = "") -> 
     today = now().date()
     with site.progress.step("Scan for vulnerabilities", "scan"):
         matches = run_grype(json.dumps(document).encode(), site, policy.max_database_age or USUAL_AGE)
-        findings = [judged(found, by_purl.get(found.purl, {}), policy, today) for found in matches.findings]
+        findings = [
+            judge_finding(found, by_purl.get(found.purl, {}), policy, today) for found in matches.findings
+        ]
         if system and not has_data_for(matches.distribution, site):
             findings.append(_unscanned_os(parts, system, policy, today))
     findings.sort(key=lambda finding: (finding.status != "blocking", -_rank(finding, policy)))
@@ -70,7 +72,8 @@ def _unscanned_os(parts: Sequence[Part], system: Sequence[Part], policy: ScanPol
         purl="",
     )
     strictest = min(system, key=lambda part: SEVERITIES.index(policy.threshold(of_base=_is_of_base(part))))
-    finding = judged(finding, {"properties": [FROM_BASE] if _is_of_base(strictest) else []}, policy, today)
+    properties = [FROM_BASE] if _is_of_base(strictest) else []
+    finding = judge_finding(finding, {"properties": properties}, policy, today)
     reason = f"Grype has no data for this distribution, so {len(system)} system packages were not checked"
     if finding.reason:
         reason += f"; {finding.reason}"
@@ -80,7 +83,7 @@ def _unscanned_os(parts: Sequence[Part], system: Sequence[Part], policy: ScanPol
     return finding.model_copy(update={"reason": reason})
 
 
-def judged(finding: Finding, part: Mapping[str, Any], policy: ScanPolicy, today: date) -> Finding:
+def judge_finding(finding: Finding, part: Mapping[str, Any], policy: ScanPolicy, today: date) -> Finding:
     """`part` is the package's entry in the SBOM."""
     status, reason = _status_and_reason(finding, part, policy, today)
     update = {

@@ -67,7 +67,7 @@ def run_grype(sbom: bytes, site: Site, most_days: int) -> Matches:
         ]
         _, output = site.run(command, **variables)  # Its own settings may make a finding its exit code.
         try:
-            matches = _read(json.loads((folder / "found.json").read_bytes()))
+            matches = _read_report(json.loads((folder / "found.json").read_bytes()))
         except (OSError, ValueError, LookupError, TypeError):
             remedy = _DATABASE_REMEDY if re.search(r"\b(db|database)\b", output) else _VERSION_REMEDY
             raise UnavailableError(f"Grype gave no result:\n{last_lines(output, 4)}", remedy) from None
@@ -86,15 +86,18 @@ def has_data_for(distribution: str, site: Site) -> bool:
     return exit_code == 0
 
 
-def _read(report: Any) -> Matches:
+def _read_report(report: Any) -> Matches:
     """What the user's Grype settings ignore counts too, since only the policy's exceptions are on record."""
     about = report["descriptor"]
     if Version(about["version"]) < _OLDEST:
         problem = f"Grype {about['version']} is too old: it can miss vulnerabilities without saying so."
         raise UnavailableError(problem, _VERSION_REMEDY)
     ignored = report.get("ignoredMatches", ())
-    counted = [match for match in ignored if not any(map(_is_kernel_rule, match["appliedIgnoreRules"]))]
-    found = {(finding.id, finding.purl): finding for finding in map(_finding, [*report["matches"], *counted])}
+    counted = [match for match in ignored if not _is_in_kernel_headers(match)]
+    found = {}
+    for match in [*report["matches"], *counted]:
+        finding = _finding(match)
+        found[finding.id, finding.purl] = finding
     return Matches(
         scanner=f"Grype {about['version']}",
         database_date=TypeAdapter(datetime).validate_python(about["db"]["status"]["built"]),
@@ -102,6 +105,10 @@ def _read(report: Any) -> Matches:
         in_kernel_headers=len(ignored) - len(counted),
         distribution=_distribution(report["distro"]),
     )
+
+
+def _is_in_kernel_headers(ignored_match: Any) -> bool:
+    return any(_is_kernel_rule(rule) for rule in ignored_match["appliedIgnoreRules"])
 
 
 def _is_kernel_rule(rule: Any) -> bool:

@@ -45,7 +45,7 @@ def is_listed_by_syft(document: Mapping[str, Any]) -> bool:
 
 
 def add_what_syft_finds(document: dict[str, Any], engine: Engine, image: Image, program: str) -> None:
-    listing = _remembered_listing(engine, image, program)
+    listing = _cached_listing(engine, image, program)
     tool = {"type": "application", "name": _NAME, "version": listing["version"], "bom-ref": _NAME}
     document["metadata"]["tools"]["components"].append(tool)
     known = {_identity(part): part for part in document["components"]}
@@ -68,16 +68,16 @@ def _identity(part: Part) -> tuple[str, str, str]:
     return kind, name.removeprefix("/"), part.get("version", "")
 
 
-def _remembered_listing(engine: Engine, image: Image, program: str) -> Any:
+def _cached_listing(engine: Engine, image: Image, program: str) -> Any:
     """Syft reads the whole image, so it does that once."""
     key = value_sha256([image.id, image.platform, file_sha256(Path(program)), _SETTINGS])
-    memo = engine.site.cache.folder("configs") / f"syft-{key}.json"
-    if not memo.exists():
-        write_atomically(memo, json.dumps(_listing(engine, image, program)))
-    return json.loads(memo.read_bytes())
+    cached = engine.site.cache.folder("configs") / f"syft-{key}.json"
+    if not cached.exists():
+        write_atomically(cached, json.dumps(_run_syft(engine, image, program)))
+    return json.loads(cached.read_bytes())
 
 
-def _listing(engine: Engine, image: Image, program: str) -> dict[str, Any]:
+def _run_syft(engine: Engine, image: Image, program: str) -> dict[str, Any]:
     site = engine.site
     with site.cache.scratch() as folder:
         save_images(engine, [image.id], folder / "image.tar")
@@ -101,7 +101,7 @@ def _listing(engine: Engine, image: Image, program: str) -> dict[str, Any]:
         for part in parts
         if part["type"] not in ("file", "operating-system") and part.get("version", "UNKNOWN") != "UNKNOWN"
     ]
-    # Where the build and the base both hold a package, the build's copy comes first and so is the one kept.
+    # Where the build and the base both contain a package, the build's copy comes first and so is the one kept.
     packages.sort(key=lambda part: (part["purl"], FROM_BASE in part["properties"]))
     return {"version": whole["descriptor"]["version"], "components": packages}
 
@@ -115,7 +115,7 @@ def _base_layers(whole: Mapping[str, Any]) -> list[str]:
 
 
 def _as_ours(part: Part, base_layers: list[str]) -> Part:
-    """With a purl in every case, and with one path and the origin in place of Syft's locations."""
+    """Syft's component as our SBOM lists it: always with a purl, and with one path and the origin as its location."""
     properties = []
     paths = []
     layers = set()

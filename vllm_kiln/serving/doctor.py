@@ -18,8 +18,9 @@ from vllm_kiln.host.hardware import Hardware
 from vllm_kiln.host.machine import Machine, this_machine
 from vllm_kiln.site.site import Site
 
-# The smallest image is 2 GB, and a build holds its downloads and a stage beside it.
-_LEAST_GIGABYTES, _AMPLE_GIGABYTES = 5, 30
+# The smallest image is 2 GB, and a build also needs room for its downloads and its layers.
+_LEAST_GIGABYTES = 5
+_AMPLE_GIGABYTES = 30
 
 
 def diagnose(device: Device | None, catalog: Catalog, site: Site) -> Iterator[Finding]:
@@ -29,7 +30,7 @@ def diagnose(device: Device | None, catalog: Catalog, site: Site) -> Iterator[Fi
         devices = [device] if device else catalog.select(["all"])
         yield Finding("engine", "ok", f"{engine.traits}, for {engine.platform}.")
         yield from engine.traits.limits(device.spec.hardware if device else Hardware())
-        machine = visible_machine(engine, *(each.spec.hardware for each in devices))
+        machine = visible_machine(engine, *(other.spec.hardware for other in devices))
         yield from _check_engine(engine, device, machine)
     except (KilnError, *ENGINE_ERRORS) as error:
         explained = error if isinstance(error, KilnError) else explain_engine_error(error)
@@ -40,13 +41,22 @@ def diagnose(device: Device | None, catalog: Catalog, site: Site) -> Iterator[Fi
         detail = "The engine's host is another machine, and has no image of ours yet to look at it with."
         yield Finding("device", "warning", detail, "Build any device, then run `doctor` again.")
         return
-    if fitting := catalog.fitting(machine):
+    yield from _check_host(device, catalog, machine)
+
+
+def _check_host(device: Device | None, catalog: Catalog, machine: Machine) -> Iterator[Finding]:
+    """If no device is given, the first one that fits the host is examined."""
+    fitting = catalog.fitting(machine)
+    if fitting:
         yield Finding("device", "ok", f"This host's PCI ids fit --device {' or '.join(fitting)}.")
     else:
         yield Finding("device", "ok", "No device names a PCI id of this host; --device cpu needs no card.")
-    if chosen := device or (catalog.load(fitting[0]) if fitting else None):
-        hardware, user = chosen.spec.hardware, chosen.spec.serve.user
-        yield from examine(hardware, machine.cards(hardware) or [0], machine, user, lambda: fitting)
+    if device is None and fitting:
+        device = catalog.load(fitting[0])
+    if device:
+        hardware = device.spec.hardware
+        cards = machine.cards(hardware) or [0]
+        yield from examine(hardware, cards, machine, device.spec.serve.user, lambda: fitting)
     else:
         yield from examine(Hardware(), (), machine, "0", lambda: fitting)
 
@@ -56,7 +66,8 @@ def _check_engine(engine: Engine, device: Device | None, machine: Machine | None
     traits = engine.traits
     if isinstance(machine, RemoteMachine):
         yield _check_disk(f"the engine's images on {traits.host}", machine.free_bytes)
-    elif not traits.is_remote and os.path.isdir(folder := traits.image_folder):
+    elif not traits.is_remote and os.path.isdir(traits.image_folder):
+        folder = traits.image_folder
         yield _check_disk(f"the engine's images, {folder}", shutil.disk_usage(folder).free)
     else:
         detail = f"The disk that holds the engine's images, {traits.data_folder}, cannot be seen from here."
@@ -71,7 +82,7 @@ def _check_base(engine: Engine, device: Device) -> Finding:
     if engine.local(reference):
         return Finding("base", "ok", f"{reference} is on the engine.")
     may_pull = base.pull and engine.site.settings.may_pull
-    can_do_without = may_pull or engine.find(f"{device.repository}:latest")
+    can_do_without = may_pull or engine.find(f"{device.repository}:latest") is not None
     detail = f"{reference} is not on the engine."
     remedy = f"{base.obtain} Or give `build` another with --base-image.".strip()
     return Finding("base", "warning" if can_do_without else "missing", detail, remedy)
@@ -92,7 +103,8 @@ def _downloads_packages(device: Device) -> bool:
 
 
 def _check_mirrors(site: Site, *, needed: bool) -> Iterator[Finding]:
-    sources, settings = Packages(site), site.settings
+    sources = Packages(site)
+    settings = site.settings
 
     def reach(address: str, tolerated: tuple[int, ...] = ()) -> None:
         with sources.get(address, tolerated, timeout=(15, 15)):

@@ -19,8 +19,10 @@ def run_command(service: Service, traits: Traits) -> str:
     variables = {**service.environment, **service.wiring.environment}
     words = ["podman" if traits.is_podman else "docker", "run", "--rm"]
     words += ["-p", f"{service.published}:{service.container_port}", *run_flags(service.launch, traits)]
-    for variable in (*(f"{name}={value}" for name, value in variables.items()), *service.passed_names):
-        words += ["-e", variable]
+    for name, value in variables.items():
+        words += ["-e", f"{name}={value}"]
+    for name in service.passed_names:
+        words += ["-e", name]
     line = shlex.join([*words, service.request.image, *service.arguments]) + "\n"
     if service.needs_key and service.request.must_be_closed:
         # The entrypoint of an older image would start without the key.
@@ -29,7 +31,8 @@ def run_command(service: Service, traits: Traits) -> str:
 
 
 def compose_file(service: Service, traits: Traits) -> str:
-    wiring, access = service.wiring, Access.of(service.launch, traits)
+    wiring = service.wiring
+    access = Access.of(service.launch, traits)
     variables = {
         name: literal(value) for name, value in {**service.environment, **wiring.environment}.items()
     }
@@ -48,16 +51,16 @@ def compose_file(service: Service, traits: Traits) -> str:
         "ports": [f"{service.published}:{service.container_port}"],
         "environment": {**variables, **dict.fromkeys(service.passed_names), **required},
         "volumes": [*binds, *map(literal, access.relabelled), *named],
-        "security_opt": access.is_unconfined and ["label=disable"],
+        "security_opt": ["label=disable"] if access.is_unconfined else None,
         "devices": [literal(f"{node}:{node}") for node in wiring.nodes],
-        "deploy": wiring.gpus and {"resources": {"reservations": {"devices": gpus}}},
+        "deploy": {"resources": {"reservations": {"devices": gpus}}} if wiring.gpus else None,
         "group_add": list(map(literal, wiring.groups)),
         "shm_size": wiring.shared_memory,
-        "ipc": wiring.host_ipc and "host",
+        "ipc": "host" if wiring.host_ipc else None,
         "privileged": wiring.privileged,
         "runtime": wiring.runtime,
         "cap_add": list(wiring.capabilities),
-        "ulimits": wiring.locks_memory and {"memlock": {"soft": -1, "hard": -1}},
+        "ulimits": {"memlock": {"soft": -1, "hard": -1}} if wiring.locks_memory else None,
     }
     volumes = {volume: {"name": volume} for volume in service.volumes.values()}
     return dump({"services": {service.name: present(container)}, "volumes": volumes})
@@ -68,14 +71,15 @@ def kubernetes_manifests(service: Service, memory: str, cpus: float) -> str:
     metadata = {"name": service.name, "labels": labels}
     deployment = {
         "replicas": 1,
-        # A rolling update would wait for cards that the old pod still holds.
+        # A rolling update would wait for cards that the old pod still uses.
         "strategy": {"type": "Recreate"},
         "selector": {"matchLabels": labels},
         "template": {"metadata": {"labels": labels}, "spec": _pod(service, memory, cpus)},
     }
     ports = [{"name": "api", "port": service.request.port, "targetPort": "api"}]
-    families = _wants_ipv6(service) and "PreferDualStack"
-    exposure = present({"selector": labels, "ports": ports, "ipFamilyPolicy": families})
+    exposure: dict[str, Any] = {"selector": labels, "ports": ports}
+    if _wants_ipv6(service):
+        exposure["ipFamilyPolicy"] = "PreferDualStack"
     return dump(
         {"apiVersion": "apps/v1", "kind": "Deployment", "metadata": metadata, "spec": deployment},
         {"apiVersion": "v1", "kind": "Service", "metadata": metadata, "spec": exposure},
@@ -87,7 +91,8 @@ def _wants_ipv6(service: Service) -> bool:
 
 
 def _pod(service: Service, memory: str, cpus: float) -> dict[str, Any]:
-    wiring, volumes = service.wiring, _pod_volumes(service)
+    wiring = service.wiring
+    volumes = _pod_volumes(service)
     probe = {
         "httpGet": {"path": "/health", "port": "api", "scheme": service.scheme.upper()},
         "periodSeconds": _PROBE_SECONDS,
@@ -132,11 +137,13 @@ def _container_security(service: Service) -> dict[str, Any]:
     if service.wiring.privileged:
         return {"privileged": True}
     uid = int(service.request.device.spec.serve.user.partition(":")[0])
+    is_root = uid == 0
     # Root needs its usual capabilities to open a vendor's files.
-    capabilities = present({"drop": uid and ["ALL"], "add": list(service.wiring.capabilities)})
+    dropped = [] if is_root else ["ALL"]
+    capabilities = present({"drop": dropped, "add": list(service.wiring.capabilities)})
     return {
         "allowPrivilegeEscalation": False,
-        **present({"runAsNonRoot": bool(uid), "capabilities": capabilities}),
+        **present({"runAsNonRoot": not is_root, "capabilities": capabilities}),
     }
 
 
@@ -152,7 +159,8 @@ def _pod_variables(service: Service) -> list[dict[str, Any]]:
 
 
 def _pod_resources(service: Service, memory: str, cpus: float) -> dict[str, Any]:
-    device, cards = service.request.device, service.wiring.cards
+    device = service.request.device
+    cards = service.wiring.cards
     resource = device.spec.hardware.kubernetes_resource
     if cards and not resource:
         raise UsageError(

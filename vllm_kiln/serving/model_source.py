@@ -23,15 +23,17 @@ class ModelSource:
     mounts: Mapping[str, Path] = field(default_factory=dict)
     caution: str = ""
     is_own: bool = False
-    """The image holds it."""
+    """Whether the image contains the model."""
 
     @property
     def arguments(self) -> list[str]:
-        return [] if self.is_own else [self.name if self.hub else MODEL]
+        if self.is_own:
+            return []
+        return [self.name] if self.hub else [MODEL]
 
 
 def model_source(text: str, serve: Serve, arguments: Sequence[str], *, elsewhere: bool) -> ModelSource:
-    """With `elsewhere`, the container may run on another machine, which alone has the folder, or has it whole."""
+    """With `elsewhere`, the container may run on another machine, so the folder may be absent or incomplete here."""
     if serve.model and text in ("", serve.model):
         return ModelSource(os.path.basename(serve.model).partition("@")[0], is_own=True)
     if not text:
@@ -43,7 +45,8 @@ def model_source(text: str, serve: Serve, arguments: Sequence[str], *, elsewhere
     fault = model_check.model_fault(os.path.expanduser(text), command, portable=serve.portable)
     if os.path.isdir(path):
         folder = path.resolve()
-        if fault and not (elsewhere and any((folder / name).exists() for name in model_check.CONFIGS)):
+        may_be_whole_there = elsewhere and any((folder / name).exists() for name in model_check.CONFIGS)
+        if fault and not may_be_whole_there:
             raise UsageError(*fault)
         return ModelSource(folder.name, mounts=_mounts(folder, serve.user), caution=" ".join(fault or ()))
     if elsewhere and path.is_absolute() and not os.path.exists(path):
@@ -55,7 +58,7 @@ def model_source(text: str, serve: Serve, arguments: Sequence[str], *, elsewhere
 
 
 def downloaded(source: ModelSource, user: str, site: Site) -> ModelSource:
-    """Few images hold ModelScope's engine, so the tool fetches such a model itself."""
+    """Few images contain ModelScope's client, so the tool fetches such a model itself."""
     if source.hub != "modelscope":
         return source
     model = fetch_model(f"modelscope://{source.name}@{source.revision}".removesuffix("@"), site)
@@ -65,16 +68,19 @@ def downloaded(source: ModelSource, user: str, site: Site) -> ModelSource:
 def _mounts(folder: Path, user: str) -> dict[str, Path]:
     """Mount the folder, or each file where links lead out of it (a hub's cache) or the folder is private."""
     uid = int(user.partition(":")[0])
-    entries = [
-        e for e in sorted(folder.rglob("*")) if not any(p[0] == "." for p in e.relative_to(folder).parts)
-    ]
+    entries = [entry for entry in sorted(folder.rglob("*")) if not _is_hidden(entry.relative_to(folder))]
     files = [entry for entry in entries if entry.is_file()]
     for file in files:
         require_readable(file, user)
-    is_open = all(_allows(e, uid, stat.S_IROTH | stat.S_IXOTH) for e in [folder, *entries] if e.is_dir())
+    folders = [entry for entry in [folder, *entries] if entry.is_dir()]
+    is_open = all(_allows(path, uid, stat.S_IROTH | stat.S_IXOTH) for path in folders)
     if is_open and not any(file.is_symlink() for file in files):
         return {MODEL: folder}
     return {f"{MODEL}/{file.relative_to(folder)}": file.resolve() for file in files}
+
+
+def _is_hidden(path: Path) -> bool:
+    return any(part.startswith(".") for part in path.parts)
 
 
 def require_readable(file: Path, user: str) -> None:

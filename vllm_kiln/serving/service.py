@@ -23,7 +23,7 @@ _NO_USAGE_STATS = "VLLM_NO_USAGE_STATS"
 _CACHE = "/home/kiln/.cache"
 _CONFIG = "/etc/vllm-config.yaml"
 _COPIED_SWITCHES = (_NO_USAGE_STATS, "DO_NOT_TRACK", "HF_HUB_OFFLINE", XET_SWITCH)
-# These may hold passwords too.
+# These may contain passwords, so their values are passed at the start and never printed.
 _HUB_NETWORK_VARIABLES = ("HF_ENDPOINT", *PROXY_VARIABLES, *NO_PROXY_VARIABLES)
 _IMAGE_REFERENCE = re.compile(r"\w[\w./:@-]*", re.ASCII)
 
@@ -61,7 +61,7 @@ class Service:
     passed_names: tuple[str, ...]
     """Variables whose values come from whoever starts the container, and are never written down."""
     secrets: Mapping[str, str] = field(repr=False)
-    """The values, for some of those, that were given as flags."""
+    """The values of those `passed_names` that were given as flags."""
     needs_key: bool
     """Whether VLLM_API_KEY must have a value at the start."""
     volumes: Mapping[str, str]
@@ -137,20 +137,14 @@ class Service:
 
 
 def plan_service(request: Request, machine: Machine, environment: Mapping[str, str]) -> Service:
-    spec, model = request.device.spec, request.model
+    spec = request.device.spec
+    model = request.model
     given, secrets = _without_secrets(request.vllm_arguments)
     given, configured, config_mount = _with_config(given, spec.serve.user)
     _refuse_conflicts(request, configured)
     effective = [*spec.serve.args, *configured, *given]
     cards = choose_cards(spec.hardware, request.cards, effective, machine)
-    defaults = {
-        "--served-model-name": "" if model.hub or model.is_own else model.name,
-        "--revision": model.revision,
-        "--tokenizer-revision": "" if flag_value(effective, "--tokenizer") else model.revision,
-    }
-    added = [
-        f"{flag}={value}" for flag, value in defaults.items() if value and not flag_value(effective, flag)
-    ]
+    added = _model_flags(model, effective)
     # Older images report usage unless they are told not to.
     variables = {_NO_USAGE_STATS: spec.env.get(_NO_USAGE_STATS, "1")}
     variables |= {name: environment[name] for name in _COPIED_SWITCHES if environment.get(name)}
@@ -160,8 +154,7 @@ def plan_service(request: Request, machine: Machine, environment: Mapping[str, s
     if model.hub == "modelscope":
         variables |= {"VLLM_USE_MODELSCOPE": "true", "MODELSCOPE_CACHE": f"{_CACHE}/huggingface/modelscope"}
     network = [name for name in _HUB_NETWORK_VARIABLES if model.hub and environment.get(name)]
-    name = request.device.repository.removeprefix("vllm-")
-    name = re.sub(r"[^a-z0-9]+", "-", name)[:50].rstrip("-")
+    name = _service_name(request.device)
     # A cache that root has filled is closed to other users, so each has its own.
     uid = spec.serve.user.partition(":")[0]
     volumes = {f"{_CACHE}/huggingface": f"kiln-models-{uid}"} if model.hub else {}
@@ -180,6 +173,24 @@ def plan_service(request: Request, machine: Machine, environment: Mapping[str, s
         effective=tuple(effective),
         config_mount=config_mount,
     )
+
+
+def _model_flags(model: ModelSource, effective: Sequence[str]) -> list[str]:
+    """The flags that give the model's name and revision, where nothing else gives them."""
+    defaults = {
+        "--served-model-name": "" if model.hub or model.is_own else model.name,
+        "--revision": model.revision,
+        "--tokenizer-revision": "" if flag_value(effective, "--tokenizer") else model.revision,
+    }
+    return [
+        f"{flag}={value}" for flag, value in defaults.items() if value and not flag_value(effective, flag)
+    ]
+
+
+def _service_name(device: Device) -> str:
+    """A name that both Compose and Kubernetes accept."""
+    name = device.repository.removeprefix("vllm-")
+    return re.sub(r"[^a-z0-9]+", "-", name)[:50].rstrip("-")
 
 
 def _needs_key(request: Request, effective: Sequence[str], key: str | None) -> bool:
@@ -222,12 +233,12 @@ def _with_config(arguments: list[str], user: str) -> tuple[list[str], list[str],
         return arguments, [], {}  # It may be in the image, or in the model's folder.
     file = Path(option.value).resolve()
     with as_usage_errors():
-        configured = [word for each in serve_flags.read_config(option.value) for word in each.words]
-    redact_arguments(configured)
+        settings = serve_flags.read_config(option.value)
+        configured = [word for setting in settings for word in setting.words]
+    redact_arguments(configured)  # This remembers the file's secrets, so that every log masks them.
     require_readable(file, user)
-    options = [
-        serve_flags.Option(("--config", _CONFIG)) if each is option else each for each in command.options
-    ]
+    mounted = serve_flags.Option(("--config", _CONFIG))
+    options = [mounted if given is option else given for given in command.options]
     return replace(command, options=tuple(options)).words(), configured, {_CONFIG: file}
 
 
@@ -236,9 +247,11 @@ def _without_secrets(arguments: Sequence[str]) -> tuple[list[str], dict[str, str
     command = serve_flags.split(arguments)
     with as_usage_errors():
         command.refuse_joined()
-    kept, secrets = list(command.positional), {}
+    kept = list(command.positional)
+    secrets: dict[str, str] = {}
     for option in command.options:
-        if not (variable := serve_flags.SECRET_VARIABLES.get(option.name)):
+        variable = serve_flags.SECRET_VARIABLES.get(option.name)
+        if not variable:
             kept += option.words
         elif len(option.values) != 1 or not option.value or variable in secrets:
             raise UsageError(f"{option.flag} needs exactly one value here.", f"Give one, or set {variable}.")

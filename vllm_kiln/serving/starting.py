@@ -28,21 +28,24 @@ class Running:
     url: str
     has_key: bool
     engine_host: str = ""
-    """Of a remote engine. `url` is as that host sees it."""
+    """The host of a remote engine. `url` is as that host sees it."""
 
 
 def image_to_serve(engine: Engine, request: Request) -> Image:
-    device, platform = request.device, engine.platform
+    device = request.device
+    platform = engine.platform
     image = engine.local(request.image) or pull_image(engine, request.image, platform)
     if image.platform != platform:
         problem = f"{request.image} is for {image.platform}, but this engine runs {platform}."
         raise UnavailableError(problem, f"Build it with --platform {platform}.")
     manifest = read_manifest(engine, image)
-    built_for, wanted = manifest.spec.hardware.name, device.spec.hardware.name
+    built_for = manifest.spec.hardware.name
+    wanted = device.spec.hardware.name
     if built_for != wanted:
+        rehearse = " --rehearse" if manifest.rehearsal else ""
         raise UsageError(
             f"{request.image} computes on {built_for or 'the CPU'}, but {device.name} on {wanted or 'the CPU'}.",
-            f"Serve it with --device {manifest.device}{' --rehearse' * manifest.rehearsal}.",
+            f"Serve it with --device {manifest.device}{rehearse}.",
         )
     if request.must_be_closed and _KEY_LABEL not in image.labels:
         engine.site.progress.note(
@@ -54,7 +57,8 @@ def image_to_serve(engine: Engine, request: Request) -> Image:
 
 def start(engine: Engine, service: Service, image: Image, timeout: float) -> Running:
     """A server that dies, is late or is interrupted is removed."""
-    site, title = engine.site, f"Start {service.request.model.name} on {image.reference}"
+    site = engine.site
+    title = f"Start {service.request.model.name} on {image.reference}"
     with site.progress.step(title, "serve"), created(engine, _launch(service, image, site)) as container:
         server = Server(container, Deadline(timeout), flag_value(service.effective, "--api-key") or "")
         try:
@@ -73,7 +77,8 @@ def start(engine: Engine, service: Service, image: Image, timeout: float) -> Run
 def _launch(service: Service, image: Image, site: Site) -> Launch:
     request = service.request
     passed = {name: site.environment[name] for name in service.passed_names if site.environment.get(name)}
-    environment, mounts = {**service.environment, **passed, **service.secrets}, service.mounts
+    environment = {**service.environment, **passed, **service.secrets}
+    mounts = service.mounts
     if request.model.hub and site.ca_file:
         mounts[_CA_BUNDLE] = Path(site.ca_file).resolve()
         environment |= dict.fromkeys(("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE"), _CA_BUNDLE)

@@ -12,7 +12,7 @@ from vllm_kiln._util.files import source_files
 from vllm_kiln.devices.catalog import Catalog
 from vllm_kiln.offline.archive import LISTING, Listing, unpack_archive, write_archive
 from vllm_kiln.offline.sources import built_in_files, source_members
-from vllm_kiln.offline.tool_wheels import own_wheel
+from vllm_kiln.offline.tool_wheels import write_own_wheel
 from vllm_kiln.planning.context import write_folder
 
 FILES = {"tool/a.whl": b"a" * 5000, "packages/1/b.conda": b"b" * 50_000, "lock.json": b"{}"}
@@ -32,7 +32,8 @@ def unpack(path):
 
 
 def repacked(archive, change):
-    (folder := archive.with_name("files")).mkdir()
+    folder = archive.with_name("files")
+    folder.mkdir()
     subprocess.run(["tar", "-xf", archive, "-C", folder], check=True)
     change(folder)
     subprocess.run(["tar", "-czf", archive, "-C", folder, "."], check=True)
@@ -47,12 +48,12 @@ def test_it_may_be_packed_again(archive):
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        (lambda it: (it / "tool/a.whl").write_text("other"), "are damaged: tool/a.whl"),
-        (lambda it: (it / "lock.json").unlink(), "are missing: lock.json"),
-        (lambda it: (it / "more").touch(), "do not belong in it: more"),
-        (lambda it: (it / LISTING).unlink(), f"has no {LISTING}"),
-        (lambda it: (it / LISTING).write_text("{"), f"{LISTING} in .* is damaged"),
-        (lambda it: (it / LISTING).write_text(json.dumps({"format": 2})), "newer vllm-kiln"),
+        (lambda folder: (folder / "tool/a.whl").write_text("other"), "are damaged: tool/a.whl"),
+        (lambda folder: (folder / "lock.json").unlink(), "are missing: lock.json"),
+        (lambda folder: (folder / "more").touch(), "do not belong in it: more"),
+        (lambda folder: (folder / LISTING).unlink(), f"has no {LISTING}"),
+        (lambda folder: (folder / LISTING).write_text("{"), f"{LISTING} in .* is damaged"),
+        (lambda folder: (folder / LISTING).write_text(json.dumps({"format": 2})), "newer vllm-kiln"),
     ],
 )
 def test_a_changed_archive_is_refused_by_the_files_name(archive, change, words):
@@ -85,7 +86,8 @@ def test_the_sources_are_the_devices_own_files_and_no_secret(images, tmp_path):
     images.add("mine", text, {"a.txt": "-r b.txt", "b.txt": "six", **secrets})
     members, folders = source_members(images.load("mine"), tmp_path / "scratch")
     own = ["images/mine/a.txt", "images/mine/b.txt", "images/mine/device.toml", "images/parent/device.toml"]
-    assert (list(members), folders) == ([f"source/{it}" for it in (*own, "shared.jinja")], ["source/images"])
+    assert list(members) == [f"source/{name}" for name in (*own, "shared.jinja")]
+    assert folders == ["source/images"]
 
 
 def packed(images, tmp_path):
@@ -156,7 +158,7 @@ def test_a_secret_that_cannot_be_left_out_is_refused(images, tmp_path, setting, 
 
 
 def test_the_tools_wheel_has_every_file_of_the_built_in_devices_unchanged(tmp_path):
-    wheel = own_wheel(tmp_path, built_in_files(Catalog().load("cpu"), tmp_path))
+    wheel = write_own_wheel(tmp_path, built_in_files(Catalog().load("cpu"), tmp_path))
     with zipfile.ZipFile(wheel) as archive:
         for name, path in source_files(paths.BUILT_IN_DEVICES).items():
             assert archive.read(f"vllm_kiln/data/images/{name}") == path.read_bytes()

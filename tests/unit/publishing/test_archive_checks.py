@@ -15,22 +15,26 @@ from vllm_kiln import Kiln, PublishError
 def recompressed(path, compress):
     """The first release's archive, with a larger layer that `compress` packs, and true checksums."""
     with tarfile.open(CHECKOUT / "tests/compat/7c88a46/export.tar.gz") as sample:
-        files = {it.name: sample.extractfile(it).read() for it in sample if it.isfile()}
-    (image,), content = json.loads(files["manifest.json"]), bytes(3 << 20)
-    old_id, config = hashlib.sha256(files[image["Config"]]).hexdigest(), json.loads(files[image["Config"]])
+        files = {member.name: sample.extractfile(member).read() for member in sample if member.isfile()}
+    (image,) = json.loads(files["manifest.json"])
+    content = bytes(3 << 20)
+    old_id = hashlib.sha256(files[image["Config"]]).hexdigest()
+    config = json.loads(files[image["Config"]])
     config["rootfs"]["diff_ids"][0] = f"sha256:{hashlib.sha256(content).hexdigest()}"
-    files[image["Layers"][0]], files[image["Config"]] = compress(content), json.dumps(config).encode()
+    files[image["Layers"][0]] = compress(content)
+    files[image["Config"]] = json.dumps(config).encode()
     for name in ("evidence.json", "sbom.cdx.json"):
         files[name] = files[name].replace(
             old_id.encode(), hashlib.sha256(files[image["Config"]]).hexdigest().encode()
         )
     del files["SHA256SUMS"]
     files["SHA256SUMS"] = "".join(
-        f"{hashlib.sha256(it).hexdigest()}  {name}\n" for name, it in files.items()
+        f"{hashlib.sha256(data).hexdigest()}  {name}\n" for name, data in files.items()
     ).encode()
     with tarfile.open(path, "w") as archive:
         for name, data in files.items():
-            (entry := tarfile.TarInfo(name)).size = len(data)
+            entry = tarfile.TarInfo(name)
+            entry.size = len(data)
             archive.addfile(entry, io.BytesIO(data))
     return path
 

@@ -12,7 +12,8 @@ REPO = "127.0.0.1:9/team/vllm"
 
 
 def test_no_two_targets_share_a_tag():
-    chance, owners = random.Random(5), {}
+    chance = random.Random(5)
+    owners = {}
     for _ in range(2000):
         device = "-".join(
             chance.choices(["cpu", "0.1", "r1", "latest", "candidate.amd64"], k=chance.randint(1, 3))
@@ -58,4 +59,6 @@ def test_a_version_that_makes_no_tag_is_refused_before_building(kiln, images, ve
 )
 def test_refusals_come_before_any_work(kiln, words, code, said):
     outcome = kiln(*words)
-    assert (outcome.code, said in outcome.err, "hunter22" in outcome.err) == (code, True, False)
+    assert outcome.code == code
+    assert said in outcome.err
+    assert "hunter22" not in outcome.err

@@ -10,9 +10,9 @@ from vllm_kiln.building.manifest import Manifest
 from vllm_kiln.devices.reading import site_policy
 from vllm_kiln.evidence.scans import Finding
 from vllm_kiln.planning.document import device_document
-from vllm_kiln.publishing.sbom import _fixes
+from vllm_kiln.publishing.sbom_document import _fixes
 from vllm_kiln.scanning.components import FROM_BASE
-from vllm_kiln.scanning.gate import judged
+from vllm_kiln.scanning.gate import judge_finding
 from vllm_kiln.site.scan_policy import ScanException, ScanPolicy
 
 TODAY = date(2027, 1, 10)
@@ -46,7 +46,7 @@ def excepting(**keys):
     ],
 )
 def test_what_stops_a_release(policy, of_base, status):
-    assert judged(FINDING, {"properties": [FROM_BASE] * of_base}, policy, TODAY).status == status
+    assert judge_finding(FINDING, {"properties": [FROM_BASE] * of_base}, policy, TODAY).status == status
 
 
 @pytest.mark.parametrize(

@@ -41,7 +41,8 @@ def test_it_goes_on_without_an_engine(kiln):
 
 def test_a_devices_missing_base_and_card_have_remedies(kiln, engine):
     outcome = kiln("doctor", "--device", "mlu370")
-    assert (outcome.code, outcome.err) == (3, "error: Something needed is missing: base, chip.\n")
+    assert outcome.code == 3
+    assert outcome.err == "error: Something needed is missing: base, chip.\n"
     assert all(part in outcome.out for part in ("Ask Cambricon", "--base-image", "this host has none"))
 
 
@@ -50,6 +51,7 @@ def test_a_full_disk_and_a_refusing_mirror_are_missing(kiln, engine):
     settings = Path(os.environ["KILN_CONFIG"])
     settings.write_text(settings.read_text().replace(PASSWORD, "wrong-password"))
     outcome = kiln("doctor", "--device", "cpu")
-    assert (outcome.code, outcome.err) == (3, "error: Something needed is missing: disk, mirrors.\n")
+    assert outcome.code == 3
+    assert outcome.err == "error: Something needed is missing: disk, mirrors.\n"
     assert outcome.out.count("answered 401") == 2
     assert "wrong-password" not in outcome.out

@@ -46,7 +46,8 @@ def device(request, host):
 def test_doctor_finds_the_cards(kiln, device, site_mirror):
     site_mirror.publish(vllm_release("0.32.0"))
     output = kiln("doctor").out
-    assert (f"fit --device {device}." in output, "can name 0,1,2,3" in output) == (True, True)
+    assert f"fit --device {device}." in output
+    assert "can name 0,1,2,3" in output
 
 
 def test_other_chips_of_those_vendors_are_no_cards(kiln, host, site_mirror):
@@ -75,8 +76,9 @@ def test_a_run_line_has_the_vendors_flags(kiln, device, engine):
         "privileged": "--privileged" in words,
         "ipc": "host" * ("--ipc=host" in words),
     }
-    variables = [it for it in values(words, "-e") if it.endswith(("=2,3", "=0,1"))]
-    assert (words[0], ({key: it for key, it in found.items() if it}, variables)) == (engine, GIVEN[device])
+    variables = [variable for variable in values(words, "-e") if variable.endswith(("=2,3", "=0,1"))]
+    assert words[0] == engine
+    assert ({key: value for key, value in found.items() if value}, variables) == GIVEN[device]
 
 
 def test_a_card_may_hold_several_workers(printed, kiln, host):
@@ -92,8 +94,10 @@ def test_a_card_may_hold_several_workers(printed, kiln, host):
 
 def test_compose_has_the_same(printed, device):
     (service,) = yaml.safe_load(printed("compose", device, "--cards=2,3"))["services"].values()
-    service["devices"] = [it.partition(":")[0] for it in service.get("devices", ())]
-    variables = [f"{name}={it}" for name, it in service["environment"].items() if it in ("2,3", "0,1")]
+    service["devices"] = [node.partition(":")[0] for node in service.get("devices", ())]
+    variables = [
+        f"{name}={value}" for name, value in service["environment"].items() if value in ("2,3", "0,1")
+    ]
     assert ({key: service[key] for key in KEYS if service.get(key)}, variables) == GIVEN[device]
 
 

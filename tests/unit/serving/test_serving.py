@@ -50,7 +50,8 @@ def test_tensor_parallelism_leaves_room_for_a_pipeline(printed):
 def test_a_rehearsal_gets_no_card(printed):
     words = printed("docker", "mlu370", "--rehearse", "--host", "::1", "--port", "81")
     assert words[-2:] == ["vllm-kiln/mlu370-rehearsal:latest", "org/name"]
-    assert (values(words, "--device"), values(words, "-p")) == ([], ["[::1]:81:8000"])
+    assert values(words, "--device") == []
+    assert values(words, "-p") == ["[::1]:81:8000"]
 
 
 @pytest.mark.parametrize("form", ["docker", "compose", "k8s"])
@@ -66,7 +67,9 @@ def test_secrets_go_by_name(kiln, monkeypatch, form, key):
 
 def test_a_flag_and_its_value_in_one_argument_are_refused_unprinted(kiln):
     outcome = kiln("serve", "--device=cpu", "--model=a/b", "--print=docker", "--", "--api-key k3y")
-    assert (outcome.code, "Split them" in outcome.err, "k3y" in outcome.err) == (2, True, False)
+    assert outcome.code == 2
+    assert "Split them" in outcome.err
+    assert "k3y" not in outcome.err
 
 
 def test_a_config_file_is_mounted_and_counts_as_flags_do(printed, tmp_path):
@@ -74,7 +77,8 @@ def test_a_config_file_is_mounted_and_counts_as_flags_do(printed, tmp_path):
     config.write_text("{tensor_parallel_size: 2, port: 9000, api-key: [k3y]}")
     config.chmod(0o644)
     words = printed("docker", "cuda", "--", f"--config={config}")
-    assert (values(words, "--gpus"), values(words, "-p")) == (['"device=0,1"'], ["127.0.0.1:8000:9000"])
+    assert values(words, "--gpus") == ['"device=0,1"']
+    assert values(words, "-p") == ["127.0.0.1:8000:9000"]
     assert values(words, "--mount") == [f"type=bind,source={config},target={words[-1]},readonly"]
     assert "k3y" not in " ".join(words)
 
@@ -94,7 +98,8 @@ def test_a_broken_model_is_refused_before_the_engine_is_asked(kiln, tmp_path):
         (tmp_path / "m.gguf", [], 2, "GGUF"),
     ):
         outcome = kiln("serve", "--device=cpu", "--model", model, *options)
-        assert (outcome.code, message in outcome.err) == (code, True)
+        assert outcome.code == code
+        assert message in outcome.err
 
 
 def test_a_hubs_cache_is_mounted_through_its_links(printed, tmp_path):
@@ -128,11 +133,10 @@ def test_a_pod_that_needs_nothing_of_its_host_fits_the_restricted_profile(printe
     spec = pod(printed("k8s", "cpu", "--memory=4Gi", "--cpus=3"))
     (container,) = spec["containers"]
     rights = spec.get("securityContext", {}) | container["securityContext"]
-    assert (rights["runAsNonRoot"], rights["allowPrivilegeEscalation"]) == (True, False)
-    assert (rights["capabilities"], rights["seccompProfile"]) == (
-        {"drop": ["ALL"]},
-        {"type": "RuntimeDefault"},
-    )
+    assert rights["runAsNonRoot"] is True
+    assert rights["allowPrivilegeEscalation"] is False
+    assert rights["capabilities"] == {"drop": ["ALL"]}
+    assert rights["seccompProfile"] == {"type": "RuntimeDefault"}
     assert not any("hostPath" in volume for volume in spec["volumes"])
     assert container["resources"]["limits"] == {"cpu": "3", "memory": "4Gi"}
 
@@ -163,7 +167,8 @@ def test_an_image_with_its_own_model_is_given_none(kiln, images):
 )
 def test_bad_usage(kiln, words, message):
     outcome = kiln("serve", "--model", "a/b", "--print", "docker", *words.split())
-    assert (outcome.code, outcome.out) == (2, "")
+    assert outcome.code == 2
+    assert outcome.out == ""
     assert message in outcome.err
 
 
