@@ -48,9 +48,9 @@ def image_to_serve(engine: Engine, request: Request) -> Image:
             f"Serve it with --device {manifest.device}{rehearse}.",
         )
     if request.must_be_closed and _KEY_LABEL not in image.labels:
-        engine.site.progress.note(
-            f"note: An older vllm-kiln built {request.image}, so the key leaves routes such as /invocations and "
-            "/tokenize open. Rebuild the image to close them."
+        raise UsageError(
+            f"An older vllm-kiln built {request.image}, so a key leaves routes such as /invocations open.",
+            "Rebuild the image. To serve it with only vLLM's own check of the key, add --allow-no-key.",
         )
     return image
 

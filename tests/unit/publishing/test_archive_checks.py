@@ -10,6 +10,8 @@ import pytest
 
 from support.devices import CHECKOUT
 from vllm_kiln import Kiln, PublishError
+from vllm_kiln.oci.tars import tar_stream
+from vllm_kiln.publishing.archive import _archive_entries
 
 
 def recompressed(path, compress):
@@ -42,6 +44,27 @@ def recompressed(path, compress):
 def test_a_layer_of_several_gzip_members_verifies(tmp_path):
     path = recompressed(tmp_path / "a.tar", lambda data: gzip.compress(data[:-9]) + gzip.compress(data[-9:]))
     assert Kiln().verify(path).status == "verified"
+
+
+def test_an_archive_is_written_with_true_checksums_and_a_runnable_script(tmp_path):
+    documents = {}
+    saved_image = io.BytesIO()
+    with (
+        tarfile.open(CHECKOUT / "tests/compat/7c88a46/export.tar.gz") as sample,
+        tarfile.open(fileobj=saved_image, mode="w") as saved,
+    ):
+        for member in sample:
+            if member.name in ("vllm-kiln.json", "evidence.json", "sbom.cdx.json", "run.sh"):
+                documents[member.name] = sample.extractfile(member).read()
+            elif member.name != "SHA256SUMS":
+                saved.addfile(member, sample.extractfile(member) if member.isfile() else None)
+    saved_image.seek(0)
+
+    path = tmp_path / "a.tar"
+    path.write_bytes(b"".join(tar_stream(_archive_entries(documents, saved_image))))
+    assert Kiln().verify(path).status == "verified"
+    with tarfile.open(path) as written:
+        assert written.getmember("run.sh").mode == 0o755
 
 
 def test_bytes_after_a_layer_are_refused(tmp_path):

@@ -1,10 +1,17 @@
 """Nothing that `serve` starts or prints is open to other machines, or reports usage, unless the user asks."""
 
+from types import SimpleNamespace
+
 import pytest
 import yaml
 
 from support.printed_forms import no_keys, printed, values
-from vllm_kiln import Kiln
+from vllm_kiln import Kiln, UsageError
+from vllm_kiln.devices.catalog import Catalog
+from vllm_kiln.engine.client import Image
+from vllm_kiln.serving import starting
+from vllm_kiln.serving.model_source import ModelSource
+from vllm_kiln.serving.service import Request
 
 __all__ = ["no_keys", "printed"]  # Fixtures.
 pytestmark = pytest.mark.usefixtures("host")
@@ -27,6 +34,40 @@ def test_serve_refuses_the_network_without_a_key(kiln, monkeypatch, address):
     outcome = kiln(*SERVE, "--host", address)
     assert outcome.code == 2
     assert "--allow-no-key" in outcome.err
+
+
+@pytest.fixture
+def image_to_serve(monkeypatch):
+    """Ask for an image with the given labels, on a stand-in engine."""
+    device = Catalog([]).load("cpu")
+    monkeypatch.setattr(starting, "read_manifest", lambda engine, image: SimpleNamespace(spec=device.spec))
+
+    def ask(labels, host, allow_no_key=False):
+        image = Image("team/vllm:1", "sha256:1", 1, "linux/amd64", labels, ())
+        engine = SimpleNamespace(platform=image.platform, local=lambda name: image)
+        request = Request(device, image.reference, ModelSource("m"), (), host, 8000, (), allow_no_key, None)
+        return starting.image_to_serve(engine, request)
+
+    return ask
+
+
+def test_an_older_image_is_not_served_on_the_network(image_to_serve):
+    with pytest.raises(UsageError, match="/invocations"):
+        image_to_serve({}, "0.0.0.0")
+
+
+@pytest.mark.parametrize(
+    ("labels", "address", "allow_no_key"),
+    [
+        ({}, "0.0.0.0", True),
+        ({}, "127.0.0.1", False),
+        ({"io.vllm-kiln.api-key": "all-routes"}, "0.0.0.0", False),
+    ],
+)
+def test_an_image_is_served_if_it_is_closed_or_the_user_allows_it(
+    image_to_serve, labels, address, allow_no_key
+):
+    assert image_to_serve(labels, address, allow_no_key).reference == "team/vllm:1"
 
 
 def test_a_pod_requires_a_key(kiln):
