@@ -163,8 +163,7 @@ def base(layers):
     return layers.add(nodes)
 
 
-def random_edit(chance):
-    path = chance.choice([*PROTECTED, *SOURCES, *map(bytecode_path, SOURCES)])
+def random_edit(chance, path):
     folder = posixpath.dirname(path)
     time = chance.choice([100, 100, 200])
     node = bytecode(time) if path.endswith(".pyc") else file(chance.choice([b"good", b"evil"]), time)
@@ -185,9 +184,11 @@ def random_edit(chance):
     return chance.choice(edits)
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(9))
 def test_random_layers_give_the_verdicts_of_a_full_audit(layers, base, seed):
     chance = random.Random(seed)
+    # The edits of one run are all near one path, so that they meet each other.
+    path = [PROTECTED[1], SOURCES[1], bytecode_path(SOURCES[1])][seed % 3]
     image = [base]
     known = Readings()
     layers.unpack(image)
@@ -198,7 +199,7 @@ def test_random_layers_give_the_verdicts_of_a_full_audit(layers, base, seed):
         if above and chance.random() < 0.25 * len(above):
             del above[chance.randrange(len(above))]
         if chance.random() < 0.8:
-            above.insert(chance.randint(0, len(above)), layers.add(random_edit(chance)))
+            above.insert(chance.randint(0, len(above)), layers.add(random_edit(chance, path)))
         if chance.random() < 0.2:
             chance.shuffle(above)
         known = layers.readings_after(known.packed(), image, [base, *above])
@@ -271,6 +272,15 @@ def test_a_layer_that_cannot_be_compared_gives_no_list_of_changes(layers, monkey
     assert changes_between(layers.store, [], [large]).trees == {"/a"}
     monkeypatch.setattr(layer_changes, "_MOST_BYTES", 1)
     assert changes_between(layers.store, [], [large]) is None
+
+
+def test_a_source_that_only_got_another_time_is_read_again(layers, base):
+    old = [base, layers.add({SOURCES[1]: file(b"good", 100)})]
+    new = [base, layers.add({SOURCES[1]: file(b"good", 200)})]
+    packed = first_readings(layers, old)
+    layers.unpack(new)
+    verdicts = {check["name"]: check for check in layers.audit(layers.readings_after(packed, old, new))}
+    assert "outdated bytecode" in verdicts["hygiene"]["detail"]
 
 
 def test_a_hard_link_changes_with_its_target(layers):
