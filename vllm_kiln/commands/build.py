@@ -167,7 +167,11 @@ def dry_run(
     results = []
     for plan in plans:
         locker = plan.locker(site)
-        state = check_lock(plan, site) if is_locked(options.locked, plan.device, site) else locker.state()
+        locked = is_locked(options.locked, plan.device, site)
+        # A hotfix starts from a release, so it needs no pin of a base or of a system package.
+        state = check_lock(plan, site) if locked and not options.hotfix_of else locker.state()
+        if locked and not state.is_fresh:
+            raise locker.stale_error(state)
         if not state.is_fresh:
             locker.check_indexes()
         if not options.hotfix_of:

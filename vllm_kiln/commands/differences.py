@@ -208,7 +208,7 @@ def of_device(plan: Plan, site: Site) -> Contents:
             evidence = _level(history.verdict(build.evidence.id))
     base = plan.base_image or spec.base.os_image
     if pin:
-        base += f"@{pin.digest}"
+        base += f"@{pin.identity}"
     partial = {"variables", "python"} if plan.base_image else {"variables"}
     return Contents(base, sections, frozenset(partial), size=size, evidence=evidence, notes=notes)
 

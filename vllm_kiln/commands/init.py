@@ -53,7 +53,12 @@ def init(workspace: Workspace, name: str, extends: str | None, service: str | No
     if service:
         one_of(service, ("github", "gitlab"), "CI service")
     parent = catalog.one("cpu" if extends is None else extends)
-    return _write_files(name, folder, parent, service, workspace.site)
+    written = _write_files(name, folder, parent, service, workspace.site)
+    if parent.spec.base.image or parent.spec.base.dockerfile:
+        workspace.progress.note(
+            f"Run `lock --device {name}` and commit the result. CI builds only what is pinned."
+        )
+    return written
 
 
 def _write_files(name: str, folder: Path, parent: Device, service: str | None, site: Site) -> list[Path]:
