@@ -68,6 +68,6 @@ def test_no_image_archive_report_log_or_release_holds_a_secret(first_build, fixt
     assert planter.found_under(out, *written, find_cache(os.environ).folder("logs", "planted")) == []
 
     # With a cache of its own, the build has only what the archive holds.
-    docker("rmi", image["image"], "vllm-kiln/planted:latest")
+    docker("rmi", *docker("images", "--format={{.Repository}}:{{.Tag}}", "vllm-kiln/planted").split())
     elsewhere = {"KILN_CACHE_DIR": str(tmp_path / "cache"), "KILN_STATE_HOME": str(tmp_path / "state")}
     run_kiln("--offline", out / "inputs.tar", "--no-smoke", env=elsewhere)
