@@ -222,10 +222,19 @@ def test_failed_images_and_edited_reports_never_pass_the_gate(publish, shipped, 
     assert tags_of(untouched) == {}
 
 
+@pytest.mark.large
+def test_the_classic_builder_and_a_push_need_no_other_registrys_login(images, repo, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps({"credHelpers": {"other.invalid": "absent"}}))
+    images.add("classic", 'extends = "fixture"')
+    options = ("--push", repo, ACCEPT, "--engine=classic")
+    _, image = build(images, "classic", "--no-smoke", *options, env={"DOCKER_CONFIG": str(tmp_path)})
+    assert releases_of(repo)["classic-0.32.0-r1"] == image["digest"]
+
+
 def test_build_pushes_only_what_passed_and_a_failure_hides_no_older_image(images, repo, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps({"credHelpers": {"other.invalid": "absent"}}))
     images.add("flaky", 'extends = "fixture"')
-    options = ("--push", repo, ACCEPT, "--engine=classic")
+    options = ("--push", repo, ACCEPT)
     _, image = build(images, "flaky", "--no-smoke", *options, env={"DOCKER_CONFIG": str(tmp_path)})
     assert releases_of(repo)["flaky-0.32.0-r1"] == image["digest"]
 
