@@ -11,6 +11,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import IO, Any
 
+from docker.errors import APIError
+
 from vllm_kiln._util.cache import Log
 from vllm_kiln._util.processes import run_streaming
 from vllm_kiln.engine.archives import as_oci_layout
@@ -122,6 +124,11 @@ class ClassicBuilder:
                 layers += re.findall(r"^ ---> ([0-9a-f]{12})$", output, re.MULTILINE)
                 if output.startswith("Successfully built"):
                     succeeded = True
+        except APIError as error:
+            # A Dockerfile that does not parse is refused before any event is sent.
+            if "parse error" not in str(error.explanation):
+                raise
+            log.write(f"{error.explanation}\n")
         finally:
             if layers:
                 self._remove_unnamed(layers)
