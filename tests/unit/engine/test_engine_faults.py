@@ -121,4 +121,5 @@ def test_a_failing_block_names_its_template_and_line_and_shows_only_its_own_outp
         build_layer(images, "after_vllm", OldEngine(log), TEMPLATE)
     heading, first, *_ = raised.value.problem.splitlines()
     assert heading == f"{images.path}/mine/team.j2, line 4: the block after_vllm failed:"
-    assert (first, "0123456789ab" in raised.value.problem) == ("  | own words", False)
+    assert first == "  | own words"
+    assert "0123456789ab" not in raised.value.problem

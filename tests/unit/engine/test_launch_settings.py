@@ -24,7 +24,8 @@ def launch(model="/data/llama", **wiring):
 
 def test_selinux_labels_the_model():
     settings = host_settings(launch(), SELINUX)
-    assert (settings["binds"], settings["mounts"]) == (["/data/llama:/model:ro,z"], [])
+    assert settings["binds"] == ["/data/llama:/model:ro,z"]
+    assert settings["mounts"] == []
     assert settings["security_opt"] is None
     assert run_flags(launch(), SELINUX) == ["-v", "/data/llama:/model:ro,z"]
 
@@ -35,7 +36,8 @@ def test_selinux_labels_the_model():
 )
 def test_selinux_relabels_nothing_beside_a_card_or_where_it_cannot_be_written(given):
     settings = host_settings(given, SELINUX)
-    assert (settings["binds"], settings["security_opt"]) == (None, ["label=disable"])
+    assert settings["binds"] is None
+    assert settings["security_opt"] == ["label=disable"]
     assert "/model" in [mount["Target"] for mount in settings["mounts"]]
     assert "label=disable" in run_flags(given, SELINUX)
     assert host_settings(given, Traits())["security_opt"] is None
@@ -44,7 +46,8 @@ def test_selinux_relabels_nothing_beside_a_card_or_where_it_cannot_be_written(gi
 def test_rootless_podman_keeps_the_users_groups():
     rootless, given = Traits(is_podman=True, is_rootless=True), launch(groups=("44",))
     settings = host_settings(given, rootless)
-    assert (settings["group_add"], settings["annotations"]) == ([], {"run.oci.keep_original_groups": "1"})
+    assert settings["group_add"] == []
+    assert settings["annotations"] == {"run.oci.keep_original_groups": "1"}
     assert run_flags(given, rootless)[:2] == ["--group-add", "keep-groups"]
     assert host_settings(given, PODMAN)["group_add"] == ["44"]
 
@@ -62,7 +65,8 @@ def test_what_this_machine_lacks_is_mounted_from_the_engines_host(tmp_path):
     sent = Launch(
         "it", "serve", (), mounts={"/model": Path("/only/there"), "/config": tmp_path}
     ).with_copies()
-    assert (sent.copies, sent.host_mounts) == ({"/config": tmp_path}, {"/model": Path("/only/there")})
+    assert sent.copies == {"/config": tmp_path}
+    assert sent.host_mounts == {"/model": Path("/only/there")}
 
 
 @pytest.mark.parametrize(
@@ -77,12 +81,14 @@ def test_a_socket_of_another_host_is_remote(address, name, is_remote):
     api = SimpleNamespace(
         version=FakeApi().version, info=lambda: {"Name": name, "SecurityOptions": ["name=selinux"]}
     )
-    assert (Traits.of(api, address).is_remote, Traits.of(api, address).has_selinux) == (is_remote, True)
+    assert Traits.of(api, address).is_remote == is_remote
+    assert Traits.of(api, address).has_selinux
 
 
 def test_a_podman_that_would_drop_the_gpu_is_named():
     (finding,) = Traits("5.3.1", is_podman=True).limits(Hardware(gpus=True))
-    assert (finding.status, "5.4" in finding.remedy) == ("missing", True)
+    assert finding.status == "missing"
+    assert "5.4" in finding.remedy
     assert not list(PODMAN.limits(Hardware(gpus=True)))
 
 

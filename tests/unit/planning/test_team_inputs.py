@@ -71,7 +71,7 @@ def test_a_files_name_is_never_in_the_dockerfile_and_its_mode_ignores_the_umask(
         (folder / name).chmod(mode)
     found = plan(images, '[files]\n"/opt/it\'s/" = "run $x.sh"\n"/p" = "private"\n"/etc/team" = "conf"')
     (layer,) = (layer for layer in found.layers if layer.name == "files")
-    modes = {it["target"]: it["mode"] for it in json.loads(layer.files["files.json"])}
+    modes = {entry["target"]: entry["mode"] for entry in json.loads(layer.files["files.json"])}
     assert modes == {"/opt/it's/run $x.sh": 0o755, "/p": 0o600, "/etc/team": 0o755, "/etc/team/a": 0o644}
     assert "it's" not in found.dockerfile
     assert str(images) not in json.dumps(found.inputs.document)
@@ -166,5 +166,6 @@ def test_the_nearest_file_that_names_a_base_decides(images):
     plan(images, 'base.dockerfile = "Dockerfile"', {"Dockerfile": "FROM x"})
     images.add("child", 'extends = "team"\nbase.image = "vendor:1"')
     kiln = Kiln(images)
-    assert (kiln.plan("child").base_image, kiln.plan("child").inputs.team_dockerfile) == ("vendor:1", None)
+    assert kiln.plan("child").base_image == "vendor:1"
+    assert kiln.plan("child").inputs.team_dockerfile is None
     assert kiln.plan("team", base_image="other:1").inputs.team_dockerfile is None

@@ -44,7 +44,7 @@ def block(text, name="before_user"):
 )
 def test_a_block_adds_its_instruction_and_disturbs_no_other(images, name, text):
     def instructions(plan, mounts):
-        return [[it.keyword, *it.words] for it in read_instructions(plan.printed(mounts=mounts))[0]]
+        return [[line.keyword, *line.words] for line in read_instructions(plan.printed(mounts=mounts))[0]]
 
     plain, filled = planned(images, ""), planned(images, block(text, name))
     assert [layer.name for layer in filled.layers if layer.needs_network] == [name]
@@ -186,4 +186,5 @@ def test_an_installer_with_an_archive_inside_keeps_its_bytes(kiln, images, tmp_p
     assert (tmp_path / "out/mine/step-1/script/a.sh").read_bytes() == installer
     scripted(images, "# caf\xe9\r\nmkdir /opt/team\r\n".encode("latin-1"))
     outcome = kiln(*render)
-    assert (outcome.code, "UTF-8" in outcome.err) == (2, True)
+    assert outcome.code == 2
+    assert "UTF-8" in outcome.err
