@@ -1,5 +1,6 @@
 """Write and read tar files as streams, so that none has to fit in memory or on disk."""
 
+import errno
 import io
 import tarfile
 from collections.abc import Iterable, Iterator, Mapping
@@ -26,10 +27,19 @@ def tar_stream(entries: Iterable[Entry]) -> Iterator[bytes]:
     for header, content in entries:
         yield header.tobuf(tarfile.PAX_FORMAT)
         if content:
-            yield from blocks_of(content)
+            yield from _whole_content(header, content)
             if padding := -header.size % tarfile.BLOCKSIZE:
                 yield bytes(padding)
     yield bytes(2 * tarfile.BLOCKSIZE)
+
+
+def _whole_content(header: tarfile.TarInfo, content: Readable) -> Iterator[bytes]:
+    size = 0
+    for block in blocks_of(content):
+        size += len(block)
+        yield block
+    if size != header.size:
+        raise OSError(errno.EIO, "its size changed while it was read", header.name)
 
 
 def blocks_of(content: Readable) -> Iterator[bytes]:

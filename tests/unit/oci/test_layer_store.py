@@ -73,6 +73,11 @@ def test_a_full_disk_is_named_and_leaves_no_part_of_a_layer(store):
     assert [path for path in store.cache.root.rglob("*") if path.is_file()] == []
 
 
+def test_a_file_that_shrinks_while_it_is_read_gives_no_layer(store):
+    with pytest.raises(OSError, match="size changed"):
+        store.add([entry(size=5)], "step")
+
+
 def test_garbage_is_what_no_kept_image_has(store):
     kept, old, unlisted = (store.add(file_entries({name: b""}), name) for name in ("kept", "old", "unlisted"))
     store.remember("kept", StepResult(layers=[kept]))
