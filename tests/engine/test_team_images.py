@@ -16,6 +16,8 @@ from vllm_kiln import Kiln
 from vllm_kiln.building.team_base import build_team_base
 from vllm_kiln.engine.builders import choose_builder
 from vllm_kiln.engine.connecting import connect
+from vllm_kiln.engine.traits import release_of
+from vllm_kiln.errors import UnavailableError
 
 AWKWARD = 'it\'s "$HOME" `id` \\ é'
 EVERYTHING = f"""
@@ -202,6 +204,17 @@ def test_the_error_says_what_the_dockerfile_needs(images, instruction, message):
     images.add("needy", ON_THEIR_BASE, {"Dockerfile": f"FROM {FIXTURE_OS}\n{instruction}\n"})
     output, _ = build(images, "needy", "--no-smoke", "--engine=classic", expect=3, env={"KILN_PULL": "never"})
     assert message in " ".join(output.split())
+
+
+def test_an_old_buildkit_is_not_given_a_here_document(images):
+    dockerfile = f"# syntax=docker/dockerfile:1\nFROM {FIXTURE_OS}\nRUN <<EOF\necho made > /made\nEOF\n"
+    images.add("here", ON_THEIR_BASE, {"Dockerfile": dockerfile})
+    if release_of(connect(this_site()).traits.version) < (23, 0):
+        with pytest.raises(UnavailableError, match=r"line 3: .* has a here-document"):
+            team_base(images, "here", "buildkit")
+    else:
+        image = team_base(images, "here", "buildkit").id
+        assert docker("run", "--rm", "--pull=never", image, "cat", "/made") == "made"
 
 
 def test_a_vllm_in_their_dockerfile_is_not_replaced_unasked(images, first_build):
