@@ -149,9 +149,11 @@ def _refuse_unknown_contents(plan: Plan, released: HotfixBase, users_inputs: lis
 def _refuse_moved_base(locker: Locker, released: HotfixBase) -> None:
     pin = locker.base_pin()
     digest = released.image.labels.get("org.opencontainers.image.base.digest")
-    if pin and digest and pin.image == released.document["spec"]["base"]["image"] and pin.digest != digest:
+    if not (pin and digest and pin.image == released.document["spec"]["base"]["image"]):
+        return
+    if digest not in (pin.digest, pin.id):  # A base that no registry has is known by its id.
         raise BuildError(
-            f"The lock pins {pin.image} at {pin.digest[:19]}, "
+            f"The lock pins {pin.image} at {pin.identity[:19]}, "
             f"but {released.image.reference} is built on {digest[:19]}.",
             _FULL_BUILD,
         )

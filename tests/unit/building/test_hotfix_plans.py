@@ -8,7 +8,7 @@ from vllm_kiln._util.platforms import parse_platform
 from vllm_kiln.building.hotfix import HotfixBase, hotfix_plan
 from vllm_kiln.engine.client import Image
 from vllm_kiln.errors import BuildError
-from vllm_kiln.locking.lock_file import Lock
+from vllm_kiln.locking.lock_file import BasePin, Lock
 from vllm_kiln.planning.document import device_document
 from vllm_kiln.planning.input_digests import input_digests
 from vllm_kiln.planning.plan import plan_image
@@ -127,4 +127,26 @@ def test_a_moved_os_package_is_refused(images):
     system = released.lock.system.model_copy(update={"os_packages": older})
     released = replace(released, lock=released.lock.model_copy(update={"system": system}))
     with pytest.raises(BuildError, match=rf"The OS in .* {first.name} \(system\) 0.1 -> "):
+        recorded_by_hotfix(images, released)
+
+
+@pytest.mark.parametrize("known_by", ["digest", "id"])
+def test_only_a_moved_pin_of_the_base_is_refused(images, known_by):
+    folder = images.add("mine", 'base.image = "card:1"\nvllm = { version = "0.32.0", source = "base" }')
+    device = images.load("mine")
+    built_on = "sha256:" + "1" * 64
+    image = Image("old", "sha256:1", 1, "linux/amd64", {"org.opencontainers.image.base.digest": built_on}, ())
+    lock = Lock(
+        inputs=locker(device).state().inputs, base={"python": "3.12", "glibc": "2.35", "packages": {}}
+    )
+    released = HotfixBase(image, plan_image(device, AMD64).inputs.document, lock, None)
+
+    def pin(value):
+        fields = {"image": "card:1", "id": "sha256:" + "0" * 64, known_by: value}
+        (folder / "linux-amd64.base.json").write_text(BasePin(**fields).model_dump_json())
+
+    pin(built_on)
+    assert recorded_by_hotfix(images, released)["spec"]["base"]["image"] == "card:1"
+    pin("sha256:" + "2" * 64)
+    with pytest.raises(BuildError, match="The lock pins card:1 at sha256:222"):
         recorded_by_hotfix(images, released)
