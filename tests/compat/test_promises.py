@@ -11,7 +11,7 @@ from interface import facts
 
 from support.registry import Registry
 from support.vulnerabilities import made_up_database
-from vllm_kiln import Kiln
+from vllm_kiln import Kiln, PublishError
 from vllm_kiln._util import paths
 from vllm_kiln._util.user_files import read_toml
 from vllm_kiln.devices.catalog import Catalog
@@ -238,11 +238,15 @@ def test_provenance_is_found_and_belongs_to_its_image(samples, stored_registry):
 @later_releases
 def test_a_release_is_scanned_again_by_its_own_sbom_and_policy(samples, stored_registry, tmp_path):
     environment = {**os.environ, **made_up_database(tmp_path)}
-    (image,) = Kiln(environment=environment).scan(image=f"{stored_registry}/released/vllm:cpu-latest")
+    # Its SBOM was made without Syft. The changelog has that step.
+    with pytest.raises(PublishError, match="UNSCANNED-BUNDLES") as refused:
+        Kiln(environment=environment).scan(image=f"{stored_registry}/released/vllm:cpu-latest")
+    found = refused.value.evidence.scan.model_dump(mode="json")
+    found["findings"] = [finding for finding in found["findings"] if finding["id"] != "UNSCANNED-BUNDLES"]
     stored = archived_evidence(samples)["scan"]
     assert stored["findings"]
     for part in ("policy", "findings"):
-        assert lost(stored[part], image.scan.model_dump(mode="json")[part]) == []
+        assert lost(stored[part], found[part]) == []
 
 
 def candidate_in(repository, samples):

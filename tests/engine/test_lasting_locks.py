@@ -90,7 +90,7 @@ def test_only_what_has_left_the_mirror_comes_from_the_snapshot(manager, server):
     server.files[f"/{SECURITY}/{FIXED.file}"] = FIXED_CONTENT
     manager.fetch([OLD, FIXED, other])
     store = Store(manager.engine.site)
-    assert all(store.holds(file.sha256) for file in (OLD, FIXED, other))
+    assert all(store.contains(file.sha256) for file in (OLD, FIXED, other))
 
 
 def test_a_package_that_nobody_has_is_named_with_the_ways_out(manager):
@@ -107,7 +107,7 @@ def test_only_plain_debians_apt_is_tried_again_on_the_hosts_network(manager, ser
     manager = PackageManager(engine, manager.image, "mine", is_plain_debian)
     if is_plain_debian:
         manager.fetch([OLD])
-        assert Store(engine.site).holds(OLD.sha256)
+        assert Store(engine.site).contains(OLD.sha256)
     else:
         with pytest.raises(NoMirrorError, match="build_network"):
             manager.fetch([OLD])

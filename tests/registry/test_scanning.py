@@ -43,7 +43,7 @@ HIGH = 'scan.fail_on = "high"\n'
 TOMORROW = date.today() + timedelta(days=2)
 
 
-def sbom(image_id="sha256:1", fixes=(), packages=PACKAGES, system=("debian", "13")):
+def sbom(image_id="sha256:1", fixes=(), packages=PACKAGES, system=("debian", "13"), with_syft=True):
     patch = {
         "kind": "source",
         "id": "backport",
@@ -61,7 +61,14 @@ def sbom(image_id="sha256:1", fixes=(), packages=PACKAGES, system=("debian", "13
     }
     patches = [{"id": "backport", "file": "backport.patch", "sha256": "", "fixes": fixes}]
     manifest = Manifest(format=1, device="card", patches=patches, spec={"serve": {}, "smoke": {"model": ""}})
-    return sbom_document(contents, Image("card", image_id, 1, "linux/amd64", {}, ()), manifest)
+    document = json.loads(
+        sbom_document(contents, Image("card", image_id, 1, "linux/amd64", {}, ()), manifest)
+    )
+    if with_syft:
+        document["metadata"]["tools"]["components"].append(
+            {"type": "application", "name": "syft", "version": "1"}
+        )
+    return json.dumps(document).encode()
 
 
 @pytest.fixture(scope="module")
@@ -240,6 +247,22 @@ def test_a_distribution_with_no_data_is_no_pass(kiln, image, system):
     assert '{ id = "UNSCANNED-OS"' in outcome.err
     set_policy(HIGH + excepting("UNSCANNED-OS"))
     assert kiln("scan", "--image", made).code == 0
+
+
+def test_an_sbom_made_without_syft_is_no_pass(kiln, image, repo):
+    made = image(packages=[], with_syft=False)
+    without_policy = kiln("scan", "--image", made)
+    assert without_policy.code == 0
+    assert "made without Syft" in without_policy.out
+
+    set_policy(HIGH)
+    refused = kiln("promote", made)
+    assert refused.code == 6
+    assert '{ id = "UNSCANNED-BUNDLES"' in refused.err
+    assert releases_of(repo) == {}
+
+    set_policy(HIGH + excepting("UNSCANNED-BUNDLES"))
+    assert kiln("promote", made).code == 0
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,9 @@ def this_site(listener=None, **settings):
 
 
 def cache_folder(*parts):
-    return find_cache(os.environ).folder(*parts)
+    folder = find_cache(os.environ).root.joinpath(*parts)
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder
 
 
 def locker(device, platform="amd64", listener=None):

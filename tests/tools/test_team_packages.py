@@ -178,7 +178,7 @@ def fetched_anew(images):
         shutil.rmtree(cache_folder(folder), ignore_errors=True)
     plan = planned(images, "team")
     fetch_downloads(plan, plan.layers, Packages(this_site()))
-    return Packages(this_site()).holds(plan.lock.direct[0].file.sha256)
+    return Packages(this_site()).contains(plan.lock.direct[0].file.sha256)
 
 
 def test_a_git_ref_stays_on_its_commit_until_it_is_upgraded(lock, images, tmp_path):

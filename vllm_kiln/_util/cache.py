@@ -17,6 +17,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
+from vllm_kiln._util.cache_folders import FOLDERS
 from vllm_kiln._util.files import file_sha256, replacing, value_sha256, write_atomically
 from vllm_kiln._util.masking import redact
 from vllm_kiln._util.source_trees import list_tree
@@ -79,8 +80,13 @@ class Cache:
         """Where the first release kept its cache. The user's own files may be there too."""
         return self.parent or self.root
 
-    def folder(self, *parts: str) -> Path:
-        folder = self.root.joinpath(*parts)
+    def path(self, name: str) -> Path:
+        """One of the folders that cache_folders.py lists. It may not exist yet."""
+        assert name in FOLDERS, name
+        return self.root / name
+
+    def folder(self, name: str, *parts: str) -> Path:
+        folder = self.path(name).joinpath(*parts)
         folder.mkdir(parents=True, exist_ok=True)
         return folder
 
@@ -102,15 +108,15 @@ class Cache:
                 path.unlink(missing_ok=True)
 
     @contextmanager
-    def held(self) -> Iterator[None]:
-        """Any number of commands may hold the cache. They wait while it is being cleaned."""
+    def in_use(self) -> Iterator[None]:
+        """Any number of commands may use the cache. They wait while it is being cleaned."""
         with ExitStack() as stack:
             with suppress(OSError):  # A command that stores nothing must work without a writable cache.
                 fcntl.flock(stack.enter_context(self._open_guard()), fcntl.LOCK_SH)
             yield
 
     @contextmanager
-    def held_alone(self) -> Iterator[None]:
+    def in_use_alone(self) -> Iterator[None]:
         with self._open_guard() as guard:
             try:
                 fcntl.flock(guard, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -124,7 +130,7 @@ class Cache:
         return (self.folder("guards") / "in-use").open("w")
 
     def sweep(self, kind: str = "path", remove: Callable[[str], object] | None = None) -> None:
-        for path in self.root.glob("leftovers/*"):
+        for path in self.path("leftovers").glob("*"):
             # A note that is locked, gone or still empty is a living run's.
             with suppress(OSError, ValueError), path.open() as note:
                 fcntl.flock(note, fcntl.LOCK_EX | fcntl.LOCK_NB)

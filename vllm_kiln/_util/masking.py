@@ -124,7 +124,7 @@ def is_misread(address: str) -> bool:
     return ":" in authority or any(later.groups())
 
 
-def holds_password(text: str) -> bool:
+def contains_password(text: str) -> bool:
     """Whether the text certainly contains a login.
 
     Callers refuse such a value, so doubtful text like `12:30@home` does not count, although `redact` masks it.

@@ -8,7 +8,7 @@ from typing import Annotated, Any, TypeVar
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, ValidationError
 
-from vllm_kiln._util.masking import holds_password
+from vllm_kiln._util.masking import contains_password
 from vllm_kiln.errors import UsageError
 
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0a-\x1f\x7f\x85\u2028\u2029]")
@@ -79,7 +79,7 @@ def _one_line(value: str) -> str:
         raise ValueError(
             "holds a line break or control character, which a Dockerfile cannot carry. Remove it."
         )
-    if holds_password(value):
+    if contains_password(value):
         raise ValueError(PASSWORD_REFUSED)
     return value
 

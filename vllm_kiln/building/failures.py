@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 
 from vllm_kiln._util.cache import Log
-from vllm_kiln._util.remedies import NO_ROUTE, host_remedy
 from vllm_kiln.engine.builders import BuildJob, last_step
 from vllm_kiln.engine.client import DISK_REMEDY, Engine, Image
 from vllm_kiln.engine.network import no_route_remedy
 from vllm_kiln.errors import BuildError, KilnError, UnavailableError, last_lines
+from vllm_kiln.host.remedies import NO_ROUTE, host_remedy
 from vllm_kiln.planning.steps import BuildStep, DockerfileText
 
 

@@ -5,8 +5,8 @@ import shutil
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from vllm_kiln import __version__
 from vllm_kiln._util.paths import INSTALLED
+from vllm_kiln._util.version import __version__
 from vllm_kiln.devices.catalog import Device
 from vllm_kiln.engine.client import OUR_LABEL, Engine, Image
 from vllm_kiln.engine.loading import config_digest
@@ -58,7 +58,7 @@ def _base_labels(engine: Engine, plan: Plan, root: Image) -> dict[str, str]:
     digest = name.partition("@")[2] or _pinned_digest(plan, name, engine.site)
     if not digest:
         pin = pin_of(engine, root, name)
-        digest = pin.digest if pin else config_digest(engine, root)
+        digest = pin.identity if pin else config_digest(engine, root)
     if name.startswith("vllm-kiln/loaded:"):  # That tag differs from one machine to the next.
         name = loaded_tag(digest)
     return {f"{_OCI}.base.name": name.partition("@")[0], f"{_OCI}.base.digest": digest}
@@ -67,7 +67,7 @@ def _base_labels(engine: Engine, plan: Plan, root: Image) -> dict[str, str]:
 def _pinned_digest(plan: Plan, name: str, site: Site) -> str:
     os_pin = plan.lock.system.os_pin if plan.lock and plan.lock.system else None
     pin = os_pin or plan.locker(site).base_pin()
-    return pin.digest if pin and pin.image == name and not plan.device.base_given else ""
+    return pin.identity if pin and pin.image == name and not plan.device.base_given else ""
 
 
 def source_date(environment: Mapping[str, str]) -> int | None:

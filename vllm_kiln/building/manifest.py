@@ -139,7 +139,7 @@ class Manifest(Record):
 
 
 def read_manifest(engine: Engine, image: Image) -> Manifest:
-    cached = engine.site.cache.folder("evidence") / f"{image.id.removeprefix('sha256:')}.device.json"
+    cached = engine.site.cache.folder("manifests") / f"{image.id.removeprefix('sha256:')}.json"
     with suppress(OSError, ValidationError):
         return Manifest.model_validate_json(cached.read_bytes())
     content = read_image_file(engine, image.id, DEVICE_FILE)

@@ -12,13 +12,13 @@ from pathlib import Path
 from vllm_kiln._util.cache import Log
 from vllm_kiln._util.files import value_sha256
 from vllm_kiln._util.masking import remember_secret
-from vllm_kiln._util.remedies import NO_ROUTE
 from vllm_kiln.building.builder_features import newer_builder_remedy, refuse_missing_features
 from vllm_kiln.engine.builders import Builder, BuildJob, BuildKit, last_step, run_job
 from vllm_kiln.engine.client import OUR_LABEL, Engine, Image
 from vllm_kiln.engine.network import network_settings, no_route_remedy
 from vllm_kiln.engine.transfers import named, pull_image
 from vllm_kiln.errors import BuildError, KilnError, UnavailableError, last_lines
+from vllm_kiln.host.remedies import NO_ROUTE
 from vllm_kiln.oci.tars import file_entries, tar_stream
 from vllm_kiln.planning.plan import Plan
 from vllm_kiln.planning.stages import Parent

@@ -104,16 +104,19 @@ def _build(verb: Parser) -> None:
     _devices(verb, required=False)
     _locked(verb)
     _flag(verb, "--offline ARCHIVE", "fetch nothing, and build from what `export --inputs` wrote")
-    _flag(verb, "--engine auto|buildkit|classic", "the builder to use", default="auto")
+    _flag(
+        verb,
+        "--engine auto|buildkit|classic",
+        "build the Dockerfile with that builder; with auto, the tool makes the layers itself",
+        default="auto",
+    )
     _flag(verb, "--no-cache", "build every layer and run every check again")
     _flag(verb, "--no-smoke", "stop after the audit, at `static` evidence")
     _flag(verb, "--dry-run", "check the lock and the patches, say what would be built, and change nothing")
     _flag(verb, "--from REF", "a hotfix: add only new patches and packages to this release", dest="hotfix_of")
     _flag(verb, "--push REPO", "publish each image that passes")
     _pushing(verb)
-    buildx = verb.add_argument_group(
-        "buildx", "With any of these, all layers are built in one run of buildx."
-    )
+    buildx = verb.add_argument_group("buildx", "With any of these, buildx builds the Dockerfile.")
     _flag(buildx, "--builder NAME", "a builder, which may be remote")
     _flag(buildx, "--cache-from CACHE...", "a cache to read, such as type=registry,ref=REF")
     _flag(buildx, "--cache-to CACHE...", "a cache to write, in the same form")
@@ -244,7 +247,12 @@ def _upgrade(verb: Parser) -> None:
     _flag(verb, "--dry-run", "report on the patches, flags and packages; build and write nothing")
     _flag(verb, "--json", "print JSON in place of Markdown")
     _flag(verb, "--platform P", "the one to build and test (default: this machine's)")
-    _flag(verb, "--engine auto|buildkit|classic", "the builder to use", default="auto")
+    _flag(
+        verb,
+        "--engine auto|buildkit|classic",
+        "build the Dockerfile with that builder; with auto, the tool makes the layers itself",
+        default="auto",
+    )
     _flag(verb, "--no-smoke", "accept the new release after the audit, at `static` evidence")
     _testing(verb)
 

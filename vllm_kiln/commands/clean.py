@@ -11,22 +11,18 @@ from pathlib import Path
 from docker.errors import APIError, NotFound
 
 from vllm_kiln._util.cache import Cache
+from vllm_kiln._util.cache_folders import FOLDERS
 from vllm_kiln.building.manifest import LOCK_FILE
 from vllm_kiln.commands.workspace import Workspace
-from vllm_kiln.downloads.git import CLONES
-from vllm_kiln.engine.client import Engine, Image
+from vllm_kiln.engine.client import OUR_LABEL, Engine, Image
 from vllm_kiln.engine.connecting import connect
 from vllm_kiln.engine.containers import read_image_file
 from vllm_kiln.oci.store import LayerStore
 from vllm_kiln.proving.history import History
 
 _HASH = re.compile(r"[0-9a-f]{40,64}")
-# Each entry of these is named by a SHA-256 or a commit, which a lock may need.
-_BY_HASH = ("downloads", "named", CLONES)
 # The tags that only a build gives: each ends in the hash of its inputs.
 _BUILD_TAG = re.compile(r"vllm-kiln/(?!loaded:)[\w.-]+:[\w.-]+-[0-9a-f]{12}")
-# All that is in these is fetched or made again when it is needed.
-_REMADE = ("conda-repodata", "layouts", "loans", "metadata", "offline", "releases-1", "uv")
 
 
 @dataclass
@@ -42,7 +38,7 @@ class Cleaning:
 def clean(workspace: Workspace, *, dry_run: bool) -> Cleaning:
     cache = workspace.cache
     result = Cleaning()
-    with cache.held() if dry_run else cache.held_alone():
+    with cache.in_use() if dry_run else cache.in_use_alone():
         engine = connect(workspace.site)
         kept = _remove_images(engine, result, dry_run=dry_run)
         _remove_files(engine, kept, result, dry_run=dry_run)
@@ -93,15 +89,16 @@ def _remove_files(engine: Engine, kept: list[Image], result: Cleaning, *, dry_ru
 
 def _has_only_build_tags(image: Image) -> bool:
     """A user's image that starts from ours has our labels too, but not our tag."""
-    return "io.vllm-kiln.layer" in image.labels and all(_BUILD_TAG.fullmatch(tag) for tag in image.tags)
+    return OUR_LABEL in image.labels and all(_BUILD_TAG.fullmatch(tag) for tag in image.tags)
 
 
 def _unneeded(cache: Cache, needed: set[str]) -> Iterator[Path]:
-    for folder in _BY_HASH:
-        for path in cache.root.glob(f"{folder}/*"):
-            if _HASH.fullmatch(path.name) and path.name not in needed:
-                yield path
-    yield from filter(Path.is_dir, (cache.root / name for name in _REMADE))
+    for name, folder in FOLDERS.items():
+        if folder.clean == "empties" and cache.path(name).is_dir():
+            yield cache.path(name)
+        elif folder.clean == "keeps locked files":
+            entries = cache.path(name).glob("*")
+            yield from (path for path in entries if _HASH.fullmatch(path.name) and path.name not in needed)
 
 
 def _sizes(path: Path) -> dict[int, int]:

@@ -28,9 +28,10 @@ from vllm_kiln.patching.checking import describe
 from vllm_kiln.planning.plan import Plan
 from vllm_kiln.planning.settings import image_variables
 from vllm_kiln.proving.history import History
-from vllm_kiln.proving.lending import manifest_and_loan
-from vllm_kiln.publishing.gate import is_current, sbom_of
+from vllm_kiln.proving.injecting import manifest_and_injection
 from vllm_kiln.publishing.published import Published
+from vllm_kiln.publishing.sbom import sbom_of
+from vllm_kiln.publishing.staleness import is_current
 from vllm_kiln.scanning.components import FOUND_AT, values_of
 from vllm_kiln.site.site import Site
 
@@ -222,7 +223,7 @@ def _patches_in_range(entries: Iterable[str], versions: Mapping[str, str]) -> di
 
 
 def of_local_image(engine: Engine, image: Image) -> Contents:
-    manifest, _ = manifest_and_loan(engine, image)
+    manifest, _ = manifest_and_injection(engine, image)
     sections = _listed(sbom_of(engine, image), image.config.get("Env") or ())
     if not manifest.lent:
         sections["settings"] = _settings(json.loads(read_image_file(engine, image.id, DEVICE_FILE) or b""))
@@ -298,6 +299,6 @@ def _base_of(labels: Mapping[str, str]) -> str:
 
 
 def _level(verdict: Verdict) -> str:
-    if verdict.is_held:
+    if verdict.is_blocked:
         return "held"
     return verdict.best.evidence if verdict.best else "none"

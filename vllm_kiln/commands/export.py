@@ -11,7 +11,7 @@ from vllm_kiln.engine.connecting import connect
 from vllm_kiln.errors import UsageError
 from vllm_kiln.evidence.records import Evidence
 from vllm_kiln.publishing import archive
-from vllm_kiln.publishing.gate import accepted_for_export, admitted, check_licence
+from vllm_kiln.publishing.gate import accepted_for_export, admit_image, check_licence
 from vllm_kiln.publishing.published import fetch_published, read_published
 from vllm_kiln.publishing.releases import Release
 from vllm_kiln.registry.references import parse_image
@@ -36,7 +36,7 @@ def export(
     else:
         raise UsageError("Give exactly one of --device and --image.")
 
-    proved = admitted(
+    proved = admit_image(
         engine, claim, redistributes=options.allow_redistribution, waiver=options.waive, attached=attached
     )
     proved.evidence = accepted_for_export(proved.evidence, options.accept_evidence)

@@ -17,7 +17,7 @@ from vllm_kiln.engine.connecting import connect
 from vllm_kiln.errors import UnavailableError, UsageError
 from vllm_kiln.locking.pins import MissingBaseError, loaded_tag
 from vllm_kiln.offline.archive import Listing, write_archive
-from vllm_kiln.offline.gathering import Gathering
+from vllm_kiln.offline.collecting import InputCollector
 from vllm_kiln.offline.sources import source_members
 from vllm_kiln.planning.context import write_folder
 from vllm_kiln.planning.input_hash import current_input_hash
@@ -65,13 +65,13 @@ def _gather(
         tags.append(engine.tag(root.id, _as_tag(name, root.id)))
 
     system_of(engine, plan.inputs, resolved.base).fetch_os(lock)
-    gathering = Gathering(engine, prepared.plan, folder)
-    gathering.add_tool()
-    gathering.add_packages()
-    gathering.add_models(options.model)
-    gathering.add_images(tags)
-    gathering.add_fetching_steps(root)
-    vllm_commit = gathering.add_vllm_source()
+    collector = InputCollector(engine, prepared.plan, folder)
+    collector.add_tool()
+    collector.add_packages()
+    collector.add_models(options.model)
+    collector.add_images(tags)
+    collector.add_fetching_steps(root)
+    vllm_commit = collector.add_vllm_source()
     listing = Listing(
         device=device.name,
         platform=str(plan.platform),
@@ -81,10 +81,10 @@ def _gather(
         base_image=tags[0] if resolved.base else "",
         images=tags,
         vllm_commit=vllm_commit,
-        test_model=_name_in_archive(options.model, list(gathering.models)),
-        models=gathering.models,
+        test_model=_name_in_archive(options.model, list(collector.models)),
+        models=collector.models,
     )
-    return listing, gathering.files | sources
+    return listing, collector.files | sources
 
 
 def _name_in_archive(model: str, gathered: Sequence[str]) -> str:

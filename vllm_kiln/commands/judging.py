@@ -24,7 +24,7 @@ def judge_run(engine: Engine, proof: Proof, *, require: Level | None, waiver: st
     verdict = History(engine.site.cache).verdict(evidence.id, waiver=waiver)
     if not is_failure(evidence):
         waivers = verdict.best.waivers if verdict.best else []
-        evidence = evidence.but(held=str(verdict.hold("The image") or ""), waivers=waivers)
+        evidence = evidence.but(held=str(verdict.blocking_error("The image") or ""), waivers=waivers)
 
     error = proof.error
     if error:
@@ -32,7 +32,7 @@ def judge_run(engine: Engine, proof: Proof, *, require: Level | None, waiver: st
     else:
         error = _blocked_error(evidence, verdict) or _level_error(evidence, require)
 
-    if verdict.is_held:
+    if verdict.is_blocked:
         mark_as_held(engine, evidence.id)
     if error:
         error.evidence = evidence
@@ -43,17 +43,19 @@ def judge_run(engine: Engine, proof: Proof, *, require: Level | None, waiver: st
 
 def _consequence(evidence: Evidence, verdict: Verdict) -> str:
     if blocks(evidence):
-        return _BLOCKS if verdict.is_held else ""
-    if verdict.is_held:
+        return _BLOCKS if verdict.is_blocked else ""
+    if verdict.is_blocked:
         return _BLOCKED_EARLIER
     return _BLOCKS_NOTHING if is_failure(evidence) else ""
 
 
 def _blocked_error(evidence: Evidence, verdict: Verdict) -> KilnError | None:
-    hold = verdict.hold("The image")
-    if hold is None:
+    blocking = verdict.blocking_error("The image")
+    if blocking is None:
         return None
-    return SmokeError(f"{evidence.image} passed this test, but it is blocked. {hold.problem}", hold.remedy)
+    return SmokeError(
+        f"{evidence.image} passed this test, but it is blocked. {blocking.problem}", blocking.remedy
+    )
 
 
 def _level_error(evidence: Evidence, require: Level | None) -> KilnError | None:

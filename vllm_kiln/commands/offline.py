@@ -17,7 +17,7 @@ from vllm_kiln.downloads.packages import Packages
 from vllm_kiln.engine.connecting import connect
 from vllm_kiln.errors import UsageError
 from vllm_kiln.offline.archive import Listing, unpack_archive
-from vllm_kiln.offline.gathering import LOCK, spread
+from vllm_kiln.offline.collecting import LOCK, install_inputs
 from vllm_kiln.planning.input_hash import current_input_hash
 from vllm_kiln.planning.plan import Plan
 from vllm_kiln.site.site import Site
@@ -52,7 +52,7 @@ def opened_archive(
             raise UsageError(
                 f"{path} holds one device, {listing.device}.", "Give --device once, or leave it out."
             )
-        spread(listing, folder, engine)
+        install_inputs(listing, folder, engine)
 
         offline = copy.copy(workspace)
         offline.site = site
@@ -83,7 +83,7 @@ def _with_archive_defaults(options: BuildOptions, listing: Listing, folder: Path
 def _check_lock(plan: Plan, folder: Path, site: Site) -> None:
     """Put the archive's lock in place if it belongs in the cache, and refuse a locked file that is not here."""
     locker = plan.locker(site)
-    if locker.paths[0].is_relative_to(site.cache.root / "locks"):
+    if locker.paths[0].is_relative_to(site.cache.root) and not locker.paths[0].is_relative_to(folder):
         write_atomically(locker.paths[0], (folder / LOCK).read_text(encoding="utf-8"))
     state = locker.state()
     if state.is_fresh and state.lock:

@@ -15,8 +15,10 @@ from vllm_kiln.errors import PublishError, UsageError
 from vllm_kiln.evidence.records import Evidence, read_report
 from vllm_kiln.proving.history import History
 from vllm_kiln.publishing import releases
-from vllm_kiln.publishing.gate import admitted, check_current, check_licence, last_built, rehearsal_error
+from vllm_kiln.publishing.gate import admit_image, check_licence, last_built
+from vllm_kiln.publishing.refusals import rehearsal_error
 from vllm_kiln.publishing.releases import Release, ReleaseOptions
+from vllm_kiln.publishing.staleness import check_current
 from vllm_kiln.publishing.tags import Tags
 from vllm_kiln.registry.references import parse_repository
 from vllm_kiln.scanning.grype import check_grype
@@ -47,7 +49,7 @@ class Destination:
 
     def push(self, engine: Engine, claim: Evidence) -> Release:
         options = self._options
-        proved = admitted(engine, claim, redistributes=options.allow_redistribution, waiver=options.waive)
+        proved = admit_image(engine, claim, redistributes=options.allow_redistribution, waiver=options.waive)
         self.repository.check_writable()
         gate = gate_of(self._workspace, claim.device, proved.manifest.spec.scan)
         scan_before_leaving(proved, gate, options)

@@ -14,10 +14,12 @@ from vllm_kiln.engine.connecting import connect
 from vllm_kiln.errors import PublishError, UnavailableError, UsageError
 from vllm_kiln.evidence.records import Evidence
 from vllm_kiln.proving.history import History
-from vllm_kiln.proving.lending import manifest_and_loan
-from vllm_kiln.publishing.gate import full_sbom_of, has_changed_since, last_built
+from vllm_kiln.proving.injecting import manifest_and_injection
+from vllm_kiln.publishing.gate import last_built
 from vllm_kiln.publishing.published import verify
+from vllm_kiln.publishing.sbom import full_sbom_of
 from vllm_kiln.publishing.signing import Trust
+from vllm_kiln.publishing.staleness import has_changed_since
 from vllm_kiln.registry.references import names_a_registry, parse_image
 from vllm_kiln.scanning.syft import check_syft
 from vllm_kiln.site.scan_policy import ScanPolicy
@@ -78,7 +80,7 @@ def _local_subject(engine: Engine, name: str, device: Device | None) -> _Subject
     if image is None:
         problem = f"{name or 'The last build of that device'} is not on this engine."
         raise UnavailableError(problem, "Build or load it, or name a published image as HOST/PATH:TAG.")
-    manifest, _ = manifest_and_loan(engine, image, device)
+    manifest, _ = manifest_and_injection(engine, image, device)
     best = History(engine.site.cache).verdict(image.id).best
     evidence = best or Evidence(device=manifest.device, id=image.id)
     evidence = evidence.but(image=shown_name, platform=image.platform)

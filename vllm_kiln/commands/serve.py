@@ -18,7 +18,7 @@ from vllm_kiln.host.fit import blockers, examine, refusal
 from vllm_kiln.host.machine import Machine, this_machine
 from vllm_kiln.locking.device_locks import Locker
 from vllm_kiln.serving.forms import compose_file, kubernetes_manifests, run_command
-from vllm_kiln.serving.model_source import downloaded, model_source
+from vllm_kiln.serving.model_source import download_if_needed, model_source
 from vllm_kiln.serving.service import Request, Service, plan_service
 from vllm_kiln.serving.starting import Running, image_to_serve, start
 from vllm_kiln.site.site import Site
@@ -45,7 +45,7 @@ def serve(workspace: Workspace, name: str, model: str, options: ServeOptions) ->
     if is_remote:  # Only a container can look at that machine, so this check had to wait for the image.
         machine = machine_of(engine, image, spec.hardware)
         _check_service(workspace, request, machine)
-    request = replace(request, model=downloaded(request.model, spec.serve.user, site))
+    request = replace(request, model=download_if_needed(request.model, spec.serve.user, site))
     return start(engine, plan_service(request, machine, site.environment), image, options.timeout)
 
 

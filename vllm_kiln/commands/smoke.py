@@ -17,9 +17,11 @@ from vllm_kiln.oci.manifests import OciManifest
 from vllm_kiln.proving.history import History
 from vllm_kiln.proving.prove import Proof, prove
 from vllm_kiln.publishing import attestations
-from vllm_kiln.publishing.gate import rehearsal_error, sbom_of
-from vllm_kiln.publishing.published import SBOM, attach_evidence, fetch_published
+from vllm_kiln.publishing.documents import SBOM
+from vllm_kiln.publishing.published import attach_evidence, fetch_published
+from vllm_kiln.publishing.refusals import rehearsal_error
 from vllm_kiln.publishing.registry_tags import image_to_test
+from vllm_kiln.publishing.sbom import full_sbom_of
 from vllm_kiln.publishing.signing import Signer
 from vllm_kiln.registry.attachments import attach
 from vllm_kiln.registry.references import names_a_registry, parse_image
@@ -67,7 +69,7 @@ def _test_and_attach(engine: Engine, name: str, options: SmokeTestOptions, devic
         if proof.evidence.rehearsal:
             raise rehearsal_error(name)
         # `verify` also asks for an SBOM, and no `publish` has attached one to somebody else's image.
-        sbom = None if proof.evidence.built_by_kiln else sbom_of(engine, image, device)
+        sbom = None if proof.evidence.built_by_kiln else full_sbom_of(engine, image, device)
         _attach(engine, repository, manifest, image, proof.evidence, sbom, signer)
     except KilnError as error:
         error.evidence = proof.evidence

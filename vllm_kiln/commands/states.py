@@ -56,7 +56,7 @@ def _engine_if_any(site: Site) -> Engine | None:
 
 def _state_of_last_build(device: Device, history: History, site: Site, engine: Engine | None) -> State:
     """The build for the engine's own platform goes first. With no engine, its image is taken to be there still."""
-    from vllm_kiln.publishing.gate import is_current
+    from vllm_kiln.publishing.staleness import is_current
 
     platform = None
     with suppress(UsageError):  # No image can be built for this machine's own architecture.
@@ -67,7 +67,7 @@ def _state_of_last_build(device: Device, history: History, site: Site, engine: E
 
     image = build.evidence.image
     verdict = history.verdict(build.evidence.id)
-    best = None if verdict.is_held else verdict.best
+    best = None if verdict.is_blocked else verdict.best
     if build.evidence.id and not is_current(device, build, site):
         return State("stale", best.evidence if best else "none", image)
     if best is None:

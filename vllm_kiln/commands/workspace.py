@@ -58,7 +58,7 @@ class Workspace:
     @contextmanager
     def command(self) -> Iterator[None]:
         """The scope of one command. `clean` cannot run meanwhile."""
-        with self.explaining_errors(), self.cache.held():
+        with self.explaining_errors(), self.cache.in_use():
             yield
 
     @contextmanager

@@ -17,7 +17,7 @@ from vllm_kiln._util import paths
 from vllm_kiln._util.files import file_sha256
 from vllm_kiln._util.platforms import Platform
 from vllm_kiln._util.user_files import user_path
-from vllm_kiln.devices.holding import BuiltInParent, locked_parent
+from vllm_kiln.devices.locked_parents import BuiltInParent, locked_parent
 from vllm_kiln.devices.reading import inconsistencies, merge, read_spec
 from vllm_kiln.devices.schema import Base, Spec
 from vllm_kiln.devices.secrets import stored_secrets
@@ -66,17 +66,17 @@ class Device:
     """For a vLLM that was fetched from an address: a hash of the address, `@`, and the content's pin."""
     parent: BuiltInParent | None = None
     """What a user's device takes from the built-in ones, for its lock to remember."""
-    unheld: Device | None = None
+    on_todays_parent: Device | None = None
     """If its lock keeps it on an earlier built-in parent, this is the same device on today's parent."""
     dropped_patches: frozenset[str] = frozenset()
     """The ids in `vllm.remove_patches` of the user's files."""
 
     @property
     def notices(self) -> list[str]:
-        if not (self.unheld and self.parent):
+        if not (self.on_todays_parent and self.parent):
             return []
         version = self.spec.vllm.version
-        newer = self.unheld.spec.vllm.version
+        newer = self.on_todays_parent.spec.vllm.version
         if version == newer:
             return []
         return [
@@ -86,7 +86,10 @@ class Device:
 
     def refuse_lost_patches(self) -> None:
         """A device that stays on an earlier release may have been locked with a patch that has since been deleted."""
-        if not (self.unheld and self.parent) or self.spec.vllm.version == self.unheld.spec.vllm.version:
+        if (
+            not (self.on_todays_parent and self.parent)
+            or self.spec.vllm.version == self.on_todays_parent.spec.vllm.version
+        ):
             return
         own = set(map(patch_id, self.spec.vllm.patches))
         retired = set(map(patch_id, self.parent.retired_patches))
@@ -271,7 +274,7 @@ class Catalog:
         on_todays_parent = self._device(name, chain, todays_spec, todays_parent)
         parent, parents_spec = locked
         spec = self._merged(parents_spec, own_files, problems, parent.retired_patches)
-        return replace(self._device(name, chain, spec, parent), unheld=on_todays_parent)
+        return replace(self._device(name, chain, spec, parent), on_todays_parent=on_todays_parent)
 
     def _merged(
         self, spec: Spec, files: Sequence[Path], problems: list[str], retired: Sequence[str] = ()

@@ -48,7 +48,7 @@ def settings_of(device: Device) -> list[Setting]:
                 return str(file)
         if found in defaults:
             return "default"
-        return _nearest_lock(device) if device.unheld else "derived"
+        return _nearest_lock(device) if device.on_todays_parent else "derived"
 
     settings = []
     for found in _values(device.spec):

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from vllm_kiln._util.masking import holds_password, remember_as_public
+from vllm_kiln._util.masking import contains_password, remember_as_public
 from vllm_kiln._util.plugin import secret_finding, secret_names
 from vllm_kiln._util.user_files import read_text, tomllib
 from vllm_kiln.devices.schema import Spec
@@ -132,7 +132,7 @@ def _logins_in(text: str) -> Iterator[Secret]:
     for url in re.findall(r"""(?<![\w+])[\w+]+://[^\s"']+""", text):
         login = url.partition("://")[2].rpartition("@")[0]
         is_variable = "$" in login or "{" in login
-        if holds_password(url) and not is_variable:
+        if contains_password(url) and not is_variable:
             yield Secret(LOGIN, login)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from vllm_kiln._util import paths
-from vllm_kiln._util.masking import holds_password
+from vllm_kiln._util.masking import contains_password
 from vllm_kiln._util.tables import PASSWORD_REFUSED
 from vllm_kiln.devices.catalog import Catalog, Device
 from vllm_kiln.devices.reading import merge, read_spec
@@ -24,17 +24,19 @@ _CPU_PLATFORM = "vllm.platforms.cpu.CpuPlatform"
 
 def with_keys(device: Device, table: str, **keys: Any) -> Device:
     """With another `vllm.version`, a device no longer stays on the built-in parent of its lock."""
-    unheld = with_keys(device.unheld, table, **keys) if device.unheld else None
+    on_todays_parent = with_keys(device.on_todays_parent, table, **keys) if device.on_todays_parent else None
     changed = getattr(device.spec, table).model_copy(update=keys)
     spec = device.spec.model_copy(update={table: changed})
-    if unheld and spec.vllm.version != device.spec.vllm.version:
-        return replace(device, spec=unheld.spec, parent=unheld.parent, unheld=None)
-    return replace(device, spec=spec, unheld=unheld)
+    if on_todays_parent and spec.vllm.version != device.spec.vllm.version:
+        return replace(
+            device, spec=on_todays_parent.spec, parent=on_todays_parent.parent, on_todays_parent=None
+        )
+    return replace(device, spec=spec, on_todays_parent=on_todays_parent)
 
 
 def with_vllm_source(device: Device, source: str) -> Device:
     """Take a path, an address, or `git+ADDRESS[@REF]` as pip writes it."""
-    if "://" in source and holds_password(source):
+    if "://" in source and contains_password(source):
         raise UsageError(f"--vllm-source: {PASSWORD_REFUSED}")
     keys = _source_keys(source)
     if "path" in keys and not os.path.exists(keys["path"]):
@@ -76,7 +78,7 @@ def as_rehearsal(device: Device, catalog: Catalog) -> Device:
             f"{device.name} has no rehearsal.",
             "Build it without --rehearse. A device on a vendor's base names its stand-in under [rehearsal].",
         )
-    unheld = as_rehearsal(device.unheld, catalog) if device.unheld else None
+    on_todays_parent = as_rehearsal(device.on_todays_parent, catalog) if device.on_todays_parent else None
     if rehearsal.recipe:
         (recipe,) = catalog.select([rehearsal.recipe])
         device = _on_top_of(recipe, device)
@@ -98,7 +100,7 @@ def as_rehearsal(device: Device, catalog: Catalog) -> Device:
     # What the stand-in had to leave out is missing from the rehearsal too.
     left_out = [*spec.python.exclude, *stand_in.spec.python.exclude, *rehearsal.skip_steps]
     device = with_keys(device, "python", exclude=list(dict.fromkeys(left_out)))
-    return replace(device, rehearsal=True, stand_in=stand_in, unheld=unheld)
+    return replace(device, rehearsal=True, stand_in=stand_in, on_todays_parent=on_todays_parent)
 
 
 def _is_skipped(step: Step, rehearsal: Rehearsal) -> bool:

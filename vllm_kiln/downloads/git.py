@@ -11,12 +11,11 @@ from vllm_kiln.errors import UnavailableError, UsageError, last_lines
 from vllm_kiln.site.addresses import login_in, without_login
 from vllm_kiln.site.site import Site
 
-CLONES = "vllm-sources"
 _ALL_BRANCHES = "+refs/heads/*:refs/remotes/all/*"
 
 
 def tree_of(commit: str, site: Site) -> Path:
-    return site.cache.root / CLONES / commit / "tree"
+    return site.cache.path("vllm-sources") / commit / "tree"
 
 
 def fetch_commit(address: str, wanted: str, package: str, site: Site) -> str:
@@ -78,7 +77,7 @@ def _login_variables(address: str, site: Site) -> dict[str, str]:
 
 def _move_into_cache(clone: Path, commit: str, site: Site) -> None:
     shutil.rmtree(clone / ".git")
-    copy = site.cache.folder(CLONES, commit) / "tree"
+    copy = site.cache.folder("vllm-sources", commit) / "tree"
     with FileLock(site.cache.folder("guards") / commit):
         if not is_intact(copy):
             shutil.rmtree(copy, ignore_errors=True)

@@ -66,7 +66,7 @@ class Packages(Store):
 
     def lacking(self, files: Sequence[File]) -> list[File]:
         """Those that the store does not have intact, with one file for each hash."""
-        answers = in_parallel(self.holds, [file.sha256 for file in files])
+        answers = in_parallel(self.contains, [file.sha256 for file in files])
         missing = {}
         for file, is_stored in zip(files, answers, strict=True):
             if not is_stored:

@@ -6,8 +6,8 @@ from urllib.parse import urlsplit
 import requests
 from requests.adapters import HTTPAdapter, Retry
 
-from vllm_kiln import __version__
 from vllm_kiln._util.masking import origin_of
+from vllm_kiln._util.version import __version__
 from vllm_kiln.site.addresses import login_in
 from vllm_kiln.site.site import Site
 

@@ -77,7 +77,7 @@ class Store:
         listing = PathsJson.from_package_archive(self.named_path(package.sha256, package.file))
         return [str(entry.relative_path) for entry in listing.paths]
 
-    def holds(self, sha256: str) -> bool:
+    def contains(self, sha256: str) -> bool:
         """Whether the file is there with those very bytes. A damaged one is replaced when it is stored again."""
         try:
             return file_sha256(self.path(sha256)) == sha256
@@ -87,14 +87,14 @@ class Store:
     def add(self, path: Path) -> str:
         """Copy a local file into the store, and return its hash."""
         sha256 = file_sha256(path)
-        if self.holds(sha256):
+        if self.contains(sha256):
             return sha256
         # The copy is hashed again, since the file may have been edited in the meantime.
         return self.download(str(path), None)
 
     def download(self, address: str, sha256: str | None, on_bytes: OnBytes | None = None) -> str:
         """Put the file in the store, unless it is there, and return its hash."""
-        if sha256 and self.holds(sha256):
+        if sha256 and self.contains(sha256):
             return sha256
         with self.site.cache.scratch() as folder:
             found = self.save(address, folder / "download", on_bytes)

@@ -15,10 +15,10 @@ from typing import Any
 from docker.errors import APIError, NotFound
 
 from vllm_kiln._util.files import is_plain_path, is_program
-from vllm_kiln._util.remedies import remedies_for
 from vllm_kiln.engine.client import Engine
 from vllm_kiln.engine.launch import Launch, host_settings
 from vllm_kiln.errors import UnavailableError
+from vllm_kiln.host.remedies import remedies_for
 from vllm_kiln.oci.tars import Entry, as_file, blocks_of, file_header, folder_header, read_entries, tar_stream
 
 # Most containers end within seconds, so they are asked often at first.

@@ -10,13 +10,13 @@ from pathlib import Path
 from vllm_kiln._util.files import file_sha256, value_sha256
 from vllm_kiln._util.paths import IN_IMAGE_SCRIPTS
 from vllm_kiln._util.platforms import Platform
-from vllm_kiln._util.remedies import host_remedy
 from vllm_kiln.downloads.store import LockedFile, Store
 from vllm_kiln.engine.client import OUR_LABEL, Engine, Image
 from vllm_kiln.engine.containers import Deadline, created
 from vllm_kiln.engine.launch import Launch
 from vllm_kiln.engine.loading import load_image
 from vllm_kiln.errors import BuildError, KilnError, UnavailableError, last_lines
+from vllm_kiln.host.remedies import host_remedy
 from vllm_kiln.oci.images import DEFAULT_PATH, Configuration, OciImage
 from vllm_kiln.oci.layers import Layer
 from vllm_kiln.oci.store import LayerStore, StepResult

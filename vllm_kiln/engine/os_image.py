@@ -96,7 +96,7 @@ def _options(tools: Path, site: Site) -> list[str]:
 
 def _mmdebstrap_root(suite: str, site: Site) -> Path:
     """Return the folder that contains whatever the host lacks. Nothing is installed on the host."""
-    root = site.cache.folder("programs") / "mmdebstrap"
+    root = site.cache.folder("host-programs") / "mmdebstrap"
     lacking = []
     if not shutil.which("mmdebstrap"):
         lacking.append("mmdebstrap")

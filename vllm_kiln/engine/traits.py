@@ -8,10 +8,10 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from vllm_kiln._util.remedies import CLONE3_REMEDY
 from vllm_kiln.host.fit import Finding
 from vllm_kiln.host.hardware import Hardware
 from vllm_kiln.host.machine import Machine
+from vllm_kiln.host.remedies import CLONE3_REMEDY
 
 _FIRST_DOCKER_WITH_CLONE3 = (20, 10, 10)
 _FIRST_PODMAN_WITH_CDI_REQUESTS = (5, 4)

@@ -17,11 +17,11 @@ from pydantic import (
     model_serializer,
 )
 
-from vllm_kiln import __version__
 from vllm_kiln._util.files import write_atomically
 from vllm_kiln._util.masking import redact
 from vllm_kiln._util.tables import Record, first_problem
 from vllm_kiln._util.user_files import as_text
+from vllm_kiln._util.version import __version__
 from vllm_kiln.errors import UsageError
 from vllm_kiln.evidence.scans import Scan
 from vllm_kiln.evidence.sources import Source

@@ -24,10 +24,10 @@ class Verdict:
     """Records that cannot be believed. Any of them may have been a failure."""
 
     @property
-    def is_held(self) -> bool:
+    def is_blocked(self) -> bool:
         return bool(self.unanswered or self.damaged)
 
-    def hold(self, name: str) -> PublishError | None:
+    def blocking_error(self, name: str) -> PublishError | None:
         """Why the image called `name` may not be published."""
         if self.damaged:
             return PublishError(f"{name} is held. {self.damaged[0].problem}", self.damaged[0].remedy)
@@ -35,7 +35,7 @@ class Verdict:
 
     def evidence(self, name: str) -> Evidence:
         """What may be said of the image. A blocked image raises."""
-        error = self.hold(name)
+        error = self.blocking_error(name)
         if error:
             raise error
         if self.best is None:

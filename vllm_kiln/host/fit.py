@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from vllm_kiln._util.remedies import GPU_HOOK_REMEDY
 from vllm_kiln.errors import UnavailableError
 from vllm_kiln.host import wiring
 from vllm_kiln.host.hardware import Hardware
 from vllm_kiln.host.machine import Machine
+from vllm_kiln.host.remedies import GPU_HOOK_REMEDY
 
 GPU_HOOKS = ("/usr/bin/nvidia-container-runtime-hook", "/usr/bin/nvidia-ctk", "/usr/local/bin/nvidia-ctk")
 _LOAD_DRIVER = "Install the vendor's driver on the host, and load its kernel module."

@@ -167,7 +167,7 @@ def group_may_use(status: os.stat_result) -> bool:
 
 
 @contextmanager
-def holding_cards(hardware: Hardware, cards: Sequence[int], progress: Progress) -> Iterator[None]:
+def lock_cards(hardware: Hardware, cards: Sequence[int], progress: Progress) -> Iterator[None]:
     # By vendor and outside the tool's cache, because other devices and other users share the card.
     vendor = hardware.pci_ids[0][:4] if hardware.pci_ids else value_sha256(hardware.name)[:8]
     with ExitStack() as locks:

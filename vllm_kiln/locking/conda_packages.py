@@ -34,7 +34,7 @@ _METADATA_FOLDER = re.compile(r"site-packages/([^/-]+)-([^/-]+?)(-py[\d.]+)?\.(d
 
 
 @dataclass(frozen=True)
-class Wishes:
+class CondaPreferences:
     """The versions to prefer among those that the specs allow. A preference never overrules a spec."""
 
     torch: str = ""
@@ -51,7 +51,7 @@ def solve_conda(
     platform: Platform,
     previous: Sequence[LockedFile] = (),
     upgrade: Collection[str] = (),
-    preferences: Wishes | None = None,
+    preferences: CondaPreferences | None = None,
 ) -> list[LockedFile]:
     """Return the packages in the order of installation, keeping the previous ones where they still fit."""
     sources = Packages(site)
@@ -59,7 +59,7 @@ def solve_conda(
     try:
         names = [file.name for file in previous]
         solver = _Solver(specs, platform, sources)
-        records = asyncio.run(_solve(solver, names, kept, preferences or Wishes()))
+        records = asyncio.run(_solve(solver, names, kept, preferences or CondaPreferences()))
     except InvalidMatchSpecError as error:
         raise UsageError(f"base.conda: {error}") from None
     except (SolverError, GatewayError) as error:
@@ -130,7 +130,7 @@ class _Solver:
 
 
 async def _solve(
-    solver: _Solver, previous_names: list[str], kept_files: set[str], preferences: Wishes
+    solver: _Solver, previous_names: list[str], kept_files: set[str], preferences: CondaPreferences
 ) -> list[rattler.RepoDataRecord]:
     if kept_files:
         await solver.keep(previous_names, kept_files)
@@ -151,7 +151,7 @@ async def _solve(
     return [by_name[record.name.normalized] for record in in_order]
 
 
-async def _torch_and_python_pins(solver: _Solver, preferences: Wishes) -> list[list[str]]:
+async def _torch_and_python_pins(solver: _Solver, preferences: CondaPreferences) -> list[list[str]]:
     """The combinations to try, best first. The version of PyTorch matters more than that of Python."""
     torch_pins = []
     if preferences.torch:

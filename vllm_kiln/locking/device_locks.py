@@ -208,7 +208,7 @@ class Locker:
     def _follows_the_tool(self) -> bool:
         """Whether only the built-in parent of today says which vLLM the device has."""
         device = self.device
-        if device.parent is None or device.unheld or device.overridden or device.rehearsal:
+        if device.parent is None or device.on_todays_parent or device.overridden or device.rehearsal:
             return False
         if any(read_spec(file)[0].vllm.version for file in device.users_files):
             return False
@@ -327,13 +327,13 @@ class Locker:
         return lock_model(self.device.spec.serve.model, self.site) if state.inputs.model else None
 
     def _direct(self, state: LockState, upgrade: frozenset[str], packages: Packages) -> list[LockedDirect]:
-        from vllm_kiln.locking.conda_packages import Wishes  # rattler is slow to import.
+        from vllm_kiln.locking.conda_packages import CondaPreferences  # rattler is slow to import.
 
         # A conda base is solved later, and keeps the Python of the previous lock where it can.
         base = state.vendor_base
         if base is None and state.previous:
             base = state.previous.base
-        python = base.python if base else Wishes.python
+        python = base.python if base else CondaPreferences.python
         reader = SourceReader(packages, self.device.spec.base.os_image)
         earlier = state.lock.direct if state.lock else []
         kept = {package.origin: package for package in earlier if package.file.name not in upgrade}

@@ -16,7 +16,7 @@ from pydantic import Field, TypeAdapter, ValidationError
 from vllm_kiln._util.files import value_sha256
 from vllm_kiln._util.tables import Frozen, first_problem
 from vllm_kiln._util.user_files import read_text
-from vllm_kiln.devices.holding import BuiltInParent
+from vllm_kiln.devices.locked_parents import BuiltInParent
 from vllm_kiln.devices.values import matches_any, package_name
 from vllm_kiln.downloads.store import LockedFile
 from vllm_kiln.errors import UsageError

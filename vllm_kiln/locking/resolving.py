@@ -18,7 +18,7 @@ from vllm_kiln.downloads.indexes import OfferedFile
 from vllm_kiln.downloads.packages import Packages, in_parallel
 from vllm_kiln.downloads.store import LockedFile
 from vllm_kiln.errors import BuildError, UsageError
-from vllm_kiln.locking.conda_packages import GLIBC, INSTALLER, Wishes, contents_of, solve_conda
+from vllm_kiln.locking.conda_packages import GLIBC, INSTALLER, CondaPreferences, contents_of, solve_conda
 from vllm_kiln.locking.date_limit import date_exceptions
 from vllm_kiln.locking.lock_file import BaseContents, Lock, LockedDirect, LockInputs, Stacking, StepInput
 from vllm_kiln.locking.name_clashes import check_name_clashes
@@ -37,7 +37,7 @@ from vllm_kiln.locking.vllm_source import vllm_requirements
 # Late enough for the fixes that follow a vLLM release, early enough to miss later breakage.
 _SETTLING_TIME = timedelta(days=14)
 _PYTHON_INSTALLER = "uv>=0.13,<0.14"
-_USUAL_BASE = BaseContents(python=Wishes.python, glibc=GLIBC, packages={})
+_USUAL_BASE = BaseContents(python=CondaPreferences.python, glibc=GLIBC, packages={})
 
 
 @dataclass(frozen=True)
@@ -291,13 +291,13 @@ class Resolver:
         if previous:
             conda, contents = self._solve_conda(release, previous.conda, previous.base.python)
         else:
-            conda, contents = self._solve_conda(release, [], Wishes.python)
+            conda, contents = self._solve_conda(release, [], CondaPreferences.python)
         return _Base(contents, conda, installer)
 
     def _solve_conda(
         self, release: ReleaseNeeds, earlier: Sequence[LockedFile], python: str, bounds: tuple[str, ...] = ()
     ) -> tuple[list[LockedFile], BaseContents]:
-        preferences = Wishes(release.torch(self._platform), python, release.python, bounds)
+        preferences = CondaPreferences(release.torch(self._platform), python, release.python, bounds)
         packages = self.sources.site.call_in_child(
             solve_conda, self.inputs.conda, self._platform, earlier, self.upgrade, preferences
         )

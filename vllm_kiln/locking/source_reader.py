@@ -86,7 +86,7 @@ class SourceReader:
     def _remembered_answer(self, archive: SourceArchive, project: SourceProject, python: str) -> Any:
         python = ".".join(python.split(".")[:2])
         key = value_sha256([archive.sha256, archive.fallback_version, python])
-        cached = self.sources.site.cache.folder("metadata") / f"{key}.json"
+        cached = self.sources.site.cache.folder("source-metadata") / f"{key}.json"
         if not cached.exists():
             write_atomically(cached, json.dumps(self._ask_backend(archive, project, python)))
         return json.loads(cached.read_text(encoding="utf-8"))

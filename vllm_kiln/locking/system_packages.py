@@ -14,7 +14,6 @@ from vllm_kiln._util.files import file_sha256
 from vllm_kiln._util.masking import redact
 from vllm_kiln._util.paths import IN_IMAGE_SCRIPTS
 from vllm_kiln._util.platforms import Platform, parse_platform
-from vllm_kiln._util.remedies import NO_ROUTE
 from vllm_kiln.downloads.packages import Packages
 from vllm_kiln.downloads.store import Store
 from vllm_kiln.engine.client import Engine, Image
@@ -22,6 +21,7 @@ from vllm_kiln.engine.containers import Deadline, created
 from vllm_kiln.engine.launch import Launch
 from vllm_kiln.engine.network import MIRRORS_REMEDY, network_settings, no_route_remedy
 from vllm_kiln.errors import BuildError, UnavailableError, first_few, last_lines
+from vllm_kiln.host.remedies import NO_ROUTE
 from vllm_kiln.locking.lock_file import SystemFile
 from vllm_kiln.locking.system_snapshots import fetch_from_snapshot
 

@@ -35,7 +35,7 @@ def fetch_tree(tree: VllmTree, pin: str, site: Site) -> tuple[Path, str]:
                 pin = fetch_commit(tree.git, pin or tree.ref or "HEAD", "vllm", site)
         return tree_of(pin, site), pin
     store = Store(site)
-    if not (pin and store.holds(pin)):
+    if not (pin and store.contains(pin)):
         with site.progress.step(title, "download"):
             pin = store.download(tree.url, pin or None)
     name = unquote(Path(urlsplit(tree.url).path).name) or "vllm.tar.gz"

@@ -94,11 +94,11 @@ class LayerStore:
 
     @property
     def _blobs(self) -> Path:
-        return self.cache.root / "layer-store/blobs"
+        return self.cache.path("layer-store") / "blobs"
 
     @property
     def _results(self) -> Path:
-        return self.cache.root / "layer-store/steps"
+        return self.cache.path("layer-store") / "steps"
 
 
 def _move(source: Path, target: Path) -> None:

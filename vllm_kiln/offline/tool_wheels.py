@@ -11,10 +11,10 @@ from typing import NamedTuple
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from vllm_kiln import __version__
 from vllm_kiln._util import paths
 from vllm_kiln._util.files import is_program, source_files
 from vllm_kiln._util.platforms import Platform
+from vllm_kiln._util.version import __version__
 from vllm_kiln.devices.values import read_requirements_file
 from vllm_kiln.downloads.packages import Packages, in_parallel
 from vllm_kiln.downloads.store import LockedFile

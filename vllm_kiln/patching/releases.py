@@ -178,7 +178,7 @@ class Releases:
             release = self._stored(package, offer.version, offer.sha256)
             if release.is_unpacked:
                 return release
-            if self._sources.holds(offer.sha256):
+            if self._sources.contains(offer.sha256):
                 location = str(self._sources.path(offer.sha256))
         with self._site.cache.scratch() as scratch:
             archive = scratch / Path(offer.file).name

@@ -20,8 +20,8 @@ from vllm_kiln.errors import BuildError
 from vllm_kiln.evidence.records import Check, Evidence, failed, failures, level_of, passed, skipped
 from vllm_kiln.oci.store import LayerStore
 from vllm_kiln.proving.explaining import Proof, explanation
+from vllm_kiln.proving.injecting import Injection
 from vllm_kiln.proving.layer_changes import changes_between
-from vllm_kiln.proving.lending import Loan
 from vllm_kiln.proving.patched_files import read_build_record
 from vllm_kiln.proving.setup import OFFLINE
 
@@ -109,13 +109,13 @@ def _parse(output: Output) -> _AuditOutput | None:
     return None
 
 
-def audit_foreign_image(engine: Engine, injection: Loan, evidence: Evidence) -> Proof:
+def audit_foreign_image(engine: Engine, injection: Injection, evidence: Evidence) -> Proof:
     """Working images have clashes too, and nothing says which were meant. So they are shown, and not judged.
 
     A library that vLLM or torch lacks is judged, because the portable kernels would hide its absence.
     """
     with engine.site.progress.step("Audit the image", "audit"):
-        launch = injection.given_to(Launch(evidence.id, "audit", _AUDIT, "python", OFFLINE))
+        launch = injection.added_to(Launch(evidence.id, "audit", _AUDIT, "python", OFFLINE))
         output = run_to_end(engine, launch, _AUDIT_SECONDS)
     printed = _parse(output)
     if printed is None:

@@ -16,8 +16,8 @@ from vllm_kiln.engine.client import Engine
 from vllm_kiln.engine.containers import read_image_file
 from vllm_kiln.errors import UnavailableError
 from vllm_kiln.host.machine import Machine
+from vllm_kiln.proving.injecting import INJECTED_HOME
 from vllm_kiln.proving.known_answers import known_answers
-from vllm_kiln.proving.lending import INJECTED_HOME
 from vllm_kiln.proving.placement import on_the_cpu
 from vllm_kiln.proving.setup import SmokeSetup
 from vllm_kiln.site.site import Site
@@ -121,6 +121,6 @@ def _device_file_with(engine: Engine, setup: SmokeSetup, serve_arguments: Sequen
         content = read_image_file(engine, setup.image_id, path) or b""
     document = json.loads(content)
     document["spec"]["serve"]["args"] = list(serve_arguments)
-    copy = engine.site.cache.folder("loans") / f"{value_sha256(document)[:16]}.json"
+    copy = engine.site.cache.folder("injections") / f"{value_sha256(document)[:16]}.json"
     write_atomically(copy, json.dumps(document))
     return {path: copy}

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 from vllm_kiln._util.cache import Log
 from vllm_kiln._util.masking import redact_arguments
-from vllm_kiln._util.remedies import remedies_for
 from vllm_kiln.building.manifest import Manifest
 from vllm_kiln.errors import KilnError, first_few, last_lines
 from vllm_kiln.evidence.records import Evidence, failures
+from vllm_kiln.host.remedies import remedies_for
 
 _MOST_LISTED = 10
 

@@ -7,12 +7,11 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from vllm_kiln import __version__
 from vllm_kiln._util import paths
 from vllm_kiln._util.cache import Log
 from vllm_kiln._util.files import file_sha256, value_sha256, write_atomically
 from vllm_kiln._util.masking import redact_arguments
-from vllm_kiln._util.remedies import blames_the_run
+from vllm_kiln._util.version import __version__
 from vllm_kiln.building.manifest import Manifest
 from vllm_kiln.devices.catalog import Device
 from vllm_kiln.downloads.models import fetch_model
@@ -21,12 +20,13 @@ from vllm_kiln.engine.machine import machine_of
 from vllm_kiln.errors import SmokeError
 from vllm_kiln.evidence.records import Check, Evidence, Host, failures, level_of, skipped
 from vllm_kiln.host.machine import Machine
+from vllm_kiln.host.remedies import blames_the_run
 from vllm_kiln.proving import known_answers, own_entrypoint
 from vllm_kiln.proving.auditing import audit_foreign_image, audit_own_image
 from vllm_kiln.proving.companions import with_companions
 from vllm_kiln.proving.explaining import Proof, device_changes, explanation
 from vllm_kiln.proving.history import History
-from vllm_kiln.proving.lending import UNNAMED, Loan, manifest_and_loan
+from vllm_kiln.proving.injecting import UNNAMED, Injection, manifest_and_injection
 from vllm_kiln.proving.patched_files import PatchRecord, not_imported, read_patch_record
 from vllm_kiln.proving.placement import SmokeOptions, place, simulated
 from vllm_kiln.proving.setup import SmokeSetup, model_in_image
@@ -58,7 +58,7 @@ def prove(
     `device` is for an image that we did not build.
     """
     site = engine.site
-    manifest, injection = manifest_and_loan(engine, image, device)
+    manifest, injection = manifest_and_injection(engine, image, device)
     if device and not manifest.lent:
         site.progress.note(f"--device is not used: {image.reference} carries its own, {manifest.device}.")
     machine = machine_of(engine, image, manifest.spec.hardware)
@@ -90,7 +90,7 @@ def prove(
 
 def _earlier_pass(stored: Path, image: Image, site: Site) -> Evidence | None:
     verdict = History(site.cache).verdict(image.id)
-    if verdict.best and not verdict.is_held:
+    if verdict.best and not verdict.is_blocked:
         with suppress(OSError, ValidationError):
             return Evidence.model_validate_json(stored.read_bytes())
     return None
@@ -111,7 +111,12 @@ def _smoke_after_audit(
 
 
 def _smoke_setup(
-    engine: Engine, image: Image, manifest: Manifest, injection: Loan, options: SmokeOptions, machine: Machine
+    engine: Engine,
+    image: Image,
+    manifest: Manifest,
+    injection: Injection,
+    options: SmokeOptions,
+    machine: Machine,
 ) -> SmokeSetup:
     site = engine.site
     placement = place(manifest, options, machine)

@@ -8,9 +8,9 @@ from typing import Any
 from pydantic import ValidationError
 
 from vllm_kiln._util.paths import in_image_script
-from vllm_kiln._util.remedies import BY_EXIT_CODE
 from vllm_kiln._util.tables import first_problem
 from vllm_kiln.engine.containers import Container, Deadline, Output
+from vllm_kiln.host.remedies import BY_EXIT_CODE
 from vllm_kiln.proving.questions import BadReplyError, CheckError, Question, Reply, describe, parse_reply
 from vllm_kiln.proving.verdicts import ProcessReport
 

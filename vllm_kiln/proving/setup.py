@@ -16,8 +16,8 @@ from vllm_kiln.engine.client import Engine
 from vllm_kiln.engine.containers import run_to_end
 from vllm_kiln.engine.launch import Launch
 from vllm_kiln.proving import questions
+from vllm_kiln.proving.injecting import Injection
 from vllm_kiln.proving.known_answers import known_answers
-from vllm_kiln.proving.lending import Loan
 from vllm_kiln.proving.patched_files import PatchedFile
 from vllm_kiln.proving.placement import Placement, SmokeOptions
 
@@ -38,7 +38,7 @@ class SmokeSetup:
     model: Model
     options: SmokeOptions
     placement: Placement
-    injection: Loan = field(default_factory=Loan)
+    injection: Injection = field(default_factory=Injection)
     team_checks: tuple[TeamCheck, ...] = ()
     traits_in_image: model_traits.Traits | None = None
     patched_files: tuple[PatchedFile, ...] = ()
@@ -137,7 +137,7 @@ class SmokeSetup:
         A file that only its owner may read is copied in; the user's own is never changed.
         """
         folder = self.model.folder
-        launch = self.injection.given_to(launch)
+        launch = self.injection.added_to(launch)
         if self.model.in_image:
             return launch
         files = {f"{MODEL}/{name}": (folder / name).resolve() for name in model_files.needed_in(folder)}
@@ -164,7 +164,7 @@ class SmokeSetup:
 
 
 def model_in_image(
-    engine: Engine, image_id: str, manifest: Manifest, injection: Loan, given: str
+    engine: Engine, image_id: str, manifest: Manifest, injection: Injection, given: str
 ) -> tuple[Model, model_traits.Traits] | None:
     """The image's own model, or the one at a path that this machine lacks and the image has."""
     own = manifest.model
@@ -175,5 +175,5 @@ def model_in_image(
     else:
         return None
     launch = Launch(image_id, "model", ["-c", _READ_TRAITS, str(model.folder)], "python")
-    traits = run_to_end(engine, injection.given_to(launch), 300).printed_json()
+    traits = run_to_end(engine, injection.added_to(launch), 300).printed_json()
     return (model, traits) if traits else None

@@ -9,7 +9,7 @@ from vllm_kiln._util.masking import redact
 from vllm_kiln.engine.client import Engine
 from vllm_kiln.engine.containers import Container, created
 from vllm_kiln.evidence.records import Check, Witness, failed, failures, skipped
-from vllm_kiln.host.wiring import holding_cards
+from vllm_kiln.host.wiring import lock_cards
 from vllm_kiln.proving import known_answers, patched_files, prompts, questions
 from vllm_kiln.proving.reference import compare_with_reference
 from vllm_kiln.proving.server_checks import ServerChecks
@@ -94,7 +94,7 @@ def _test_model(engine: Engine, setup: SmokeSetup, log: Log, only: Sequence[str]
 def _serve(engine: Engine, setup: SmokeSetup, log: Log, only: Sequence[str] = ()) -> ServerChecks:
     progress = engine.site.progress
     with (
-        holding_cards(setup.placement.hardware, setup.placement.wiring.cards, progress),
+        lock_cards(setup.placement.hardware, setup.placement.wiring.cards, progress),
         created(engine, setup.server_launch(), keep=setup.options.keep) as container,
     ):
         try:

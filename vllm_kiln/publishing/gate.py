@@ -14,12 +14,8 @@ from vllm_kiln.evidence.records import BuildRun, Evidence, LayerSize, Level
 from vllm_kiln.evidence.rules import is_failure, may_be_released
 from vllm_kiln.proving.history import History
 from vllm_kiln.publishing.provenance import statement
-from vllm_kiln.publishing.refusals import rehearsal_error as rehearsal_error
-from vllm_kiln.publishing.sbom import full_sbom_of as full_sbom_of
-from vllm_kiln.publishing.sbom import sbom_of as sbom_of
-from vllm_kiln.publishing.staleness import check_current as check_current
-from vllm_kiln.publishing.staleness import has_changed_since as has_changed_since
-from vllm_kiln.publishing.staleness import is_current as is_current
+from vllm_kiln.publishing.refusals import rehearsal_error
+from vllm_kiln.publishing.sbom import full_sbom_of
 
 
 @dataclass
@@ -46,7 +42,7 @@ class Proved:
         return statement(digest, self.manifest, self.image.labels, self.image.platform, self.run, lock_sha256)
 
 
-def admitted(
+def admit_image(
     engine: Engine,
     claim: Evidence,
     *,

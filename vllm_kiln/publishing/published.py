@@ -17,12 +17,12 @@ from vllm_kiln.publishing import attestations, provenance
 from vllm_kiln.publishing.documents import (
     EVIDENCE,
     PROVENANCE,
+    SBOM,
     VEX,
     evidence_document,
     parse_evidence,
     sbom_image_id,
 )
-from vllm_kiln.publishing.documents import SBOM as SBOM
 from vllm_kiln.publishing.refusals import MISMATCH_REMEDY, rehearsal_error
 from vllm_kiln.publishing.signing import Signer, Trust, served
 from vllm_kiln.publishing.tags import Tags, looks_like_a_release

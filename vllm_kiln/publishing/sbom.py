@@ -8,17 +8,17 @@ from vllm_kiln.engine.client import Engine, Image
 from vllm_kiln.engine.containers import run_to_end
 from vllm_kiln.engine.launch import Launch
 from vllm_kiln.errors import PublishError, last_lines
-from vllm_kiln.proving.lending import manifest_and_loan
+from vllm_kiln.proving.injecting import manifest_and_injection
 from vllm_kiln.scanning.syft import add_what_syft_finds, find_syft
 
 
 def sbom_of(engine: Engine, image: Image, device: Device | None = None) -> bytes:
     from vllm_kiln.publishing.sbom_document import sbom_document  # Its library is slow to import.
 
-    manifest, loan = manifest_and_loan(engine, image, device)
+    manifest, injection = manifest_and_injection(engine, image, device)
     launch = Launch(image.id, "sbom", ["-c", in_image_script("list_contents")], "python")
-    if loan:
-        launch = loan.given_to(launch)
+    if injection:
+        launch = injection.added_to(launch)
     output = run_to_end(engine, launch, 600)
     if output.exit_code != 0:
         raise PublishError(

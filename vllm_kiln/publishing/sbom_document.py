@@ -15,7 +15,7 @@ from cyclonedx.output.json import JsonV1Dot6
 from packageurl import PackageURL
 from packaging.utils import canonicalize_name
 
-from vllm_kiln import __version__
+from vllm_kiln._util.version import __version__
 from vllm_kiln.building.manifest import Manifest
 from vllm_kiln.engine.client import Image
 from vllm_kiln.planning.fixes import declared_fixes, fixes_lines

@@ -16,8 +16,8 @@ import requests
 from urllib3 import Retry
 from urllib3.exceptions import InsecureRequestWarning, InvalidHeader
 
-from vllm_kiln import __version__
 from vllm_kiln._util.masking import origin_of, remember_secret
+from vllm_kiln._util.version import __version__
 from vllm_kiln.errors import PublishError
 from vllm_kiln.registry import limits
 from vllm_kiln.registry.access import Login, ca_bundle, client_certificate, is_loopback, may_be_insecure

@@ -26,6 +26,8 @@ from vllm_kiln.site.site import Site
 
 UNSCANNED_OS = "UNSCANNED-OS"
 """The id of the finding that stands for all the system packages of a distribution that Grype has no data for."""
+UNSCANNED_BUNDLES = "UNSCANNED-BUNDLES"
+"""The id of the finding that stands for all that is bundled inside packages, which only Syft lists."""
 _SYSTEM_KINDS = ("deb", "rpm", "apk")
 _WITHOUT_A_FIX = ("not-fixed", "wont-fix")
 _MOST_SHOWN = 20
@@ -45,6 +47,8 @@ def scan(sbom: bytes, policy: ScanPolicy, site: Site, device_file: str = "") -> 
         ]
         if system and not has_data_for(matches.distribution, site):
             findings.append(_unscanned_os(parts, system, policy, today))
+    if policy.is_on and not is_listed_by_syft(document):
+        findings.append(_unscanned_bundles(policy, today))
     findings.sort(key=lambda finding: (finding.status != "blocking", -_rank(finding, policy)))
     left_out = []
     if matches.in_kernel_headers:
@@ -78,9 +82,26 @@ def _unscanned_os(parts: Sequence[Part], system: Sequence[Part], policy: ScanPol
     if finding.reason:
         reason += f"; {finding.reason}"
     if finding.status == "blocking":
-        line = f'{{ id = "{UNSCANNED_OS}", reason = "WHY", expires = YYYY-MM-DD }}'
-        reason += f". To accept that, add {line} to scan.exceptions"
+        reason += f". To accept that, {_how_to_except(finding)}"
     return finding.model_copy(update={"reason": reason})
+
+
+def _unscanned_bundles(policy: ScanPolicy, today: date) -> Finding:
+    """Any package that is bundled inside another could have a critical finding."""
+    finding = Finding(
+        id=UNSCANNED_BUNDLES, severity="critical", package="bundled packages", version="", purl=""
+    )
+    finding = judge_finding(finding, {}, policy, today)
+    reason = "the SBOM was made without Syft, so they were not checked"
+    if finding.reason:
+        reason += f"; {finding.reason}"
+    if finding.status == "blocking":
+        reason += f". Publish the image again with Syft installed, or {_how_to_except(finding)}"
+    return finding.model_copy(update={"reason": reason})
+
+
+def _how_to_except(finding: Finding) -> str:
+    return f'add {{ id = "{finding.id}", reason = "WHY", expires = YYYY-MM-DD }} to scan.exceptions'
 
 
 def judge_finding(finding: Finding, part: Mapping[str, Any], policy: ScanPolicy, today: date) -> Finding:

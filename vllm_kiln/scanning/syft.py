@@ -71,7 +71,7 @@ def _identity(part: Part) -> tuple[str, str, str]:
 def _cached_listing(engine: Engine, image: Image, program: str) -> Any:
     """Syft reads the whole image, so it does that once."""
     key = value_sha256([image.id, image.platform, file_sha256(Path(program)), _SETTINGS])
-    cached = engine.site.cache.folder("configs") / f"syft-{key}.json"
+    cached = engine.site.cache.folder("syft") / f"{key}.json"
     if not cached.exists():
         write_atomically(cached, json.dumps(_run_syft(engine, image, program)))
     return json.loads(cached.read_bytes())

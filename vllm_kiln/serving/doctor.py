@@ -35,7 +35,9 @@ def diagnose(device: Device | None, catalog: Catalog, site: Site) -> Iterator[Fi
     except (KilnError, *ENGINE_ERRORS) as error:
         explained = error if isinstance(error, KilnError) else explain_engine_error(error)
         yield Finding("engine", "missing", explained.problem, explained.remedy)
-    yield _check_disk(f"the tool's cache, {site.cache.root}", shutil.disk_usage(site.cache.folder()).free)
+    yield _check_disk(
+        f"the tool's cache, {site.cache.root}", shutil.disk_usage(site.cache.folder("scratch")).free
+    )
     yield from _check_mirrors(site, needed=device is None or _downloads_packages(device))
     if machine is None:
         detail = "The engine's host is another machine, and has no image of ours yet to look at it with."

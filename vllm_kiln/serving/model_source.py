@@ -57,7 +57,7 @@ def model_source(text: str, serve: Serve, arguments: Sequence[str], *, elsewhere
     return ModelSource(repository, "modelscope" if prefix else "huggingface", revision)
 
 
-def downloaded(source: ModelSource, user: str, site: Site) -> ModelSource:
+def download_if_needed(source: ModelSource, user: str, site: Site) -> ModelSource:
     """Few images contain ModelScope's client, so the tool fetches such a model itself."""
     if source.hub != "modelscope":
         return source

@@ -4,13 +4,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from vllm_kiln._util.plugin import flag_value
-from vllm_kiln._util.remedies import remedies_for
 from vllm_kiln.building.manifest import read_manifest
 from vllm_kiln.engine.client import Engine, Image
 from vllm_kiln.engine.containers import Deadline, created
 from vllm_kiln.engine.launch import Launch
 from vllm_kiln.engine.transfers import pull_image
 from vllm_kiln.errors import SmokeError, UnavailableError, UsageError, last_lines
+from vllm_kiln.host.remedies import remedies_for
 from vllm_kiln.proving.server import Server, ServerLostError
 from vllm_kiln.serving.service import Request, Service
 from vllm_kiln.site.site import Site

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from vllm_kiln._util import paths
-from vllm_kiln._util.masking import HOW_TO_WRITE, holds_password, is_misread, remember_password_in
+from vllm_kiln._util.masking import HOW_TO_WRITE, contains_password, is_misread, remember_password_in
 from vllm_kiln._util.user_files import read_toml, user_path
 from vllm_kiln.errors import UsageError, first_problems, suggestion
 from vllm_kiln.site import other_tools
@@ -187,7 +187,7 @@ def _check_values(
     for variable, name in _ADDRESS_VARIABLES.items():
         if not values.get(name):
             _check_address(environment.get(variable, ""), variable, _ADDRESSES[name])
-    if any(map(holds_password, values.get("registries", {}).values())):
+    if any(map(contains_password, values.get("registries", {}).values())):
         raise UsageError(
             f"{origins['registries']}: registries: a rewrite holds a password.", "Use `docker login`."
         )

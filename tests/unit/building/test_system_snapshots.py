@@ -31,7 +31,7 @@ def test_the_file_with_the_locked_hash_is_chosen_among_the_builds_of_its_version
     service.keep_in_snapshot(FILE, CONTENT, "amd64")
     events = []
     fetch_from_snapshot([FILE], this_site(events.append))
-    assert Store(this_site()).holds(FILE.sha256)
+    assert Store(this_site()).contains(FILE.sha256)
     assert len(service.asked) == 3
     assert f"It came from https://{service.host}" in str(events)
     assert PASSWORD not in str(events)
@@ -66,4 +66,4 @@ def test_the_public_service_is_the_default_unless_it_is_turned_off(service, monk
     assert service.asked == []
     monkeypatch.delenv("KILN_PUBLIC_SNAPSHOT")
     fetch_from_snapshot([FILE], this_site(debian_snapshot=""))
-    assert Store(this_site()).holds(FILE.sha256)
+    assert Store(this_site()).contains(FILE.sha256)

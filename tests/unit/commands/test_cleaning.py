@@ -101,13 +101,13 @@ def test_it_removes_only_what_we_made_and_no_last_build_needs(kiln, engine):
 
 
 def test_it_does_not_run_beside_a_build(kiln, engine):
-    with find_cache(os.environ).held():
+    with find_cache(os.environ).in_use():
         assert kiln("clean").code == 3
         assert engine.removed == []
 
 
 def test_a_dry_run_works_beside_a_build(kiln, engine):
-    with find_cache(os.environ).held():
+    with find_cache(os.environ).in_use():
         assert "Would remove" in kiln("clean", "--dry-run").out
 
 

@@ -17,7 +17,7 @@ DECLINED = [passed("packages", ""), failed("health", "no kernel for AWQ", inconc
 def level(*records):
     verdict = judge(records)
     assert verdict == judge(records[::-1])
-    return "held" if verdict.is_held else verdict.best.evidence
+    return "held" if verdict.is_blocked else verdict.best.evidence
 
 
 def host(*features):
@@ -144,10 +144,10 @@ def test_no_history_releases_an_image_with_an_unanswered_wrong_answer():
                 chance.shuffle(records)
             verdict = judge(trusted, unsigned, unreadable)
             if owed or unreadable:
-                assert verdict.is_held, seed
+                assert verdict.is_blocked, seed
                 with pytest.raises(PublishError):
                     verdict.evidence("it")
             elif not is_muddled:
-                assert not verdict.is_held, seed
-            outcomes.append((bool(owed), verdict.is_held, bool(verdict.best and verdict.best.waivers)))
+                assert not verdict.is_blocked, seed
+            outcomes.append((bool(owed), verdict.is_blocked, bool(verdict.best and verdict.best.waivers)))
     assert min(map(outcomes.count, [(True, True, True), (False, False, True), (False, False, False)])) > 5

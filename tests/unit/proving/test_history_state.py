@@ -39,15 +39,15 @@ def test_the_state_folder(variables, folder):
 
 def test_a_failure_outlives_a_purge_of_the_cache(cache):
     History(cache).remember(record("cpu", fails=True, id=IMAGE))
-    shutil.rmtree(cache.folder())
-    assert History(cache).verdict(IMAGE).is_held
+    shutil.rmtree(cache.root)
+    assert History(cache).verdict(IMAGE).is_blocked
 
 
 def test_an_old_failure_moves_although_another_image_was_asked_about(cache, old_record):
     History(cache).verdict("sha256:2")
     assert not old_record.exists()
     shutil.rmtree(cache.root)
-    assert History(cache).verdict(IMAGE).is_held
+    assert History(cache).verdict(IMAGE).is_blocked
 
 
 def test_a_damaged_old_record_still_blocks(cache, old_record):
@@ -56,11 +56,12 @@ def test_a_damaged_old_record_still_blocks(cache, old_record):
 
 
 def test_a_users_own_files_stay_in_the_cache(cache):
-    own = cache.folder("records", "2026") / "sales.json"
+    own = cache.root / "records/2026/sales.json"
+    own.parent.mkdir(parents=True)
     own.write_text("{}")
     History(cache).verdict(IMAGE)
     assert own.exists()
 
 
 def test_one_folder_may_be_both(cache, old_record):
-    assert History(Cache(cache.root, cache.root)).verdict(IMAGE).is_held
+    assert History(Cache(cache.root, cache.root)).verdict(IMAGE).is_blocked

@@ -18,7 +18,7 @@ from vllm_kiln.devices.variants import as_rehearsal
 from vllm_kiln.downloads.models import Model
 from vllm_kiln.engine.client import Engine, Image
 from vllm_kiln.evidence.records import passed
-from vllm_kiln.host.wiring import holding_cards
+from vllm_kiln.host.wiring import lock_cards
 from vllm_kiln.proving import companions, server_checks, verdicts
 from vllm_kiln.proving import prove as proving
 from vllm_kiln.proving.known_answers import known_answers
@@ -437,7 +437,7 @@ def test_a_second_test_waits_for_the_same_card_only(smoke, engine, host):
         waiting.set()
 
     def take(card):
-        with holding_cards(hardware, [card], Progress(watch)):
+        with lock_cards(hardware, [card], Progress(watch)):
             events.append(card)
         waiting.set()
 

@@ -71,9 +71,9 @@ def test_only_the_same_check_lifts_its_failure():
         return record("cpu", checks=checks, evidence="cpu" if check.status == "passed" else "none")
 
     failure = tested("Rome", "Paris")
-    assert judge([failure, record("cpu")]).is_held
-    assert judge([failure, tested("Rome", "R")]).is_held
-    assert not judge([failure, tested("Paris", "Paris")]).is_held
+    assert judge([failure, record("cpu")]).is_blocked
+    assert judge([failure, tested("Rome", "R")]).is_blocked
+    assert not judge([failure, tested("Paris", "Paris")]).is_blocked
 
 
 @pytest.mark.parametrize(

@@ -1,3 +1,8 @@
+import re
+
+from vllm_kiln._util import paths
+from vllm_kiln._util.cache_folders import FOLDERS
+
 """The tool's own folder inside KILN_CACHE_DIR, and what it takes over from the first release."""
 
 import hashlib
@@ -22,7 +27,7 @@ def stored_earlier(name, content):
 
 def test_an_earlier_download_is_not_fetched_again():
     stored_earlier(f"downloads/{WHEEL}", b"wheel")
-    assert Store(this_site()).holds(WHEEL)
+    assert Store(this_site()).contains(WHEEL)
 
 
 def test_replacing_a_damaged_download_leaves_the_earlier_file_alone(tmp_path):
@@ -30,7 +35,7 @@ def test_replacing_a_damaged_download_leaves_the_earlier_file_alone(tmp_path):
     (tmp_path / "a.whl").write_bytes(b"wheel")
     store = Store(this_site())
     store.download(str(tmp_path / "a.whl"), WHEEL)
-    assert store.holds(WHEEL)
+    assert store.contains(WHEEL)
     assert earlier.read_bytes() == b"something else"
 
 
@@ -48,3 +53,13 @@ def test_a_users_file_is_not_taken_over():
 def test_a_command_that_stores_nothing_needs_no_cache(kiln, monkeypatch):
     monkeypatch.setenv("KILN_CACHE_DIR", os.devnull)
     assert kiln("list").code == 0
+
+
+def test_only_its_owner_names_a_folder_of_the_cache():
+    uses = {
+        (name, file.relative_to(paths.PACKAGE).parts[0])
+        for file in paths.PACKAGE.rglob("*.py")
+        for name in re.findall(r'cache\.(?:folder|path)\("([\w-]+)"', file.read_text())
+    }
+    assert len(uses) > 20
+    assert {(name, package) for name, package in uses if FOLDERS[name].owner not in ("", package)} == set()

@@ -36,7 +36,7 @@ _LAYERS = "layers"
 
 
 @dataclass
-class Gathering:
+class InputCollector:
     """The files for an archive of a locked plan's inputs. Large files other than images are not copied to `folder`."""
 
     engine: Engine
@@ -136,12 +136,12 @@ def _package_member(sha256: str, file: str) -> str:
     return f"{_PACKAGES}/{sha256[:12]}/{Path(file).name}"
 
 
-def spread(listing: Listing, folder: Path, engine: Engine) -> None:
+def install_inputs(listing: Listing, folder: Path, engine: Engine) -> None:
     """Fill the cache and the engine from an unpacked archive that has been checked. The models stay in `folder`."""
     site = engine.site
     store = Store(site)
     for name, sha256 in listing.files.items():
-        if name.startswith(f"{_PACKAGES}/") and not store.holds(sha256):
+        if name.startswith(f"{_PACKAGES}/") and not store.contains(sha256):
             (folder / name).replace(store.path(sha256))
     shutil.rmtree(folder / _PACKAGES, ignore_errors=True)
     LayerStore(site.cache).take(folder / _STEPS, folder / _LAYERS)

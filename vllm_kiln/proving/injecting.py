@@ -45,7 +45,7 @@ exit 1
 
 
 @dataclass(frozen=True)
-class Loan:
+class Injection:
     """The files and variables that a foreign image's container needs for a test. Our own images need none."""
 
     python: str = "python"
@@ -54,7 +54,7 @@ class Loan:
     uses_own_entrypoint: bool = False
     """The image's entrypoint is known to start vLLM's server, so the test's server is started through it."""
 
-    def given_to(self, launch: Launch) -> Launch:
+    def added_to(self, launch: Launch) -> Launch:
         """The files go into the container, which is thrown away. The image never has them."""
         if not self.files:
             return launch
@@ -79,20 +79,22 @@ class Loan:
         return replace(launch, entrypoint="", arguments=["vllm", "serve"], environment=environment)
 
 
-def manifest_and_loan(engine: Engine, image: Image, device: Device | None = None) -> tuple[Manifest, Loan]:
+def manifest_and_injection(
+    engine: Engine, image: Image, device: Device | None = None
+) -> tuple[Manifest, Injection]:
     """For an image that carries no device, `device` says how to reach its card."""
     stored = stored_record(LayerStore(engine.site.cache), image.layers, DEVICE_FILE)
     with suppress(ValidationError):  # `read_manifest` says what is wrong with it.
-        return Manifest.model_validate_json(stored or b""), Loan()
+        return Manifest.model_validate_json(stored or b""), Injection()
     try:
-        return read_manifest(engine, image), Loan()
+        return read_manifest(engine, image), Injection()
     except NotOursError:
         facts = _probe(engine, image, device.spec.base if device else Base())
     document = _document(facts, device)
     cache = engine.site.cache
     no_packages = json.dumps({"format": 1, "packages": {}}).encode()
     records = {"device.json": json.dumps(document).encode(), "installed/base.json": no_packages}
-    folder = cache.folder("loans") / value_sha256(document)[:16]
+    folder = cache.folder("injections") / value_sha256(document)[:16]
     if not folder.exists():
         with cache.filling(folder) as filled:
             write_folder(records, filled)
@@ -100,7 +102,7 @@ def manifest_and_loan(engine: Engine, image: Image, device: Device | None = None
     if document["spec"]["serve"]["portable"]:
         variables["KILN_PORTABLE"] = "1"
     files = {facts["site_packages"]: _unpacked_plugin(cache), INJECTED_HOME: folder}
-    return Manifest.model_validate(document), Loan(facts["python"], files, variables)
+    return Manifest.model_validate(document), Injection(facts["python"], files, variables)
 
 
 def _probe(engine: Engine, image: Image, base: Base) -> dict[str, Any]:
@@ -161,7 +163,7 @@ def _unpacked_plugin(cache: Cache) -> Path:
         "vllm_kiln_take_over.pth": b"import vllm_kiln_take_over\n",
     }
     contents = {name: content.hex() for name, content in (sources | hook).items()}
-    folder = cache.folder("loans") / value_sha256(contents)[:16]
+    folder = cache.folder("injections") / value_sha256(contents)[:16]
     if not folder.exists():
         with cache.filling(folder) as filled, zipfile.ZipFile(io.BytesIO(plugin_wheel(sources))) as wheel:
             wheel.extractall(filled)

@@ -1,6 +1,6 @@
 import pytest
 
-from vllm_kiln._util.remedies import host_remedy, remedies_for
+from vllm_kiln.host.remedies import host_remedy, remedies_for
 
 
 @pytest.mark.parametrize(
