@@ -39,14 +39,14 @@ def test_the_state_folder(variables, folder):
 
 def test_a_failure_outlives_a_purge_of_the_cache(cache):
     History(cache).remember(record("cpu", fails=True, id=IMAGE))
-    shutil.rmtree(cache.root)
+    shutil.rmtree(cache.folder("scratch").parent)
     assert History(cache).verdict(IMAGE).is_blocked
 
 
 def test_an_old_failure_moves_although_another_image_was_asked_about(cache, old_record):
     History(cache).verdict("sha256:2")
     assert not old_record.exists()
-    shutil.rmtree(cache.root)
+    shutil.rmtree(cache.folder("scratch").parent)
     assert History(cache).verdict(IMAGE).is_blocked
 
 

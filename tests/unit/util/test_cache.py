@@ -1,18 +1,16 @@
-import re
-
-from vllm_kiln._util import paths
-from vllm_kiln._util.cache_folders import FOLDERS
-
 """The tool's own folder inside KILN_CACHE_DIR, and what it takes over from the first release."""
 
 import hashlib
 import os
+import re
 from pathlib import Path
 
 import pytest
 
 from support.site import this_site
+from vllm_kiln._util import paths
 from vllm_kiln._util.cache import find_cache
+from vllm_kiln._util.cache_folders import FOLDERS
 from vllm_kiln.downloads.store import Store
 
 WHEEL = hashlib.sha256(b"wheel").hexdigest()
