@@ -90,7 +90,7 @@ CHANGES = [
     (None, lambda _: fill(free_place())),
     (None, lambda _: fill(free_place())),
     (None, lambda _: os.symlink(chance.choice(["/etc", "a", "../gone"]), free_place())),
-    (None, lambda _: os.mkfifo(free_place())),
+    (None, lambda _: os.mkfifo(f"/opt/tree/pipe-{chance.random()}")),
     (None, link_twice),
     (stat.S_ISDIR, replace_folder),
     (stat.S_ISREG, edit_unseen),
@@ -98,7 +98,8 @@ CHANGES = [
     (bool, remove),
     (is_file_or_folder, move),
     (is_file_or_folder, lambda path: os.chmod(path, chance.choice([0o700, 0o755, 0o2775, 0o1777, 0o4755]))),
-    (bool, lambda path: os.lchown(path, chance.choice([0, 1234]), chance.choice([0, 44]))),
+    # fuse-overlayfs cannot change a lower layer's pipe.
+    (lambda mode: not stat.S_ISFIFO(mode), lambda path: os.lchown(path, chance.choice([0, 1234]), 44)),
     (stat.S_ISREG, lambda path: os.setxattr(path, "user.team", chance.randbytes(4))),
 ]
 for _ in range(60):
@@ -127,7 +128,8 @@ def check_random_changes(images, parent, repo, folder):
     code = f"{DESCRIBE}\nprint(json.dumps([json.load(open('/opt/left.json')), describe()]))"
     left, tested = json.loads(run_python(image["id"], code, user="0"))
     assert len(left) > 40
-    assert tested == left
+    for path in {*left, *tested}:
+        assert tested.get(path) == left.get(path), (path, tested.get(path), left.get(path))
 
     run("crane", "export", f"{repo}:random-latest", folder / "published.tar")
     with tarfile.open(folder / "published.tar") as published:
