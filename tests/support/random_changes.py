@@ -102,6 +102,11 @@ CHANGES = [
     (lambda mode: not stat.S_ISFIFO(mode), lambda path: os.lchown(path, chance.choice([0, 1234]), 44)),
     (stat.S_ISREG, lambda path: os.setxattr(path, "user.team", chance.randbytes(4))),
 ]
+if sys.argv[2:] == ["in-builder"]:  # A builder keeps only a file's capabilities.
+    del CHANGES[-1]
+    for path, entry in describe().items():
+        if "user.team" in entry.get("xattrs", ()) and "user.team" in os.listxattr(path):
+            os.removexattr(path, "user.team")
 for _ in range(60):
     is_kind, change = chance.choice(CHANGES)
     path = some(is_kind) if is_kind else "anywhere"
@@ -119,11 +124,13 @@ def check_random_changes(images, parent, repo, folder):
     files = {
         **scripts,
         "change.py": DESCRIBE + _CHANGE,
-        "block.j2": f"{{% block before_user %}}RUN python /opt/change.py {_STEPS}{{% endblock %}}",
+        "block.j2": f"{{% block before_user %}}RUN python /opt/change.py {_STEPS} in-builder{{% endblock %}}",
     }
     keys = f'steps = [{steps}]\nfiles."/opt/change.py" = "change.py"\ntemplate = "block.j2"'
     images.add("random", f'extends = "{parent}"\n{keys}', files)
     _, image = build(images, "random", "--no-smoke", "--accept-evidence=static", "--push", repo)
+
+    assert image["layers"][-1]["size"] < 1_000_000  # The block's layer has only what it changed.
 
     code = f"{DESCRIBE}\nprint(json.dumps([json.load(open('/opt/left.json')), describe()]))"
     left, tested = json.loads(run_python(image["id"], code, user="0"))
