@@ -102,7 +102,7 @@ CHANGES = [
     (lambda mode: not stat.S_ISFIFO(mode), lambda path: os.lchown(path, chance.choice([0, 1234]), 44)),
     (stat.S_ISREG, lambda path: os.setxattr(path, "user.team", chance.randbytes(4))),
 ]
-if sys.argv[2:] == ["in-builder"]:  # A builder keeps only a file's capabilities.
+if int(sys.argv[1]) >= int(sys.argv[2]):  # Of a file's attributes, a builder keeps only its capabilities.
     del CHANGES[-1]
     for path, entry in describe().items():
         if "user.team" in entry.get("xattrs", ()) and "user.team" in os.listxattr(path):
@@ -114,17 +114,17 @@ for _ in range(60):
         change(path)
 json.dump(describe(), open(LEFT, "w"))
 """
-_STEPS = 4
+_STEPS = 5
 
 
 def check_random_changes(images, parent, repo, folder):
-    """The last of the steps is a template block, which a builder runs."""
-    scripts = {f"change-{seed}.sh": f"python /opt/change.py {seed}\n" for seed in range(_STEPS)}
+    """A template block, which a builder runs, comes last. The script before it removes the user's attributes."""
+    scripts = {f"change-{seed}.sh": f"python /opt/change.py {seed} {_STEPS - 1}\n" for seed in range(_STEPS)}
     steps = ", ".join(f'{{ script = "{name}" }}' for name in scripts)
     files = {
         **scripts,
         "change.py": DESCRIBE + _CHANGE,
-        "block.j2": f"{{% block before_user %}}RUN python /opt/change.py {_STEPS} in-builder{{% endblock %}}",
+        "block.j2": f"{{% block before_user %}}RUN python /opt/change.py {_STEPS} {_STEPS - 1}{{% endblock %}}",
     }
     keys = f'steps = [{steps}]\nfiles."/opt/change.py" = "change.py"\ntemplate = "block.j2"'
     images.add("random", f'extends = "{parent}"\n{keys}', files)
