@@ -72,6 +72,29 @@ def test_password_reaches_no_file(lock, images):
     assert [path for path in files if path.is_file() and PASSWORD.encode() in path.read_bytes()] == []
 
 
+@pytest.fixture
+def downloaded_parent(lock, images):
+    lock()
+    Packages(this_site()).fetch(read_lock(images.path / "parent/linux-amd64.lock").python)
+
+
+def test_adding_a_package_asks_no_index_about_the_downloaded_ones(lock, images, mirror, downloaded_parent):
+    mirror.publish(wheel("added", "1.0", ["web"]))
+    mirror.asked.clear()
+    child(images, "added")
+    lock("child")
+    assert locked(images, "child") == {"added": "1.0", "web": "1.0"}
+    assert [path for path in mirror.asked if "web" in path] == []
+
+
+def test_a_downloaded_package_still_moves_for_an_added_one(lock, images, mirror, downloaded_parent):
+    mirror.publish(wheel("web", "2.0"))
+    mirror.publish(wheel("added", "1.0", ["web>=2"]))
+    child(images, "added")
+    lock("child")
+    assert locked(images, "child") == {"added": "1.0", "web": "2.0"}
+
+
 def test_newer_dependency_does_not_move_the_lock_until_asked(lock, images, mirror):
     lock()
     mirror.publish(wheel("web", "2.0"))

@@ -4,6 +4,8 @@ import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from datetime import date
 from functools import cache, partial
 from pathlib import Path
 from typing import TypeVar
@@ -133,6 +135,17 @@ class Packages(Store):
             return [(path.name, str(path)) for path in sorted(Path(location).iterdir())]
         with self.get(location) as page:
             return [(link.text, link.url) for link in RepositoryPage.from_html(page.text, page.url).links]
+
+    def upload_date(self, file: LockedFile) -> date | None:
+        """None if no index gives one. It is remembered, since it never changes."""
+        note = self.site.cache.folder("metadata") / f"{file.sha256}.uploaded"
+        with suppress(OSError, ValueError):
+            return date.fromisoformat(note.read_text(encoding="utf-8"))
+        offer = self.offer_of(file)
+        if offer is None or offer.uploaded is None:
+            return None
+        note.write_text(offer.uploaded.date().isoformat(), encoding="utf-8")
+        return offer.uploaded.date()
 
     def offer_of(self, file: LockedFile) -> OfferedFile | None:
         """Where a locked file comes from. A package's supplier counts before an index that copies it."""

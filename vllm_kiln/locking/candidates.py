@@ -1,7 +1,7 @@
 """The releases that the resolver may choose from, and what each of them requires."""
 
 import email
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from datetime import date
 from email.message import Message
@@ -10,6 +10,7 @@ from packaging.version import InvalidVersion, Version
 
 from vllm_kiln.downloads.indexes import OfferedFile, by_version
 from vllm_kiln.downloads.packages import Packages
+from vllm_kiln.downloads.store import LockedFile
 from vllm_kiln.downloads.wheel_metadata import offered_metadata
 from vllm_kiln.locking.python_files import best_file, lock_offer
 from vllm_kiln.locking.version_query import Allowances, VersionQuery
@@ -39,7 +40,11 @@ class Candidate:
 class Candidates:
     """Remembers what it has read, across all the attempts to answer one query."""
 
-    def __init__(self, query: VersionQuery, sources: Packages) -> None:
+    def __init__(
+        self, query: VersionQuery, sources: Packages, only: Mapping[str, LockedFile] | None = None
+    ) -> None:
+        """A package in `only` has that downloaded wheel as its one release, and no index is asked for it."""
+        self._only = only or {}
         self.query = query
         self.sources = sources
         self._listed: dict[tuple[str, ...], list[Candidate]] = {}
@@ -48,6 +53,10 @@ class Candidates:
 
     def of(self, name: str) -> list[Candidate]:
         """Every release that the image could install, oldest first within each index."""
+        if name in self._only:
+            wheel = self._only[name]
+            offer = OfferedFile(wheel.file, wheel.version, str(self.sources.path(wheel.sha256)), wheel.sha256)
+            return [Candidate(name, wheel.version, offer, offer)]
         suppliers = self.sources.indexes.suppliers(name)
         key = (name, *suppliers)
         if key not in self._listed:

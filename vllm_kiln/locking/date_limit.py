@@ -13,9 +13,9 @@ def date_exceptions(lock: Lock, sources: Packages) -> dict[str, str]:
     limited = {*lock.python, *lock.steps, *lock.vllm_build}
     files = [file for file in lock.index_files if file in limited]
     exceptions = {}
-    for file, offer in zip(files, in_parallel(sources.offer_of, files), strict=True):
-        if offer is None or offer.uploaded is None:
+    for file, uploaded in zip(files, in_parallel(sources.upload_date, files), strict=True):
+        if uploaded is None:
             exceptions[file.name] = UNDATED
-        elif offer.uploaded.date() >= lock.released_before:
-            exceptions[file.name] = offer.uploaded.date().isoformat()
+        elif uploaded >= lock.released_before:
+            exceptions[file.name] = uploaded.isoformat()
     return dict(sorted(exceptions.items()))

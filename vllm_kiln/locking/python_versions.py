@@ -15,6 +15,7 @@ from packaging.version import Version
 
 from vllm_kiln.devices.values import package_name
 from vllm_kiln.downloads.packages import Packages
+from vllm_kiln.downloads.store import LockedFile
 from vllm_kiln.locking.candidates import Candidate, Candidates
 from vllm_kiln.locking.resolution_errors import check_forbidden, explain_failure, versions_accepted_by
 from vllm_kiln.locking.uv_attempt import Attempt, attempt
@@ -27,7 +28,7 @@ _Exception = Waiver | str
 def resolve_versions(query: VersionQuery, sources: Packages) -> dict[str, str]:
     """Return name -> version of all that the requirements need, including what the base has."""
     candidates = Candidates(query, sources)
-    result = _solve(candidates, _allowances(query, ()), query.preferred)
+    result = _solve_around_kept(query, sources) or _solve(candidates, _allowances(query, ()), query.preferred)
     if result.versions is None and (query.released_before or query.inputs.conflicts):
         result = _solve_with_exceptions(candidates, result)
     if result.versions is None:
@@ -35,6 +36,21 @@ def resolve_versions(query: VersionQuery, sources: Packages) -> dict[str, str]:
         raise explain_failure(result, candidates)
     check_forbidden(result, query)
     return {name: version for name, version in result.versions.items() if name not in query.requirements}
+
+
+def _solve_around_kept(query: VersionQuery, sources: Packages) -> Attempt | None:
+    """Most changes to a device move no locked package, and then the indexes need not be asked about those."""
+    wheels = {name: file for name, file in query.kept.items() if _is_downloaded_wheel(file, sources)}
+    if not wheels:
+        return None
+    result = _solve(Candidates(query, sources, only=wheels), _allowances(query, ()), query.preferred)
+    # If a release was passed over, a locked package may have been in its way, and moving that may be better.
+    has_passed_over = any(len(versions) > 1 for versions in result.examined.values())
+    return None if result.versions is None or has_passed_over else result
+
+
+def _is_downloaded_wheel(file: LockedFile, sources: Packages) -> bool:
+    return file.file.endswith(".whl") and sources.contains(file.sha256)
 
 
 def _solve_with_exceptions(candidates: Candidates, failed: Attempt) -> Attempt:

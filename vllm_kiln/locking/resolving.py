@@ -359,12 +359,17 @@ class Resolver:
             preferred=preferred,
             exempt_from_date=exempt,
             settled=preferred if has_same_limit else base.packages,
+            kept=kept if has_same_limit and self._has_python_of(base) else {},
             read_source=SourceReader(self.sources, self.os_image).release_metadata,
         )
         versions = resolve_versions(question, self.sources)
         added = [name for name in sorted(versions) if _must_be_installed(name, versions[name], question)]
         files = in_parallel(lambda name: self._file_of(name, versions[name], question, kept.get(name)), added)
         return list(files), set(versions)
+
+    def _has_python_of(self, base: BaseContents) -> bool:
+        """Whether the previous lock was made for that base's Python."""
+        return self.previous is not None and self.previous.base.python == base.python
 
     def _kept_files(self, earlier: Sequence[LockedFile]) -> dict[str, LockedFile]:
         """The earlier files that came from an index and are not being upgraded, by their package."""
@@ -383,7 +388,7 @@ class Resolver:
         if name in question.own_files:
             return question.own_files[name]
         allowed = self.inputs.hashes.get(name, []) if "python-packages" in question.requirements else []
-        same_python = self.previous is not None and self.previous.base.python == question.base.python
+        same_python = self._has_python_of(question.base)
         if kept and same_python and kept.version == version and (not allowed or kept.sha256 in allowed):
             return kept
         offers = release_files(name, version, self.sources)

@@ -41,6 +41,8 @@ class VersionQuery:
     """Packages that may have a release of any date."""
     settled: Mapping[str, str] = field(default_factory=dict)
     """Versions that were accepted earlier. Their date does not matter."""
+    kept: Mapping[str, LockedFile] = field(default_factory=dict)
+    """The files of the previous lock that fit this base, by their package."""
     read_source: Callable[[LockedFile, str], Message] | None = None
     """Gives a source archive's metadata for a Python version. Without it, only wheels are considered."""
 
