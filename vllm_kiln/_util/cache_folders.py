@@ -25,7 +25,7 @@ FOLDERS = {
     "vllm-sources": Folder("downloads", "Trees from git", "keeps locked files"),
     "metadata": Folder("downloads", "What wheels require", "empties"),
     "models": Folder("downloads", "Where each model is, and its files' hashes"),
-    "engine-images": Folder("engine", "Which layers each engine has"),
+    "engine-images": Folder("engine", "Which layers each engine has", "asks the owner"),
     "layouts": Folder("engine", "Base images, for a remote builder", "empties"),
     "host-programs": Folder("engine", "mmdebstrap, where the host lacks it"),
     "locks": Folder("locking", "Locks that cannot be written beside their device"),

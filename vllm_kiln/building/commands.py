@@ -1,5 +1,6 @@
 """Run a step's command in a container of the image below, and keep what it changed."""
 
+import os
 import shlex
 from dataclasses import replace
 from pathlib import Path
@@ -27,6 +28,10 @@ def run_command(engine: Engine, plan: Plan, step: Command, parent: Image) -> Ste
         launch = capturing_launch(parent, _calls(step), folder / "capture")
         mounts = {**launch.mounts, **_write_inputs(step, folder, site)}
         launch = replace(launch, mounts=mounts, network=network, environment=proxies)
+        if (
+            os.statvfs(folder).f_flag & os.ST_NOEXEC
+        ):  # A mount would inherit that, and the installers are in it.
+            launch = launch.with_copies()
         captured = capture(engine, launch, step.name, log)
     if captured.failure:
         output = log.text() or captured.failure

@@ -17,6 +17,7 @@ from vllm_kiln.commands.workspace import Workspace
 from vllm_kiln.engine.client import OUR_LABEL, Engine, Image
 from vllm_kiln.engine.connecting import connect
 from vllm_kiln.engine.containers import read_image_file
+from vllm_kiln.engine.loading import notes_about_others
 from vllm_kiln.oci.store import LayerStore
 from vllm_kiln.proving.history import History
 
@@ -75,6 +76,7 @@ def _remove_files(engine: Engine, kept: list[Image], result: Cleaning, *, dry_ru
     needed = {digest for image in kept for digest in _hashes_locked_by(engine, image)}
     kept_layers = {diff_id for image in kept for diff_id in image.layers}
     result.files = [*_unneeded(cache, needed), *LayerStore(cache).garbage(kept_layers)]
+    result.files += notes_about_others(engine, {image.id for image in kept})
     sizes: dict[int, int] = {}
     for path in result.files:
         sizes |= _sizes(path)

@@ -4,8 +4,9 @@ An engine has a layer only on top of the same lower ones. It cannot be asked for
 that it has loaded or started from, and looks for the one that shares the most layers.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
+from functools import lru_cache
 from itertools import takewhile
 from pathlib import Path
 
@@ -79,6 +80,12 @@ def load_image(engine: Engine, image: OciImage, tag: str) -> Image:
     return loaded
 
 
+def notes_about_others(engine: Engine, image_ids: Collection[str]) -> list[Path]:
+    """The files that are of no use once the engine has only those images."""
+    notes = {path: _read_note(path) for path in _notes_folder(engine).glob("*.json")}
+    return [path for path, note in notes.items() if note is None or note.id not in image_ids]
+
+
 def _stored_blob(store: LayerStore, layer: Layer) -> Blob:
     if layer.blob is None or not store.blob_path(layer).exists():
         raise UnavailableError(
@@ -126,8 +133,14 @@ def _write_note(engine: Engine, image: Image, digest: str, blobs: Sequence[Blob]
 
 def _read_note(path: Path) -> _Note | None:
     with suppress(OSError, ValidationError):
-        return _Note.model_validate_json(path.read_bytes())
+        return _parse_note(path.read_bytes())
     return None
+
+
+@lru_cache(maxsize=1000)
+def _parse_note(content: bytes) -> _Note:
+    """Each step of a build reads all the notes."""
+    return _Note.model_validate_json(content)
 
 
 def _note_path(engine: Engine, image: Image) -> Path:
@@ -137,4 +150,4 @@ def _note_path(engine: Engine, image: Image) -> Path:
 def _notes_folder(engine: Engine) -> Path:
     """One cache may serve several engines, and an engine may change its store."""
     name = value_sha256([engine.address, engine.traits.has_containerd_store])[:12]
-    return engine.site.cache.folder("engine-images", name)
+    return engine.site.cache.path("engine-images") / name
