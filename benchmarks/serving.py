@@ -133,7 +133,8 @@ def _soak(server: _Server) -> Figures:
             return server.complete(number, 16, leave_after) == (leave_after or 16)
         return False
 
-    memory, results = [server.memory()], list[bool]()
+    memory = [server.memory()]
+    results: list[bool] = []
     for start in range(0, 200, 50):
         with ThreadPoolExecutor(_AT_ONCE) as pool:
             results += pool.map(ask, range(start, start + 50))

@@ -53,7 +53,9 @@ def key_tables(model: type[BaseModel] = Spec, path: str = "", heading: str = "To
     """A section for the model's own keys, then one for each table in it."""
     if not model.__doc__:
         raise DocsError(f"The class {model.__name__} needs a docstring.")
-    descriptions, rows, inner_sections = descriptions_of(model), [], []
+    descriptions = descriptions_of(model)
+    rows = []
+    inner_sections = []
     for name, field in model.model_fields.items():
         if inner := _table_in(field.annotation):
             header = f"[[{path}{name}]]" if get_origin(field.annotation) is list else f"[{path}{name}]"
@@ -236,7 +238,8 @@ REGIONS: dict[str, tuple[str, Callable[[], str]]] = {
 
 
 def with_region(page: str, name: str, content: str) -> str:
-    start, end = f"<!-- generated: {name} -->", "<!-- end generated -->"
+    start = f"<!-- generated: {name} -->"
+    end = "<!-- end generated -->"
     before, _, rest = page.partition(start)
     if end not in rest:
         raise DocsError(f"The page needs the lines {start} and {end}.")

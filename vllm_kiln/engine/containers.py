@@ -22,7 +22,8 @@ from vllm_kiln.host.remedies import remedies_for
 from vllm_kiln.oci.tars import Entry, as_file, blocks_of, file_header, folder_header, read_entries, tar_stream
 
 # Most containers end within seconds, so they are asked often at first.
-_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.03, 0.2
+_FIRST_PAUSE_SECONDS = 0.03
+_LONGEST_PAUSE_SECONDS = 0.2
 _LOG_LINES = 20_000
 _LONGEST_TAIL = 16 << 20
 
@@ -216,7 +217,8 @@ def read_image_file(engine: Engine, image_id: str, path: str) -> bytes | None:
 
 
 def _create(engine: Engine, name: str, launch: Launch) -> None:
-    api, published = engine.api, launch.published
+    api = engine.api
+    published = launch.published
     settings = host_settings(launch, engine.traits)
     annotations = settings.pop("annotations")
     api.create_container(

@@ -28,7 +28,9 @@ from strip_symbols import strip_files
 
 from vllm_kiln_plugin.audit.contents import recorded_files
 
-INPUTS, DOWNLOADS, HOME = Path("/inputs"), Path("/kiln-downloads"), Path("/opt/kiln")
+INPUTS = Path("/inputs")
+DOWNLOADS = Path("/kiln-downloads")
+HOME = Path("/opt/kiln")
 # A compiler at work on vLLM's kernels takes about this much.
 BYTES_PER_COMPILER = 3_000_000_000
 _UNPACKED_PER_PACKED_BYTE = 8
@@ -135,8 +137,11 @@ def install(files: Iterable[Path], scratch: str, *options: str, **variables: str
     command += ["--no-config", "--offline", "--no-index", "--no-deps", "--no-build-isolation", *options]
     # Wheels go first, so that a source release finds its build tools among them.
     files = sorted(files)
-    for group in ([f for f in files if f.suffix == ".whl"], [f for f in files if f.suffix != ".whl"]):
-        if group and (exit_code := subprocess.call([*command, *map(str, group)], env=environment)):
+    wheels = [file for file in files if file.suffix == ".whl"]
+    sources = [file for file in files if file.suffix != ".whl"]
+    for group in filter(None, (wheels, sources)):
+        exit_code = subprocess.call([*command, *map(str, group)], env=environment)
+        if exit_code:
             sys.exit(exit_code)
     Path(sys.prefix, ".lock").unlink(missing_ok=True)
     invalidate_caches()
@@ -144,11 +149,14 @@ def install(files: Iterable[Path], scratch: str, *options: str, **variables: str
 
 def with_requirements(names: Iterable[str], among: Iterable[str]) -> set[str]:
     """Those packages and all that they may need, whatever the extra or marker."""
-    found, pending, known = set[str](), set(names), set(among)
-    while pending := pending & known - found:
+    known = set(among)
+    found: set[str] = set()
+    pending = set(names) & known
+    while pending:
         found |= pending
         lines = (line for name in pending for line in metadata.requires(name) or ())
-        pending = {normalised(re.split(r"[^\w.-]", line)[0]) for line in lines}
+        required = {normalised(re.split(r"[^\w.-]", line)[0]) for line in lines}
+        pending = (required & known) - found
     return found
 
 
@@ -156,7 +164,8 @@ def _install_downloads(*options: str) -> None:
     """A team's own project comes last, and is built with its own locked tools."""
     projects = {folder.name: folder for folder in sorted(DOWNLOADS.glob("tools/*"))}
     with _scratch_folder() as scratch:
-        install((it for it in DOWNLOADS.glob("packages/*") if it.name not in projects), scratch, *options)
+        others = [file for file in DOWNLOADS.glob("packages/*") if file.name not in projects]
+        install(others, scratch, *options)
         for name, folder in projects.items():
             tools = tempfile.mkdtemp(dir=scratch)
             install(folder.iterdir(), scratch, f"--target={tools}")
@@ -183,7 +192,9 @@ def _install_source(assignments: Sequence[str]) -> None:
 @contextmanager
 def _noting_changes() -> Iterator[dict[str, str | None]]:
     """Yields each package that the block changes, with its new version, once the block is over."""
-    before, times, changes = installed_packages(), _install_times(), dict[str, str | None]()
+    before = installed_packages()
+    times = _install_times()
+    changes: dict[str, str | None] = {}
     yield changes
     invalidate_caches()
     after = installed_packages()

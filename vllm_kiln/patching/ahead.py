@@ -25,7 +25,9 @@ def check_before_build(locker: Locker, inputs: str, *, fetches: bool = False) ->
 
 def check_portable(locker: Locker) -> bool:
     """Return whether there is nothing to warn of."""
-    device, spec, note = locker.device, locker.device.spec, locker.site.progress.note
+    device = locker.device
+    spec = device.spec
+    note = locker.site.progress.note
     if not (spec.serve.portable and _is_users_choice(device)):
         return True
     try:
@@ -37,9 +39,8 @@ def check_portable(locker: Locker) -> bool:
     for doubt in fit.doubts:
         note(f"warning: {doubt}, which the portable kernels lack. A request that reaches it will fail.")
     if error := fit.error(spec.vllm.version):
-        if not (
-            spec.template or spec.steps or spec.files or set(device.own_patches) & set(device.source_patches)
-        ):
+        has_own_diffs = not set(device.own_patches).isdisjoint(device.source_patches)
+        if not (spec.template or spec.steps or spec.files or has_own_diffs):
             raise BuildError(f"{device.file}: {error.problem}", error.remedy)
         note(f"warning: {error.problem}\nThe image will not start, unless the device itself changes that.")
     return not (fit.doubts or error)
@@ -64,7 +65,9 @@ def _misfit(device: Device, failing: list[PatchFinding]) -> BuildError:
 
 def _check_patches(locker: Locker, *, fetches: bool) -> bool:
     """Only the very files that the build patches can show that a patch fits."""
-    device, site, spec = locker.device, locker.site, locker.device.spec
+    device = locker.device
+    site = locker.site
+    spec = device.spec
     if not (spec.vllm.patches and _is_users_choice(device)):
         return True
     try:
