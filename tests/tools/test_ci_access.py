@@ -43,7 +43,7 @@ def test_only_the_jobs_that_publish_or_propose_may_write():
     assert granted.pop("device card") == PUBLISHING
     assert granted.pop("upgrade propose") == {"contents": "write", "pull-requests": "write"}
     assert granted.pop("images matrix") == {"contents": "read", "packages": "read"}
-    assert list(granted.values()) == [{"contents": "read"}] * 6
+    assert list(granted.values()) == [{"contents": "read"}] * 7
 
 
 @pytest.mark.parametrize("job", ["build", "card", "promote"])
