@@ -86,7 +86,7 @@ def test_a_child_of_a_vendors_device_keeps_its_base(images, run, update_the_tool
     else:
         lock_of_a_build(images, locked=False, base=BaseContents(python="3.12", glibc="2.35", packages={}))
     update_the_tool()
-    run("--dry-run")  # With no registry, its base cannot be pinned for --locked.
+    run("--dry-run", "--no-locked")  # With no registry, its base cannot be pinned for --locked.
     assert images.load("rocm").spec.base.image != before.base.image
     assert images.load("team").spec.base.image == before.base.image
     assert images.load("team").spec.vllm.version == before.vllm.version
