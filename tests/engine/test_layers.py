@@ -18,6 +18,19 @@ def test_a_captured_layer_on_its_parent_gives_the_containers_own_tree(images, re
     check_random_changes(images, "fixture", repo, tmp_path)
 
 
+def test_a_folder_that_replaces_a_folder_or_a_link_has_none_of_the_earlier_files(images):
+    scripts = {
+        "one.sh": "mkdir /opt/a; cd /opt/a; mkdir -p d real/inner; touch d/old real/inner/old; ln -s real link",
+        "two.sh": "cd /opt/a; rm -r d link; mkdir -p d link/inner; touch d/new link/inner/new",
+    }
+    images.add(
+        "replaced", 'extends = "fixture"\nsteps = [{ script = "one.sh" }, { script = "two.sh" }]', scripts
+    )
+    _, image = build(images, "replaced", "--no-smoke")
+    code = "import os; print(os.listdir('/opt/a/d'), os.listdir('/opt/a/link/inner'))"
+    assert run_python(image["id"], code) == "['new'] ['new']"
+
+
 def test_another_os_leaves_the_layers_of_python_as_they_are(images, first_build):
     newer = f"{FIXTURE_OS}-newer"
     dockerfile = f"FROM {FIXTURE_OS}\nRUN echo updated > /etc/updated\n"

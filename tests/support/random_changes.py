@@ -27,7 +27,7 @@ def describe(root="/opt/tree"):
     return tree
 """
 _CHANGE = """
-import random, shutil, subprocess, sys
+import contextlib, random, shutil, subprocess, sys
 
 LEFT = "/opt/left.json"
 os.makedirs("/opt/tree", exist_ok=True)
@@ -43,6 +43,8 @@ CAPABILITY = bytes.fromhex("0000000200040000000000000000000000000000")
 
 def some(is_kind):
     paths = [path for path, entry in sorted(describe().items()) if is_kind(entry["mode"])]
+    # After a change to a lower layer's hard link, fuse-overlayfs shows its other name now one way, now another.
+    paths = [path for path in paths if "linked-" not in path]
     return chance.choice(paths) if paths else None
 
 def remove(path):
@@ -89,7 +91,7 @@ CHANGES = [
     (None, lambda _: write(free_place())),
     (None, lambda _: fill(free_place())),
     (None, lambda _: fill(free_place())),
-    (None, lambda _: os.symlink(chance.choice(["/etc", "a", "../gone"]), free_place())),
+    (None, lambda _: os.symlink(chance.choice(["/etc", "/opt/conda", "../gone"]), free_place())),
     (None, lambda _: os.mkfifo(f"/opt/tree/pipe-{chance.random()}")),
     (None, link_twice),
     (stat.S_ISDIR, replace_folder),
@@ -98,8 +100,7 @@ CHANGES = [
     (bool, remove),
     (is_file_or_folder, move),
     (is_file_or_folder, lambda path: os.chmod(path, chance.choice([0o700, 0o755, 0o2775, 0o1777, 0o4755]))),
-    # fuse-overlayfs cannot change a lower layer's pipe.
-    (lambda mode: not stat.S_ISFIFO(mode), lambda path: os.lchown(path, chance.choice([0, 1234]), 44)),
+    (bool, lambda path: os.lchown(path, chance.choice([0, 1234]), 44)),
     (stat.S_ISREG, lambda path: os.setxattr(path, "user.team", chance.randbytes(4))),
 ]
 if int(sys.argv[1]) >= int(sys.argv[2]):  # Of a file's attributes, a builder keeps only its capabilities.
@@ -110,8 +111,10 @@ if int(sys.argv[1]) >= int(sys.argv[2]):  # Of a file's attributes, a builder ke
 for _ in range(60):
     is_kind, change = chance.choice(CHANGES)
     path = some(is_kind) if is_kind else "anywhere"
-    if path:
-        change(path)
+    # fuse-overlayfs refuses a few changes above a lower layer's files. Whatever it leaves must be captured.
+    with contextlib.suppress(OSError):
+        if path:
+            change(path)
 json.dump(describe(), open(LEFT, "w"))
 """
 _STEPS = 5
@@ -135,11 +138,29 @@ def check_random_changes(images, parent, repo, folder):
     code = f"{DESCRIBE}\nprint(json.dumps([json.load(open('/opt/left.json')), describe()]))"
     left, tested = json.loads(run_python(image["id"], code, user="0"))
     assert len(left) > 40
+    assert any(entry.get("xattrs") for entry in left.values())
     for path in {*left, *tested}:
         assert tested.get(path) == left.get(path), (path, tested.get(path), left.get(path))
 
-    run("crane", "export", f"{repo}:random-latest", folder / "published.tar")
-    with tarfile.open(folder / "published.tar") as published:
-        members = [member for member in published if member.name.startswith("opt/tree/")]
-    assert {f"/{member.name}" for member in members} == set(left)
-    assert any(member.islnk() for member in members)
+    run("crane", "pull", "--format=oci", f"{repo}:random-latest", folder / "published")
+    manifest = json.loads(run("crane", "manifest", f"{repo}:random-latest"))
+    blobs = [folder / "published/blobs" / layer["digest"].replace(":", "/") for layer in manifest["layers"]]
+    published = {path: member for path, member in _applied(blobs).items() if path.startswith("/opt/tree/")}
+    assert set(published) == set(left), set(published) ^ set(left)
+    assert any(member.islnk() for member in published.values())
+
+
+def _applied(layers):
+    """The entries that are left, by the rules of the OCI format. `crane export` misses some removals."""
+    tree = {}
+    for path in layers:
+        with tarfile.open(path) as layer:
+            for member in (member for member in layer if member.name.startswith("opt/tree")):
+                name = f"/{member.name}".replace("/.wh.", "/")
+                if not member.isdir():
+                    tree = {
+                        other: kept for other, kept in tree.items() if not f"{other}/".startswith(f"{name}/")
+                    }
+                if "/.wh." not in member.name:
+                    tree[name] = member
+    return tree

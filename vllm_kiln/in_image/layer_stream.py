@@ -30,7 +30,7 @@ class LayerStream:
     def __init__(self, output: BinaryIO, changed: Iterable[str]) -> None:
         self._output = output
         self._new_sources = dict(filter(None, map(_retimed_source, changed)))
-        self._first_names: dict[tuple[int, int], str] = {}
+        self._first_names: dict[tuple[int, ...], str] = {}
 
     def send_layer(self, name: str, paths: Collection[str], removed: Collection[str]) -> None:
         if not (paths or removed):
@@ -87,7 +87,9 @@ class LayerStream:
     def _describe_file(self, header: tarfile.TarInfo, path: str, status: os.stat_result) -> None:
         if path in self._new_sources:
             header.mtime = self._new_sources[path][1]
-        first_name = self._first_names.setdefault((status.st_dev, status.st_ino), header.name)
+        # An overlay parts a lower layer's hard links when one is changed, and may still give them one inode number.
+        file = (status.st_dev, status.st_ino, status.st_mode, status.st_size, status.st_ctime_ns)
+        first_name = self._first_names.setdefault(file, header.name)
         if status.st_nlink > 1 and first_name != header.name:
             header.type = tarfile.LNKTYPE
             header.linkname = first_name

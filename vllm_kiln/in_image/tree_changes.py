@@ -7,8 +7,10 @@ import sys
 import sysconfig
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from typing import Any
 
-State = list[object]
+State = list[Any]
+"""The mode comes first."""
 Snapshot = dict[str, State]
 # What the tool mounts, and what an engine puts into each container.
 _NOT_IN_THE_IMAGE = {
@@ -101,8 +103,11 @@ def changed_paths(before: Snapshot, after: Snapshot) -> list[str]:
 def removed_paths(before: Snapshot, after: Snapshot) -> list[str]:
     """Only the topmost of each tree, and none whose folder something else has replaced."""
     gone = before.keys() - after.keys()
-    return sorted(path for path in gone if _is_real_folder(os.path.dirname(path)))
+    return sorted(path for path in gone if _is_still_a_folder(os.path.dirname(path), before, after))
 
 
-def _is_real_folder(path: str) -> bool:
-    return os.path.isdir(path) and os.path.realpath(path) == path
+def _is_still_a_folder(path: str, before: Snapshot, after: Snapshot) -> bool:
+    """The snapshots decide, since fuse-overlayfs may find a removed folder by its name and yet not list it."""
+    if path not in before:  # It is above what is watched.
+        return os.path.isdir(path)
+    return path in after and stat.S_ISDIR(after[path][0])
