@@ -115,6 +115,9 @@ for _ in range(60):
     with contextlib.suppress(OSError):
         if path:
             change(path)
+if int(sys.argv[1]) > int(sys.argv[2]):  # So that the last tree has an attribute, whatever chance has left.
+    write("/opt/tree/capable")
+    os.setxattr("/opt/tree/capable", "security.capability", CAPABILITY)
 json.dump(describe(), open(LEFT, "w"))
 """
 _STEPS = 5
