@@ -28,9 +28,8 @@ def run_command(engine: Engine, plan: Plan, step: Command, parent: Image) -> Ste
         launch = capturing_launch(parent, _calls(step), folder / "capture")
         mounts = {**launch.mounts, **_write_inputs(step, folder, site)}
         launch = replace(launch, mounts=mounts, network=network, environment=proxies)
-        if (
-            os.statvfs(folder).f_flag & os.ST_NOEXEC
-        ):  # A mount would inherit that, and the installers are in it.
+        # A mount would inherit `noexec`, and the installers are in it.
+        if os.statvfs(folder).f_flag & os.ST_NOEXEC:
             launch = launch.with_copies()
         captured = capture(engine, launch, step.name, log)
     if captured.failure:

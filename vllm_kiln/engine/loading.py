@@ -82,7 +82,7 @@ def load_image(engine: Engine, image: OciImage, tag: str) -> Image:
 
 def notes_about_others(engine: Engine, image_ids: Collection[str]) -> list[Path]:
     """The files that are of no use once the engine has only those images."""
-    notes = {path: _read_note(path) for path in _notes_folder(engine).glob("*.json")}
+    notes = _all_notes(engine)
     return [path for path, note in notes.items() if note is None or note.id not in image_ids]
 
 
@@ -98,7 +98,7 @@ def _stored_blob(store: LayerStore, layer: Layer) -> Blob:
 
 def _blobs_on_engine(engine: Engine, image: OciImage) -> list[Blob]:
     """The image's lowest layers, as far as the engine has them."""
-    notes = {path: _read_note(path) for path in _notes_folder(engine).glob("*.json")}
+    notes = _all_notes(engine)
     shared = {path: _count_shared(note.diff_ids, image.diff_ids) for path, note in notes.items() if note}
     for path in sorted(shared, key=shared.__getitem__, reverse=True):
         note = notes[path]
@@ -129,6 +129,10 @@ def _write_note(engine: Engine, image: Image, digest: str, blobs: Sequence[Blob]
     note = _Note(id=image.id, config_digest=digest, diff_ids=list(image.layers), blobs=described)
     write_atomically(_note_path(engine, image), note.model_dump_json())
     return note
+
+
+def _all_notes(engine: Engine) -> dict[Path, _Note | None]:
+    return {path: _read_note(path) for path in _notes_folder(engine).glob("*.json")}
 
 
 def _read_note(path: Path) -> _Note | None:
