@@ -47,6 +47,8 @@ class _Serve(Record):
 class _Smoke(Record):
     model: str
     card_model: str = ""
+    models: tuple[str, ...] = ()
+    run: str = ""
     args: tuple[str, ...] = ()
     forced_imports: tuple[str, ...] = ()
     forced_args: tuple[str, ...] = ()
@@ -55,6 +57,12 @@ class _Smoke(Record):
     checks: tuple[TeamCheck, ...] = ()
     skip: tuple[str, ...] = ()
     needs_card: bool = False
+
+
+class _Compare(Record):
+    against: str = ""
+    model: str = ""
+    prompts: str = ""
 
 
 class _Rehearsal(Record):
@@ -103,6 +111,7 @@ class _Spec(Record):
     template: str = ""
     hardware: Annotated[Hardware, BeforeValidator(_known_keys)] = Hardware()
     rehearsal: _Rehearsal = _Rehearsal()
+    compare: _Compare = _Compare()
     scan: ScanPolicy = ScanPolicy()
     publish: _Publish = _Publish()
 
@@ -135,6 +144,7 @@ class Manifest(Record):
             "torch": self.torch,
             "top_evidence": top_level(has_accelerator=bool(spec.hardware.name), portable=spec.serve.portable),
             "release_platforms": list(spec.publish.platforms),
+            "compares_with": spec.compare.against,
         }
 
 

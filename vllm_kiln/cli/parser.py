@@ -57,6 +57,8 @@ def parse_arguments(words: Sequence[str], program: str) -> argparse.Namespace:
         verb.error(f"{arguments.verb} passes no arguments to vLLM.")
     if passed_on:
         arguments.vllm_arguments = tuple(passed_on)
+    if "accept_change" in arguments:
+        arguments.accept_change = dict(arguments.accept_change)
     return arguments
 
 
@@ -121,6 +123,8 @@ def _build(verb: Parser) -> None:
     _flag(buildx, "--cache-from CACHE...", "a cache to read, such as type=registry,ref=REF")
     _flag(buildx, "--cache-to CACHE...", "a cache to write, in the same form")
     _testing(verb)
+    _against(verb)
+    _page(verb)
 
 
 def _list(verb: Parser) -> None:
@@ -178,10 +182,13 @@ def _smoke(verb: Parser) -> None:
     """Audit and smoke-test any image that has vLLM, whoever built it"""
     _flag(verb, "--image REF", "the image to test", required=True)
     _flag(verb, "--device D", "for an image that we did not build: the device whose card it is for")
+    _flag(verb, "--no-weights", "test --model from its small files alone, whatever its size")
     _flag(verb, "--attach", "upload the evidence to the image's registry")
     _signing(verb)
     _login(verb)
     _testing(verb)
+    _against(verb)
+    _page(verb)
 
 
 def _serve(verb: Parser) -> None:
@@ -255,6 +262,7 @@ def _upgrade(verb: Parser) -> None:
     )
     _flag(verb, "--no-smoke", "accept the new release after the audit, at `static` evidence")
     _testing(verb)
+    _against(verb)
 
 
 def _publish(verb: Parser) -> None:
@@ -267,12 +275,13 @@ def _publish(verb: Parser) -> None:
     )
     _pushing(verb)
     _waiver(verb)
+    _accepting(verb)
 
 
 def _promote(verb: Parser) -> None:
     """Release candidates by their attached evidence, or move the aliases back to a release"""
     _flag(verb, "references REPO@DIGEST", "one for each platform; a tag works too", nargs="+")
-    for declare in (_report, _waiver, _releasing, _signing, _trust, _login):
+    for declare in (_report, _waiver, _accepting, _releasing, _signing, _trust, _login):
         declare(verb)
 
 
@@ -281,6 +290,7 @@ def _verify(verb: Parser) -> None:
     _flag(verb, "reference REF|FILE", "REPO:TAG, REPO@DIGEST or an archive")
     _flag(verb, "--require static|cpu|device", "fail below this evidence level")
     _report(verb)
+    _page(verb)
     _trust(verb)
     _login(verb)
 
@@ -344,6 +354,7 @@ def _testing(verb: Parser) -> None:
     group = verb.add_argument_group("smoke test", _PASSED_ON)
     _flag(group, "--model M", _MODEL, default="")
     _flag(group, "--checks FILE", "your own requests, with what each answer must hold")
+    _flag(group, "--run COMMAND", "your own test program; it gets the live server in OPENAI_BASE_URL")
     _flag(group, "--require none|static|cpu|device", "fail below this evidence level")
     _flag(group, "--timeout S", "the seconds that the whole test may take (default: 600)", type=_seconds)
     _flag(group, "--cards 0,1", "the cards to test on", type=_cards)
@@ -351,6 +362,26 @@ def _testing(verb: Parser) -> None:
     _report(group)
     _waiver(verb)
     verb.set_defaults(vllm_arguments=())
+
+
+def _against(verb: Parser) -> None:
+    group = verb.add_argument_group("comparison", "An image that is worse than the old one is not released.")
+    _flag(group, "--against REF", "the old image, or `latest` for the device's last release")
+    _prompts(group)
+    _accepting(group)
+
+
+def _prompts(where: Any) -> None:
+    _flag(where, "--prompts FILE", "your own requests, in the OpenAI batch format")
+
+
+def _accepting(where: Any) -> None:
+    text = "accept an intended change that the comparison found; the evidence records the reason"
+    _flag(where, "--accept-change NAME=REASON...", text, type=_accepted_change)
+
+
+def _page(verb: Parser) -> None:
+    _flag(verb, "--html FILE", "write the results as one page for people to read", type=Path)
 
 
 def _pushing(verb: Parser) -> None:
@@ -436,6 +467,13 @@ def _reason(text: str) -> str:
     if not text.strip():
         raise argparse.ArgumentTypeError("say why the failure does not matter")
     return " ".join(text.split())
+
+
+def _accepted_change(text: str) -> tuple[str, str]:
+    name, _, reason = text.partition("=")
+    if not (name.strip() and reason.strip()):
+        raise argparse.ArgumentTypeError(f"{text!r} must be a finding's name, then = and your reason")
+    return name.strip(), " ".join(reason.split())
 
 
 def _revision(text: str) -> int:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, IPvAnyAddress, NonNegativeInt, PositiveFloat, PositiveInt
 
@@ -20,6 +20,7 @@ _ONLY_WITH_PUSH = (
     "sign_keyless",
     "sarif",
 )
+Text = Annotated[str, Field(pattern=r"\S")]
 
 
 class PlanOptions(Options):
@@ -51,6 +52,30 @@ class RegistryOptions(Options):
             raise UsageError(f"--report {self.report} is a folder.", "Give the name of a file.")
 
 
+class PageOptions(Options):
+    html: Path | None = None
+
+
+class AcceptingOptions(Options):
+    accept_change: dict[Text, Text] = {}
+    """The reason for each change that is intended, by the name of its finding."""
+
+
+class AgainstOptions(AcceptingOptions):
+    against: str = ""
+    prompts: PathText = ""
+
+
+class CompareOptions(AcceptingOptions, RegistryOptions, PageOptions):
+    device: str = ""
+    model: PathText = ""
+    prompts: PathText = ""
+    no_weights: bool = False
+    timeout: PositiveFloat = 1800
+    cards: tuple[NonNegativeInt, ...] = ()
+    vllm_arguments: tuple[str, ...] = ()
+
+
 class DiffOptions(RegistryOptions):
     platform: str | None = None
 
@@ -76,7 +101,7 @@ class SigningOptions(RegistryOptions):
     waive: str | None = Field(default=None, pattern=r"\S")
 
 
-class ReleasingOptions(SigningOptions, GateOptions):
+class ReleasingOptions(SigningOptions, GateOptions, AcceptingOptions):
     accept_evidence: Literal["static", "cpu"] | None = None
     revision: PositiveInt | None = None
     forward_only: bool = False
@@ -92,7 +117,7 @@ class ScanOptions(TrustOptions, GateOptions):
     pass
 
 
-class VerifyOptions(TrustOptions):
+class VerifyOptions(TrustOptions, PageOptions):
     require: Level | None = None
 
 
@@ -110,8 +135,9 @@ class PublishOptions(ReleasingOptions, ExportOptions):
             raise UsageError(problem, "Give those to `promote`.")
 
 
-class SmokeTestOptions(SmokeOptions, SigningOptions):
+class SmokeTestOptions(SmokeOptions, SigningOptions, AgainstOptions, PageOptions):
     device: str = ""
+    no_weights: bool = False
     require: Level | None = None
     attach: bool = False
 
@@ -128,7 +154,7 @@ class InputsOptions(PlanOptions):
             )
 
 
-class BuildOptions(PlanOptions, SmokeOptions, PublishOptions):
+class BuildOptions(PlanOptions, SmokeOptions, PublishOptions, AgainstOptions, PageOptions):
     locked: bool | None = None
     require: Level | None = None
     offline: PathText = ""
@@ -168,7 +194,7 @@ class BuildOptions(PlanOptions, SmokeOptions, PublishOptions):
         return bool(self.builder or self.cache_from or self.cache_to)
 
 
-class UpgradeOptions(SmokeOptions):
+class UpgradeOptions(SmokeOptions, AgainstOptions):
     vllm: str = "latest"
     dry_run: bool = False
     platform: str | None = None

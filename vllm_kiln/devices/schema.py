@@ -321,6 +321,10 @@ class Smoke(Table):
 
     model: Line = "HuggingFaceTB/SmolLM2-135M-Instruct@12fd25f77366fa6b3b4b768ec3050bf629380bac"
     """The model to test with, unless `serve.model` is set. The default one always runs too."""
+    models: Annotated[list[values.ModelName], Adds()] = []
+    """Models of any size to test in every build from their small files, with no weights."""
+    run: Line = ""
+    """A shell command that tests the live server, such as `pytest tests`. It runs in this file's folder."""
     checks: Annotated[
         list[TeamCheck],
         BeforeValidator(team_checks.from_file, str | list[TeamCheck]),
@@ -346,6 +350,29 @@ class Smoke(Table):
     """Checks of features that this image does not offer. The evidence lists them as skipped."""
     needs_card: bool = False
     """This vLLM cannot start without its card. With no card, the test is skipped and the evidence is `static`."""
+
+
+class AcceptedChange(Table):
+    """Changes that you intend. Each counts only against one old image, so it cannot hide a later regression."""
+
+    name: Annotated[Line, matching(r"\S.*", "the name of a finding")]
+    """A finding, as in `metrics/vllm:num_requests_swapped`, or a whole kind, as in `answers`."""
+    old: Annotated[str, matching(r"[0-9a-f]{12}", "the 12 characters of an image's id")]
+    """The id of the old image, as the comparison prints it."""
+    reason: Annotated[Line, matching(r".*\S.*", "a reason")]
+    """Why the change is intended. It goes into the evidence."""
+
+
+class Compare(Table):
+    """The comparison that a new image must pass before it is released."""
+
+    against: Line = ""
+    """`"latest"` for the device's last release, or the name of an image. `""` switches the comparison off."""
+    model: values.ModelName = ""
+    """The model that both images serve. The default is the one that the smoke test uses."""
+    prompts: values.OwnFile = ""
+    """Your own requests, in the OpenAI batch format. They replace the built-in prompts."""
+    accept: list[AcceptedChange] = []
 
 
 def _platform(text: str) -> str:
@@ -419,6 +446,7 @@ class Spec(Table):
     """The image's labels, as `"com.example.team" = "search"`."""
     serve: Serve = Serve()
     smoke: Smoke = Smoke()
+    compare: Compare = Compare()
     scan: ScanPolicy = ScanPolicy()
     publish: Publish = Publish()
     ci: Ci = Ci()

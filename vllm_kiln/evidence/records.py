@@ -23,6 +23,7 @@ from vllm_kiln._util.tables import Record, first_problem
 from vllm_kiln._util.user_files import as_text
 from vllm_kiln._util.version import __version__
 from vllm_kiln.errors import UsageError
+from vllm_kiln.evidence.comparisons import Comparison
 from vllm_kiln.evidence.scans import Scan
 from vllm_kiln.evidence.sources import Source
 
@@ -208,6 +209,10 @@ class Evidence(Record):
     has_provenance: bool = False
     """It was published with one, so `verify` asks for it."""
     scan: Scan | None = None
+    comparisons: list[Comparison] = []
+    """With other images, such as the last release. One that finds this image worse keeps it a candidate."""
+    compares_with: str = ""
+    """What `compare.against` of its device file says. A release then needs a comparison."""
     hotfix_of: str = ""
     top_evidence: Level = "device"
     release_platforms: list[str] = []

@@ -56,9 +56,18 @@ def _without_paths(spec: Spec) -> dict[str, Any]:
     stored["python"]["requirements"] = list(map(_name, spec.python.requirements))
     stored["files"] = {target: _name(source) for target, source in spec.files.items() if source}
     stored["serve"]["start_scripts"] = list(map(_name, spec.serve.start_scripts))
-    if spec.serve.model.startswith("/"):
-        stored["serve"]["model"] = _name(spec.serve.model)
+    stored["serve"]["model"] = _model_without_place(spec.serve.model)
+    stored["smoke"]["models"] = list(map(_model_without_place, spec.smoke.models))
+    stored["compare"] = {
+        "against": spec.compare.against,
+        "model": _model_without_place(spec.compare.model),
+        "prompts": _name(spec.compare.prompts),
+    }
     return stored
+
+
+def _model_without_place(model: str) -> str:
+    return _name(model) if model.startswith("/") else model
 
 
 def _name(path: str) -> str:

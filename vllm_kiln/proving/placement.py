@@ -25,6 +25,8 @@ class SmokeOptions(Options):
     model: PathText = ""
     """Empty: the one that the image's device names."""
     checks: PathText = ""
+    run: str = ""
+    """A shell command of the team's own, which tests the live server."""
     timeout: PositiveFloat = 600
     keep: bool = False
     vllm_arguments: tuple[str, ...] = ()
