@@ -5,14 +5,21 @@ import os
 import shutil
 import subprocess
 import uuid
+from itertools import takewhile
 
 import pytest
 
 from support.containers import healthy, logs_of
 from support.devices import CHECKOUT, docker, run_kiln, run_python
 from support.site import this_site
+from vllm_kiln._util.platforms import parse_platform
+from vllm_kiln.building.assembling import Assembly
+from vllm_kiln.building.preparing import prepare, resolve_for_build
+from vllm_kiln.devices.catalog import Catalog
 from vllm_kiln.engine.builders import choose_builder
 from vllm_kiln.engine.connecting import connect
+from vllm_kiln.engine.loading import load_image
+from vllm_kiln.planning.plan import plan_image
 
 VENDOR, LEGACY = "vllm-kiln/test:vendor-vllm", "vllm-kiln/test:legacy"
 # Each server then starts once, and is still held to the sharpest limits.
@@ -50,17 +57,17 @@ def authorities():
 
 
 @pytest.fixture(scope="module")
-def vendor(cpu_image):
+def vendor():
     """Real vLLM and torch as `cpu` has them before its patches and plugin, with no record of ours."""
-
-    def layers(name):
-        return json.loads(docker("inspect", "--format={{json .RootFS.Layers}}", name))
-
-    names = docker("images", "vllm-kiln/layer:before-patches-*", "--format={{.Repository}}:{{.Tag}}").split()
-    built = layers(cpu_image)
-    below = next(name for name in names if built[: len(layers(name))] == layers(name))
+    engine = connect(this_site())
+    draft = plan_image(Catalog().load("cpu"), parse_platform(None))
+    prepared = prepare(engine, resolve_for_build(engine, draft, locked=True), locked=True)
+    assembly = Assembly(engine, prepared.plan, prepared.root)
+    assembly.add(list(takewhile(lambda step: step.name != "patches", prepared.plan.steps)))
+    below = f"vllm-kiln/test:unpatched-{assembly.image.digest[7:19]}"
+    load_image(engine, assembly.image, below)
     yield docker_build(VENDOR, "-", text=f"FROM {below}\nRUN rm -rf /opt/kiln\n{VENDORS_ENTRYPOINT}")
-    docker("rmi", VENDOR)
+    docker("rmi", VENDOR, below)
 
 
 @pytest.fixture(scope="module")
