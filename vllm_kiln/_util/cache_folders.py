@@ -44,6 +44,7 @@ FOLDERS = {
     "syft": Folder("scanning", "What Syft found in each image"),
     "patches-fit": Folder("patching", "The inputs whose patches were checked"),
     "releases-1": Folder("patching", "Unpacked releases that patches are checked against", "empties"),
+    "matplotlib": Folder("pages", "Its list of fonts", "empties"),
     "offline": Folder("commands", "Unpacked archives of inputs", "empties"),
     "rendered": Folder("commands", "The Dockerfile of a device whose base is missing"),
 }

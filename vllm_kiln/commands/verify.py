@@ -4,7 +4,7 @@ from pathlib import Path
 
 from vllm_kiln.commands.credentials import open_repository, verifier_of
 from vllm_kiln.commands.options import VerifyOptions
-from vllm_kiln.commands.outputs import save_report
+from vllm_kiln.commands.outputs import page_on_failure, save_page, save_report
 from vllm_kiln.commands.workspace import AnyPath, Workspace
 from vllm_kiln.errors import PublishError, UsageError
 from vllm_kiln.publishing import published
@@ -17,18 +17,28 @@ _PROVENANCE = {True: "belongs to the image", False: "none"}
 
 
 def verify(workspace: Workspace, subject: AnyPath, options: VerifyOptions) -> Release:
-    path = Path(subject)
-    looks_like_an_archive = path.name.endswith((".tar", ".gz", ".tgz")) and ":" not in path.name
-    if path.exists() or looks_like_an_archive:
-        result = _verify_archive(workspace, path, options)
-    else:
-        result = _verify_published(workspace, str(subject), options)
+    with page_on_failure(options.html, workspace, options.report):
+        path = Path(subject)
+        looks_like_an_archive = path.name.endswith((".tar", ".gz", ".tgz")) and ":" not in path.name
+        if path.exists() or looks_like_an_archive:
+            result = _verify_archive(workspace, path, options)
+        else:
+            result = _verify_published(workspace, str(subject), options)
+    errors = _unmet_level(result, subject, options)
+    save_page(options.html, workspace=workspace, images=result.images, errors=errors, releases=[result])
+    if errors:
+        raise errors[0]
+    save_report(options.report, result.images)
+    return result
+
+
+def _unmet_level(result: Release, subject: AnyPath, options: VerifyOptions) -> list[PublishError]:
+    errors = []
     for record in result.images:
         if options.require and not record.reaches(options.require):
             problem = f"{subject} has `{record.evidence}` evidence, but `{options.require}` is required."
-            raise PublishError(problem, record.limited_by)
-    save_report(options.report, result.images)
-    return result
+            errors.append(PublishError(problem, record.limited_by))
+    return errors
 
 
 def _verify_published(workspace: Workspace, name: str, options: VerifyOptions) -> Release:
