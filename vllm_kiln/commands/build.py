@@ -12,7 +12,7 @@ from vllm_kiln.building.labels import source_date
 from vllm_kiln.building.preparing import check_lock
 from vllm_kiln.commands.one_build import build_and_test, make_last_build
 from vllm_kiln.commands.options import BuildOptions
-from vllm_kiln.commands.outputs import save_report
+from vllm_kiln.commands.outputs import page_on_failure, save_page, save_report
 from vllm_kiln.commands.plan import is_locked, plan_each, plan_one
 from vllm_kiln.commands.workspace import Workspace
 from vllm_kiln.engine.builders import Builder, asked_builder, buildx_builder
@@ -34,25 +34,57 @@ Result: TypeAlias = "Evidence | Release | KilnError"
 
 
 def build_one(workspace: Workspace, device: str | Plan | None, options: BuildOptions) -> Evidence:
-    if options.offline:
-        results = _build_offline(workspace, [device] if device else [], options)
-    elif device:
-        if isinstance(device, str):
-            options = for_the_engine(workspace, options)
-        results = _build_plans(workspace, [plan_one(workspace, device, options)], options)
-    else:
-        raise UsageError("Name a device to build.")
-    *_, last = results
+    *_, last = _with_page(workspace, _results_of_one(workspace, device, options), options)
     if isinstance(last, KilnError):
         raise last
     return last if isinstance(last, Evidence) else last.images[0]
 
 
 def build_each(workspace: Workspace, selectors: Sequence[str], options: BuildOptions) -> Iterator[Result]:
+    return _with_page(workspace, _results_of_each(workspace, selectors, options), options)
+
+
+def _results_of_one(
+    workspace: Workspace, device: str | Plan | None, options: BuildOptions
+) -> Iterator[Result]:
     if options.offline:
-        return _build_offline(workspace, selectors, options)
-    options = for_the_engine(workspace, options)
-    return _build_plans(workspace, plan_each(workspace, selectors, options), options)
+        yield from _build_offline(workspace, [device] if device else [], options)
+    elif device:
+        if isinstance(device, str):
+            options = for_the_engine(workspace, options)
+        yield from _build_plans(workspace, [plan_one(workspace, device, options)], options)
+    else:
+        raise UsageError("Name a device to build.")
+
+
+def _results_of_each(
+    workspace: Workspace, selectors: Sequence[str], options: BuildOptions
+) -> Iterator[Result]:
+    if options.offline:
+        yield from _build_offline(workspace, selectors, options)
+    else:
+        options = for_the_engine(workspace, options)
+        yield from _build_plans(workspace, plan_each(workspace, selectors, options), options)
+
+
+def _with_page(workspace: Workspace, results: Iterator[Result], options: BuildOptions) -> Iterator[Result]:
+    """The page has the last that is known of each device, and is written once all have ended."""
+    images: list[Evidence] = []
+    errors = []
+    releases = []
+    with page_on_failure(options.html, workspace, options.report):
+        for result in results:
+            if isinstance(result, KilnError):
+                errors.append(result)
+                images += [result.evidence] if result.evidence else []
+            elif isinstance(result, Evidence):
+                images.append(result)
+            else:
+                releases.append(result)
+                images += result.images
+            yield result
+    latest = {(image.device, image.platform): image for image in images}
+    save_page(options.html, workspace=workspace, images=[*latest.values()], errors=errors, releases=releases)
 
 
 def for_the_engine(workspace: Workspace, options: BuildOptions) -> BuildOptions:

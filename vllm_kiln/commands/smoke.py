@@ -6,7 +6,7 @@ from vllm_kiln._util.masking import redact_arguments
 from vllm_kiln.commands.credentials import login_of, open_repository, signer_of
 from vllm_kiln.commands.judging import judge_run
 from vllm_kiln.commands.options import SmokeTestOptions
-from vllm_kiln.commands.outputs import save_report
+from vllm_kiln.commands.outputs import page_on_failure, save_page, save_report
 from vllm_kiln.commands.workspace import Workspace
 from vllm_kiln.devices.catalog import Device
 from vllm_kiln.engine.client import Engine, Image
@@ -29,6 +29,13 @@ from vllm_kiln.registry.repository import Repository
 
 
 def smoke(workspace: Workspace, name: str, options: SmokeTestOptions) -> Evidence:
+    with page_on_failure(options.html, workspace, options.report):
+        evidence = _smoke(workspace, name, options)
+    save_page(options.html, workspace=workspace, images=[evidence])
+    return evidence
+
+
+def _smoke(workspace: Workspace, name: str, options: SmokeTestOptions) -> Evidence:
     if not options.attach and (options.sign_key or options.sign_keyless):
         raise UsageError("Only attached evidence is signed.", "Add --attach.")
     redact_arguments(list(options.vllm_arguments))
