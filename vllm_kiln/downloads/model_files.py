@@ -2,13 +2,16 @@
 
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 from vllm_kiln._util.cache import Cache
 from vllm_kiln._util.files import file_sha256, value_sha256, write_atomically
 from vllm_kiln._util.plugin import model_check
+from vllm_kiln.errors import UsageError
 
+# The largest tokenizers have about 35 MB, and some models have theirs in two formats.
+SMALL_FILES_LIMIT = 200_000_000
 # In order of preference: only the first format that is present is used.
 _WEIGHT_FORMATS = (
     r"model(-\d+-of-\d+)?\.safetensors|model\.safetensors\.index\.json",
@@ -19,7 +22,7 @@ _INDEX = ".index.json"
 _SUPPORT = (".json", ".txt", ".model", ".jinja", ".tiktoken", ".py")
 # An embedding model keeps its pooling and projection in folders such as 1_Pooling.
 _EMBEDDING_MODULE = re.compile(r"\d+_\w+/(config\.json|model\.safetensors)")
-_TOKENIZER = re.compile(r"tokenizer\.json|vocab\.(json|txt)|.*\.(model|tiktoken)")
+_TOKENIZER = re.compile(r"(tokenizer|tekken)\.json|vocab\.(json|txt)|.*\.(model|tiktoken)")
 
 
 def needed(names: Iterable[str]) -> list[str]:
@@ -39,18 +42,40 @@ def needed_in(folder: Path) -> list[str]:
     return needed(path.relative_to(folder).as_posix() for path in paths if not path.is_dir())
 
 
-def absent_parts(names: list[str]) -> Iterator[str]:
+def small_files(names: Iterable[str]) -> list[str]:
+    """All that serving needs but the weights."""
+    return [name for name in needed(names) if not _is_weights(name) and not name.endswith(_INDEX)]
+
+
+def refuse_large(model: str, sizes: Mapping[str, int]) -> None:
+    """`sizes` are those of the model's small files."""
+    if sum(sizes.values()) > SMALL_FILES_LIMIT:
+        largest = max(sizes, key=sizes.__getitem__)
+        raise UsageError(
+            f"Without its weights, the model {model} still has {sum(sizes.values()) / 1e6:.0f} MB of files, "
+            f"and the limit is {SMALL_FILES_LIMIT / 1e6:.0f} MB. The largest is {largest}.",
+            "Give a folder that has only its config.json, tokenizer, chat template and code.",
+        )
+
+
+def absent_parts(names: list[str], *, weights: bool = True) -> Iterator[str]:
     if "config.json" not in names:
         yield "it has no config.json"
-    if not any(map(_is_weights, names)):
+    if weights and not any(map(_is_weights, names)):
         yield "it has no weights (*.safetensors or pytorch_model.bin)"
     if not any(map(_TOKENIZER.fullmatch, names)):
         yield "it has no tokenizer"
 
 
-def problems_in(folder: Path) -> list[str]:
-    names = needed_in(folder)
-    problems = list(absent_parts(names))
+def weight_bytes(sizes: Mapping[str, int | None]) -> int | None:
+    """Of the weights that serving would read, among files of these sizes. None if that is not known."""
+    weights = [sizes[name] for name in needed(sizes) if _is_weights(name)]
+    return sum(filter(None, weights)) if weights and None not in weights else None
+
+
+def problems_in(folder: Path, *, weights: bool = True) -> list[str]:
+    names = needed_in(folder) if weights else small_files(needed_in(folder))
+    problems = list(absent_parts(names, weights=weights))
     for name in names:
         damage = _damage(folder / name)
         if damage:

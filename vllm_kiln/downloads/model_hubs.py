@@ -4,7 +4,8 @@ import errno
 import glob
 import hashlib
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -25,7 +26,9 @@ class HubUnreachableError(UnavailableError):
     """The hub gave no verdict on the model, so a cached copy may be used."""
 
 
-def from_hugging_face(site: Site, repository: str, revision: str, damaged: Path | None) -> tuple[Path, str]:
+def from_hugging_face(
+    site: Site, repository: str, revision: str, damaged: Path | None, weights: bool = True
+) -> tuple[Path, str]:
     """Return the model's folder and its commit. Some file in the folder `damaged` is known to have changed."""
     from huggingface_hub import HfApi, hf_hub_url
     from huggingface_hub.utils.tqdm import tqdm
@@ -40,11 +43,19 @@ def from_hugging_face(site: Site, repository: str, revision: str, damaged: Path 
     api = HfApi()
     try:
         info = api.model_info(repository, revision=revision or None, timeout=_LISTING_SECONDS)
-        for name in _files_to_serve(repository, (file.rfilename for file in info.siblings or ())):
+        names = _files_to_serve(repository, (file.rfilename for file in info.siblings or ()), weights)
+        offers = {
+            name: api.get_hf_file_metadata(url=hf_hub_url(repository, name, revision=info.sha))
+            for name in names
+        }
+        if not weights:
+            model_files.refuse_large(
+                repository, {name: offered.size or 0 for name, offered in offers.items()}
+            )
+        for name, offered in offers.items():
             download = partial(api.hf_hub_download, repository, name, revision=info.sha, tqdm_class=Bar)
             path = Path(download())
             # The client trusts whatever is in its cache.
-            offered = api.get_hf_file_metadata(url=hf_hub_url(repository, name, revision=info.sha))
             matches = _has_hash(path, offered.etag or "", site.cache)
             if matches is None:
                 matches = offered.size in (None, path.stat().st_size) and damaged not in path.parents
@@ -55,6 +66,18 @@ def from_hugging_face(site: Site, repository: str, revision: str, damaged: Path 
     except Exception as error:  # Its HTTP library, and so its transport errors, differ between releases.
         raise _explain_hugging_face(error, repository, revision) from None
     return path.parents[name.count("/")], str(info.sha)
+
+
+def sizes_on_hugging_face(site: Site, repository: str, revision: str) -> dict[str, int | None]:
+    from huggingface_hub import HfApi
+
+    try:
+        info = HfApi().model_info(
+            repository, revision=revision or None, timeout=_LISTING_SECONDS, files_metadata=True
+        )
+    except Exception as error:
+        raise _explain_hugging_face(error, repository, revision) from None
+    return {file.rfilename: file.size for file in info.siblings or ()}
 
 
 def _has_hash(path: Path, etag: str, cache: Cache) -> bool | None:
@@ -75,11 +98,29 @@ def in_hugging_face_cache(site: Site, repository: str, revision: str) -> Path | 
     return Path(config).parent if isinstance(config, str) else None
 
 
-def from_modelscope(site: Site, repository: str, revision: str) -> tuple[Path, str]:
-    """Return the model's folder, and its digest: this hub does not say which commit a branch is at.
+def from_modelscope(site: Site, repository: str, revision: str, weights: bool = True) -> Path:
+    """Return the model's folder. The client checks cached files against their hashes by itself."""
+    sizes = sizes_on_modelscope(site, repository, revision)
+    names = _files_to_serve(repository, sizes, weights)
+    if not weights:
+        model_files.refuse_large(repository, {name: sizes[name] or 0 for name in names})
+    site.progress.activity(f"{len(names)} files")
+    patterns = [glob.escape(name) for name in names]
+    with _modelscope(repository, revision) as api:
+        return Path(
+            api.download_repo(repository, "model", revision=revision or None, allow_patterns=patterns)
+        )
 
-    Its client checks cached files against their hashes by itself.
-    """
+
+def sizes_on_modelscope(site: Site, repository: str, revision: str) -> dict[str, int | None]:
+    with _modelscope(repository, revision) as api:
+        listing = api.list_repo_files(repository, "model", revision=revision or None)
+        return {file.path: file.size for file in listing if not file.is_dir}
+
+
+@contextmanager
+def _modelscope(repository: str, revision: str) -> Iterator[Any]:
+    """The hub's client. Its errors become ours."""
     try:
         from modelscope_hub import HubApi, HubConfig, errors
     except ImportError:
@@ -88,14 +129,7 @@ def from_modelscope(site: Site, repository: str, revision: str) -> tuple[Path, s
             f"Install it with `{sys.executable} -m pip install modelscope-hub`, or give --model a folder.",
         ) from None
     try:
-        api = HubApi(HubConfig())
-        listing = api.list_repo_files(repository, "model", revision=revision or None)
-        names = _files_to_serve(repository, (file.path for file in listing if not file.is_dir))
-        site.progress.activity(f"{len(names)} files")
-        patterns = [glob.escape(name) for name in names]
-        folder = api.download_repo(repository, "model", revision=revision or None, allow_patterns=patterns)
-    except KilnError:
-        raise
+        yield HubApi(HubConfig())
     except (errors.NotExistError, errors.InvalidParameter):
         model = f"{repository}@{revision}" if revision else repository
         raise UsageError(
@@ -106,12 +140,11 @@ def from_modelscope(site: Site, repository: str, revision: str) -> tuple[Path, s
         raise UnavailableError(f"ModelScope refused the model {repository}.", remedy) from None
     except Exception as error:
         raise _unreachable(error, "ModelScope", repository, "MODELSCOPE_ENDPOINT") from None
-    return Path(folder), model_files.content_revision(Path(folder), site.cache)
 
 
-def _files_to_serve(repository: str, listing: Iterable[str]) -> list[str]:
-    names = model_files.needed(listing)
-    absent = list(model_files.absent_parts(names))
+def _files_to_serve(repository: str, listing: Iterable[str], weights: bool) -> list[str]:
+    names = model_files.needed(listing) if weights else model_files.small_files(listing)
+    absent = list(model_files.absent_parts(names, weights=weights))
     if absent:
         raise UsageError(
             f"The model {repository} cannot be tested: {'; '.join(absent)}.",

@@ -1,0 +1,156 @@
+"""Runs in place of `vllm serve`, with its arguments, and needs no weights. It judges nothing.
+
+It asks vLLM what it makes of the model and the flags, writes that to the file in KILN_FRONT_END, and then becomes
+vLLM's render server. Python imports it at every start, so the image's entrypoint has prepared all as for a server.
+"""
+
+import argparse
+import json
+import os
+import sys
+from contextlib import suppress
+from importlib import import_module
+from typing import Any
+
+_FLAG_MODULES = ("vllm.entrypoints.common.cli_args", "vllm.entrypoints.openai.cli_args")
+_PARSER_MODULES = ("vllm.utils.argparse_utils", "vllm.utils")
+_LONGEST_MESSAGE = 600
+
+
+def first_module(names: tuple[str, ...]) -> Any:
+    for name in names[:-1]:
+        with suppress(ModuleNotFoundError):
+            return import_module(name)
+    return import_module(names[-1])
+
+
+def describe(error: BaseException) -> str:
+    import traceback
+
+    traceback.print_exception(error)
+    if hasattr(error, "errors"):  # pydantic's own text repeats all the arguments.
+        text = "; ".join(problem["msg"].removeprefix("Value error, ") for problem in error.errors())
+    else:
+        text = f"{type(error).__name__}: {error}"
+    return " ".join(text.split())[:_LONGEST_MESSAGE]
+
+
+def parse(words: list[str]) -> argparse.Namespace:
+    def refuse(message: str) -> None:
+        raise ValueError(message)
+
+    flags = first_module(_FLAG_MODULES)
+    parser = first_module(_PARSER_MODULES).FlexibleArgumentParser()
+    # vLLM reads a --config file only where the model follows the name of a command.
+    serve = flags.make_arg_parser(parser.add_subparsers().add_parser("serve"))
+    if not any(action.dest == "model_tag" for action in serve._actions):
+        serve.add_argument("model_tag")
+    parser.error = serve.error = refuse
+    arguments: argparse.Namespace = parser.parse_args(["serve", *words])
+    arguments.model = arguments.model_tag or arguments.model
+    flags.validate_parsed_serve_args(arguments)
+    return arguments
+
+
+def what_is_installed() -> dict[str, Any]:
+    from importlib.metadata import entry_points, version
+    from importlib.util import find_spec
+
+    from vllm.model_executor.layers.quantization import QUANTIZATION_METHODS
+    from vllm.model_executor.models import ModelRegistry
+    from vllm.plugins import load_general_plugins
+
+    load_general_plugins()
+    plugins = [
+        entry.name for kind in ("general", "platform") for entry in entry_points(group=f"vllm.{kind}_plugins")
+    ]
+    allowed = os.environ["VLLM_PLUGINS"].split(",") if "VLLM_PLUGINS" in os.environ else plugins
+    has_commands = find_spec("vllm.entrypoints.cli") is not None
+    return {
+        "transformers": version("transformers"),
+        "architectures": sorted(ModelRegistry.get_supported_archs()),
+        "quantisations": sorted(QUANTIZATION_METHODS),
+        "unloaded_plugins": sorted(set(plugins) - set(allowed)),
+        "has_render_server": has_commands and find_spec("vllm.entrypoints.cli.launch") is not None,
+    }
+
+
+def try_model(words: list[str], report: dict[str, Any]) -> None:
+    """Each stage adds what it has learnt. After an error, `stage` names the one that failed."""
+    from vllm.engine.arg_utils import AsyncEngineArgs
+
+    from vllm_kiln_plugin.portable.errors import UnsupportedError
+
+    report["stage"] = "flags"
+    arguments = parse(words)
+    report["tool_parser"] = arguments.tool_call_parser or ""
+    report["chooses_tools"] = bool(arguments.enable_auto_tool_choice)
+    report["reasoning_parser"] = getattr(arguments, "reasoning_parser", None) or ""
+    report["has_other_tokenizer"] = bool(arguments.tokenizer)
+    report["has_other_template"] = bool(arguments.chat_template)
+    report["quantisation"] = arguments.quantization or ""
+
+    report["stage"] = "model"
+    engine_arguments = AsyncEngineArgs.from_cli_args(arguments)
+    model = engine_arguments.create_model_config()
+    report["quantisation"] = model.quantization or ""
+
+    report["stage"] = "architecture"
+    report["model_class"] = import_model_class(model)
+
+    report["stage"] = "quantisation"
+    read_quantisation(model)
+
+    report["stage"] = "engine"
+    try:
+        config = engine_arguments.create_engine_config()
+        structured = getattr(config, "structured_outputs_config", None)
+        report["reasoning_parser"] = report["reasoning_parser"] or getattr(structured, "reasoning_parser", "")
+    except UnsupportedError as error:
+        report["declined"] = " ".join(str(error).replace("\n- ", " ").split())
+    report["stage"] = "done"
+
+
+def import_model_class(model: Any) -> str:
+    """vLLM may know a class from a cache. Only an import shows that its code and its packages are whole."""
+    from vllm.model_executor.model_loader.utils import get_model_architecture
+
+    return str(get_model_architecture(model)[0].__name__)
+
+
+def read_quantisation(model: Any) -> None:
+    from vllm.model_executor.layers.quantization import get_quantization_config
+
+    settings = getattr(model.hf_config, "quantization_config", None)
+    if model.quantization and settings:
+        get_quantization_config(model.quantization).from_config(dict(settings))
+
+
+def serve_renderer(words: list[str]) -> None:
+    from vllm.entrypoints.cli.main import main as run_vllm
+    from vllm.platforms import current_platform
+
+    # A platform refuses the models that it has no kernels for, but this server computes nothing.
+    current_platform.check_and_update_config = lambda config: None
+    sys.argv = ["vllm", "launch", "render", *words]
+    run_vllm()
+
+
+def main(path: str, words: list[str]) -> None:
+    os.environ.pop("KILN_LAST_WORDS", None)  # What the portable kernels decline does not end this server.
+    report = what_is_installed()
+    try:
+        try_model(words, report)
+    except Exception as error:
+        report["error"] = describe(error)
+    with open(path, "w", encoding="utf-8") as file:
+        json.dump(report, file)
+    if report["has_render_server"] and "error" not in report:
+        serve_renderer(words)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], sys.argv[2:])
+elif "KILN_FRONT_END" in os.environ and os.environ.get("KILN_SERVER_PID") == str(os.getpid()):
+    given = sys.orig_argv[sys.orig_argv.index("serve") + 1 :]
+    os.execv(sys.executable, [sys.executable, __file__, os.environ.pop("KILN_FRONT_END"), *given])
