@@ -9,8 +9,6 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from filelock import FileLock, Timeout
-
 from vllm_kiln._util.files import value_sha256
 from vllm_kiln._util.plugin import flag_value, worker_count
 from vllm_kiln._util.progress import Progress
@@ -168,6 +166,8 @@ def group_may_use(status: os.stat_result) -> bool:
 
 @contextmanager
 def lock_cards(hardware: Hardware, cards: Sequence[int], progress: Progress) -> Iterator[None]:
+    from filelock import FileLock, Timeout  # It is slow to import, and every command imports this module.
+
     # By vendor and outside the tool's cache, because other devices and other users share the card.
     vendor = hardware.pci_ids[0][:4] if hardware.pci_ids else value_sha256(hardware.name)[:8]
     with ExitStack() as locks:

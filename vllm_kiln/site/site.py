@@ -12,7 +12,6 @@ import ssl
 import subprocess
 import sys
 import traceback
-import urllib.request
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -62,6 +61,8 @@ class Site:
 
     def proxies_for(self, address: str) -> dict[str, str]:
         """By scheme. As for curl, a variable in lower case outranks one in capitals."""
+        import urllib.request  # It is slow to import, and many commands use no network.
+
         proxies = {}
         for name, value in sorted(self.environment.items()):
             if value and name.lower().endswith("_proxy"):
