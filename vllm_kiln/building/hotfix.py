@@ -22,6 +22,7 @@ from vllm_kiln.planning.plan import Plan, plan_hotfix
 from vllm_kiln.site.site import Site
 
 _DIGESTS = "input_digests"
+_BASE_GIVEN = "base_given"
 _FULL_BUILD = "A hotfix only adds or changes patches and Python packages. Build without --from."
 # These shape layers, variables or flags that a hotfix does not touch. The base is always the release's.
 _FIXED = ("template", "vllm", "kernels", "system", "steps", "env", "serve", "hardware")
@@ -67,6 +68,7 @@ def hotfix_plan(plan: Plan, released: HotfixBase, site: Site, *, locked: bool) -
     """The plan has its lock. A device that differs from the release in anything else is refused."""
     name = released.image.reference
     _refuse_other_device(plan, released)
+    _compare_base_names(plan, released, site)
     document = copy.deepcopy(dict(plan.inputs.document))
     gained = _drop_what_built_ins_gained(plan.device, document["spec"], released.document["spec"])
     if gained:
@@ -109,9 +111,37 @@ def _keep_facts_of_release(document: dict[str, Any], released: Mapping[str, Any]
     document["spec"]["base"] = released["spec"]["base"]
     if not released["spec"].get("publish", {}).get("redistributable", True):
         document["spec"]["publish"]["redistributable"] = False
-    document.pop(_DIGESTS, None)
-    if _DIGESTS in released:
-        document[_DIGESTS] = released[_DIGESTS]
+    for key in (_DIGESTS, _BASE_GIVEN):
+        document.pop(key, None)
+        if key in released:
+            document[key] = released[key]
+
+
+def _compare_base_names(plan: Plan, released: HotfixBase, site: Site) -> None:
+    """A hotfix keeps the release's base, so another one that the user names is refused."""
+    device = plan.device
+    # A stand-in or --base-image took the place of the device's base, so the release says nothing about that.
+    is_replaced = released.document["rehearsal"] or released.document.get(_BASE_GIVEN)
+    if is_replaced and not device.base_given:
+        return
+    built_on = _base_name(released.document, plan)
+    wanted = _base_name(plan.inputs.document, plan)
+    if built_on in ("", wanted):
+        return
+    problem = f"{released.image.reference} is built on {built_on}, and {device.name} now names {wanted}."
+    users_bases = [read_spec(file)[0].base for file in device.users_files]
+    names_an_os = any("os_image" in base.model_fields_set for base in users_bases)
+    is_users = device.has_users_base or (names_an_os and not plan.base_image)
+    # A release with no digests is too old to say whether --base-image was given.
+    if device.base_given or (is_users and _DIGESTS in released.document):
+        raise BuildError(problem, _FULL_BUILD)
+    site.progress.note(f"{problem} Only a full build has that.")
+
+
+def _base_name(document: Mapping[str, Any], plan: Plan) -> str:
+    base = document["spec"]["base"]
+    for_arm64 = base.get("arm64_image") if plan.platform.architecture == "arm64" else ""
+    return str(for_arm64 or base["image"] or base.get("os_image", ""))
 
 
 def _compare_fixed_inputs(plan: Plan, released: HotfixBase, site: Site) -> None:

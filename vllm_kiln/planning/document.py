@@ -25,6 +25,7 @@ def device_document(device: Device) -> dict[str, Any]:
         "format": 1,
         "device": device.name,
         "rehearsal": device.rehearsal,
+        **({"base_given": True} if device.base_given else {}),
         "source_patches": list(map(patch_id, device.source_patches)),
         "runtime_patches": list(map(patch_id, device.runtime_patches)),
         "patches": patches,

@@ -6,6 +6,7 @@ import pytest
 from support.site import locker, this_site
 from vllm_kiln._util.platforms import parse_platform
 from vllm_kiln.building.hotfix import HotfixBase, hotfix_plan
+from vllm_kiln.devices.variants import with_base_image
 from vllm_kiln.engine.client import Image
 from vllm_kiln.errors import BuildError
 from vllm_kiln.locking.lock_file import BasePin, Lock
@@ -150,3 +151,54 @@ def test_only_a_moved_pin_of_the_base_is_refused(images, known_by):
     pin("sha256:" + "2" * 64)
     with pytest.raises(BuildError, match="The lock pins card:1 at sha256:222"):
         recorded_by_hotfix(images, released)
+
+
+ON_A_CARD = 'base.image = "card:{}"\nvllm = {{ version = "0.32.0", source = "base" }}'
+
+
+def release_on_a_base(device):
+    inputs = plan_image(device, AMD64).inputs
+    document = {**json.loads(json.dumps(inputs.document)), "input_digests": input_digests(inputs)}
+    lock = Lock(
+        inputs=locker(device).state().inputs, base={"python": "3.12", "glibc": "2.35", "packages": {}}
+    )
+    return HotfixBase(Image("old", "sha256:1", 1, "linux/amd64", {}, ()), document, lock, None)
+
+
+def notes_of_hotfix(device, released):
+    events = []
+    hotfix_plan(plan_image(device, AMD64), released, this_site(events.append), locked=True)
+    return str(events)
+
+
+def test_another_name_in_base_image_is_refused(images):
+    images.add("mine", ON_A_CARD.format(1))
+    released = release_on_a_base(images.load("mine"))
+    images.add("mine", ON_A_CARD.format(2))
+    with pytest.raises(BuildError, match="old is built on card:1, and mine now names card:2"):
+        recorded_by_hotfix(images, released)
+    assert "now names card:2" in notes_of_hotfix(images.load("mine"), without_digests(released))
+
+
+def test_another_os_image_is_refused(images):
+    images.add("mine", 'extends = "cpu"')
+    released = release_of(images)
+    images.add("mine", 'extends = "cpu"\nbase.os_image = "hardened:1"')
+    with pytest.raises(BuildError, match="mine now names hardened:1"):
+        recorded_by_hotfix(images, released)
+
+
+def test_a_base_from_the_command_line_need_not_be_given_again_and_cannot_change(images):
+    images.add("mine", ON_A_CARD.format(1))
+    device = images.load("mine")
+    released = release_on_a_base(with_base_image(device, "loaded:1"))
+    assert recorded_by_hotfix(images, released)["base_given"]
+    with pytest.raises(BuildError, match="now names loaded:2"):
+        notes_of_hotfix(with_base_image(device, "loaded:2"), released)
+
+
+def test_a_newer_base_of_a_built_in_device_bars_no_hotfix(images):
+    device = images.load("ascend910b-toolkit")
+    released = release_on_a_base(device)
+    released.document["spec"]["base"]["image"] = "older:1"
+    assert "old is built on older:1" in notes_of_hotfix(device, released)
