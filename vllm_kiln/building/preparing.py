@@ -1,7 +1,7 @@
 """From a device's files to all that a build starts with: its base, its lock, and its final plan."""
 
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from vllm_kiln.building.bases import DeviceBase, ProbedBase, system_of
@@ -9,7 +9,7 @@ from vllm_kiln.building.downloads import standalone_context
 from vllm_kiln.engine.client import Engine, Image
 from vllm_kiln.locking.device_locks import Locker, LockState
 from vllm_kiln.locking.lock_file import Lock
-from vllm_kiln.locking.resolve import Upgrade, check_locked, resolve, unpinned_parts
+from vllm_kiln.locking.resolve import Upgrade, check_locked, must_be_pinned, resolve, unpinned_parts
 from vllm_kiln.locking.system import note_unlockable_packages
 from vllm_kiln.planning.context import write_context
 from vllm_kiln.planning.input_hash import input_hash
@@ -121,7 +121,8 @@ def _finish_lock(plan: Plan, site: Site, *, writes: bool) -> LockState:
     locker.check_extras(state)
     locker.keep_release(state, writes=writes)
     note_unlockable_packages(locker, request.system_packages)
-    return locker.state()
+    unpinned = unpinned_parts(request) if must_be_pinned(locker) else []
+    return replace(locker.state(), unpinned=tuple(unpinned))
 
 
 def _allow_stale_render(locker: Locker, state: LockState) -> None:

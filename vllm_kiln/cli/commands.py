@@ -107,7 +107,10 @@ class Commands:
             except KilnError as error:
                 self._report(error)
                 continue
-            if state.lock is None and not state.path.exists():
+            if state.unpinned:
+                parts = " or ".join(state.unpinned)
+                _show(f"{plan.device.name}: not ready for --locked: the lock does not pin {parts}")
+            elif state.lock is None and not state.path.exists():
                 _show(f"{plan.device.name}: it adds no package to its base, so it needs no lock")
             else:
                 _show(f"{plan.device.name}: {state.path} is up to date")

@@ -53,6 +53,8 @@ class LockState:
     vendor_base: BaseContents | None = None
     system: LockedSystem | None = None
     """What the device asks of its system, if the lock is its own. One that it shares need not have that."""
+    unpinned: tuple[str, ...] = ()
+    """What `lock` could not pin and `--locked` needs, in words for a message."""
 
     @property
     def is_own(self) -> bool:

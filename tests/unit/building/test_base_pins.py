@@ -114,7 +114,9 @@ def test_a_locked_build_writes_no_pin_and_fails(engine, images, pin_file):
 
 
 def test_lock_says_so_if_it_cannot_pin(engine, run):
-    assert f"{TAG} was not pinned" in run("lock").err
+    locked = run("lock")
+    assert f"{TAG} was not pinned" in locked.err
+    assert f"vendor: not ready for --locked: the lock does not pin the image {TAG}" in locked.out
     assert run("lock --check").code == 2
 
 
