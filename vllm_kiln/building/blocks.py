@@ -9,7 +9,7 @@ import uuid
 from dataclasses import replace
 
 from vllm_kiln._util.cache import Log
-from vllm_kiln.building.capturing import SCRATCH, capture, capture_call, capturing_launch
+from vllm_kiln.building.capturing import SCRATCH, capture, capture_call, capturing_launch, failure_of
 from vllm_kiln.building.failures import builder_failure, step_failure
 from vllm_kiln.engine.builders import BuildJob, choose_builder, run_job
 from vllm_kiln.engine.client import OUR_LABEL, Engine, Image
@@ -54,6 +54,10 @@ def _changes(engine: Engine, step: DockerfileText, parent: Image, built: Image, 
             (folder / "before.json").open("wb") as before,
         ):
             before.writelines(container.stream(write_to_log))
+            failure = failure_of(container)
+        if failure:
+            subject = f"Listing the files below the block {step.name}, with the image's `python`,"
+            raise step_failure(subject, f"{log.text()}\n{failure}", log, "none", engine, parent)
 
         calls = [capture_call(["python"], "after", "/inputs/before.json", "none")]
         launch = capturing_launch(built, calls, folder / "capture")

@@ -14,7 +14,7 @@ from vllm_kiln.devices.catalog import Device
 from vllm_kiln.engine.archives import bytes_added
 from vllm_kiln.engine.builders import Builder
 from vllm_kiln.engine.client import Engine, Image
-from vllm_kiln.engine.loading import load_image
+from vllm_kiln.engine.loading import load_new_image
 from vllm_kiln.errors import BuildError
 from vllm_kiln.evidence.records import LayerSize, describe_layers, megabytes
 from vllm_kiln.planning.plan import Plan
@@ -47,7 +47,7 @@ def build_image(
     if found := engine.find(tag):
         return Built(found, assembly.sizes)
     with engine.site.progress.step("Load the image", "load"):
-        return Built(load_image(engine, image, tag), assembly.sizes)
+        return Built(load_new_image(engine, image, tag), assembly.sizes)
 
 
 def _build_with(builder: Builder, plan: Plan, root: Image, origin: Origin, no_cache: bool) -> Built:

@@ -11,7 +11,7 @@ from pathlib import Path
 from vllm_kiln._util.cache import Log
 from vllm_kiln._util.files import value_sha256
 from vllm_kiln.engine.client import Engine, Image
-from vllm_kiln.engine.containers import Deadline, created
+from vllm_kiln.engine.containers import Container, Deadline, created
 from vllm_kiln.engine.launch import Launch
 from vllm_kiln.oci.layers import Layer
 from vllm_kiln.oci.store import LayerStore
@@ -80,12 +80,17 @@ def capture(engine: Engine, launch: Launch, step: str, log: Log) -> Captured:
             pass
         for _ in output:  # Its last lines belong in the log.
             pass
-        exit_code = container.wait(Deadline(_SECONDS_TO_END))
-        if exit_code != 0 and container.ran_out_of_memory():
-            return Captured([], "it ran out of memory")
-    if exit_code != 0:
-        return Captured([], f"it ended with exit code {exit_code}")
+        if failure := failure_of(container):
+            return Captured([], failure)
     return Captured(layers, "" if is_whole else "the engine sent only a part of its files")
+
+
+def failure_of(container: Container) -> str:
+    """Wait for a container whose output has ended. Empty if it succeeded."""
+    exit_code = container.wait(Deadline(_SECONDS_TO_END))
+    if exit_code == 0:
+        return ""
+    return "it ran out of memory" if container.ran_out_of_memory() else f"it ended with exit code {exit_code}"
 
 
 def _marked_parts(entries: Iterator[Entry]) -> Iterator[tuple[str, Iterator[Entry]]]:

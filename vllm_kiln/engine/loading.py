@@ -57,8 +57,11 @@ def can_be_loaded(engine: Engine, image: OciImage, new_layers: Sequence[Layer]) 
 
 def load_image(engine: Engine, image: OciImage, tag: str) -> Image:
     """The tag must be made from the image's digest, because an image that has it is taken as it is."""
-    if found := engine.find(tag):
-        return found
+    return engine.find(tag) or load_new_image(engine, image, tag)
+
+
+def load_new_image(engine: Engine, image: OciImage, tag: str) -> Image:
+    """For a caller that has seen that no image has the tag."""
     store = LayerStore(engine.site.cache)
     blobs = _blobs_on_engine(engine, image)
     blobs += [_stored_blob(store, layer) for layer in image.layers[len(blobs) :]]

@@ -1,6 +1,8 @@
 """Old engines and dead networks, with a client that only replays a build's output."""
 
+from contextlib import nullcontext
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
@@ -123,3 +125,24 @@ def test_a_failing_block_names_its_template_and_line_and_shows_only_its_own_outp
     assert heading == f"{images.path}/mine/team.j2, line 4: the block after_vllm failed:"
     assert first == "  | own words"
     assert "0123456789ab" not in raised.value.problem
+
+
+def test_a_failed_listing_below_a_block_is_named_as_that(images, monkeypatch):
+    class AddsALayer(LoadingApi):
+        def build(self, context, query):
+            output = super().build(context, query)
+            self.images_by_name[query["t"]]["rootfs"] = {"diff_ids": ["sha256:" + "c" * 64]}
+            return output
+
+    container = SimpleNamespace(
+        stream=lambda write_to_log: write_to_log(b"python: not found\n") or [],
+        wait=lambda _: 127,
+        ran_out_of_memory=lambda: False,
+    )
+    monkeypatch.setattr("vllm_kiln.building.blocks.created", lambda *_: nullcontext(container))
+    engine = AddsALayer()
+    engine.output = ""
+    with pytest.raises(
+        BuildError, match=r"(?s)Listing the files below the block after_vllm.*python: not found"
+    ):
+        build_layer(images, "after_vllm", engine, TEMPLATE)
