@@ -26,6 +26,7 @@ jobs:
       - run: docker pull debian:trixie-slim
       - run: scripts/test
       - run: scripts/test --faults
+      - run: scripts/test --stacks
 
   current-docker:
     runs-on: ubuntu-24.04
