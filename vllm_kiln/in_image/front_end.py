@@ -8,7 +8,8 @@ import argparse
 import json
 import os
 import sys
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from importlib import import_module
 from typing import Any
 
@@ -75,40 +76,84 @@ def what_is_installed() -> dict[str, Any]:
     }
 
 
-def try_model(words: list[str], report: dict[str, Any]) -> None:
-    """Each stage adds what it has learnt. After an error, `stage` names the one that failed."""
+@contextmanager
+def stage(report: dict[str, Any], name: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        report["errors"][name] = describe(error)
+
+
+def what_the_files_say(folder: str) -> dict[str, Any]:
+    """It is known even where vLLM refuses the model."""
+    with open(f"{folder}/config.json", encoding="utf-8") as file:
+        config = json.load(file)
+    settings = config.get("quantization_config") or {}
+    return {
+        "model_architectures": [str(name) for name in config.get("architectures") or ()],
+        "quantisation": str(settings.get("quant_method") or "").lower(),
+    }
+
+
+def what_the_flags_say(arguments: argparse.Namespace) -> dict[str, Any]:
+    return {
+        "tool_parser": arguments.tool_call_parser or "",
+        "chooses_tools": bool(arguments.enable_auto_tool_choice),
+        "reasoning_parser": getattr(arguments, "reasoning_parser", None) or "",
+        "has_other_tokenizer": bool(arguments.tokenizer),
+        "has_other_template": bool(arguments.chat_template),
+    }
+
+
+def try_model(words: list[str], report: dict[str, Any]) -> bool:
+    """Each stage adds what it has learnt, or its error. Returns whether a render server can be tried."""
+    from vllm.engine.arg_utils import AsyncEngineArgs
+    from vllm.platforms import current_platform
+
+    if os.environ.get("KILN_PORTABLE") == "1":
+        # The CPU only stands in for the accelerator. The portable kernels say by themselves what they lack.
+        type(current_platform).supported_quantization = []
+    with stage(report, "flags"):
+        arguments = parse(words)
+        report |= what_the_flags_say(arguments)
+    if report["errors"]:
+        return False
+    with stage(report, "model"):
+        report |= what_the_files_say(arguments.model)
+        model = AsyncEngineArgs.from_cli_args(arguments).create_model_config()
+        report["quantisation"] = model.quantization or ""
+    if report["errors"]:
+        return False
+    with stage(report, "architecture"):
+        report["model_class"] = import_model_class(model)
+    with stage(report, "quantisation"):
+        read_quantisation(model)
+    with stage(report, "engine"):
+        configure_engine(arguments, report)
+    return True
+
+
+def configure_engine(arguments: argparse.Namespace, report: dict[str, Any]) -> None:
     from vllm.engine.arg_utils import AsyncEngineArgs
 
     from vllm_kiln_plugin.portable.errors import UnsupportedError
 
-    report["stage"] = "flags"
-    arguments = parse(words)
-    report["tool_parser"] = arguments.tool_call_parser or ""
-    report["chooses_tools"] = bool(arguments.enable_auto_tool_choice)
-    report["reasoning_parser"] = getattr(arguments, "reasoning_parser", None) or ""
-    report["has_other_tokenizer"] = bool(arguments.tokenizer)
-    report["has_other_template"] = bool(arguments.chat_template)
-    report["quantisation"] = arguments.quantization or ""
-
-    report["stage"] = "model"
-    engine_arguments = AsyncEngineArgs.from_cli_args(arguments)
-    model = engine_arguments.create_model_config()
-    report["quantisation"] = model.quantization or ""
-
-    report["stage"] = "architecture"
-    report["model_class"] = import_model_class(model)
-
-    report["stage"] = "quantisation"
-    read_quantisation(model)
-
-    report["stage"] = "engine"
     try:
-        config = engine_arguments.create_engine_config()
-        structured = getattr(config, "structured_outputs_config", None)
-        report["reasoning_parser"] = report["reasoning_parser"] or getattr(structured, "reasoning_parser", "")
+        config = AsyncEngineArgs.from_cli_args(arguments).create_engine_config()
     except UnsupportedError as error:
         report["declined"] = " ".join(str(error).replace("\n- ", " ").split())
-    report["stage"] = "done"
+        ignore_missing_kernels()
+        config = AsyncEngineArgs.from_cli_args(arguments).create_engine_config()
+    # Some models have a reasoning parser by default.
+    chosen = getattr(getattr(config, "structured_outputs_config", None), "reasoning_parser", "")
+    report["reasoning_parser"] = report["reasoning_parser"] or chosen or ""
+
+
+def ignore_missing_kernels() -> None:
+    """A platform refuses the models that it has no kernels for, but nothing is computed here."""
+    from vllm.platforms import current_platform
+
+    current_platform.check_and_update_config = lambda config: None
 
 
 def import_model_class(model: Any) -> str:
@@ -128,29 +173,32 @@ def read_quantisation(model: Any) -> None:
 
 def serve_renderer(words: list[str]) -> None:
     from vllm.entrypoints.cli.main import main as run_vllm
-    from vllm.platforms import current_platform
 
-    # A platform refuses the models that it has no kernels for, but this server computes nothing.
-    current_platform.check_and_update_config = lambda config: None
+    ignore_missing_kernels()
     sys.argv = ["vllm", "launch", "render", *words]
     run_vllm()
 
 
-def main(path: str, words: list[str]) -> None:
-    os.environ.pop("KILN_LAST_WORDS", None)  # What the portable kernels decline does not end this server.
-    report = what_is_installed()
-    try:
-        try_model(words, report)
-    except Exception as error:
-        report["error"] = describe(error)
+def save(report: dict[str, Any], path: str) -> None:
     with open(path, "w", encoding="utf-8") as file:
         json.dump(report, file)
-    if report["has_render_server"] and "error" not in report:
-        serve_renderer(words)
+
+
+def main(path: str, words: list[str]) -> int:
+    os.environ.pop("KILN_LAST_WORDS", None)  # What the portable kernels decline does not end this server.
+    report = {**what_is_installed(), "errors": {}}
+    is_loaded = try_model(words, report)
+    save(report, path)
+    if is_loaded and report["has_render_server"]:
+        try:
+            serve_renderer(words)
+        except Exception as error:
+            save({**report, "server_error": describe(error)}, path)
+    return 1
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], sys.argv[2:])
+    sys.exit(main(sys.argv[1], sys.argv[2:]))
 elif "KILN_FRONT_END" in os.environ and os.environ.get("KILN_SERVER_PID") == str(os.getpid()):
     given = sys.orig_argv[sys.orig_argv.index("serve") + 1 :]
     os.execv(sys.executable, [sys.executable, __file__, os.environ.pop("KILN_FRONT_END"), *given])

@@ -54,7 +54,7 @@ def with_companions(engine: Engine, setup: SmokeSetup, machine: Machine) -> Smok
     smoke_model = fetch_model(setup.placement.own_model(setup.manifest), engine.site)
     if smoke_model.revision != setup.model.revision:
         smoke_arguments = setup.manifest.spec.smoke.args  # They were written for that model.
-        companion = _with_other_model(engine, setup, smoke_model, smoke_arguments)
+        companion = with_other_model(engine, setup, smoke_model, smoke_arguments)
         return replace(setup, companion=with_companions(engine, companion, machine))
     if setup.placement.wiring.cards and setup.manifest.spec.smoke.card_model:
         # A device names another model for its card because the card cannot run the usual one.
@@ -64,7 +64,7 @@ def with_companions(engine: Engine, setup: SmokeSetup, machine: Machine) -> Smok
         companion = setup
     smoke_arguments = _for_any_model(setup.manifest.spec.smoke.args)
     return replace(
-        setup, companion=_with_other_model(engine, companion, _pinned_model(engine.site), smoke_arguments)
+        setup, companion=with_other_model(engine, companion, _pinned_model(engine.site), smoke_arguments)
     )
 
 
@@ -79,7 +79,7 @@ def _pinned_model(site: Site) -> Model:
         ) from None
 
 
-def _with_other_model(
+def with_other_model(
     engine: Engine, setup: SmokeSetup, model: Model, smoke_arguments: Sequence[str]
 ) -> SmokeSetup:
     """The same test with another model, and without what only the first one can take."""
@@ -99,14 +99,18 @@ def _with_other_model(
     )
 
 
-def _for_any_model(arguments: Sequence[str]) -> tuple[str, ...]:
-    command = serve_flags.split(arguments)
+def hardware_flags(arguments: Sequence[str]) -> tuple[str, ...]:
     kept: list[str] = []
-    for option in command.options:
+    for option in serve_flags.split(arguments).options:
         if option.name in _HARDWARE_FLAGS:
             kept += option.words
+    return tuple(kept)
+
+
+def _for_any_model(arguments: Sequence[str]) -> tuple[str, ...]:
     # Where a context is limited, the model's own limit may not fit in the cache.
-    return (*kept, *_SHORT_CONTEXT) if command.has("max-model-len") else tuple(kept)
+    is_limited = serve_flags.split(arguments).has("max-model-len")
+    return hardware_flags(arguments) + (_SHORT_CONTEXT if is_limited else ())
 
 
 def _device_file_with(engine: Engine, setup: SmokeSetup, serve_arguments: Sequence[str]) -> dict[str, Path]:

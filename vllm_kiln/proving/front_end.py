@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from typing import Any
 
 from vllm_kiln._util import paths
 from vllm_kiln._util.cache import Log
@@ -45,9 +45,11 @@ class Reading(Record):
     quantisations: list[str]
     unloaded_plugins: list[str]
     has_render_server: bool
-    stage: Literal["flags", "model", "architecture", "quantisation", "engine", "done"] = "flags"
-    error: str = ""
-    """Why it got no further than `stage`."""
+    errors: dict[str, str] = {}
+    """By the stage that failed: flags, model, architecture, quantisation or engine."""
+    server_error: str = ""
+    """What ended the render server."""
+    model_architectures: list[str] = []
     declined: str = ""
     """What the portable kernels lack for this model and these flags."""
     model_class: str = ""
@@ -57,6 +59,11 @@ class Reading(Record):
     reasoning_parser: str = ""
     has_other_tokenizer: bool = False
     has_other_template: bool = False
+
+    @property
+    def is_loaded(self) -> bool:
+        """Whether vLLM took the flags and the model's configuration. The other stages need both."""
+        return not self.errors.keys() & {"flags", "model"}
 
 
 @dataclass(frozen=True)
@@ -93,12 +100,14 @@ def observe_front_end(
     """`chats` are the bodies of chat requests, with no `model`."""
     with started_front_end(engine, setup, log) as started:
         reading = started.reading
-        if reading and reading.error:
-            return FrontEnd(failure=reading.error)
+        if reading and not reading.is_loaded:
+            return FrontEnd(failure="; ".join(reading.errors.values()))
         if started.why_no_server:
             return FrontEnd(skipped=started.why_no_server)
-        if started.loss or reading is None:
+        if reading is None:
             return FrontEnd(failure=str(started.loss))
+        if started.loss:
+            return FrontEnd(failure=reading.server_error or str(started.loss))
         try:
             return FrontEnd(_prompts(started.server, chats), _parsed(started.server, reading))
         except ServerLostError as error:
@@ -121,10 +130,13 @@ def _parsed(server: Server, reading: Reading) -> dict[str, dict[str, Any] | str]
         call = written_answers.tool_call_text(server, reading.tool_parser)
     thought = written_answers.reasoning_text(reading.reasoning_parser)
     parsed: dict[str, dict[str, Any] | str] = {}
-    for name, text, parse in ((TOOL_CALL, call, parse_tool_call), (REASONING, thought, parse_reasoning)):
+    for name, text in ((TOOL_CALL, call), (REASONING, thought)):
         try:
             if text:
-                parsed[name] = parse(server, text, reading)
+                is_call = name == TOOL_CALL
+                parsed[name] = (
+                    parse_tool_call(server, text, reading) if is_call else parse_reasoning(server, text)
+                )
         except NoRouteError:
             break
         except BadReplyError as error:
@@ -166,7 +178,8 @@ def _launch(engine: Engine, setup: SmokeSetup) -> Launch:
         f"{site_packages}/{_MODULE}.py": paths.IN_IMAGE_SCRIPTS / "front_end.py",
         f"{site_packages}/{hook.name}": hook,
     }
-    launch = setup.server_launch()
+    # A real server gets no template from the test, so a base model must not get one here.
+    launch = replace(setup, traits_in_image={**setup.traits, "has_chat_template": True}).server_launch()
     environment = {**launch.environment, "KILN_FRONT_END": _REPORT}
     return replace(launch, purpose="front-end", copies={**launch.copies, **files}, environment=environment)
 
@@ -193,7 +206,7 @@ def parse_tool_call(server: Server, text: str, reading: Reading) -> dict[str, An
     return message
 
 
-def parse_reasoning(server: Server, text: str, reading: Reading) -> dict[str, Any]:
+def parse_reasoning(server: Server, text: str) -> dict[str, Any]:
     return _derender(server, {"messages": [written_answers.WEATHER_QUESTION], **_THINKING}, text)
 
 

@@ -35,13 +35,23 @@ def read_tokenizer(content: bytes | None) -> "Tokenizer | None":
 
 
 def check_prompts(
-    server: Server, tokenizer: "Tokenizer | None", *, chats: bool, known: KnownAnswer | None
+    server: Server,
+    tokenizer: "Tokenizer | None",
+    *,
+    chats: bool,
+    known: KnownAnswer | None,
+    chat_ids: list[int] | None = None,
 ) -> Check:
-    """`known` is the stored answer to the chat's question, where the model and the template are the pinned ones."""
+    """`known` is the stored answer to the chat's question, where the model and the template are the pinned ones.
+
+    `chat_ids` are those of that question, where another route than /tokenize gave them.
+    """
     problems = list(_text_problems(server, tokenizer))
     shown = ["a prompt decodes back"]
     if chats:
-        problems += _chat_problems(server, tokenizer, known)
+        messages = [{"role": "user", "content": CHAT.prompt}]
+        ids = chat_ids or _encode(server, messages=messages, add_generation_prompt=True)
+        problems += _chat_problems(server, tokenizer, ids, known)
         shown.append("a chat holds the user's words")
     if problems:
         return failed(CHECK, "; ".join(problems))
@@ -66,8 +76,9 @@ def _text_problems(server: Server, tokenizer: "Tokenizer | None") -> Iterator[st
         )
 
 
-def _chat_problems(server: Server, tokenizer: "Tokenizer | None", known: KnownAnswer | None) -> Iterator[str]:
-    ids = _encode(server, messages=[{"role": "user", "content": CHAT.prompt}], add_generation_prompt=True)
+def _chat_problems(
+    server: Server, tokenizer: "Tokenizer | None", ids: list[int], known: KnownAnswer | None
+) -> Iterator[str]:
     rendered = tokenizer.decode(ids, skip_special_tokens=False) if tokenizer else _decode(server, ids)
     if CHAT.prompt.casefold().removesuffix("?") not in rendered.casefold():
         yield f"the user asked {CHAT.prompt!r}, but the model was given {rendered[-300:]!r}"

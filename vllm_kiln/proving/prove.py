@@ -1,6 +1,7 @@
 """Audit an image, smoke-test it, and keep the evidence."""
 
 import shlex
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -21,7 +22,7 @@ from vllm_kiln.errors import SmokeError
 from vllm_kiln.evidence.records import Check, Evidence, Host, failures, level_of, skipped
 from vllm_kiln.host.machine import Machine
 from vllm_kiln.host.remedies import blames_the_run
-from vllm_kiln.proving import known_answers, own_entrypoint
+from vllm_kiln.proving import known_answers, own_entrypoint, weightless
 from vllm_kiln.proving.auditing import audit_foreign_image, audit_own_image
 from vllm_kiln.proving.companions import with_companions
 from vllm_kiln.proving.explaining import Proof, device_changes, explanation
@@ -41,6 +42,7 @@ _DECLARE_THE_CARD = (
     "If this vLLM cannot start without its card, test it on a host that has one. To build it on other hosts with "
     "the audit alone, set smoke.needs_card = true in the device file."
 )
+_NO_WEIGHTS = "--no-weights was given, so no real model was served"
 # The failure of one of these comes from what the server computes, and not from how it runs.
 _OF_THE_ANSWERS = {"known-answers", "prompts", "correctness", "float32", "float16", "patched-files"}
 
@@ -52,19 +54,33 @@ def prove(
     *,
     reuse: bool = False,
     device: Device | None = None,
+    model_folders: Sequence[str] = (),
+    no_weights: bool = False,
 ) -> Proof:
     """Audit the image and, given `options`, smoke-test it. With `reuse`, an earlier pass of that test will do.
 
-    `device` is for an image that we did not build.
+    `device` is for an image that we did not build. `model_folders` has the paths of those in its `smoke.models`.
+    With `no_weights`, models are only tested from their small files.
     """
     site = engine.site
     manifest, injection = manifest_and_injection(engine, image, device)
-    if device and not manifest.lent:
+    if device and not manifest.lent and not weightless.lists_folders(manifest):
         site.progress.note(f"--device is not used: {image.reference} carries its own, {manifest.device}.")
     machine = machine_of(engine, image, manifest.spec.hardware)
-    setup = _smoke_setup(engine, image, manifest, injection, options, machine) if options else None
+    folders = device.spec.smoke.models if device else model_folders
+    listed = weightless.listed_models(manifest, image.id, folders, site)
+    setup = None
+    trials = []
+    if options:
+        trials = weightless.plan_trials(
+            site, image.id, manifest, injection, options, machine, listed, alone=no_weights
+        )
+    if options and not no_weights:
+        setup = _smoke_setup(engine, image, manifest, injection, options, machine)
     evidence = _blank_evidence(engine, image, manifest, setup, machine)
-    stored = _stored_path(evidence, setup, site)
+    if no_weights:
+        evidence = _about_trials(evidence, trials)
+    stored = _stored_path(evidence, setup, trials, site)
     may_reuse = options is None or (reuse and not options.keep)
     earlier = _earlier_pass(stored, image, site) if may_reuse else None
     if earlier:
@@ -76,7 +92,11 @@ def prove(
         proof = audit_foreign_image(engine, injection, evidence)
     else:
         proof = audit_own_image(engine, image, evidence, reuse=reuse)
-    proof = _smoke_after_audit(engine, image, proof, setup, patches)
+    if no_weights and not proof.error:
+        proof = Proof(_smoke_skipped(proof.evidence, _NO_WEIGHTS))
+    else:
+        proof = _smoke_after_audit(engine, image, proof, setup, patches)
+    proof = _try_without_weights(engine, proof, trials, alone=no_weights)
 
     timings = {phase: round(seconds, 1) for phase, seconds in site.progress.timings.items()}
     evidence = proof.evidence.but(timings=timings)
@@ -197,7 +217,9 @@ def _not_served(evidence: Evidence, setup: SmokeSetup) -> Proof:
     return Proof(evidence, SmokeError(problem, "Test it on another host, or build it with --no-smoke."))
 
 
-def _stored_path(evidence: Evidence, setup: SmokeSetup | None, site: Site) -> Path:
+def _stored_path(
+    evidence: Evidence, setup: SmokeSetup | None, trials: Sequence[weightless.Trial], site: Site
+) -> Path:
     test = {"id", "model", "model_revision", "serve_flags", "host", "accelerator", "limited_by"}
     # In a checkout the checks change while the version stays.
     sources = sorted(
@@ -208,7 +230,8 @@ def _stored_path(evidence: Evidence, setup: SmokeSetup | None, site: Site) -> Pa
     if setup:
         digests = [check.digest for check in setup.team_checks]
         asked = [float(setup.options.timeout), digests, bool(setup.why_uncompared)]
-    key = value_sha256([evidence.model_dump(include=test), asked, tool])
+    models = [[trial.name, trial.revision] for trial in trials]
+    key = value_sha256([evidence.model_dump(include=test), asked, models, tool])
     return site.cache.folder("evidence") / f"{key}.json"
 
 
@@ -256,6 +279,65 @@ def _smoke(engine: Engine, evidence: Evidence, setup: SmokeSetup) -> Proof:
     return Proof(evidence.but(witnesses=result.witnesses, compared_model=compared_model))
 
 
+def _about_trials(evidence: Evidence, trials: Sequence[weightless.Trial]) -> Evidence:
+    """For a run that has no other model. These say which later run is the same test."""
+    flags = next((trial.flags for trial in trials if trial.setup), [])
+    return evidence.but(
+        model=", ".join(trial.name for trial in trials),
+        model_revision=", ".join(trial.revision for trial in trials),
+        serve_flags=flags,
+    )
+
+
+def _try_without_weights(
+    engine: Engine, proof: Proof, trials: Sequence[weightless.Trial], *, alone: bool
+) -> Proof:
+    """A trial can take the level away, and never raises it: no real weights run."""
+    site = engine.site
+    for trial in trials:
+        evidence = proof.evidence
+        obstacle = "an earlier check failed" if proof.error else trial.obstacle
+        if obstacle:
+            error = proof.error
+            if alone and not error:
+                error = SmokeError(f"{trial.name} cannot be tested here: {obstacle}")
+            elif not error:
+                site.progress.note(f"{trial.name}, of smoke.models, is not tested: {obstacle}")
+            proof = Proof(evidence.but(checks=[*evidence.checks, *trial.skipped(obstacle)]), error)
+            continue
+        log = site.cache.new_log(evidence.device, "no-weights")
+        with site.progress.step(f"Test {trial.name} with no weights", "smoke") as step:
+            result = weightless.run_trial(engine, trial, log)
+            step.failed = bool(failures(result.checks))
+        evidence = evidence.but(
+            checks=[*evidence.checks, *result.checks],
+            without_weights=[*evidence.without_weights, result.model],
+        )
+        if step.failed:
+            proof = Proof(evidence.but(evidence="none"), _trial_error(evidence, trial, result, log, site))
+        else:
+            proof = Proof(evidence)
+    return proof
+
+
+def _trial_error(
+    evidence: Evidence, trial: weightless.Trial, result: weightless.TrialResult, log: Log, site: Site
+) -> SmokeError:
+    assert trial.setup is not None
+    manifest = trial.setup.manifest
+    remedies = [*result.remedies, device_changes(manifest, evidence.patches_skipped)]
+    command = _command(evidence, manifest, ["--no-weights", *trial.setup.options.flags()], site)
+    stage = f"test of {trial.name} with no weights"
+    return SmokeError(*explanation(evidence, stage, log, command, remedies, shows_log=result.has_broken_down))
+
+
+def _command(evidence: Evidence, manifest: Manifest, flags: Sequence[str], site: Site) -> str:
+    words = ["smoke", "--image", evidence.image]
+    if manifest.lent and manifest.device != UNNAMED:
+        words += ["--device", manifest.device]
+    return f"{site.command} {shlex.join([*words, *flags])}"
+
+
 def _excuse_refused_start(result: SmokeResult, log: str) -> list[Check]:
     """A server may refuse to start for a reason that says nothing about the image. That must not block it."""
     setup = result.server.setup
@@ -281,9 +363,6 @@ def _smoke_error(evidence: Evidence, result: SmokeResult, log: Log, site: Site) 
     is_wrong_answer = any(check.name in _OF_THE_ANSWERS and not check.inconclusive for check in problems)
     if is_wrong_answer:
         remedies.append(device_changes(manifest, evidence.patches_skipped))
-    words = ["smoke", "--image", evidence.image]
-    if manifest.lent and manifest.device != UNNAMED:
-        words += ["--device", manifest.device]
-    command = f"{site.command} {shlex.join([*words, *setup.options.flags()])}"
+    command = _command(evidence, manifest, setup.options.flags(), site)
     has_broken_down = result.has_lost_a_server or not is_wrong_answer
     return SmokeError(*explanation(evidence, "smoke test", log, command, remedies, shows_log=has_broken_down))

@@ -15,7 +15,7 @@ from vllm_kiln.proving.correctness import Score, judge_correctness
 from vllm_kiln.proving.server_checks import ServerChecks
 from vllm_kiln.proving.setup import OFFLINE
 
-_PLAIN_TORCH = {
+PLAIN_TORCH = {
     "VLLM_PLUGINS": "",
     "KILN_PATCHES": "off",
     "TORCH_DEVICE_BACKEND_AUTOLOAD": "0",
@@ -64,6 +64,6 @@ def _launch(servers: Sequence[ServerChecks]) -> Launch:
             for reply in server.replies
         ],
     }
-    environment = {**OFFLINE, **_PLAIN_TORCH, "KILN_JOB": json.dumps(job)}
+    environment = {**OFFLINE, **PLAIN_TORCH, "KILN_JOB": json.dumps(job)}
     arguments = ["-c", in_image_script("reference_scores")]
     return setup.with_model(Launch(setup.image_id, "reference", arguments, "python", environment))

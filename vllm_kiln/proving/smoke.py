@@ -66,7 +66,7 @@ def run_smoke(engine: Engine, setup: SmokeSetup, log: Log) -> SmokeResult:
 
 
 def _test_model(engine: Engine, setup: SmokeSetup, log: Log, only: Sequence[str] = ()) -> SmokeResult:
-    first = _serve(engine, setup, log, only)
+    first = serve_and_check(engine, setup, log, only)
     result = SmokeResult(first, list(first.checks), list(first.remedies), has_lost_a_server=bool(first.loss))
     if setup.why_uncompared:
         why = f"the answers of {setup.model.name} were not compared with transformers: {setup.why_uncompared}"
@@ -91,7 +91,7 @@ def _test_model(engine: Engine, setup: SmokeSetup, log: Log, only: Sequence[str]
     return result
 
 
-def _serve(engine: Engine, setup: SmokeSetup, log: Log, only: Sequence[str] = ()) -> ServerChecks:
+def serve_and_check(engine: Engine, setup: SmokeSetup, log: Log, only: Sequence[str] = ()) -> ServerChecks:
     progress = engine.site.progress
     with (
         lock_cards(setup.placement.hardware, setup.placement.wiring.cards, progress),
@@ -118,7 +118,7 @@ def _serve_in_finer_dtype(
     dtype = setup.finer_dtype
     engine.site.progress.activity(f"serving again in {dtype}")
     log.write(f"--- the server in {dtype} ---\n")
-    server = _serve(engine, setup.in_dtype(dtype), log, _FOR_THE_NUMBERS)
+    server = serve_and_check(engine, setup.in_dtype(dtype), log, _FOR_THE_NUMBERS)
     problems = failures(server.checks)
     if not problems:
         return [server]
