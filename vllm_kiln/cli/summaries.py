@@ -22,6 +22,7 @@ from vllm_kiln.evidence.records import (
     describe_emulation,
     describe_layers,
     describe_waivers,
+    describe_weightless,
 )
 from vllm_kiln.evidence.scans import by_origin
 
@@ -70,6 +71,7 @@ def tested(evidence: Evidence, timings: Mapping[str, float], serving: str) -> st
         "Model": f"{evidence.model} in {evidence.dtype}" if evidence.dtype else evidence.model,
         "Compared": _compared(evidence),
         "Judged by": _witnesses(evidence),
+        "No weights": describe_weightless(evidence),
         "Asked": evidence.answer.prompt if evidence.answer else "",
         "Answer": evidence.answer.text if evidence.answer else "",
         "Time": ", ".join(f"{phase} {duration(seconds)}" for phase, seconds in timings.items())
@@ -81,11 +83,17 @@ def tested(evidence: Evidence, timings: Mapping[str, float], serving: str) -> st
     title = evidence.device
     if evidence.rehearsal:
         title += " (rehearsal: not the vendor's stack)"
-    return "\n".join(["", _block(title, rows), *(_row("Found", finding) for finding in evidence.findings)])
+    lines = ["", _block(title, rows), *(_row("Found", finding) for finding in evidence.findings)]
+    for check in evidence.checks:
+        if check.model and check.status != "failed":  # The error lists the others.
+            lines.append(_row(check.status.capitalize(), f"{check.name}: {check.detail}"))
+    return "\n".join(lines)
 
 
 def _verdict(evidence: Evidence) -> str:
     verdict = f"{evidence.evidence}: {_MEANINGS[evidence.evidence]}"
+    if evidence.without_weights and evidence.evidence == "static":
+        return "static: the audit passed; no real model was served"
     if evidence.lent_kernels and evidence.evidence == "cpu":
         verdict += " with lent kernels. Its own kernels did not run"
     return verdict
@@ -117,7 +125,7 @@ def _compared(evidence: Evidence) -> str:
 
 
 def serve_command(evidence: Evidence, model: str, program: str, images: Sequence[Path]) -> str:
-    if not evidence.built_by_kiln:
+    if not evidence.built_by_kiln or (evidence.without_weights and not evidence.dtype):
         return ""
     is_own = not model and any(layer.name.startswith("model-") for layer in evidence.layers)
     may_need_a_card = evidence.accelerator or (evidence.limited_by and not evidence.rehearsal)
@@ -170,6 +178,7 @@ def release(result: Release) -> str:
             "Tested": f"{when}, with {evidence.model}" if evidence.dtype else when,
             "Compared": _compared(evidence),
             "Judged by": _witnesses(evidence),
+            "No weights": describe_weightless(evidence),
         }
         blocks += ["", _block(f"{evidence.device} for {evidence.platform}: {result.status}", rows | more)]
     return "\n".join([*blocks, *(_row("Left", text) for text in result.left)])

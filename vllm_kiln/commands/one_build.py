@@ -13,7 +13,7 @@ from vllm_kiln.ci.this_job import this_run, this_source
 from vllm_kiln.commands.judging import judge_run
 from vllm_kiln.commands.options import BuildOptions
 from vllm_kiln.commands.plan import is_locked
-from vllm_kiln.downloads.models import fetch_model
+from vllm_kiln.downloads.models import fetch_model, fetch_small_files
 from vllm_kiln.engine.builders import Builder
 from vllm_kiln.engine.client import Engine
 from vllm_kiln.engine.machine import visible_machine
@@ -50,7 +50,13 @@ def build_and_test(
         raise _how_to_supply_the_base(error, plan, site) from None
 
     smoke_test = None if options.no_smoke else options
-    proof = prove(engine, built.image, smoke_test, reuse=not options.no_cache)
+    proof = prove(
+        engine,
+        built.image,
+        smoke_test,
+        reuse=not options.no_cache,
+        model_folders=plan.device.spec.smoke.models,
+    )
 
     programs = {
         "engine": str(replace(engine.traits, is_remote=False)),
@@ -122,6 +128,8 @@ def check_smoke_test(engine: Engine, plan: Plan, options: BuildOptions) -> None:
     model_in_image = document["spec"]["serve"]["model"]
     if not model_in_image or options.model not in ("", model_in_image, MODEL_FOLDER):
         fetch_model(model or manifest.spec.smoke.model, engine.site)
+    for name in filter(None, plan.device.spec.smoke.models):
+        fetch_small_files(name, engine.site)
 
 
 def _how_to_supply_the_base(error: MissingBaseError, plan: Plan, site: Site) -> UnavailableError:

@@ -54,7 +54,7 @@ def _smoke(workspace: Workspace, name: str, options: SmokeTestOptions) -> Eviden
 
 
 def _test(engine: Engine, image: Image, options: SmokeTestOptions, device: Device | None) -> Proof:
-    proof = prove(engine, image, options, device=device)
+    proof = prove(engine, image, options, device=device, no_weights=options.no_weights)
     proof = judge_run(engine, proof, require=options.require, waiver=options.waive)
     save_report(options.report, [proof.evidence])
     return proof

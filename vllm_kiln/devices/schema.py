@@ -345,7 +345,8 @@ class Smoke(Table):
     logs: list[ImagePath] = []
     """Files and folders in the container to save with the test's log."""
     skip: Annotated[
-        list[Literal["entrypoint", "metrics", "structured-output", "tool-calls", "reasoning"]], Adds()
+        list[Literal["entrypoint", "metrics", "structured-output", "tool-calls", "reasoning", "miniature"]],
+        Adds(),
     ] = []
     """Checks of features that this image does not offer. The evidence lists them as skipped."""
     needs_card: bool = False

@@ -39,7 +39,9 @@ class Check(Record):
     inconclusive: bool = False
     """It failed for a reason that says nothing of the image, such as the test's own deadline."""
     digest: str = ""
-    """Of a team's own check: what it asks and expects."""
+    """Of what the check was given: a team's own request and expectation, or the files of `model`."""
+    model: str = ""
+    """The model whose small files it tested, with no weights."""
 
     @model_serializer(mode="wrap")
     def _without_empty_marks(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
@@ -79,6 +81,17 @@ class Witness(Record):
     witness: Literal["known-answers", "tokenizer", "transformers"]
     """Only `transformers` is the image's own. The other two come from outside it."""
     dtypes: list[str] = []
+
+
+class WeightlessModel(Record):
+    """A model that was tested from its small files. Its real weights never ran."""
+
+    name: str
+    revision: str
+    architecture: str = ""
+    quantisation: str = ""
+    serve_flags: list[str] = []
+    real_weights_ran: Literal[False] = False
 
 
 class Host(Record):
@@ -186,6 +199,7 @@ class Evidence(Record):
     compared_model: str = ""
     """Where the answers of `model` could not be compared with a reference: the model whose answers were."""
     witnesses: list[Witness] = []
+    without_weights: list[WeightlessModel] = []
     serve_flags: list[str] = []
     platform_class: str = ""
     dtype: str = ""
@@ -249,6 +263,11 @@ class Evidence(Record):
     def _place_only_if_published(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
         absent = () if self.digest else ("repository", "digest", "tags", "left")
         return {key: value for key, value in serialize(self).items() if key not in absent}
+
+
+def describe_weightless(evidence: Evidence) -> str:
+    names = ", ".join(model.name for model in evidence.without_weights)
+    return f"the real weights of {names} never ran; only the small files were tested" if names else ""
 
 
 def describe_emulation(evidence: Evidence) -> str:

@@ -123,9 +123,12 @@ def waive(verdict: Verdict, reason: str, now: datetime) -> Evidence | None:
 
 
 def faults(record: Evidence) -> list[Check]:
-    """What a running server did wrong. One that never started may only have been given a bad flag or model."""
+    """What a running server did wrong. One that never started may only have been given a bad flag or model.
+
+    A test with no weights knows that difference by itself.
+    """
     started = any(check.name == "health" and check.status == "passed" for check in record.checks)
-    return [check for check in failures(record.checks) if started and not check.inconclusive]
+    return [check for check in failures(record.checks) if (started or check.model) and not check.inconclusive]
 
 
 def _rank(record: Evidence) -> tuple[int, datetime, str]:
@@ -187,9 +190,11 @@ def _failure_error(failure: Evidence, name: str) -> PublishError:
         chip = failure.accelerator.name
     elif failure.host:
         chip = failure.host.cpu
+    served = any(check.name == "health" and check.status == "passed" for check in failure.checks)
+    verb = "served" if served else "gave --no-weights for"
     return PublishError(
         problem,
-        f"That test served {failure.model} on {chip}, with: {' '.join(failure.serve_flags)}\n"
+        f"That test {verb} {failure.model} on {chip}, with: {' '.join(failure.serve_flags)}\n"
         "Fix the image and build again, or pass that same test with `smoke --image`. If the image passes "
         "another test and this failure does not matter to your users, record why with --waive REASON.",
     )

@@ -108,11 +108,7 @@ def what_the_flags_say(arguments: argparse.Namespace) -> dict[str, Any]:
 def try_model(words: list[str], report: dict[str, Any]) -> bool:
     """Each stage adds what it has learnt, or its error. Returns whether a render server can be tried."""
     from vllm.engine.arg_utils import AsyncEngineArgs
-    from vllm.platforms import current_platform
 
-    if os.environ.get("KILN_PORTABLE") == "1":
-        # The CPU only stands in for the accelerator. The portable kernels say by themselves what they lack.
-        type(current_platform).supported_quantization = []
     with stage(report, "flags"):
         arguments = parse(words)
         report |= what_the_flags_say(arguments)

@@ -12,7 +12,7 @@ from vllm_kiln.building.assembling import Assembly
 from vllm_kiln.building.downloads import fetch_downloads, locked_files
 from vllm_kiln.downloads import model_files
 from vllm_kiln.downloads.git import tree_of
-from vllm_kiln.downloads.models import Model, fetch_model, remember_model
+from vllm_kiln.downloads.models import Model, fetch_model, fetch_small_files, remember_model, small_files_key
 from vllm_kiln.downloads.packages import Packages
 from vllm_kiln.downloads.store import Store
 from vllm_kiln.engine.archives import load_file, save_images
@@ -94,10 +94,13 @@ class InputCollector:
             names.append(known_answers().pinned_name)
         for name in dict.fromkeys(names):
             if name:
-                self._add_model(name)
+                self._add_model(name, fetch_model(name, self.engine.site))
+        for name in filter(None, spec.smoke.models):
+            model = fetch_small_files(name, self.engine.site)
+            if not os.path.isabs(name):  # A folder goes with the device's own files.
+                self._add_model(small_files_key(name), model)
 
-    def _add_model(self, name: str) -> None:
-        model = fetch_model(name, self.engine.site)
+    def _add_model(self, name: str, model: Model) -> None:
         folder = f"models/{len(self.models)}/{Path(model.name).name}"
         is_local_folder = os.path.isdir(os.path.expanduser(name))
         key = folder if is_local_folder else name  # The other site does not have this machine's folders.

@@ -124,6 +124,8 @@ class _DeviceFiles:
             yield from _files_of(path, with_ignored=spec.git_ignored == "copy")
         for model in self._paths([spec.serve.model]):
             yield from (model / name for name in model_files.needed_in(model))
+        for model in self._paths(spec.smoke.models):
+            yield from (model / name for name in model_files.small_files(model_files.needed_in(model)))
 
     def _needed_only_to_exist(self, packed: set[Path]) -> Iterator[Path]:
         """A device file is not valid without what it names, such as a Docker context or a file that a child removes."""
@@ -131,7 +133,7 @@ class _DeviceFiles:
         for file in self._device_files:
             spec = read_spec(file)[0]
             places = [*_build_places(spec), *spec.files.values()]
-            places += [spec.base.dockerfile, spec.base.context, spec.serve.model]
+            places += [spec.base.dockerfile, spec.base.context, spec.serve.model, *spec.smoke.models]
             if spec.vllm.tree:
                 places.append(spec.vllm.tree.path)
             for path in self._paths(places):

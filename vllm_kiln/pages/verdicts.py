@@ -6,7 +6,13 @@ from typing import Literal
 
 from vllm_kiln.errors import KilnError, first_few
 from vllm_kiln.evidence.comparisons import Comparison
-from vllm_kiln.evidence.records import Evidence, describe_emulation, describe_waivers, failures
+from vllm_kiln.evidence.records import (
+    Evidence,
+    describe_emulation,
+    describe_waivers,
+    describe_weightless,
+    failures,
+)
 from vllm_kiln.evidence.rules import blocks
 from vllm_kiln.publishing.releases import Release
 
@@ -75,7 +81,9 @@ def of_image(evidence: Evidence, release: Release | None = None) -> Verdict:
                 "bad", f"{evidence.device} passed its checks. {comparison.headline}", limits, notes
             )
 
-    if evidence.evidence == "static":
+    if evidence.evidence == "static" and evidence.without_weights:
+        success = "passed the audit and a test with no weights, but served no real model"
+    elif evidence.evidence == "static":
         success = "passed the audit of its files, but was never started"
     elif evidence.evidence == "device" and evidence.accelerator:
         success = f"served correct answers on {evidence.accelerator.name}"
@@ -134,6 +142,8 @@ def _notes_on_image(evidence: Evidence) -> Iterator[str]:
     skipped = [check.name for check in evidence.checks if check.status == "skipped"]
     if skipped:
         yield f"These checks were skipped, and do not count as passed: {first_few(skipped, _MOST_NAMES)}."
+    if evidence.without_weights:
+        yield _sentence(describe_weightless(evidence))
     if evidence.reused:
         yield f"The test did not run again. Its result is from {evidence.time:%Y-%m-%d %H:%M} UTC."
     if not evidence.built_by_kiln:

@@ -58,7 +58,7 @@ def _without_paths(spec: Spec) -> dict[str, Any]:
     stored["files"] = {target: _name(source) for target, source in spec.files.items() if source}
     stored["serve"]["start_scripts"] = list(map(_name, spec.serve.start_scripts))
     stored["serve"]["model"] = _model_without_place(spec.serve.model)
-    stored["smoke"]["models"] = list(map(_model_without_place, spec.smoke.models))
+    stored["smoke"]["models"] = list(map(_listed_model, spec.smoke.models))
     stored["compare"] = {
         "against": spec.compare.against,
         "model": _model_without_place(spec.compare.model),
@@ -69,6 +69,11 @@ def _without_paths(spec: Spec) -> dict[str, Any]:
 
 def _model_without_place(model: str) -> str:
     return _name(model) if model.startswith("/") else model
+
+
+def _listed_model(model: str) -> str:
+    """A later test must not take a folder's name for that of a model on a hub."""
+    return f"./{_name(model)}" if model.startswith("/") else model
 
 
 def _name(path: str) -> str:
