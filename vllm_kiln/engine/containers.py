@@ -3,6 +3,7 @@
 import json
 import posixpath
 import re
+import socket
 import threading
 import time
 import uuid
@@ -36,6 +37,15 @@ class Deadline:
     @property
     def remaining(self) -> float:
         return max(0.0, self._end - time.monotonic())
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """The time that the block takes does not count."""
+        remaining = self.remaining
+        try:
+            yield
+        finally:
+            self._end = time.monotonic() + remaining
 
 
 @dataclass(frozen=True)
@@ -122,6 +132,22 @@ class Container:
         config = self._api.inspect_container(self.name)["Config"]
         kind, *command = (config.get("Healthcheck") or {}).get("Test") or ["NONE"]
         return {"CMD": command, "CMD-SHELL": ["/bin/sh", "-c", *command]}.get(kind, [])
+
+    def variable(self, name: str) -> str:
+        entries = self._api.inspect_container(self.name)["Config"].get("Env") or ()
+        return dict(entry.partition("=")[::2] for entry in entries).get(name, "")
+
+    @contextmanager
+    def connected_to(self, command: Sequence[str]) -> Iterator[socket.socket]:
+        """Run a command inside. The socket takes its input, and gives its output in the engine's frames."""
+        handle = self._api.exec_create(self.name, list(command), stdin=True)
+        stream = self._api.exec_start(handle, socket=True)
+        connection = getattr(stream, "_sock", stream)  # Except with TLS, the SDK gives a file that only reads.
+        try:
+            yield connection
+        finally:
+            stream._response.close()
+            connection.close()
 
     def execute(
         self,

@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 
+from vllm_kiln._util.masking import remember_secret
 from vllm_kiln._util.plugin import flag_value, serve_flags
 from vllm_kiln._util.progress import Progress
 from vllm_kiln.devices.team_checks import TeamCheck
@@ -14,9 +15,11 @@ from vllm_kiln.engine.containers import Container, Deadline
 from vllm_kiln.evidence.records import Answer, Check, failed, passed, skipped
 from vllm_kiln.proving import known_answers, patched_files, prompts, questions, service, verdicts
 from vllm_kiln.proving.questions import CheckError, Reply
+from vllm_kiln.proving.relay import relayed
 from vllm_kiln.proving.server import Server, ServerLostError
 from vllm_kiln.proving.setup import SmokeSetup
 from vllm_kiln.proving.team_checks import name_of, run_team_check
+from vllm_kiln.proving.team_programs import DEFAULT_SECONDS, TeamProgram, run_team_program
 
 # A check that does not apply to this server returns None, and is left out of the evidence.
 _Step = Callable[[], Check | None]
@@ -125,7 +128,13 @@ class ServerChecks:
         return self._flags.value("chat-template")
 
     def _ask(self, asked: Sequence[questions.Question]) -> list[Reply]:
-        replies = self._server.ask(asked)
+        if self.setup.asks_for_token_ids:
+            requests = [question.request(self._server.model_name) for question in asked]
+            for request in requests:
+                request["body"]["return_tokens_as_token_ids"] = True
+            replies = list(map(questions.parse_reply, asked, self._server.send(requests)))
+        else:
+            replies = self._server.ask(asked)
         self.replies += replies
         return replies
 
@@ -210,8 +219,30 @@ class ServerChecks:
             return None
         return service.check_reasoning(self._server, parser)
 
-    def _team_check(self, check: TeamCheck) -> Check:
+    def _team_check(self, check: TeamCheck | TeamProgram) -> Check:
+        if isinstance(check, TeamProgram):
+            return self._team_program(check)
         return run_team_check(check, self._server.model_name, self._server.send)
+
+    def _team_program(self, program: TeamProgram) -> Check:
+        """It has a deadline of its own, so that a long evaluation leaves time for the remaining checks."""
+        setup = self.setup
+        self._server.send([{"path": "/health", "body": None}])  # This raises if the server has died.
+        key = self._flags.value("api-key") or self._container.variable("VLLM_API_KEY")
+        remember_secret(key)
+        variables = {
+            "OPENAI_API_KEY": key or "none",  # OpenAI's clients refuse to start without one.
+            "OPENAI_MODEL": self._server.model_name,
+            "KILN_MODEL_FOLDER": "" if setup.model.in_image else str(setup.model.folder.absolute()),
+        }
+        if not str(self._server.model_name).isprintable():
+            raise CheckError(f"the server's name for its model is not printable: {self._server.model_name!r}")
+        seconds = setup.options.timeout if "timeout" in setup.options.model_fields_set else DEFAULT_SECONDS
+        log = program.site.cache.new_log(setup.manifest.device, "run")
+        with self._deadline.paused(), relayed(self._container, setup.injection.python) as relay:
+            outcome = run_team_program(program, relay, variables, seconds, log)
+        self.remedies.append(outcome.remedy)
+        return outcome.check
 
     def _metrics(self) -> Check:
         return service.check_metrics(self._server, logs_statistics=not self._flags.is_on("disable-log-stats"))

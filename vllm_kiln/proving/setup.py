@@ -3,9 +3,12 @@
 import os
 import stat
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
+
+from packaging.version import InvalidVersion, Version
 
 from vllm_kiln._util.plugin import flag_value, model_traits
 from vllm_kiln.building.manifest import Manifest
@@ -20,6 +23,7 @@ from vllm_kiln.proving.injecting import Injection
 from vllm_kiln.proving.known_answers import known_answers
 from vllm_kiln.proving.patched_files import PatchedFile
 from vllm_kiln.proving.placement import Placement, SmokeOptions
+from vllm_kiln.proving.team_programs import TeamProgram
 
 OFFLINE = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "HF_HUB_OFFLINE": "1"}
 MODEL = "/model"
@@ -29,6 +33,8 @@ _READ_TRAITS = (
 )
 # float32, and room for the copy that loading makes.
 _REFERENCE_BYTES_PER_PARAMETER = 5
+# The oldest tested release in which one request can ask for token ids.
+_TOKEN_IDS_BY_REQUEST = Version("0.11")
 
 
 @dataclass(frozen=True)
@@ -39,7 +45,7 @@ class SmokeSetup:
     options: SmokeOptions
     placement: Placement
     injection: Injection = field(default_factory=Injection)
-    team_checks: tuple[TeamCheck, ...] = ()
+    team_checks: tuple[TeamCheck | TeamProgram, ...] = ()
     traits_in_image: model_traits.Traits | None = None
     patched_files: tuple[PatchedFile, ...] = ()
     replaced_files: Mapping[str, Path] = field(default_factory=dict)
@@ -88,13 +94,24 @@ class SmokeSetup:
         changes = {"vllm_arguments": (*self.options.vllm_arguments, "--dtype", dtype), "keep": False}
         return replace(self, options=self.options.model_copy(update=changes))
 
+    @property
+    def runs_team_programs(self) -> bool:
+        return any(isinstance(check, TeamProgram) for check in self.team_checks)
+
+    @property
+    def asks_for_token_ids(self) -> bool:
+        """Our own questions then ask for them. With the server's flag, a team's program would get ids for text too."""
+        with suppress(InvalidVersion):
+            return self.runs_team_programs and Version(self.manifest.spec.vllm.version) >= _TOKEN_IDS_BY_REQUEST
+        return False
+
     @cached_property
     def arguments(self) -> list[str]:
         chosen = [*self.manifest.spec.smoke.args, *self.placement.arguments, *self.options.vllm_arguments]
         own_template = flag_value([*self.manifest.spec.serve.args, *chosen], "--chat-template")
         if not own_template and self.traits["continues_text"] and not self.traits["has_chat_template"]:
             chosen += ["--chat-template", questions.MINIMAL_CHAT_TEMPLATE]
-        return [*chosen, "--return-tokens-as-token-ids"]
+        return chosen if self.asks_for_token_ids else [*chosen, "--return-tokens-as-token-ids"]
 
     @property
     def all_arguments(self) -> list[str]:

@@ -11,14 +11,15 @@ from vllm_kiln.errors import UsageError
 from vllm_kiln.evidence.records import Check, failed, passed
 from vllm_kiln.proving.ignored_keys import DESCRIPTION_REQUEST, ignored_keys
 from vllm_kiln.proving.questions import describe
+from vllm_kiln.proving.team_programs import TeamProgram
 
 _COMPLETIONS = "/v1/completions"
 
 Send = Callable[[Sequence[dict[str, Any]]], list[dict[str, Any]]]
 
 
-def name_of(check: TeamCheck) -> str:
-    return f"team:{check.name}"
+def name_of(check: TeamCheck | TeamProgram) -> str:
+    return check.name if isinstance(check, TeamProgram) else f"team:{check.name}"
 
 
 def request_of(check: TeamCheck, model: str) -> dict[str, Any]:
