@@ -109,7 +109,10 @@ jobs:
           KILN_PASSWORD: ${{ secrets.KILN_PASSWORD }}
           COSIGN_PRIVATE_KEY: ${{ secrets.COSIGN_PRIVATE_KEY }}
           COSIGN_PASSWORD: ${{ secrets.COSIGN_PASSWORD }}
-        run: .ci/kiln smoke --image "$KILN_REPO:$CANDIDATE" --require device --attach
+        # The device file is needed for `smoke.run`, whose command is never taken from an image.
+        run: |
+          .ci/kiln smoke --image "$KILN_REPO:$CANDIDATE" --require device --attach \
+            ${KILN_IMAGES:+--images "$KILN_IMAGES"}
 
   promote:
     needs: [build, card]

@@ -2,8 +2,10 @@
 
 import json
 import os
+import shlex
 import shutil
 import subprocess
+import sys
 import uuid
 from itertools import takewhile
 
@@ -94,14 +96,16 @@ def having(status, image):
 
 
 def test_an_image_that_we_did_not_build_is_scored_and_its_clashes_are_shown(kiln, vendor):
-    output, image = kiln("smoke", "--image", vendor, *FLOAT32)
+    own_tests = CHECKOUT / "tests/support/live_server_tests.py"
+    command = shlex.join([sys.executable, "-m", "pytest", "--noconftest", str(own_tests)])
+    output, image = kiln("smoke", "--image", vendor, "--run", command, *FLOAT32)
     assert (image["evidence"], image["built_by_kiln"], "correctness" in having("passed", image)) == (
         "cpu",
         False,
         True,
     )
     assert ("needs triton" in output, "requirements" in having("skipped", image)) == (True, True)
-    assert having("passed", image) >= {"entrypoint", "known-answers", "shutdown"}
+    assert having("passed", image) >= {"entrypoint", "known-answers", "team-run", "shutdown"}
     assert "with lent kernels" in output
 
 

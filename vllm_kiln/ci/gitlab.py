@@ -55,7 +55,7 @@ def child_pipeline(entries: Sequence[Entry], command: Sequence[str], images: Seq
                 f"build {name}", "build", build.runner, [], f"{words} {_REDISTRIBUTE}", scans=entry.scan
             )
             if entry.level == "device":
-                words = f"smoke --image {_REPO}:{build.candidate} --require device --attach"
+                words = f"smoke{folders} --image {_REPO}:{build.candidate} --require device --attach"
                 end = add(f"card {name}", "card", build.card_runner, [end], words, scans=False)
             ends.append(end)
         candidates = " ".join(f"{_REPO}:{build.candidate}" for build in entry.builds)

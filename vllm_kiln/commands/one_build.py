@@ -29,6 +29,7 @@ from vllm_kiln.planning.team_files import MODEL_FOLDER
 from vllm_kiln.proving.history import History, LastBuild, latest_tag
 from vllm_kiln.proving.placement import place
 from vllm_kiln.proving.prove import prove
+from vllm_kiln.proving.team_programs import team_programs
 from vllm_kiln.site.site import Site
 
 
@@ -56,6 +57,7 @@ def build_and_test(
         smoke_test,
         reuse=not options.no_cache,
         model_folders=plan.device.spec.smoke.models,
+        find_device=lambda name: plan.device,
     )
 
     programs = {
@@ -115,6 +117,7 @@ def check_smoke_test(engine: Engine, plan: Plan, options: BuildOptions) -> None:
     document = plan.inputs.document
     manifest = Manifest.model_validate_json(json.dumps(document))  # Its dates are text, as in any JSON.
     options.team_checks()  # A bad file is refused here.
+    team_programs(manifest, options.run, lambda name: plan.device, engine.site)
     model = options.model
     machine = visible_machine(engine, manifest.spec.hardware)
     if machine:

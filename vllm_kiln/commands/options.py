@@ -170,6 +170,8 @@ class BuildOptions(PlanOptions, SmokeOptions, PublishOptions, AgainstOptions, Pa
     def model_post_init(self, context: Any) -> None:
         if self.no_smoke and self.require in ("cpu", "device"):
             raise UsageError(f"--require {self.require} needs the smoke test.", "Drop it, or --no-smoke.")
+        if self.no_smoke and self.run:
+            raise UsageError("--run needs the smoke test's server.", "Drop it, or --no-smoke.")
         if self.wants_buildx and self.engine == "classic":
             raise UsageError(
                 "--builder, --cache-from and --cache-to need BuildKit.", "Drop --engine classic."

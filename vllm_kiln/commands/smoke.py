@@ -38,6 +38,8 @@ def smoke(workspace: Workspace, name: str, options: SmokeTestOptions) -> Evidenc
 def _smoke(workspace: Workspace, name: str, options: SmokeTestOptions) -> Evidence:
     if not options.attach and (options.sign_key or options.sign_keyless):
         raise UsageError("Only attached evidence is signed.", "Add --attach.")
+    if options.run and options.no_weights:
+        raise UsageError("--run needs a server that has the model's weights.", "Drop it, or --no-weights.")
     redact_arguments(list(options.vllm_arguments))
     device = workspace.catalog.one(options.device) if options.device else None
     options.team_checks()  # A bad file is refused before the image is fetched.
@@ -45,22 +47,33 @@ def _smoke(workspace: Workspace, name: str, options: SmokeTestOptions) -> Eviden
     engine = connect(workspace.site)
     workspace.progress.timings.clear()
     if options.attach:
-        proof = _test_and_attach(engine, name, options, device)
+        proof = _test_and_attach(workspace, engine, name, options, device)
     else:
-        proof = _test(engine, image_to_test(engine, name, login), options, device)
+        proof = _test(workspace, engine, image_to_test(engine, name, login), options, device)
     if proof.error:
         raise proof.error
     return proof.evidence
 
 
-def _test(engine: Engine, image: Image, options: SmokeTestOptions, device: Device | None) -> Proof:
-    proof = prove(engine, image, options, device=device, no_weights=options.no_weights)
+def _test(
+    workspace: Workspace, engine: Engine, image: Image, options: SmokeTestOptions, device: Device | None
+) -> Proof:
+    proof = prove(
+        engine,
+        image,
+        options,
+        device=device,
+        no_weights=options.no_weights,
+        find_device=workspace.find_device,
+    )
     proof = judge_run(engine, proof, require=options.require, waiver=options.waive)
     save_report(options.report, [proof.evidence])
     return proof
 
 
-def _test_and_attach(engine: Engine, name: str, options: SmokeTestOptions, device: Device | None) -> Proof:
+def _test_and_attach(
+    workspace: Workspace, engine: Engine, name: str, options: SmokeTestOptions, device: Device | None
+) -> Proof:
     if not names_a_registry(name) and "@" not in name:
         raise UsageError(
             f"--attach needs an image in a registry, and {name} names none.",
@@ -71,7 +84,7 @@ def _test_and_attach(engine: Engine, name: str, options: SmokeTestOptions, devic
     repository = open_repository(reference, options, engine.site)
     repository.check_writable()
     manifest, image = fetch_published(engine, repository, reference)
-    proof = _test(engine, image, options, device)
+    proof = _test(workspace, engine, image, options, device)
     try:
         if proof.evidence.rehearsal:
             raise rehearsal_error(name)

@@ -142,7 +142,9 @@ class Container:
         """Run a command inside. The socket takes its input, and gives its output in the engine's frames."""
         handle = self._api.exec_create(self.name, list(command), stdin=True)
         stream = self._api.exec_start(handle, socket=True)
-        connection = getattr(stream, "_sock", stream)  # Except with TLS, the SDK gives a file that only reads.
+        connection = getattr(
+            stream, "_sock", stream
+        )  # Except with TLS, the SDK gives a file that only reads.
         try:
             yield connection
         finally:

@@ -61,7 +61,9 @@ async def carry(number: int, requests: asyncio.Queue[bytes]) -> None:
 
 async def main() -> None:
     frames = asyncio.StreamReader()
-    await asyncio.get_running_loop().connect_read_pipe(lambda: asyncio.StreamReaderProtocol(frames), sys.stdin)
+    await asyncio.get_running_loop().connect_read_pipe(
+        lambda: asyncio.StreamReaderProtocol(frames), sys.stdin
+    )
     queues: dict[int, asyncio.Queue[bytes]] = {}
     tasks = set()  # asyncio itself keeps no task alive.
     with suppress(asyncio.IncompleteReadError):

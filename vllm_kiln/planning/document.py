@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from vllm_kiln._util.files import value_sha256
 from vllm_kiln.devices.catalog import Device
 from vllm_kiln.devices.requirements import Direct
 from vllm_kiln.devices.schema import Spec
@@ -59,12 +60,18 @@ def _without_paths(spec: Spec) -> dict[str, Any]:
     stored["serve"]["start_scripts"] = list(map(_name, spec.serve.start_scripts))
     stored["serve"]["model"] = _model_without_place(spec.serve.model)
     stored["smoke"]["models"] = list(map(_listed_model, spec.smoke.models))
+    stored["smoke"]["run"] = command_digest(spec.smoke.run)
     stored["compare"] = {
         "against": spec.compare.against,
         "model": _model_without_place(spec.compare.model),
         "prompts": _name(spec.compare.prompts),
     }
     return stored
+
+
+def command_digest(command: str) -> str:
+    """An image has only this of `smoke.run`. The command may name secrets and paths, and no image may supply one."""
+    return value_sha256(command)[:16] if command else ""
 
 
 def _model_without_place(model: str) -> str:

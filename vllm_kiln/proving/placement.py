@@ -6,7 +6,7 @@ from pathlib import Path
 
 from pydantic import NonNegativeInt, PositiveFloat
 
-from vllm_kiln._util.masking import redact_arguments
+from vllm_kiln._util.masking import redact, redact_arguments
 from vllm_kiln._util.plugin import worker_count
 from vllm_kiln._util.tables import Options, PathText
 from vllm_kiln.building.manifest import Manifest
@@ -42,6 +42,8 @@ class SmokeOptions(Options):
             words += ["--model", self.model]
         if self.checks:
             words += ["--checks", self.checks]
+        if self.run:
+            words += ["--run", redact(self.run)]
         if self.cards:
             words += ["--cards", ",".join(map(str, self.cards))]
         if self.timeout != SmokeOptions().timeout:

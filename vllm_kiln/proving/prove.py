@@ -32,6 +32,7 @@ from vllm_kiln.proving.patched_files import PatchRecord, not_imported, read_patc
 from vllm_kiln.proving.placement import SmokeOptions, place, simulated
 from vllm_kiln.proving.setup import SmokeSetup, model_in_image
 from vllm_kiln.proving.smoke import CHECKS, SmokeResult, run_smoke
+from vllm_kiln.proving.team_programs import FindDevice, team_programs
 from vllm_kiln.proving.verdicts import applied_patches
 from vllm_kiln.site.site import Site
 
@@ -56,15 +57,21 @@ def prove(
     device: Device | None = None,
     model_folders: Sequence[str] = (),
     no_weights: bool = False,
+    find_device: FindDevice = lambda name: None,
 ) -> Proof:
     """Audit the image and, given `options`, smoke-test it. With `reuse`, an earlier pass of that test will do.
 
     `device` is for an image that we did not build. `model_folders` has the paths of those in its `smoke.models`.
-    With `no_weights`, models are only tested from their small files.
+    With `no_weights`, models are only tested from their small files. `find_device` gives the file of `smoke.run`.
     """
     site = engine.site
     manifest, injection = manifest_and_injection(engine, image, device)
-    if device and not manifest.lent and not weightless.lists_folders(manifest):
+    if (
+        device
+        and not manifest.lent
+        and not weightless.lists_folders(manifest)
+        and not manifest.spec.smoke.run
+    ):
         site.progress.note(f"--device is not used: {image.reference} carries its own, {manifest.device}.")
     machine = machine_of(engine, image, manifest.spec.hardware)
     folders = device.spec.smoke.models if device else model_folders
@@ -76,12 +83,16 @@ def prove(
             site, image.id, manifest, injection, options, machine, listed, alone=no_weights
         )
     if options and not no_weights:
+        programs = team_programs(manifest, options.run, lambda name: device or find_device(name), site)
         setup = _smoke_setup(engine, image, manifest, injection, options, machine)
+        setup = replace(setup, team_checks=(*setup.team_checks, *programs))
     evidence = _blank_evidence(engine, image, manifest, setup, machine)
     if no_weights:
         evidence = _about_trials(evidence, trials)
     stored = _stored_path(evidence, setup, trials, site)
     may_reuse = options is None or (reuse and not options.keep)
+    if setup and setup.runs_team_programs:  # Nothing tells which files they read.
+        may_reuse = False
     earlier = _earlier_pass(stored, image, site) if may_reuse else None
     if earlier:
         return Proof(earlier.but(image=image.reference, reused=True))

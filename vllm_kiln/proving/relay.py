@@ -87,7 +87,9 @@ class Relay:
         with suppress(BlockingIOError, ConnectionError):
             connection, _ = self._listener.accept()
             connection.setblocking(False)
-            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # Tokens must not wait for each other.
+            connection.setsockopt(
+                socket.IPPROTO_TCP, socket.TCP_NODELAY, 1
+            )  # Tokens must not wait for each other.
             self._last_number += 1
             self._clients[self._last_number] = _Client(connection)
             self._queue(b"O", self._last_number)

@@ -102,7 +102,9 @@ class SmokeSetup:
     def asks_for_token_ids(self) -> bool:
         """Our own questions then ask for them. With the server's flag, a team's program would get ids for text too."""
         with suppress(InvalidVersion):
-            return self.runs_team_programs and Version(self.manifest.spec.vllm.version) >= _TOKEN_IDS_BY_REQUEST
+            return (
+                self.runs_team_programs and Version(self.manifest.spec.vllm.version) >= _TOKEN_IDS_BY_REQUEST
+            )
         return False
 
     @cached_property

@@ -63,9 +63,8 @@ def team_programs(manifest: Manifest, typed: str, find_device: FindDevice, site:
     programs = []
     required = manifest.spec.smoke.run
     if required:
-        # The device file of an archive of inputs was written on another machine.
-        device = None if site.settings.offline_archive else find_device(manifest.device)
-        if device and device.spec.smoke.run:
+        device = find_device(manifest.device)
+        if device and device.spec.smoke.run and not _is_from_an_archive(device, site):
             programs.append(TeamProgram(CHECK, device.spec.smoke.run, _folder_of_command(device), site))
         elif command_digest(typed) != required:
             raise UsageError(
@@ -78,6 +77,11 @@ def team_programs(manifest: Manifest, typed: str, find_device: FindDevice, site:
     for program in programs:
         redact_arguments(program.command.split())  # Its secrets are masked from now on.
     return programs
+
+
+def _is_from_an_archive(device: Device, site: Site) -> bool:
+    """`build --offline` unpacks into the cache a device file that was written on another machine."""
+    return any(file.resolve().is_relative_to(site.cache.root.resolve()) for file in device.chain)
 
 
 def _folder_of_command(device: Device) -> Path:
@@ -121,7 +125,9 @@ def _judge(program: TeamProgram, exit_code: int | None, relay: Relay, seconds: f
 
 
 def _environment(site: Site, relay: Relay, variables: Mapping[str, str]) -> dict[str, str]:
-    environment = {name: value for name, value in site.environment.items() if not name.startswith(_FOR_PUBLISHING)}
+    environment = {
+        name: value for name, value in site.environment.items() if not name.startswith(_FOR_PUBLISHING)
+    }
     direct = environment.get("no_proxy") or environment.get("NO_PROXY")
     if direct != "*":
         environment["no_proxy"] = ",".join(filter(None, (direct, "127.0.0.1")))
@@ -136,7 +142,9 @@ def _environment(site: Site, relay: Relay, variables: Mapping[str, str]) -> dict
     }
 
 
-def _run(program: TeamProgram, environment: Mapping[str, str], deadline: Deadline, log: Log) -> tuple[int | None, str]:
+def _run(
+    program: TeamProgram, environment: Mapping[str, str], deadline: Deadline, log: Log
+) -> tuple[int | None, str]:
     """Return its exit code, which is None if the time ran out, and the masked end of its output."""
     ending = b""
     with (
@@ -172,7 +180,9 @@ def _run(program: TeamProgram, environment: Mapping[str, str], deadline: Deadlin
                         process.wait(0.01)
                 if time.monotonic() - shown_at >= 1:
                     shown_at = time.monotonic()
-                    program.site.progress.activity(f"running {program.name}: {_last_whole_line(ending)}".strip(": "))
+                    program.site.progress.activity(
+                        f"running {program.name}: {_last_whole_line(ending)}".strip(": ")
+                    )
             exit_code = process.poll()
         finally:
             _end_group(process)
