@@ -237,11 +237,18 @@ def test_an_image_with_no_vllm_gets_a_clear_error(images):
 
 
 def test_a_published_image_is_compared_without_a_pull(images, first_build, repo):
-    images.add("compared", 'extends = "fixture"\nenv.ADDED = "1"')
+    device = (
+        'extends = "fixture"\nenv.ADDED = "1"\nserve.args = ["--seed", "7"]\nfiles."/opt/team/" = "a.txt"'
+    )
+    images.add("compared", device, {"a.txt": "text"})
     _, image = build(images, "compared", "--no-smoke", "--push", repo)
     found = Kiln().diff(first_build[1]["image"], f"{repo}:{image['tags'][0]}")
     assert [variable.name for variable in found.variables] == ["ADDED"]
     assert found.packages == []
     assert found.base is None
     assert found.evidence == {"a": "static", "b": "static"}
+    assert [setting.name for setting in found.settings] == ["files./opt/team/", "serve.args"]
+    assert found.files[0].name == "/opt/team/a.txt"
+    assert found.configuration == []
+    assert found.not_compared == []
     assert found.size["b_compressed"] < found.size["a"]

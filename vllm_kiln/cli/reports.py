@@ -83,6 +83,8 @@ def difference(result: Difference) -> str:
         "Patches": result.patches,
         "Variables": result.variables,
         "Settings": result.settings,
+        "Model": result.model,
+        "Configuration": result.configuration,
         "Labels": result.labels,
         "Files": result.files[:_MOST_FILES],
     }
@@ -93,7 +95,10 @@ def difference(result: Difference) -> str:
     if len(result.files) > _MOST_FILES:
         lines.append(f"  and {len(result.files) - _MOST_FILES} more, which --json lists")
     if not any(sections.values()):
-        lines.append("Their contents do not differ.")
+        subject = "The parts that were compared" if result.not_compared else "Their contents"
+        lines.append(f"{subject} do not differ.")
+    if result.not_compared:
+        lines += ["Not compared", *(f"  {text}" for text in result.not_compared)]
     sizes = [_size(key, size) for key, size in result.size.items()]
     lines.append(f"Size: {' -> '.join(sizes)}")
     lines.append(f"Evidence: {' -> '.join(result.evidence.values())}")
@@ -107,7 +112,7 @@ def _size(key: str, size: int | None) -> str:
 
 
 def _change(change: Change) -> str:
-    name = f"{change.name} ({change.kind})" if change.kind not in ("", "python") else change.name
+    name = f"{change.name} ({change.kind})" if change.kind not in ("", "python", "layer") else change.name
     if change.a is None or change.b is None:
         return f"  {'+' if change.a is None else '-'} {name} {change.a or change.b or ''}"
     return f"  ~ {name} {change.a} -> {change.b}"

@@ -18,6 +18,16 @@ from vllm_kiln.publishing.releases import Release
 
 Tone = Literal["good", "limited", "bad"]
 _MOST_NAMES = 8
+_KINDS = {
+    "answers": "answers",
+    "parsing": "tool calls or other parsed output",
+    "metrics": "metrics",
+    "routes": "API routes",
+    "packages": "packages",
+    "speed": "speed",
+    "memory": "use of memory",
+    "start": "start-up",
+}
 
 
 @dataclass(frozen=True)
@@ -72,24 +82,23 @@ def of_image(evidence: Evidence, release: Release | None = None) -> Verdict:
         limits += comparison.limits
         notes += comparison.notes
 
+    subject = f"The {evidence.device} image"
     failure = _failure_of(evidence)
     if failure:
-        return Verdict("bad", f"{evidence.device} {failure}.", limits, notes)
+        return Verdict("bad", f"{subject} {failure}.", limits, notes)
     for comparison in comparisons:
         if comparison.tone == "bad":
-            return Verdict(
-                "bad", f"{evidence.device} passed its checks. {comparison.headline}", limits, notes
-            )
+            return Verdict("bad", comparison.headline, limits, [f"{subject} passed its own checks.", *notes])
 
     if evidence.evidence == "static" and evidence.without_weights:
         success = "passed the audit and a test with no weights, but served no real model"
     elif evidence.evidence == "static":
-        success = "passed the audit of its files, but was never started"
+        success = "passed the audit of its files, but its answers were not tested"
     elif evidence.evidence == "device" and evidence.accelerator:
         success = f"served correct answers on {evidence.accelerator.name}"
     else:
         success = "served correct answers on a CPU"
-    headline = " ".join([f"{evidence.device} {success}.", *(part.headline for part in comparisons)])
+    headline = " ".join([f"{subject} {success}.", *(part.headline for part in comparisons)])
     is_limited = bool(limits) or any(comparison.tone == "limited" for comparison in comparisons)
     return Verdict("limited" if is_limited else "good", headline, limits, notes)
 
@@ -115,7 +124,7 @@ def _limits_of_image(evidence: Evidence, release: Release | None) -> Iterator[st
     if evidence.rehearsal:
         yield "This was a rehearsal on a stand-in for the vendor's software. The image cannot be published."
     if evidence.evidence == "static":
-        yield f"No model was served. {_sentence(evidence.limited_by)}".strip()
+        yield f"No real model was shown to answer correctly. {_sentence(evidence.limited_by)}".strip()
     elif evidence.evidence == "cpu" and not evidence.reaches(evidence.top_evidence):
         yield f"It was tested on a CPU only, and not on its accelerator. {_sentence(evidence.limited_by)}".strip()
     if evidence.lent_kernels:
@@ -176,9 +185,9 @@ def of_comparison(comparison: Comparison) -> Verdict:
 
     verdict = comparison.verdict
     if verdict == "worse":
-        kinds = dict.fromkeys(finding.kind for finding in comparison.blocking)
+        kinds = dict.fromkeys(_KINDS[finding.kind] for finding in comparison.blocking)
         return Verdict(
-            "bad", f"The new image is worse than the old one in: {', '.join(kinds)}.", limits, notes
+            "bad", f"The new image is worse than the old one in its {_listed(list(kinds))}.", limits, notes
         )
     if verdict == "not-compared":
         return Verdict("bad", "The new image could not be compared with the old one.", limits, notes)
@@ -188,6 +197,11 @@ def of_comparison(comparison: Comparison) -> Verdict:
         return Verdict("limited", "The new image is worse only in ways that were accepted.", limits, notes)
     headline = "Nothing was found to be worse than in the old image."
     return Verdict("limited" if limits else "good", headline, limits, notes)
+
+
+def _listed(words: Sequence[str]) -> str:
+    *first, last = words
+    return f"{', '.join(first)} and {last}" if first else last
 
 
 def _sentence(text: str) -> str:

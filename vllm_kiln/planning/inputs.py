@@ -117,6 +117,7 @@ def _document(device: Device, own_files: TeamFiles) -> dict[str, Any]:
     if own_files.inputs:
         identities = {name: identity(content) for name, content in own_files.inputs.items()}
         document["files_digest"] = value_sha256(identities)
+        document["file_digests"] = {target: identities[name] for name, target in own_files.targets.items()}
     return document
 
 

@@ -64,6 +64,21 @@ def test_diff_of_two_devices_needs_no_engine(kiln, images):
     assert "do not differ" in kiln("diff", "cpu", "cpu").out
 
 
+def test_diff_names_each_file_and_script_whose_text_differs(kiln, images):
+    device = 'extends = "cpu"\nfiles."/opt/team/" = "chat.jinja"\nserve.start_scripts = ["start.sh"]'
+    for name in ("one", "two"):
+        images.add(name, device, {"chat.jinja": name, "start.sh": f"echo {name}"})
+    found = json.loads(kiln("diff", "--images", images, "one", "two", "--json").out)
+    assert [file["name"] for file in found["files"]] == ["/opt/kiln/start/start.sh", "/opt/team/chat.jinja"]
+    assert found["settings"] == []
+
+
+def test_diff_says_what_a_device_cannot_tell(kiln):
+    (_, unknown) = kiln("diff", "cpu", "cpu").out.split("Not compared\n")
+    assert "system packages" in unknown
+    assert "the files that a build makes" in unknown
+
+
 @pytest.mark.parametrize(
     ("other", "line"), [("cpu-native", "  ~ vllm "), ("cuda", "  + triton "), ("mlu370", "  ~ base ")]
 )
