@@ -15,6 +15,7 @@ from typing import Any
 
 _FLAG_MODULES = ("vllm.entrypoints.common.cli_args", "vllm.entrypoints.openai.cli_args")
 _PARSER_MODULES = ("vllm.utils.argparse_utils", "vllm.utils")
+_PORTABLE = "vllm_kiln_plugin.portable"
 _LONGEST_MESSAGE = 600
 
 
@@ -132,24 +133,29 @@ def try_model(words: list[str], report: dict[str, Any]) -> bool:
 def configure_engine(arguments: argparse.Namespace, report: dict[str, Any]) -> None:
     from vllm.engine.arg_utils import AsyncEngineArgs
 
-    from vllm_kiln_plugin.portable.errors import UnsupportedError
-
-    try:
-        config = AsyncEngineArgs.from_cli_args(arguments).create_engine_config()
-    except UnsupportedError as error:
-        report["declined"] = " ".join(str(error).replace("\n- ", " ").split())
-        ignore_missing_kernels()
-        config = AsyncEngineArgs.from_cli_args(arguments).create_engine_config()
+    note_what_is_declined(report)
+    config = AsyncEngineArgs.from_cli_args(arguments).create_engine_config()
     # Some models have a reasoning parser by default.
     chosen = getattr(getattr(config, "structured_outputs_config", None), "reasoning_parser", "")
     report["reasoning_parser"] = report["reasoning_parser"] or chosen or ""
 
 
-def ignore_missing_kernels() -> None:
-    """A platform refuses the models that it has no kernels for, but nothing is computed here."""
-    from vllm.platforms import current_platform
+def note_what_is_declined(report: dict[str, Any]) -> None:
+    """The portable kernels stop at a model that they cannot compute. Nothing is computed here, so vLLM may go on."""
+    adapters = [module for name, module in sys.modules.items() if name.startswith(f"{_PORTABLE}.adapters.")]
+    if not adapters:
+        return
+    refuse = import_module(f"{_PORTABLE}.adapters.refusals").refuse_unsupported
 
-    current_platform.check_and_update_config = lambda config: None
+    def note(*given: Any) -> None:
+        try:
+            refuse(*given)
+        except import_module(f"{_PORTABLE}.errors").UnsupportedError as error:
+            report.setdefault("declined", " ".join(str(error).replace("\n- ", " ").split()))
+
+    for adapter in adapters:
+        if hasattr(adapter, "refuse_unsupported"):
+            adapter.refuse_unsupported = note  # type: ignore[attr-defined]
 
 
 def import_model_class(model: Any) -> str:
@@ -170,7 +176,6 @@ def read_quantisation(model: Any) -> None:
 def serve_renderer(words: list[str]) -> None:
     from vllm.entrypoints.cli.main import main as run_vllm
 
-    ignore_missing_kernels()
     sys.argv = ["vllm", "launch", "render", *words]
     run_vllm()
 

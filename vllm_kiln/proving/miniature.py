@@ -6,6 +6,8 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
+from packaging.version import Version
+
 from vllm_kiln._util.cache import Log
 from vllm_kiln._util.files import file_sha256, value_sha256
 from vllm_kiln._util.paths import in_image_script
@@ -31,6 +33,8 @@ _ASKED = ("health", "platform", "completion", "concurrency", "long-prompt")
 _CONTEXT = 1024
 # In half precision, rounding sends some tokens to another expert, and that would look like a fault.
 _ARGUMENTS = ("--dtype", "float32", "--max-model-len", str(_CONTEXT))
+_KV_CACHE_BYTES = 128 << 20
+_SIZES_ITS_CACHE_IN_BYTES = (0, 23)
 _VOCABULARY = 512
 _MADE_IN = "/tmp/miniature"
 _DESCRIPTION = "miniature.json"
@@ -44,8 +48,8 @@ class Miniature(Record):
     """Why there is none."""
 
     def __str__(self) -> str:
-        size = f"{self.layers} layers and {self.parameters / 1e6:.1f} million seeded parameters"
-        return f"a {self.architecture} with {size}"
+        size = f"{self.layers} layers, {self.parameters / 1e6:.1f} million seeded parameters"
+        return f"a small {self.architecture} ({size})"
 
 
 def check_miniature(engine: Engine, setup: SmokeSetup, reading: Reading, log: Log) -> Check:
@@ -63,9 +67,7 @@ def check_miniature(engine: Engine, setup: SmokeSetup, reading: Reading, log: Lo
             CHECK, f"vLLM does not serve the model's text part, {miniature.architecture}, by itself"
         )
 
-    small = with_other_model(engine, setup, Model("the miniature", folder.name, folder), ())
-    arguments = (*small.options.vllm_arguments, *_ARGUMENTS)
-    small = replace(small, options=setup.options.model_copy(update={"vllm_arguments": arguments}))
+    small = _setup_of(engine, setup, folder)
     log.write(f"--- the server with {miniature} ---\n")
     server = serve_and_check(engine, small, log, _ASKED)
     if server.died_at_start:
@@ -76,6 +78,22 @@ def check_miniature(engine: Engine, setup: SmokeSetup, reading: Reading, log: Lo
     engine.site.progress.activity("scoring the miniature's answers with plain transformers")
     (correctness,) = compare_with_reference(engine, [server], log)
     return correctness.model_copy(update={"name": CHECK, "detail": f"with {miniature}: {correctness.detail}"})
+
+
+def _setup_of(engine: Engine, real: SmokeSetup, folder: Path) -> SmokeSetup:
+    small = with_other_model(engine, real, Model("the miniature", folder.name, folder), ())
+    arguments = [*small.options.vllm_arguments, *_ARGUMENTS]
+    environment = dict(small.placement.environment)
+    # The entrypoint would give the KV cache a share of all the memory.
+    if Version(real.manifest.spec.vllm.version or "0").release >= _SIZES_ITS_CACHE_IN_BYTES:
+        arguments += ["--kv-cache-memory-bytes", str(_KV_CACHE_BYTES)]
+    else:
+        environment["VLLM_CPU_KVCACHE_SPACE"] = "1"
+    return replace(
+        small,
+        options=real.options.model_copy(update={"vllm_arguments": tuple(arguments)}),
+        placement=replace(small.placement, environment=environment),
+    )
 
 
 def _not_started(server: ServerChecks, miniature: Miniature, log: Log) -> Check:
