@@ -126,7 +126,7 @@ def test_a_correct_server_passes_despite_proxies_a_key_and_a_private_folder(
     monkeypatch.setattr(client.api, "create_container", lambda *_, **__: pytest.fail("a container"))
     again = proving.prove(client, image, options, reuse=True).evidence
     assert (again.reused, again.checks) == (True, evidence.checks)
-    for change in ({}, {"keep": True}, {"vllm_arguments": flags[:2]}, {"model": ""}):
+    for change in ({}, {"keep": True}, {"run": "true"}, {"vllm_arguments": flags[:2]}, {"model": ""}):
         with pytest.raises(pytest.fail.Exception, match="a container"):
             proving.prove(client, image, options.model_copy(update=change), reuse=bool(change))
 

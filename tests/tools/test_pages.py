@@ -1,5 +1,6 @@
 """The page of `--html`: what it says, what it must not say, and what a browser makes of it."""
 
+import math
 import os
 
 import pytest
@@ -166,6 +167,14 @@ def test_an_error_outweighs_an_image_that_passed(page):
     tone, text = banner_of(page(images=[image()], errors=[SmokeError("The push was refused.")]))
     assert tone == "bad"
     assert "The push was refused." in text
+
+
+def test_figures_that_are_not_finite_do_not_cost_the_page(page):
+    figure = measurement("first-token", 1, 0, "worse").model_copy(
+        update={"new": [1, math.inf], "change": math.inf}
+    )
+    pair = AnswerPair(name="a", is_same=False, differences=[math.nan, -math.inf, 0.1])
+    assert len(page(comparison=comparison(measurements=[figure], answers=[pair])).findall(".//svg")) == 3
 
 
 def test_secrets_are_masked_wherever_they_are(page, path):

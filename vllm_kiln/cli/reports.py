@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
-from itertools import groupby
+from itertools import groupby, zip_longest
 from typing import TYPE_CHECKING, Any
 
 import tomlkit
@@ -115,6 +115,12 @@ def _change(change: Change) -> str:
     name = f"{change.name} ({change.kind})" if change.kind not in ("", "python", "layer") else change.name
     if change.a is None or change.b is None:
         return f"  {'+' if change.a is None else '-'} {name} {change.a or change.b or ''}"
+    if change.kind == "layer":  # Most often the mode, the owner and the time are equal.
+        pairs = zip_longest(change.a.split(), change.b.split(), fillvalue="")
+        differing = [(one, other) for one, other in pairs if one != other]
+        old = " ".join(one for one, _ in differing)
+        new = " ".join(other for _, other in differing)
+        return f"  ~ {name} {old} -> {new}"
     return f"  ~ {name} {change.a} -> {change.b}"
 
 

@@ -134,7 +134,7 @@ class Container:
         return {"CMD": command, "CMD-SHELL": ["/bin/sh", "-c", *command]}.get(kind, [])
 
     def variable(self, name: str) -> str:
-        entries = self._api.inspect_container(self.name)["Config"].get("Env") or ()
+        entries: Sequence[str] = self._api.inspect_container(self.name)["Config"].get("Env") or ()
         return dict(entry.partition("=")[::2] for entry in entries).get(name, "")
 
     @contextmanager

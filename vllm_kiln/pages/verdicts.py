@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from vllm_kiln.errors import KilnError, first_few
-from vllm_kiln.evidence.comparisons import Comparison
+from vllm_kiln.evidence.comparisons import Comparison, Finding, Measurement
 from vllm_kiln.evidence.records import (
     Evidence,
     describe_emulation,
@@ -173,7 +173,7 @@ def of_comparison(comparison: Comparison) -> Verdict:
     for finding in comparison.findings:
         if finding.accepted:
             limits.append(_sentence(f"Somebody accepted the change {finding.full_name}: {finding.accepted}"))
-    figures = (*comparison.findings, *comparison.measurements)
+    figures: list[Finding | Measurement] = [*comparison.findings, *comparison.measurements]
     noisy = list(dict.fromkeys(figure.name for figure in figures if figure.outcome == "noisy"))
     if noisy:
         limits.append(f"Too noisy to judge, so neither a pass nor a failure: {', '.join(noisy)}.")

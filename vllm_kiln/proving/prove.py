@@ -32,7 +32,7 @@ from vllm_kiln.proving.patched_files import PatchRecord, not_imported, read_patc
 from vllm_kiln.proving.placement import SmokeOptions, place, simulated
 from vllm_kiln.proving.setup import SmokeSetup, model_in_image
 from vllm_kiln.proving.smoke import CHECKS, SmokeResult, run_smoke
-from vllm_kiln.proving.team_programs import FindDevice, team_programs
+from vllm_kiln.proving.team_programs import TEAM_RUN, FindDevice, team_programs
 from vllm_kiln.proving.verdicts import applied_patches
 from vllm_kiln.site.site import Site
 
@@ -375,5 +375,6 @@ def _smoke_error(evidence: Evidence, result: SmokeResult, log: Log, site: Site) 
     if is_wrong_answer:
         remedies.append(device_changes(manifest, evidence.patches_skipped))
     command = _command(evidence, manifest, setup.options.flags(), site)
-    has_broken_down = result.has_lost_a_server or not is_wrong_answer
+    is_teams_program = all(check.name.startswith(TEAM_RUN) for check in problems)  # It has its own output.
+    has_broken_down = result.has_lost_a_server or not (is_wrong_answer or is_teams_program)
     return SmokeError(*explanation(evidence, "smoke test", log, command, remedies, shows_log=has_broken_down))

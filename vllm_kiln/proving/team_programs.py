@@ -26,7 +26,7 @@ from vllm_kiln.planning.document import command_digest
 from vllm_kiln.proving.relay import Relay
 from vllm_kiln.site.site import Site
 
-CHECK = "team-run"
+TEAM_RUN = "team-run"
 DEFAULT_SECONDS = 3600
 _CANNOT_BE_RUN = (126, 127)
 _GRACE_SECONDS = 5
@@ -65,7 +65,7 @@ def team_programs(manifest: Manifest, typed: str, find_device: FindDevice, site:
     if required:
         device = find_device(manifest.device)
         if device and device.spec.smoke.run and not _is_from_an_archive(device, site):
-            programs.append(TeamProgram(CHECK, device.spec.smoke.run, _folder_of_command(device), site))
+            programs.append(TeamProgram(TEAM_RUN, device.spec.smoke.run, _folder_of_command(device), site))
         elif command_digest(typed) != required:
             raise UsageError(
                 f"The device {manifest.device} is tested by a program of its own (smoke.run), and no device file on "
@@ -73,7 +73,7 @@ def team_programs(manifest: Manifest, typed: str, find_device: FindDevice, site:
                 "Name the folder that has the device file with --images, or give the same command with --run.",
             )
     if typed:
-        programs.append(TeamProgram(f"{CHECK} (--run)" if programs else CHECK, typed, Path.cwd(), site))
+        programs.append(TeamProgram(f"{TEAM_RUN} (--run)" if programs else TEAM_RUN, typed, Path.cwd(), site))
     for program in programs:
         redact_arguments(program.command.split())  # Its secrets are masked from now on.
     return programs

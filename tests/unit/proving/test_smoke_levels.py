@@ -17,13 +17,14 @@ from vllm_kiln.devices.catalog import Catalog
 from vllm_kiln.devices.variants import as_rehearsal
 from vllm_kiln.downloads.models import Model
 from vllm_kiln.engine.client import Engine, Image
-from vllm_kiln.evidence.records import passed
+from vllm_kiln.evidence.records import failed, passed
 from vllm_kiln.host.wiring import lock_cards
 from vllm_kiln.proving import companions, server_checks, verdicts
 from vllm_kiln.proving import prove as proving
 from vllm_kiln.proving.known_answers import known_answers
 from vllm_kiln.proving.questions import Reply, Step
 from vllm_kiln.proving.server import ServerLostError
+from vllm_kiln.proving.setup import SmokeSetup
 
 NPU = "vllm_ascend.platform.NPUPlatform"
 PINNED = known_answers().model
@@ -477,3 +478,16 @@ def test_zen_is_forced_elsewhere_and_must_be_vllms_own_choice_on_its_processor(s
 def test_operators_that_the_worker_does_not_report_fail_the_test(smoke, engine):
     assert "did not run in the worker" in smoke("cpu-native", expect=5)[0].err
     assert "_C::cpu_attention_with_kv_cache" in engine.created[0]["environment"]["KILN_WATCH_OPERATORS"]
+
+
+def test_a_devices_program_comes_from_its_file_here_and_its_failure_blocks(smoke, images, monkeypatch):
+    def fail(_, program):
+        return failed(program.name, program.command)
+
+    images.add("team", 'extends = "cpu"\nsmoke.run = "pytest tests"')
+    monkeypatch.setattr(SmokeSetup, "asks_for_token_ids", False)
+    monkeypatch.setattr(server_checks.ServerChecks, "_team_program", fail)
+    assert "never taken from an image" in smoke("team", expect=2)[0].err
+    outcome, _ = smoke("team", "--images", images, expect=5)
+    assert "team-run: pytest tests" in outcome.err
+    assert "This failure blocks the image" in outcome.err
