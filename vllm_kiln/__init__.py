@@ -11,15 +11,17 @@ if TYPE_CHECKING:
     from vllm_kiln.api import Kiln
     from vllm_kiln.devices.catalog import Device
     from vllm_kiln.engine.client import Image
+    from vllm_kiln.evidence.comparisons import Comparison
     from vllm_kiln.evidence.records import Evidence
     from vllm_kiln.locking.lock_file import Lock
     from vllm_kiln.planning.plan import Plan
     from vllm_kiln.publishing.releases import Release
 
-__all__ = ["Device", "Event", "Evidence", "Image", "Kiln", "Lock", "Plan", "Release"]
+__all__ = ["Comparison", "Device", "Event", "Evidence", "Image", "Kiln", "Lock", "Plan", "Release"]
 __all__ += ["BuildError", "KilnError", "PublishError", "SmokeError", "UnavailableError", "UsageError"]
 
 _MODULE_OF = {
+    "Comparison": "evidence.comparisons",
     "Device": "devices.catalog",
     "Event": "_util.progress",
     "Evidence": "evidence.records",

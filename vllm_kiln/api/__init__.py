@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from vllm_kiln.devices.catalog import Device
     from vllm_kiln.devices.explaining import Setting
     from vllm_kiln.engine.client import Image
+    from vllm_kiln.evidence.comparisons import Comparison
     from vllm_kiln.evidence.records import Evidence, Level
     from vllm_kiln.host.fit import Finding
     from vllm_kiln.locking.device_locks import LockState
@@ -378,6 +379,31 @@ class Kiln:
         with self._workspace.command():
             given = options.SmokeTestOptions.among(locals())
             return smoke.smoke(self._workspace, image, given)
+
+    @_known_keywords
+    def compare(
+        self,
+        old: str,
+        new: str,
+        *,
+        model: AnyPath | None = None,
+        prompts: AnyPath | None = None,
+        no_weights: bool = False,
+        accept_change: Mapping[str, str] | None = None,
+        device: str | None = None,
+        cards: Sequence[int] = (),
+        timeout: float | None = None,
+        vllm_arguments: Sequence[str] = (),
+        html: AnyPath | None = None,
+        username: str | None = None,
+        password: Password | None = None,
+    ) -> Comparison:
+        """Serve both images here. A worse image is no error: the result's `blocking` then lists why."""
+        from vllm_kiln.commands import compare, options
+
+        with self._workspace.command():
+            given = options.CompareOptions.among({**locals(), "report": None})
+            return compare.compare(self._workspace, old, new, given)
 
     @_known_keywords
     def image(self, reference: str) -> Image | None:

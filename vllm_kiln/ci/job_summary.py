@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 
 from vllm_kiln._util.masking import redact
+from vllm_kiln.evidence.comparisons import describe_comparison
 from vllm_kiln.evidence.records import Evidence, describe_checks, describe_waivers, failures
 
 _COLUMNS = ("Device", "Platform", "Evidence", "Checks", "Model", "Answer", "Card", "Image")
@@ -29,6 +30,8 @@ def _notes(images: Sequence[Evidence]) -> list[str]:
     notes += [
         f"{image.device}, waived: {describe_waivers(image.waivers)}" for image in images if image.waivers
     ]
+    for image in images:
+        notes += [f"{image.device}, comparison: {describe_comparison(entry)}" for entry in image.comparisons]
     notes += [f"{image.device}, scan: {image.scan}" for image in images if image.scan]
     return [*notes, *dict.fromkeys(left_undone)]
 

@@ -16,8 +16,10 @@ from vllm_kiln._util.user_files import as_text
 from vllm_kiln.api import Kiln
 from vllm_kiln.ci.job_summary import evidence_table
 from vllm_kiln.cli import summaries
+from vllm_kiln.cli.comparisons import comparison_text
 from vllm_kiln.cli.terminal import open_terminal, printable
 from vllm_kiln.errors import KilnError, PublishError, UnavailableError, UsageError
+from vllm_kiln.evidence.acceptances import comparison_error
 from vllm_kiln.evidence.records import Evidence
 
 if TYPE_CHECKING:
@@ -35,6 +37,7 @@ class Commands:
         self._terminal = open_terminal()
         self._kiln = Kiln(images, progress=self._terminal)
         self._exit_code = 0
+        self._shown: set[str] = set()
         self._for_job_summary: dict[tuple[str, str], Evidence] = {}
 
     def run(self, flags: dict[str, Any]) -> int:
@@ -63,6 +66,12 @@ class Commands:
             self._report(self._kiln.smoke(**flags), flags["model"])
         except KilnError as error:
             self._report(error, flags["model"])
+
+    def compare(self, json: bool, **flags: Any) -> None:
+        comparison = self._kiln.compare(**flags)
+        _show(comparison.model_dump(mode="json") if json else comparison_text(comparison))
+        if error := comparison_error(comparison, is_gate=False):
+            raise error
 
     def list(self, json: bool) -> None:
         devices = [summaries.device_facts(device) | asdict(state) for device, state in self._kiln.states()]
@@ -199,7 +208,10 @@ class Commands:
             if result.evidence:
                 # The error of the scan gate says all that is new: the tests were shown before it.
                 is_refused_by_scan = isinstance(result, PublishError) and bool(result.evidence.scan)
-                self._report_tests(result.evidence, model, is_shown=not is_refused_by_scan)
+                is_shown_already = result.evidence.id in self._shown
+                self._report_tests(
+                    result.evidence, model, is_shown=not (is_refused_by_scan or is_shown_already)
+                )
             print(f"error: {result}", file=sys.stderr)
             self._exit_code = self._exit_code or result.exit_code
         elif isinstance(result, Evidence):
@@ -214,6 +226,9 @@ class Commands:
         if evidence.id and is_shown:
             serving = summaries.serve_command(evidence, model, self._program, self._images)
             _show(summaries.tested(evidence, self._terminal.timings, serving))
+            self._shown.add(evidence.id)
+            for comparison in evidence.comparisons:
+                _show(f"\n{comparison_text(comparison)}")
 
 
 def _read_password() -> str:

@@ -16,7 +16,7 @@ _EPILOG = """\
 With no command, the command is build: `%(prog)s --device cpu`.
 
 Exit codes: 0 done; 2 bad usage or spec; 3 something to supply or start; 4 build, audit or patch failure;
-5 smoke failure; 6 publishing refused or failed; 130 interrupted."""
+5 smoke failure or a worse image; 6 publishing refused or failed; 130 interrupted."""
 _PASSED_ON = "Arguments after `--` go to `vllm serve`."
 _MODEL = "ORG/NAME[@REVISION], modelscope://ORG/NAME or a folder"
 
@@ -66,8 +66,8 @@ def build_parser(program: str) -> tuple[Parser, dict[str, Parser]]:
     about = "Build vLLM serving images, and prove that they serve correct answers."
     parser = Parser(program, None, about, _EPILOG, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--version", action="version", version=f"vllm-kiln {__version__}")
-    verbs = [_init, _build, _list, _show, _render, _lock, _smoke, _serve, _doctor, _patches, _upgrade]
-    verbs += [_publish, _promote, _verify, _scan, _export, _matrix, _diff, _clean]
+    verbs = [_init, _build, _list, _show, _render, _lock, _smoke, _compare, _serve, _doctor, _patches]
+    verbs += [_upgrade, _publish, _promote, _verify, _scan, _export, _matrix, _diff, _clean]
     return parser, _commands(parser, "verb", {verb.__name__[1:]: verb for verb in verbs}, "images")
 
 
@@ -189,6 +189,28 @@ def _smoke(verb: Parser) -> None:
     _testing(verb)
     _against(verb)
     _page(verb)
+
+
+def _compare(verb: Parser) -> None:
+    """Serve two images here, and say whether the new one is worse"""
+    verb.epilog = "Arguments after `--` go to `vllm serve` in both images."
+    _flag(
+        verb, "old OLD", "the image that runs today: a local one, a published one, or a device's last build"
+    )
+    _flag(verb, "new NEW", "the image that is to replace it")
+    _flag(verb, "--model M", f"{_MODEL} (default: the images' own, or the smoke test's)", default="")
+    _prompts(verb)
+    _flag(
+        verb, "--no-weights", "compare only the model's template, tokenizer and parsers, from its small files"
+    )
+    _accepting(verb)
+    _flag(verb, "--device D", "for images that we did not build: the device whose card they are for")
+    _flag(verb, "--cards 0,1", "the cards to compare on", type=_cards)
+    _flag(verb, "--timeout S", "the seconds for which each server may run (default: 1800)", type=_seconds)
+    _flag(verb, "--json", "print JSON")
+    _page(verb)
+    _login(verb)
+    verb.set_defaults(vllm_arguments=())
 
 
 def _serve(verb: Parser) -> None:

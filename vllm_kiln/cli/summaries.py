@@ -15,6 +15,7 @@ from vllm_kiln.cli.terminal import duration
 from vllm_kiln.devices.values import patch_id
 from vllm_kiln.engine.traits import command_name
 from vllm_kiln.errors import first_few
+from vllm_kiln.evidence.comparisons import describe_comparison
 from vllm_kiln.evidence.records import (
     Accelerator,
     Evidence,
@@ -179,6 +180,7 @@ def release(result: Release) -> str:
             "Compared": _compared(evidence),
             "Judged by": _witnesses(evidence),
             "No weights": describe_weightless(evidence),
+            "Against": " ".join(map(describe_comparison, evidence.comparisons)),
         }
         blocks += ["", _block(f"{evidence.device} for {evidence.platform}: {result.status}", rows | more)]
     return "\n".join([*blocks, *(_row("Left", text) for text in result.left)])

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, TypeAlias
 from vllm_kiln._util.masking import redact_arguments
 from vllm_kiln.building.labels import source_date
 from vllm_kiln.building.preparing import check_lock
+from vllm_kiln.commands.comparison_gate import ComparisonGate, gate_error, is_tested_again_later
 from vllm_kiln.commands.one_build import build_and_test, make_last_build
 from vllm_kiln.commands.options import BuildOptions
 from vllm_kiln.commands.outputs import page_on_failure, save_page, save_report
@@ -109,8 +110,10 @@ def _build_plans(workspace: Workspace, plans: Sequence[Plan], options: BuildOpti
     redact_arguments(list(options.vllm_arguments))
     source_date(workspace.site.environment)  # A bad SOURCE_DATE_EPOCH is refused here.
     destination = _checked_destination(workspace, plans, options)
+    gate = destination.comparisons if destination else _checked_gate(workspace, plans, options)
     engine = connect(workspace.site)
     builder = _builder(engine, options)
+    gate.find_typed_image(engine)
     if destination:
         destination.repository.check_writable()
 
@@ -124,7 +127,7 @@ def _build_plans(workspace: Workspace, plans: Sequence[Plan], options: BuildOpti
         for number, plan in enumerate(plans):
             try:
                 with workspace.command(), marks[number]:
-                    report[number] = _build_and_record(workspace, engine, plan, builder, options)
+                    report[number] = _build_and_record(workspace, engine, plan, builder, gate, options)
                 save_report(options.report, report)
                 yield report[number]
                 if destination:
@@ -133,6 +136,8 @@ def _build_plans(workspace: Workspace, plans: Sequence[Plan], options: BuildOpti
                     report[number] = release.images[0]
                     save_report(options.report, report)
                     yield release
+                if worse := gate_error(report[number]):
+                    yield worse
             except KilnError as error:
                 report[number] = _entry_after(error, report[number], workspace, plan)
                 save_report(options.report, report)
@@ -152,6 +157,13 @@ def _checked_destination(
     return destination
 
 
+def _checked_gate(workspace: Workspace, plans: Sequence[Plan], options: BuildOptions) -> ComparisonGate:
+    gate = ComparisonGate(workspace, options)
+    for plan in plans:
+        gate.check(plan.device)
+    return gate
+
+
 def _builder(engine: Engine, options: BuildOptions) -> Builder | None:
     """With none, the tool makes the layers itself."""
     if options.wants_buildx:
@@ -160,15 +172,27 @@ def _builder(engine: Engine, options: BuildOptions) -> Builder | None:
 
 
 def _build_and_record(
-    workspace: Workspace, engine: Engine, plan: Plan, builder: Builder | None, options: BuildOptions
+    workspace: Workspace,
+    engine: Engine,
+    plan: Plan,
+    builder: Builder | None,
+    gate: ComparisonGate,
+    options: BuildOptions,
 ) -> Evidence:
     workspace.progress.timings.clear()
     build, error = build_and_test(engine, plan, builder, options)
+    History(workspace.cache).remember_build(plan.device, build, plan.platform)
     if error:
-        History(workspace.cache).remember_build(plan.device, build, plan.platform)
         raise error
-    make_last_build(engine, plan, build)
-    return build.evidence
+    try:
+        is_early = is_tested_again_later(build.evidence, options)
+        evidence = gate.add_comparisons(engine, build.evidence, only_typed=is_early)
+    except KilnError as failure:
+        failure.evidence = build.evidence
+        raise
+    if not gate_error(evidence):  # A worse image can be published as a candidate, but it is not `latest`.
+        make_last_build(engine, plan, build)
+    return evidence
 
 
 def _record_failure(workspace: Workspace, plan: Plan, reason: str) -> Evidence:
@@ -195,7 +219,8 @@ def dry_run(
         raise UsageError("--dry-run changes nothing, and --offline must unpack its archive.", "Drop one.")
     site = workspace.site
     plans = plan_each(workspace, selectors, options)
-    _checked_destination(workspace, plans, options)
+    if not _checked_destination(workspace, plans, options):
+        _checked_gate(workspace, plans, options)
     results = []
     for plan in plans:
         locker = plan.locker(site)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from vllm_kiln.commands.comparison_gate import ComparisonGate
 from vllm_kiln.commands.credentials import open_repository, verifier_of
 from vllm_kiln.commands.options import PromoteOptions
 from vllm_kiln.commands.outputs import save_report
@@ -10,6 +11,7 @@ from vllm_kiln.commands.publish import release_options
 from vllm_kiln.commands.scan_gate import gate_of, pass_gate, recorded_policy
 from vllm_kiln.commands.workspace import Workspace
 from vllm_kiln.errors import PublishError, UsageError
+from vllm_kiln.publishing.comparisons import missing_comparison
 from vllm_kiln.publishing.published import Published, verify
 from vllm_kiln.publishing.releases import Release, ReleaseOptions, release
 from vllm_kiln.publishing.signing import Trust
@@ -41,6 +43,8 @@ def promote(workspace: Workspace, candidates: Sequence[str], options: PromoteOpt
     # A rollback must not wait for a scanner. Several images together make a new release.
     if not is_rollback or len(set(map(str, references))) > 1:
         images = _scan_again(workspace, images, options, releasing)
+        gate = ComparisonGate(workspace, options, repository)
+        images = [_with_accepted_changes(image, gate, releasing) for image in images]
     with site.progress.step("Sign and tag" if releasing.signer else "Tag", "tag"):
         result = release(repository, images, releasing)
     save_report(options.report, result.images)
@@ -87,6 +91,17 @@ def _scan_again(
         image if record == image.evidence else image.with_record(record, releasing.signer)
         for image, record in zip(images, records, strict=True)
     ]
+
+
+def _with_accepted_changes(image: Published, gate: ComparisonGate, releasing: ReleaseOptions) -> Published:
+    evidence = image.evidence
+    comparisons = [gate.accepting(comparison, evidence) for comparison in evidence.comparisons]
+    if missing := missing_comparison(image.repository, image.manifest, evidence):
+        missing = gate.accepting(missing, evidence)
+        comparisons += [] if missing.blocking else [missing]
+    if comparisons == evidence.comparisons:
+        return image
+    return image.with_record(evidence.but(comparisons=comparisons), releasing.signer)
 
 
 def _check_aliases_moved(result: Release) -> None:

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from vllm_kiln._util.platforms import parse_platform
+from vllm_kiln.commands.comparison_gate import ComparisonGate, gate_error, is_tested_again_later
 from vllm_kiln.commands.credentials import open_repository, signer_of
 from vllm_kiln.commands.options import PublishOptions, ReleasingOptions
 from vllm_kiln.commands.outputs import save_report
@@ -35,6 +36,7 @@ class Destination:
         self._options = options
         self._releasing = release_options(options, workspace.site)
         self.repository = open_repository(parse_repository(name), options, workspace.site)
+        self.comparisons = ComparisonGate(workspace, options, self.repository)
 
     def check(self, device: Device) -> None:
         """Refuse now what would be refused after a long build."""
@@ -42,6 +44,7 @@ class Destination:
             raise rehearsal_error(device.repository)
         Tags(device.name, device.spec.vllm.version)  # A name that no tag can have is refused here.
         check_licence(device.name, device.spec.publish.redistributable or self._options.allow_redistribution)
+        self.comparisons.check(device)
         policy = gate_of(self._workspace, device.name, device.spec.scan).policy
         if policy.is_on:
             check_grype(self._workspace.site, policy.max_database_age or USUAL_AGE)
@@ -51,6 +54,9 @@ class Destination:
         options = self._options
         proved = admit_image(engine, claim, redistributes=options.allow_redistribution, waiver=options.waive)
         self.repository.check_writable()
+        proved.evidence = self.comparisons.add_comparisons(
+            engine, proved.evidence, only_typed=is_tested_again_later(proved.evidence, options)
+        )
         gate = gate_of(self._workspace, claim.device, proved.manifest.spec.scan)
         scan_before_leaving(proved, gate, options)
         return releases.publish(
@@ -79,6 +85,8 @@ def publish(workspace: Workspace, build: str | Evidence, repo: str, options: Pub
     devices = [entry.device for entry in reported]
     place = devices.index(build.device) if build.device in devices else len(reported)
     save_report(options.report, [*reported[:place], *result.images, *reported[place + 1 :]])
+    if result.held_back and (error := gate_error(result.images[0])):
+        raise error
     return result
 
 

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from vllm_kiln._util.masking import redact_arguments
+from vllm_kiln.commands.comparison_gate import ComparisonGate, gate_error
 from vllm_kiln.commands.credentials import login_of, open_repository, signer_of
 from vllm_kiln.commands.judging import judge_run
 from vllm_kiln.commands.options import SmokeTestOptions
@@ -49,24 +50,30 @@ def _smoke(workspace: Workspace, name: str, options: SmokeTestOptions) -> Eviden
     if options.attach:
         proof = _test_and_attach(workspace, engine, name, options, device)
     else:
-        proof = _test(workspace, engine, image_to_test(engine, name, login), options, device)
+        gate = _checked_gate(ComparisonGate(workspace, options), engine)
+        proof = _test(engine, image_to_test(engine, name, login), options, device, gate)
     if proof.error:
         raise proof.error
     return proof.evidence
 
 
+def _checked_gate(gate: ComparisonGate, engine: Engine) -> ComparisonGate:
+    gate.check(None)
+    gate.find_typed_image(engine)
+    return gate
+
+
 def _test(
-    workspace: Workspace, engine: Engine, image: Image, options: SmokeTestOptions, device: Device | None
+    engine: Engine, image: Image, options: SmokeTestOptions, device: Device | None, gate: ComparisonGate
 ) -> Proof:
+    find_device = gate.workspace.find_device
     proof = prove(
-        engine,
-        image,
-        options,
-        device=device,
-        no_weights=options.no_weights,
-        find_device=workspace.find_device,
+        engine, image, options, device=device, no_weights=options.no_weights, find_device=find_device
     )
     proof = judge_run(engine, proof, require=options.require, waiver=options.waive)
+    if not proof.error:
+        evidence = gate.add_comparisons(engine, proof.evidence, only_typed=not options.attach)
+        proof = Proof(evidence, gate_error(evidence))
     save_report(options.report, [proof.evidence])
     return proof
 
@@ -84,7 +91,8 @@ def _test_and_attach(
     repository = open_repository(reference, options, engine.site)
     repository.check_writable()
     manifest, image = fetch_published(engine, repository, reference)
-    proof = _test(workspace, engine, image, options, device)
+    gate = _checked_gate(ComparisonGate(workspace, options, repository), engine)
+    proof = _test(engine, image, options, device, gate)
     try:
         if proof.evidence.rehearsal:
             raise rehearsal_error(name)

@@ -2,20 +2,25 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 from vllm_kiln._util.masking import redact_arguments
 from vllm_kiln.commands.build import for_the_engine
+from vllm_kiln.commands.compare import prepare_match
+from vllm_kiln.commands.comparison_gate import ComparisonGate, gate_error
 from vllm_kiln.commands.one_build import build_and_test, make_last_build
 from vllm_kiln.commands.options import BuildOptions, UpgradeOptions
 from vllm_kiln.commands.outputs import save_report
 from vllm_kiln.commands.patches import chosen_versions
 from vllm_kiln.commands.plan import plan_one
 from vllm_kiln.commands.workspace import Workspace
+from vllm_kiln.devices.variants import with_keys
 from vllm_kiln.engine.builders import asked_builder
-from vllm_kiln.engine.client import Engine
+from vllm_kiln.engine.client import Engine, Image
 from vllm_kiln.engine.connecting import connect
 from vllm_kiln.errors import KilnError
+from vllm_kiln.evidence.comparisons import Comparison, Side, not_compared
 from vllm_kiln.evidence.records import Evidence
 from vllm_kiln.locking.lock_file import lock_text
 from vllm_kiln.planning.plan import plan_image
@@ -70,6 +75,8 @@ def _run_steps(
     if not dry_run:
         for path in earlier:
             check_writable(path)
+    gate = ComparisonGate(workspace, options)
+    gate.check(None)
     workspace.progress.timings.clear()
     patches = move.patches()
     size_before = move.size_before()
@@ -94,6 +101,7 @@ def _run_steps(
     if engine is None:
         return
 
+    gate.find_typed_image(engine)
     plan = plan_image(device, platform)
     build, error = build_and_test(engine, plan, builder, options, locks[platform])
     yield {"evidence": build.evidence, "size": Size(before=size_before, after=build.evidence.size)}
@@ -101,11 +109,56 @@ def _run_steps(
     if error:
         raise _with_way_to_accept(error, build.evidence)
 
+    if options.against:
+        evidence = gate.add_comparisons(engine, build.evidence, only_typed=True)
+        yield {"evidence": evidence, "comparison": evidence.comparisons[-1]}
+        save_report(options.report, [evidence])
+        if error := gate_error(evidence):
+            raise error
+    elif build.evidence.reaches("cpu"):
+        yield {"comparison": _compare_with_todays(workspace, engine, move, build.evidence, gate, options)}
+
     files = {path: lock_text(locks[target]).encode() for target, path in lock_paths.items()}
     files[device.file] = edited
     with written(files, earlier), _restoring_on_failure(engine, latest_tag(engine, device, platform)):
         make_last_build(engine, plan, build)
     yield {"status": "upgraded"}
+
+
+def _compare_with_todays(
+    workspace: Workspace,
+    engine: Engine,
+    move: Move,
+    evidence: Evidence,
+    gate: ComparisonGate,
+    options: BuildOptions,
+) -> Comparison:
+    """The result is for the reviewer of the upgrade. It stops a release only through the device's own gate."""
+    new = engine.find(evidence.id)
+    assert new is not None
+    try:
+        with workspace.explaining_errors():
+            old = _image_before(workspace, engine, move, options)
+            terms = gate.terms(move.device.spec.compare)
+            comparison = prepare_match(
+                workspace, engine, old, replace(new, reference=evidence.image), terms
+            ).run()
+    except KilnError as error:  # The old release may no longer build, which can be the reason to upgrade.
+        old_side = Side(image=f"{evidence.device} on vLLM {move.old}", id="", vllm_version=move.old)
+        new_side = Side(image=evidence.image, id=evidence.id, vllm_version=move.new)
+        comparison = not_compared(old_side, new_side, "", error.problem)
+    return gate.accepting(comparison, evidence)
+
+
+def _image_before(workspace: Workspace, engine: Engine, move: Move, options: BuildOptions) -> Image:
+    """The device as its files have it today. Its layers are usually there already."""
+    platform = move.locker.platform
+    plan = plan_image(with_keys(move.locker.device, "vllm", version=move.old), platform)
+    audit_only = BuildOptions(platform=options.platform, engine=options.engine, locked=True, no_smoke=True)
+    build, _ = build_and_test(engine, plan, asked_builder(engine, options.engine), audit_only)
+    image = engine.find(build.evidence.id)
+    assert image is not None
+    return replace(image, reference=build.evidence.image)
 
 
 def _with_way_to_accept(error: KilnError, evidence: Evidence) -> KilnError:

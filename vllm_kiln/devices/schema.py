@@ -358,8 +358,10 @@ class AcceptedChange(Table):
 
     name: Annotated[Line, matching(r"\S.*", "the name of a finding")]
     """A finding, as in `metrics/vllm:num_requests_swapped`, or a whole kind, as in `answers`."""
-    old: Annotated[str, matching(r"[0-9a-f]{12}", "the 12 characters of an image's id")]
-    """The id of the old image, as the comparison prints it."""
+    old: Annotated[
+        str, matching(r"[0-9a-f]{12}|\d+\.\d[\w.]*", "an image's id of 12 characters, or a vLLM version")
+    ]
+    """The old image's id as the comparison prints it, or its vLLM version."""
     reason: Annotated[Line, matching(r".*\S.*", "a reason")]
     """Why the change is intended. It goes into the evidence."""
 

@@ -44,6 +44,7 @@ class Launch:
     user: str = ""
     platform: str = ""
     network: str = "none"
+    memory_limit: int | None = None
     memory_folders: Sequence[str] = ()
     streams_output: bool = False
     """Its output is read as it comes, and the engine keeps no log of it."""
@@ -117,6 +118,7 @@ def host_settings(launch: Launch, traits: Traits) -> dict[str, Any]:
         "device_requests": requests or None,
         "group_add": list(access.groups),
         "annotations": {"run.oci.keep_original_groups": "1"} if access.keeps_groups else {},
+        "mem_limit": launch.memory_limit,
         "shm_size": wiring.shared_memory or None,
         "ipc_mode": "host" if wiring.host_ipc else None,
         "privileged": wiring.privileged,

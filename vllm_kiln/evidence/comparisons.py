@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from datetime import datetime, timezone
+from statistics import median
 from typing import Annotated, Literal
 
 from pydantic import AfterValidator, AwareDatetime, Field, computed_field
 
+from vllm_kiln._util.files import value_sha256
 from vllm_kiln._util.masking import redact
 from vllm_kiln._util.tables import Record
 
@@ -17,6 +19,8 @@ Outcome = Literal["worse", "changed", "noisy", "same", "better"]
 Masked = Annotated[str, AfterValidator(redact)]
 # The name of the finding which says that the two images could not be compared at all.
 NOT_COMPARED = "not-compared"
+# In place of an image's name, this means the device's last release.
+LATEST = "latest"
 
 
 class Finding(Record):
@@ -34,6 +38,10 @@ class Finding(Record):
     @property
     def blocks(self) -> bool:
         return self.outcome == "worse" and not self.accepted
+
+    @property
+    def status(self) -> str:
+        return "accepted" if self.accepted else self.outcome
 
     @property
     def full_name(self) -> str:
@@ -58,6 +66,16 @@ class Measurement(Record):
     limit: float
     """The largest `change` that is not a regression."""
     outcome: Outcome
+
+    @property
+    def usual_amounts(self) -> tuple[str, str]:
+        """The medians of the old image and of the new one, with their unit."""
+        return self._amount(median(self.old + self.old_again)), self._amount(median(self.new))
+
+    def _amount(self, value: float) -> str:
+        if self.unit == "s" and value < 1:
+            return f"{value * 1000:.3g} ms"
+        return f"{value:,.0f} {self.unit}" if value >= 100 else f"{value:.3g} {self.unit}"
 
 
 class AnswerPair(Record):
@@ -94,6 +112,10 @@ class Comparison(Record):
     old: Side | None
     """None for a first release, which has nothing to be compared with."""
     new: Side
+    against: str = ""
+    """In a gate, how the old image was named: by `--against` or `compare.against`."""
+    served: bool = False
+    """Whether both images served the model. Otherwise at most their front ends and packages were compared."""
     model: str = ""
     prompts: str = ""
     """The SHA-256 of the team's own prompts. It is empty for the built-in ones."""
@@ -123,6 +145,12 @@ class Comparison(Record):
     def blocking(self) -> list[Finding]:
         return [finding for finding in self.findings if finding.blocks]
 
+    @property
+    def test(self) -> str:
+        """What was compared, and how. Only a later result of the same test replaces this one."""
+        old = (self.old.id or self.old.image) if self.old else ""
+        return value_sha256([old, self.model, self.prompts, self.accelerator, self.new.serve_flags])
+
     def accepting(self, reasons: Mapping[str, str]) -> Comparison:
         """`reasons` go by a finding's full name, its name or its kind."""
         findings = []
@@ -146,6 +174,19 @@ class Comparison(Record):
         return self.model_copy(update={"answers": answers, "findings": findings})
 
 
+def not_compared(old: Side, new: Side, against: str, reason: str) -> Comparison:
+    finding = Finding(kind="start", name=NOT_COMPARED, detail=reason)
+    return Comparison(old=old, new=new, against=against, findings=[finding])
+
+
+def newest_of_each_test(comparisons: Iterable[Comparison]) -> list[Comparison]:
+    """Of one result in several records, the one with the most accepted changes counts."""
+    ranked = sorted(
+        comparisons, key=lambda entry: (entry.time, -len(entry.blocking), entry.model_dump_json())
+    )
+    return list({entry.test: entry for entry in ranked}.values())
+
+
 def describe_comparison(comparison: Comparison) -> str:
     """The verdict, in one line."""
     old = comparison.old.image if comparison.old else "the last release"
@@ -160,6 +201,8 @@ def describe_comparison(comparison: Comparison) -> str:
     }
     parts = [sentences[comparison.verdict]]
     parts += [f"Accepted {finding.full_name}: {finding.accepted.rstrip('.')}." for finding in accepted]
+    if comparison.verdict in ("not-worse", "accepted") and comparison.model and not comparison.served:
+        parts.append("Only the front ends and the packages were compared.")
     if noisy:
         parts.append(f"Too noisy to judge: {', '.join(noisy)}.")
     return " ".join(parts)

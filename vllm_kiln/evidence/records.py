@@ -255,6 +255,9 @@ class Evidence(Record):
     def unpublished(self) -> Evidence:
         return self.at("", "")
 
+    def without_team_texts(self) -> Evidence:
+        return self.but(comparisons=[comparison.without_team_texts() for comparison in self.comparisons])
+
     def unaccepted(self) -> Evidence:
         """An acceptance is given for one repository, and does not follow the image to another."""
         return self.but(accepted=False)

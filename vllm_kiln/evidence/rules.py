@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from datetime import datetime
 
 from vllm_kiln.errors import PublishError
+from vllm_kiln.evidence.comparisons import newest_of_each_test
 from vllm_kiln.evidence.records import LEVELS, Check, Evidence, Level, Waiver, failures, level_of
 from vllm_kiln.evidence.scans import Scan
 
@@ -17,7 +18,7 @@ _PASS_AGAIN = "Fix it and build again, or pass the test with `smoke --image`. No
 @dataclass(frozen=True)
 class Verdict:
     best: Evidence | None
-    """The best pass, which also states every waiver and acceptance that counts."""
+    """The best pass, which also states every waiver, acceptance and comparison that counts."""
     unanswered: tuple[Evidence, ...]
     """The failures that no later pass and no waiver has answered, oldest first."""
     damaged: tuple[PublishError, ...]
@@ -65,7 +66,10 @@ def judge(
     best = max(passes, key=_rank, default=None)
     if best:
         accepted = any(record.accepted for record in passes) and not best.reaches(best.top_evidence)
-        best = best.but(accepted=accepted, waivers=waivers, scan=_newest_scan(passes))
+        comparisons = newest_of_each_test(entry for record in passes for entry in record.comparisons)
+        best = best.but(
+            accepted=accepted, waivers=waivers, scan=_newest_scan(passes), comparisons=comparisons
+        )
     flaws = sorted(filter(None, map(_flaw, claimed)))
     damaged = (*unreadable, *(PublishError(flaw, _PASS_AGAIN) for flaw in flaws))
     return Verdict(best, tuple(unanswered), damaged)

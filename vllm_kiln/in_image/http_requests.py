@@ -1,20 +1,23 @@
 """Runs beside the server and talks to it. Standard library only; it judges nothing.
 
-The job is JSON in KILN_JOB, and the result is the last line printed.
+The job is JSON in KILN_JOB, continued in KILN_JOB_1 and so on. The result is the last line printed.
 """
 
 import glob
 import http.client
+import itertools
 import json
 import os
+import re
 import socket
 import ssl
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from typing import Any
 
 STATE = os.environ.get("KILN_STATE_DIR") or "/tmp/vllm-kiln"
-LARGEST_BODY = 1 << 20
+LARGEST_BODY = 4 << 20
 LOOPBACK = {"": "127.0.0.1", "0.0.0.0": "127.0.0.1", "::": "127.0.0.1"}
 
 
@@ -43,19 +46,28 @@ def connect(seconds: float) -> http.client.HTTPConnection:
     return connection
 
 
-def send(job: dict[str, Any], path: str, body: Any, seconds: float) -> dict[str, Any]:
+def send(job: dict[str, Any], path: str, body: Any, seconds: float, method: str = "GET") -> dict[str, Any]:
     headers = {"Content-Type": "application/json"}
     key = job["api_key"] or os.environ.get("VLLM_API_KEY")
     if key:
         headers["Authorization"] = f"Bearer {key}"
     try:
         connection = connect(max(seconds, 0.1))
+        started = time.monotonic()
         if body:
             connection.request("POST", path, json.dumps(body), headers)
         else:
-            connection.request("GET", path, None, headers)
+            connection.request(method, path, None, headers)
         response = connection.getresponse()
-        return {"status": response.status, "body": response.read(LARGEST_BODY).decode(errors="replace")}
+        content = response.read(1)
+        first_byte = time.monotonic() - started
+        content += response.read(LARGEST_BODY)
+        return {
+            "status": response.status,
+            "body": content.decode(errors="replace"),
+            "first_byte": first_byte,
+            "last_byte": time.monotonic() - started,
+        }
     except (OSError, ValueError, http.client.HTTPException) as error:
         return {"status": 0, "body": f"{type(error).__name__}: {error}"}
 
@@ -71,11 +83,11 @@ def wait_until_healthy(job: dict[str, Any]) -> dict[str, Any]:
         time.sleep(0.25)
 
 
-def send_together(job: dict[str, Any]) -> list[dict[str, Any]]:
+def send_all(job: dict[str, Any]) -> list[dict[str, Any]]:
     def send_one(request: dict[str, Any]) -> dict[str, Any]:
-        return send(job, request["path"], request["body"], job["seconds"])
+        return send(job, request["path"], request["body"], job["seconds"], request.get("method", "GET"))
 
-    with ThreadPoolExecutor(len(job["requests"])) as pool:
+    with ThreadPoolExecutor(job["at_once"]) as pool:
         return list(pool.map(send_one, job["requests"]))
 
 
@@ -92,17 +104,32 @@ def read_text(job: dict[str, Any]) -> list[str]:
         return [stream.read()]
 
 
+def peak_memory(job: dict[str, Any]) -> list[int]:
+    """The most bytes that each other process of the container has had resident."""
+    peaks = []
+    for path in set(glob.glob("/proc/[0-9]*/status")) - {f"/proc/{os.getpid()}/status"}:
+        with suppress(OSError), open(path, "rb") as status:  # The process may have ended.
+            peaks += [int(size) * 1024 for size in re.findall(rb"VmHWM:\s*(\d+) kB", status.read())]
+    return peaks
+
+
+def read_job() -> Any:
+    further_parts = (os.environ.get(f"KILN_JOB_{number}", "") for number in itertools.count(1))
+    return json.loads(os.environ["KILN_JOB"] + "".join(itertools.takewhile(bool, further_parts)))
+
+
 def open_nodes(pid: int) -> list[str]:
     files = map(os.path.realpath, glob.glob(f"/proc/{pid}/fd/*"))
     return sorted({file for file in files if file.startswith("/dev/")})
 
 
 if __name__ == "__main__":
-    given = json.loads(os.environ["KILN_JOB"])
+    given = read_job()
     actions = {
         "wait": wait_until_healthy,
-        "send": send_together,
+        "send": send_all,
         "processes": read_processes,
         "read": read_text,
+        "memory": peak_memory,
     }
     print("\n" + json.dumps(actions[given["action"]](given)))

@@ -5,15 +5,20 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from vllm_kiln._util.masking import redact_arguments
+from vllm_kiln._util.plugin import serve_flags
 from vllm_kiln.engine.client import Engine, Image
 from vllm_kiln.engine.containers import run_to_end
 from vllm_kiln.engine.launch import Launch
 from vllm_kiln.evidence.records import Check, failed, passed, skipped
+from vllm_kiln.proving.injecting import Injection
 from vllm_kiln.proving.setup import SmokeSetup
 
 CHECK = "entrypoint"
 _SECONDS = 60
 _REACHED = "the entrypoint reached the server"
+_PRINT_SERVER_COMMAND = "import os; print(); print(os.environ['KILN_SERVER_COMMAND'])"
+# A test chooses the model, and how the server is reached.
+_CHOSEN_BY_THE_TEST = ("model", "revision", "host", "port", "uds", "api-key", "hf-token")
 # It prints the first of its arguments that cannot be run: the file is missing, or the program in its first line is.
 _FIND_MISSING = r"""
 for name; do
@@ -48,6 +53,26 @@ def check_entrypoint(engine: Engine, image: Image, setup: SmokeSetup) -> Check:
     if missing:
         return failed(CHECK, f"{shown} cannot be run: {missing!r} is not in the image")
     return skipped(CHECK, f"{shown} did not start vLLM's server here ({output.last_words()})")
+
+
+def own_flags(engine: Engine, image: Image, injection: Injection) -> list[str] | None:
+    """Those that `docker run IMAGE` gives vLLM's server. None if it does not get that far."""
+    if not (image.config.get("Entrypoint") or image.config.get("Cmd")):
+        return None
+    prepared = injection.added_to(Launch(image.id, "entrypoint", ()))
+    probe = injection.through_own_entrypoint(prepared, [injection.python, "-c", _PRINT_SERVER_COMMAND])
+    words = run_to_end(engine, replace(probe, arguments=()), _SECONDS).printed_json()
+    if not isinstance(words, list):
+        return None
+    # Python's own options, such as -m, come before the program's name.
+    program = next(
+        place for place, word in enumerate(words) if word == "serve" or "vllm.entrypoints." in word
+    )
+    flags: list[str] = []
+    for option in serve_flags.split(words[program + 1 :]).options:
+        if option.name not in _CHOSEN_BY_THE_TEST and not option.name.startswith("ssl-"):
+            flags += option.words
+    return flags
 
 
 def _programs(words: Sequence[str]) -> list[str]:

@@ -129,7 +129,7 @@ def parse_reply(question: Question, response: dict[str, Any]) -> Reply:
         # A refusal follows from the test's own flags, such as a short context. It is no wrong answer.
         raise BadReplyError(describe(response), inconclusive=400 <= response["status"] < 500)
     try:
-        chunks = _events(response["body"]) if question.streamed else [json.loads(response["body"])]
+        chunks = events_of(response["body"]) if question.streamed else [json.loads(response["body"])]
         reply = _assemble(question, chunks)
     except (ValueError, LookupError, TypeError, AttributeError) as error:
         raise BadReplyError(f"not an OpenAI-style answer ({error!r}): {describe(response)}") from None
@@ -144,7 +144,7 @@ def parse_reply(question: Question, response: dict[str, Any]) -> Reply:
     return reply
 
 
-def _events(body: str) -> list[Any]:
+def events_of(body: str) -> list[Any]:
     events = [line[5:].strip() for line in body.split("\n") if line.startswith("data:")]
     if events[-1:] != ["[DONE]"]:
         raise BadReplyError("the stream did not end with [DONE]")
@@ -159,19 +159,26 @@ def _assemble(question: Question, chunks: list[Any]) -> Reply:
         if "error" in chunk:
             raise BadReplyError(f"the server reported an error: {str(chunk['error'])[:300]}")
         for choice in chunk["choices"]:
-            scores = choice.get("logprobs") or {}
+            steps += steps_of(choice, is_chat=question.chat)
             if question.chat:
                 message = choice["delta" if question.streamed else "message"]
                 text += message.get("content") or ""
                 reasoning += message.get("reasoning") or message.get("reasoning_content") or ""
-                for entry in scores.get("content") or ():
-                    others = {other["token"]: other["logprob"] for other in entry["top_logprobs"]}
-                    steps.append(_step(entry["token"], entry["logprob"], others))
             else:
                 text += choice["text"]
-                columns = (scores.get(key) or () for key in ("tokens", "token_logprobs", "top_logprobs"))
-                steps += [_step(*row) for row in zip(*columns, strict=True)]
     return Reply(question, text, tuple(steps), int(chunks[-1]["usage"]["prompt_tokens"]), reasoning)
+
+
+def steps_of(choice: dict[str, Any], *, is_chat: bool) -> list[Step]:
+    scores = choice.get("logprobs") or {}
+    if not is_chat:
+        columns = (scores.get(key) or () for key in ("tokens", "token_logprobs", "top_logprobs"))
+        return [_step(*row) for row in zip(*columns, strict=True)]
+    steps = []
+    for entry in scores.get("content") or ():
+        others = {other["token"]: other["logprob"] for other in entry["top_logprobs"]}
+        steps.append(_step(entry["token"], entry["logprob"], others))
+    return steps
 
 
 def _step(token: str, logprob: float, others: dict[str, float]) -> Step:

@@ -2,12 +2,16 @@
 
 import json
 import os
+import tempfile
 from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
 
 from vllm_kiln._util.paths import in_image_script
+from vllm_kiln._util.plugin import serve_flags
 from vllm_kiln._util.tables import first_problem
 from vllm_kiln.engine.containers import Container, Deadline, Output
 from vllm_kiln.host.remedies import BY_EXIT_CODE
@@ -16,6 +20,8 @@ from vllm_kiln.proving.verdicts import ProcessReport
 
 # The script gives up this much sooner than the deadline, to have time to say what it last saw.
 _REPORTING_SECONDS = 1.5
+# Linux takes no variable above 128 KiB.
+_LONGEST_VARIABLE = 100_000
 RAISE_TIMEOUT = "If the log shows a server that was only slow, raise --timeout."
 
 
@@ -57,8 +63,9 @@ class Server:
         responses = self.send([question.request(self.model_name) for question in questions])
         return [parse_reply(*pair) for pair in zip(questions, responses, strict=True)]
 
-    def send(self, requests: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
-        responses = list(self._call("send", requests=requests))
+    def send(self, requests: Sequence[dict[str, Any]], *, in_turn: bool = False) -> list[dict[str, Any]]:
+        """They are sent all at once, unless `in_turn`."""
+        responses = list(self._call("send", requests=requests, at_once=1 if in_turn else len(requests)))
         for response in responses:
             if not response["status"]:
                 raise self._lost_error(describe(response))
@@ -83,6 +90,22 @@ class Server:
         found = self._call("read", path=path)
         return str(found[0]).encode() if found else None
 
+    def flags(self, arguments: Sequence[str]) -> serve_flags.Command:
+        """The server's `arguments` with those of their --config file, which only the container has."""
+        command = serve_flags.split(arguments)
+        path = command.value("config")
+        content = self.read_file(path) if path else None
+        if content is None:
+            return command
+        with tempfile.TemporaryDirectory() as folder:
+            copy = Path(folder, "config.yaml")
+            copy.write_bytes(content)
+            return replace(command, configured=tuple(serve_flags.read_config(str(copy))))
+
+    def peak_memory(self) -> int:
+        """The sum of each process's largest resident size, in bytes."""
+        return sum(self._call("memory"))
+
     def run_healthcheck(self) -> Output | None:
         command = self._container.health_command()
         return self._container.execute(command, self._deadline) if command else None
@@ -91,7 +114,7 @@ class Server:
         seconds = self._deadline.remaining - _REPORTING_SECONDS
         job.update(action=action, api_key=self._api_key, seconds=seconds)
         command = [self._python, "-I", "-S", "-c", in_image_script("http_requests")]
-        output = self._container.execute(command, self._deadline, {"KILN_JOB": json.dumps(job)})
+        output = self._container.execute(command, self._deadline, _as_variables(json.dumps(job)))
         result = output.printed_json()
         if result is None:
             seen = "" if output == Output(None) else f"the probe ended with {output.last_words()}"
@@ -113,3 +136,11 @@ class Server:
         late = f"the deadline of {self._deadline.seconds:g} s passed" if timed_out else ""
         detail = "; ".join(filter(None, (late, seen)))
         return ServerLostError(detail, RAISE_TIMEOUT if timed_out else "", inconclusive=timed_out)
+
+
+def _as_variables(job: str) -> dict[str, str]:
+    """Unlike a command's arguments, its variables are not in the engine's events."""
+    first, *others = [
+        job[start : start + _LONGEST_VARIABLE] for start in range(0, len(job), _LONGEST_VARIABLE)
+    ]
+    return {"KILN_JOB": first} | {f"KILN_JOB_{number}": part for number, part in enumerate(others, 1)}

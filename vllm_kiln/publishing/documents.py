@@ -21,7 +21,7 @@ SBOM_IMAGE_ID = "vllm-kiln:image-id"
 
 
 def evidence_document(evidence: Evidence) -> bytes:
-    return evidence.unpublished().model_dump_json(indent=2).encode() + b"\n"
+    return evidence.unpublished().without_team_texts().model_dump_json(indent=2).encode() + b"\n"
 
 
 def parse_evidence(content: bytes, name: str) -> Evidence:

@@ -10,6 +10,7 @@ from vllm_kiln.devices.catalog import Device
 from vllm_kiln.engine.client import Engine, Image
 from vllm_kiln.engine.containers import read_image_file
 from vllm_kiln.errors import PublishError
+from vllm_kiln.evidence.acceptances import comparison_error
 from vllm_kiln.evidence.records import BuildRun, Evidence, LayerSize, Level
 from vllm_kiln.evidence.rules import is_failure, may_be_released
 from vllm_kiln.proving.history import History
@@ -104,6 +105,9 @@ def last_built(engine: Engine, device: Device) -> Evidence:
 
 def accepted_for_export(evidence: Evidence, accepts: Level | None) -> Evidence:
     """An archive is ready to run and has no tag that could mark a candidate, so it must qualify as a release."""
+    for comparison in evidence.comparisons:
+        if error := comparison_error(comparison, is_gate=True):
+            raise PublishError(error.problem, "If the change is intended, give --accept-change to `build`.")
     if may_be_released(evidence):
         return evidence
     if accepts and evidence.reaches(accepts):

@@ -12,9 +12,11 @@ from typing import Literal
 from vllm_kiln.engine.client import Engine
 from vllm_kiln.engine.transfers import push_image
 from vllm_kiln.errors import PublishError
+from vllm_kiln.evidence.acceptances import comparison_error
 from vllm_kiln.evidence.records import Evidence, Level
 from vllm_kiln.evidence.rules import may_be_released
 from vllm_kiln.oci.manifests import DOCKER_INDEX, DOCKER_MANIFEST, OCI_INDEX, OciManifest
+from vllm_kiln.publishing.comparisons import missing_comparison
 from vllm_kiln.publishing.documents import PROVENANCE, SBOM, VEX
 from vllm_kiln.publishing.gate import Proved
 from vllm_kiln.publishing.ordering import Origin, origin_at
@@ -80,6 +82,8 @@ def release(repository: Repository, images: Sequence[Published], options: Releas
     )
     _check_platforms(repository, images, names, is_new=not released)
     _check_evidence(images, options.accepts)
+    if not (released and options.is_rollback):
+        _check_comparisons(repository, images, is_new=not released)
 
     images = [_record_acceptance(image, signer) for image in images]
     if released:
@@ -287,6 +291,14 @@ def _check_evidence(images: Sequence[Published], accepts: Level | None) -> None:
                 f"{where}, run `smoke --image {image.name} --require {evidence.top_evidence} --attach`; then "
                 f"`promote` it. Or accept the lower level, on record: --accept-evidence {evidence.evidence}",
             )
+
+
+def _check_comparisons(repository: Repository, images: Sequence[Published], *, is_new: bool) -> None:
+    for image in images:
+        missing = missing_comparison(repository, image.manifest, image.evidence) if is_new else None
+        for comparison in filter(None, [*image.evidence.comparisons, missing]):
+            if error := comparison_error(comparison, is_gate=True):
+                raise NotReadyError(error.problem, error.remedy)
 
 
 def _record_acceptance(image: Published, signer: Signer | None) -> Published:

@@ -10,6 +10,8 @@ from pydantic import Field
 from vllm_kiln._util.masking import redact
 from vllm_kiln._util.tables import Record
 from vllm_kiln.errors import KilnError
+from vllm_kiln.evidence.acceptances import acceptance_table
+from vllm_kiln.evidence.comparisons import Comparison
 from vllm_kiln.evidence.records import Evidence, describe_checks, megabytes
 from vllm_kiln.locking.lock_file import Lock
 from vllm_kiln.patching.checking import PatchFinding
@@ -22,6 +24,12 @@ _OUTCOMES = {
     "upgraded": "The device file and its lock now name the new release.",
     "dry-run": "This was a dry run: nothing was built, tested or written.",
     "failed": "**The upgrade fails.** The device file and its lock are as they were.",
+}
+_VERDICTS = {
+    "worse": "**The new release is worse than the old one.** Read the findings before you merge this.",
+    "not-compared": "**The two could not be compared.**",
+    "accepted": "The new release differs only by changes that were accepted.",
+    "not-worse": "Nothing was found to be worse.",
 }
 
 
@@ -53,6 +61,8 @@ class Upgrade(Record):
     removed_flags: list[RemovedFlag] | None = None
     size: Size = Size()
     evidence: Evidence | None = None
+    comparison: Comparison | None = None
+    """With the image of the old release, or with the one that `--against` names."""
     files: list[str] = []
     """Those that were written, or would be."""
     untested_platforms: list[str] = []
@@ -98,6 +108,8 @@ def _paragraphs(upgrade: Upgrade) -> Iterator[str]:
     if upgrade.followers:
         yield f"These devices inherit the version, so lock and test them too: {_listed(upgrade.followers)}."
     yield from _image(upgrade.evidence, upgrade.size)
+    if upgrade.evidence:
+        yield from _comparison(upgrade.comparison)
     yield from _patches(upgrade.patches)
     yield from _flags(upgrade.removed_flags)
     yield from _packages(upgrade.packages)
@@ -122,6 +134,34 @@ def _image(evidence: Evidence | None, size: Size) -> Iterator[str]:
         "Size after": megabytes(evidence.size) + growth,
     }
     yield "\n".join(f"- {name}: {text}" for name, text in facts.items() if text)
+
+
+def _comparison(comparison: Comparison | None) -> Iterator[str]:
+    yield "## Comparison with the old release"
+    if comparison is None:
+        yield "The two were not compared, because the new image was not served."
+        return
+    yield _VERDICTS[comparison.verdict]
+    if comparison.measurements:
+        rows = [["Figure", "Before", "After", "Result"]]
+        for entry in comparison.measurements:
+            rows.append([entry.name, *entry.usual_amounts, entry.outcome])
+        yield _table(rows)
+    measured = {entry.name for entry in comparison.measurements}
+    findings = [finding for finding in comparison.findings if finding.name not in measured]
+    lines = []
+    for finding in sorted(findings, key=lambda finding: not finding.blocks)[:_MOST_LINES]:
+        status = "**worse**" if finding.blocks else finding.status
+        text = finding.accepted or finding.detail or str(finding.new)
+        lines.append(f"- {_code(finding.full_name)}, {status}: {_code(text[: 2 * _LONGEST_LINE])}")
+    if len(findings) > _MOST_LINES:
+        lines.append(f"- There are {len(findings) - _MOST_LINES} more findings.")
+    lines += [f"- Not compared: {_code(sentence[: 2 * _LONGEST_LINE])}" for sentence in comparison.skipped]
+    if lines:
+        yield "\n".join(lines)
+    if comparison.blocking:
+        yield "If the device sets `compare.against`, it is not released until its file accepts each change:"
+        yield _block(acceptance_table(comparison, comparison.blocking[0].full_name))
 
 
 def _patches(patches: Sequence[PatchFinding]) -> Iterator[str]:
@@ -160,12 +200,17 @@ def _flags(removed: Sequence[RemovedFlag] | None) -> Iterator[str]:
 def _packages(moved: Sequence[MovedPackage] | None) -> Iterator[str]:
     if moved:
         yield "## Packages"
-        rows = [["Package", "Before", "After"], ["---", "---", "---"]]
+        rows = [["Package", "Before", "After"]]
         for package in moved:
             cells = (package.name, package.from_ or "", package.to or "")
             # In a table, even a code span ends at a bare bar.
             rows.append([_code(cell).replace("|", r"\|") for cell in cells])
-        yield "\n".join(f"| {' | '.join(row)} |" for row in rows)
+        yield _table(rows)
+
+
+def _table(rows: Sequence[Sequence[str]]) -> str:
+    heading, *body = rows
+    return "\n".join(f"| {' | '.join(row)} |" for row in (heading, ["---"] * len(heading), *body))
 
 
 def _listed(names: Sequence[str]) -> str:
