@@ -1,11 +1,8 @@
 """The checks of one running server, and what they have found."""
 
-import tempfile
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import cached_property, partial
-from pathlib import Path
 
 from vllm_kiln._util.masking import remember_secret
 from vllm_kiln._util.plugin import flag_value, serve_flags
@@ -111,16 +108,7 @@ class ServerChecks:
 
     @cached_property
     def _flags(self) -> serve_flags.Command:
-        """With those of the --config file, which only the container has."""
-        command = serve_flags.split(self.setup.all_arguments)
-        path = command.value("config")
-        content = self._server.read_file(path) if path else None
-        if content is None:
-            return command
-        with tempfile.TemporaryDirectory() as folder:
-            copy = Path(folder, "config.yaml")
-            copy.write_bytes(content)
-            return replace(command, configured=tuple(serve_flags.read_config(str(copy))))
+        return self._server.flags(self.setup.all_arguments)
 
     @property
     def chat_template(self) -> str | None:
