@@ -2,7 +2,6 @@
 
 import io
 import json
-import os
 import shutil
 import tarfile
 from pathlib import Path
@@ -10,7 +9,8 @@ from pathlib import Path
 import docker
 import pytest
 
-from support.site import cache_folder, this_site
+from support.site import this_site
+from vllm_kiln._util.cache import Cache
 from vllm_kiln.devices.schema import Smoke
 from vllm_kiln.downloads.models import fetch_model
 from vllm_kiln.engine.connecting import connect
@@ -45,7 +45,9 @@ def image(client, cpu_image):
     variables = dict.fromkeys(("http_proxy", "HTTP_PROXY"), "http://127.0.0.1:9")
     variables["REAL_ENTRYPOINT"] = json.dumps(client.api.inspect_image(cpu_image)["Config"]["Entrypoint"])
     entrypoint = ["python", "/fake_server.py", "python", "-m", "vllm_kiln_plugin.entrypoint"]
-    container = docker.from_env().containers.create(cpu_image, entrypoint=entrypoint, environment=variables)
+    container = docker.from_env(timeout=600).containers.create(
+        cpu_image, entrypoint=entrypoint, environment=variables
+    )
     try:
         files = {"fake_server.py": FAKE_SERVER, "broken/sitecustomize.py": SEEDED_FAULTS}
         container.put_archive("/", archive(files))
@@ -95,8 +97,18 @@ def smoke(image, monkeypatch):
     return run
 
 
-def last_log():
-    return max(cache_folder("logs", "cpu").glob("*-smoke-*.log"), key=os.path.getmtime).read_text()
+@pytest.fixture
+def last_log(monkeypatch):
+    """Reads this test's last smoke log. Another suite may be writing to the same folder."""
+    logs = {}
+    new_log = Cache.new_log
+
+    def recorded(cache, subject, kind):
+        logs[kind] = new_log(cache, subject, kind)
+        return logs[kind]
+
+    monkeypatch.setattr(Cache, "new_log", recorded)
+    return lambda: logs["smoke"].text()
 
 
 def containers_of(client, image_id):
@@ -108,7 +120,7 @@ def having(status, evidence):
 
 
 def test_a_correct_server_passes_despite_proxies_a_key_and_a_private_folder(
-    client, image, tmp_path, monkeypatch
+    client, image, tmp_path, monkeypatch, last_log
 ):
     folder = shutil.copytree(fetch_model(Smoke().model, this_site()).folder, tmp_path / "private")
     (folder / "config.json").chmod(0o600)
@@ -165,7 +177,7 @@ def test_ignoring_sigterm_fails(smoke):
         ("dies-on-a-request", 600, "chat", "exited with code 7"),
     ],
 )
-def test_a_lost_server_fails_with_its_log_kept(smoke, fault, timeout, check, detail):
+def test_a_lost_server_fails_with_its_log_kept(smoke, last_log, fault, timeout, check, detail):
     evidence = smoke(fault, timeout=timeout)
     assert list(having("failed", evidence)) == [check]
     assert detail in having("failed", evidence)[check]
