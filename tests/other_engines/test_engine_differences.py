@@ -15,6 +15,7 @@ from support.other_engines import docker as new_docker
 from support.random_changes import check_random_changes
 from support.registry import LOGIN, error_answer, run
 from support.registry import PASSWORD as REGISTRY_PASSWORD
+from support.relay_check import check_relay
 from support.site import cache_folder, this_site
 from support.vendor_bases import saved_bytes
 from vllm_kiln._util.platforms import parse_platform
@@ -282,3 +283,7 @@ def test_another_daemons_buildkit_builds_and_a_fresh_one_uses_its_registry_cache
                 docker("buildx", "rm", "far")
     assert ["Setting up hello" in log for log in logs] == [True, False]
     run_kiln("verify", f"{repo}:far-latest")
+
+
+def test_a_teams_program_reaches_a_server_that_has_no_network(small_build):
+    check_relay(small_build[1]["id"])

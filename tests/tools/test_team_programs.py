@@ -4,6 +4,7 @@ import json
 import os
 import shlex
 import socket
+import ssl
 import struct
 import subprocess
 import sys
@@ -14,9 +15,11 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from socketserver import ThreadingUnixStreamServer
 
 import pytest
 import requests
+import trustme
 
 from support.site import this_site
 from vllm_kiln._util.masking import remember_secret
@@ -160,6 +163,20 @@ def test_large_bodies_do_not_mix(relay):
             list(pool.map(lambda body: send("POST", relay.url, data=body).content == body, bodies))
             == [True] * 3
         )
+
+
+def test_a_server_with_tls_on_a_unix_socket_is_offered_as_plain_http(container, tmp_path_factory):
+    class UnixServer(ThreadingUnixStreamServer):
+        daemon_threads = True
+
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    trustme.CA().issue_cert("public.example").configure_cert(context)
+    path = str(tmp_path_factory.mktemp("s") / "s")
+    (container.state / "server.json").write_text(json.dumps({"uds": path, "tls": True}))
+    with UnixServer(path, Handler) as server, relayed(container, sys.executable) as relay:
+        server.socket = context.wrap_socket(server.socket, server_side=True)
+        threading.Thread(target=server.handle_request, daemon=True).start()
+        assert send("GET", relay.url).text == "first\n"
 
 
 def test_the_server_learns_that_a_client_left(relay, server):
