@@ -38,6 +38,7 @@ class _Handler(BaseHTTPRequestHandler):
         path, query, files = unquote(url.path), parse_qs(url.query), self.server.files
         revision = re.search(r"/revision/(.+)", path)
         self.server.asked.append(path)
+        self.server.asked += query.get("FilePath", [])
         if path == "/xet-token":
             expiry = 2**32
             access = {"Cas-Url": self.server.xet_storage, "Access-Token": "none", "Token-Expiration": expiry}
@@ -51,6 +52,8 @@ class _Handler(BaseHTTPRequestHandler):
             self.reply(404, {}, "RevisionNotFound")
         elif path.startswith("/api/models/"):
             siblings = [{"rfilename": name} for name in files]
+            if "blobs" in query:
+                siblings = [{"rfilename": name, "size": len(data)} for name, data in files.items()]
             self.reply(200, {"id": "org/model", "sha": self.server.commit, "siblings": siblings})
         elif path.endswith("/repo/files"):
             listing = [

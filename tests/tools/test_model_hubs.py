@@ -1,11 +1,16 @@
 import os
+from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
 from support.fake_hub import NOT_NEEDED, SERVABLE, WEIGHTS, FakeHub
 from support.site import this_site
-from vllm_kiln.downloads.models import fetch_model
+from vllm_kiln.downloads.model_files import SMALL_FILES_LIMIT
+from vllm_kiln.downloads.models import fetch_model, fetch_small_files, weight_bytes
 from vllm_kiln.errors import KilnError, UnavailableError, UsageError
+from vllm_kiln.offline import collecting
+from vllm_kiln.offline.archive import Listing, unpack_archive, write_archive
 from vllm_kiln.site.site import Site
 
 HUBS = pytest.mark.parametrize("prefix", ["", "modelscope://"])
@@ -48,6 +53,49 @@ def test_only_what_serving_needs_is_fetched(prefix):
     assert model.name == f"{prefix}org/model"
     assert {name: (model.folder / name).read_bytes() for name in SERVABLE} == SERVABLE
     assert not any((model.folder / name).exists() for name in NOT_NEEDED)
+
+
+@HUBS
+def test_the_small_files_and_the_size_of_the_weights_need_no_weight_file(prefix, hub):
+    model = fetch_small_files(f"{prefix}org/model", this_site())
+    assert sorted(file.name for file in model.folder.iterdir()) == ["config.json", "tokenizer.json"]
+    assert weight_bytes(f"{prefix}org/model", this_site()) == len(WEIGHTS)
+    assert [path for path in hub.asked if path.endswith((".safetensors", ".bin"))] == []
+
+
+def test_small_files_and_the_whole_model_are_not_taken_for_each_other(hub):
+    name = f"org/model@{hub.commit}"
+    fetch_small_files(name, this_site())
+    assert (fetch(name).folder / "model.safetensors").exists()
+    assert not (fetch_small_files(name, this_site()).folder / "model.safetensors").exists()
+
+
+@HUBS
+def test_small_files_past_the_limit_are_refused_before_any_download(prefix, hub, tmp_path):
+    hub.files["notes.txt"] = bytes(SMALL_FILES_LIMIT)
+    with pytest.raises(UsageError, match=r"limit is 200 MB\. The largest is notes\.txt"):
+        fetch_small_files(f"{prefix}org/model", this_site())
+    assert list(tmp_path.rglob("config.json")) == []
+
+
+def test_an_archive_of_inputs_brings_a_listed_models_small_files(hub, images, tmp_path, monkeypatch):
+    images.add("mine", 'extends = "cpu"\nsmoke = { model = "org/model", models = ["org/model@main"] }')
+    monkeypatch.setattr(collecting, "known_answers", lambda: SimpleNamespace(are_of=lambda _: True))
+    plan = SimpleNamespace(device=images.load("mine"), lock=None)
+    collector = collecting.InputCollector(SimpleNamespace(site=this_site()), plan, tmp_path)
+    collector.add_models("")
+    listing = Listing(device="mine", platform="linux/amd64", models=collector.models)
+    write_archive(listing, collector.files, tmp_path / "in.tar", this_site())
+
+    monkeypatch.setenv("KILN_CACHE_DIR", str(tmp_path / "other-cache"))
+    there = this_site()
+    there = replace(there, settings=replace(there.settings, offline_archive="in.tar"))
+    listing = unpack_archive(tmp_path / "in.tar", tmp_path / "there", there)
+    collecting.install_inputs(listing, tmp_path / "there", SimpleNamespace(site=there))
+    model = fetch_small_files("org/model@main", there)
+    assert model.folder.is_relative_to(tmp_path / "there")
+    assert sorted(file.name for file in model.folder.iterdir()) == ["config.json", "tokenizer.json"]
+    assert model.revision == hub.commit
 
 
 def test_a_mirror_serves_the_whole_download_though_it_offers_xet(hub, monkeypatch, request):

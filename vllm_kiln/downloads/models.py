@@ -37,10 +37,10 @@ def fetch_model(name: str, site: Site, *, beside_cwd: bool = True) -> Model:
     return _fetch(name, site, weights=True)
 
 
-def fetch_small_files(name: str, site: Site) -> Model:
+def fetch_small_files(name: str, site: Site, *, beside_cwd: bool = True) -> Model:
     """All of a model but its weights, which are neither fetched nor read. The folder has nothing else."""
     path = os.path.expanduser(name)
-    if os.path.isdir(path):
+    if os.path.isdir(path) and (beside_cwd or os.path.isabs(path)):
         return _from_folder(Path(path).resolve(), site, weights=False)
     return _fetch(name, site, weights=False)
 

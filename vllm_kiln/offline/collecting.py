@@ -96,7 +96,7 @@ class InputCollector:
             if name:
                 self._add_model(name, fetch_model(name, self.engine.site))
         for name in filter(None, spec.smoke.models):
-            model = fetch_small_files(name, self.engine.site)
+            model = fetch_small_files(name, self.engine.site, beside_cwd=False)
             if not os.path.isabs(name):  # A folder goes with the device's own files.
                 self._add_model(small_files_key(name), model)
 

@@ -1,5 +1,6 @@
 """Judge a front end: whether the image knows a model, and reads its prompts and answers rightly."""
 
+import textwrap
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -21,6 +22,7 @@ from vllm_kiln.proving.setup import SmokeSetup
 ARCHITECTURE = "architecture"
 QUANTISATION = "quantisation"
 FLAGS = "flags"
+_MOST_QUOTED = 200
 _NOT_READ = "vLLM did not get as far as that"
 
 
@@ -111,7 +113,8 @@ def _unknown(check: str, what: str, reading: Reading, setup: SmokeSetup) -> Chec
         plugins = ", ".join(reading.unloaded_plugins)
         return skipped(check, f"vLLM lacks {what}. A plugin that needs the accelerator may add it: {plugins}")
     versions = f"vLLM {setup.manifest.spec.vllm.version}, with transformers {reading.transformers},"
-    return failed(check, f"{versions} does not know {what}")
+    said = textwrap.shorten(reading.errors.get("model", "nothing"), _MOST_QUOTED)
+    return failed(check, f"{versions} does not know {what}. It says: {said}")
 
 
 def _broken(check: str, problem: str, reading: Reading, setup: SmokeSetup) -> Check:

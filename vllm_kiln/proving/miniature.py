@@ -2,6 +2,7 @@
 
 import json
 import re
+import string
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -36,6 +37,7 @@ _ARGUMENTS = ("--dtype", "float32", "--max-model-len", str(_CONTEXT))
 _KV_CACHE_BYTES = 128 << 20
 _SIZES_ITS_CACHE_IN_BYTES = (0, 23)
 _VOCABULARY = 512
+_SPACE = "\N{LATIN CAPITAL LETTER G WITH DOT ABOVE}"  # As a byte-level vocabulary writes it.
 _MADE_IN = "/tmp/miniature"
 _DESCRIPTION = "miniature.json"
 
@@ -148,15 +150,21 @@ def _stored_miniature(engine: Engine, setup: SmokeSetup, transformers: str) -> t
 
 
 def _tokenizer() -> str:
-    """One token for each word of the questions. A real vocabulary would be most of the miniature's size."""
-    from tokenizers import Tokenizer, models, pre_tokenizers
+    """One token for each word of the questions. A real vocabulary would be most of the miniature's size.
+
+    It is a byte-level BPE, because for some architectures transformers reads every tokenizer as one.
+    """
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
     asked = [*questions.long_questions(_CONTEXT // 2, _CONTEXT)]
     for group in questions.QUESTIONS.values():
         asked += group
-    words = sorted({word for question in asked for word in re.findall(r"\w+|[^\w\s]+", question.prompt)})
-    words += [f"word{number}" for number in range(len(words), _VOCABULARY)]
-    vocabulary = {word: number for number, word in enumerate(words)}
-    tokenizer = Tokenizer(models.WordLevel(vocabulary, unk_token=words[-1]))
-    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
+    words = {_SPACE + word for question in asked for word in re.findall(r"[A-Za-z]+", question.prompt)}
+    starts = sorted({word[:length] for word in words for length in range(2, len(word) + 1)})
+    tokens = [_SPACE, *string.ascii_letters, *string.digits, *string.punctuation, *starts]
+    tokens += [f"{_SPACE}{number}x" for number in range(len(tokens), _VOCABULARY)]
+    vocabulary = {token: number for number, token in enumerate(tokens)}
+    tokenizer = Tokenizer(models.BPE(vocabulary, [(start[:-1], start[-1]) for start in starts]))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
     return str(tokenizer.to_str())

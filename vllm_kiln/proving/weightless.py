@@ -148,7 +148,7 @@ def plan_trials(
         if name.startswith(_FOLDER) and not options.model:
             trials.append(Trial(name.removeprefix(_FOLDER), is_promised=True))
             continue
-        model = fetch_small_files(name, site)
+        model = fetch_small_files(name, site, beside_cwd=bool(options.model))
         is_listed = name in listed or os.path.realpath(name) in listed
         own_options = options.model_copy(update={"model": name})
         setup = SmokeSetup(image_id, manifest, model, own_options, placement, injection)
@@ -176,7 +176,9 @@ def run_trial(engine: Engine, trial: Trial, log: Log) -> TrialResult:
         checks = front_end_checks.judge_front_end(started, setup)
     reading = started.reading
 
-    if reading is None or checks[0].status != "passed":
+    if failures(checks):
+        checks.append(skipped(miniature.CHECK, f"the {failures(checks)[0].name} check failed"))
+    elif reading is None or checks[0].status != "passed":
         checks.append(skipped(miniature.CHECK, "vLLM did not load the architecture"))
     elif miniature.CHECK in setup.manifest.spec.smoke.skip:
         checks.append(skipped(miniature.CHECK, "the device lists it in smoke.skip"))

@@ -98,6 +98,14 @@ def packed(images, tmp_path):
     return {name.removeprefix("source/images/"): path.read_text() for name, path in members.items()}, device
 
 
+def test_a_listed_models_folder_is_packed_without_its_weights(images, tmp_path):
+    files = {"big/config.json": "{}", "big/tokenizer.json": "{}", "big/model.safetensors": "weights"}
+    images.add("mine", 'extends = "cpu"\nsmoke.models = ["big"]', files)
+    members, device = packed(images, tmp_path)
+    assert list(members) == ["mine/big/config.json", "mine/big/tokenizer.json", "mine/device.toml"]
+    assert device.spec.smoke.models[0].endswith("there/source/images/mine/big")
+
+
 def test_what_must_only_exist_is_packed_empty(images, tmp_path):
     images.add("parent", 'extends = "cpu"\nfiles."/old" = "old.txt"', {"old.txt": "made-up"})
     text = 'extends = "parent"\nfiles."/old" = ""\nbase = { dockerfile = "Dockerfile", context = "context" }'
