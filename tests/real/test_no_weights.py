@@ -147,3 +147,17 @@ def test_what_does_not_fit_the_model_is_named(cpu_image, folder_of, changes, fla
     print(output)
     assert [name for name, status in statuses(checks).items() if status == "failed"] == [kind]
     assert words in checks[kind]["detail"]
+
+
+@pytest.mark.large
+def test_a_build_tests_the_models_that_its_device_lists(images, folder_of, tmp_path, request):
+    device = 'extends = "cpu"\nsmoke = { args = ["--dtype", "float32"], models = ["phi-4"] }'
+    folder_of("phi-4").rename(images.add("lists-a-model", device) / "phi-4")
+    report = tmp_path / "report.json"
+    output = run_kiln("--images", images, "--device", "lists-a-model", "--report", report)
+    print(output)
+    (evidence,) = json.loads(report.read_text())["images"]
+    request.addfinalizer(lambda: docker("rmi", evidence["image"], "vllm-kiln/lists-a-model:latest"))
+    assert evidence["evidence"] == "cpu"
+    assert {check["name"]: check["status"] for check in evidence["checks"]}["miniature (phi-4)"] == "passed"
+    assert "the real weights of phi-4 never ran" in output

@@ -72,7 +72,7 @@ def tested(evidence: Evidence, timings: Mapping[str, float], serving: str) -> st
         "Model": f"{evidence.model} in {evidence.dtype}" if evidence.dtype else evidence.model,
         "Compared": _compared(evidence),
         "Judged by": _witnesses(evidence),
-        "No weights": describe_weightless(evidence),
+        "Weights": describe_weightless(evidence),
         "Asked": evidence.answer.prompt if evidence.answer else "",
         "Answer": evidence.answer.text if evidence.answer else "",
         "Time": ", ".join(f"{phase} {duration(seconds)}" for phase, seconds in timings.items())
@@ -179,7 +179,7 @@ def release(result: Release) -> str:
             "Tested": f"{when}, with {evidence.model}" if evidence.dtype else when,
             "Compared": _compared(evidence),
             "Judged by": _witnesses(evidence),
-            "No weights": describe_weightless(evidence),
+            "Weights": describe_weightless(evidence),
             "Against": " ".join(map(describe_comparison, evidence.comparisons)),
         }
         blocks += ["", _block(f"{evidence.device} for {evidence.platform}: {result.status}", rows | more)]

@@ -56,7 +56,6 @@ def build_and_test(
         built.image,
         smoke_test,
         reuse=not options.no_cache,
-        model_folders=plan.device.spec.smoke.models,
         find_device=lambda name: plan.device,
     )
 
@@ -132,7 +131,7 @@ def check_smoke_test(engine: Engine, plan: Plan, options: BuildOptions) -> None:
     if not model_in_image or options.model not in ("", model_in_image, MODEL_FOLDER):
         fetch_model(model or manifest.spec.smoke.model, engine.site)
     for name in filter(None, plan.device.spec.smoke.models):
-        fetch_small_files(name, engine.site)
+        fetch_small_files(name, engine.site, beside_cwd=False)
 
 
 def _how_to_supply_the_base(error: MissingBaseError, plan: Plan, site: Site) -> UnavailableError:

@@ -55,27 +55,21 @@ def prove(
     *,
     reuse: bool = False,
     device: Device | None = None,
-    model_folders: Sequence[str] = (),
     no_weights: bool = False,
     find_device: FindDevice = lambda name: None,
 ) -> Proof:
     """Audit the image and, given `options`, smoke-test it. With `reuse`, an earlier pass of that test will do.
 
-    `device` is for an image that we did not build. `model_folders` has the paths of those in its `smoke.models`.
-    With `no_weights`, models are only tested from their small files. `find_device` gives the file of `smoke.run`.
+    `device` is for an image that we did not build. With `no_weights`, models are only tested from their small files.
+    `find_device` gives the device file, which alone has `smoke.run` and the paths of `smoke.models`.
     """
     site = engine.site
     manifest, injection = manifest_and_injection(engine, image, device)
-    if (
-        device
-        and not manifest.lent
-        and not weightless.lists_folders(manifest)
-        and not manifest.spec.smoke.run
-    ):
+    needs_device_file = manifest.lent or manifest.spec.smoke.run or weightless.lists_folders(manifest)
+    if device and not needs_device_file:
         site.progress.note(f"--device is not used: {image.reference} carries its own, {manifest.device}.")
     machine = machine_of(engine, image, manifest.spec.hardware)
-    folders = device.spec.smoke.models if device else model_folders
-    listed = weightless.listed_models(manifest, image.id, folders, site)
+    listed = weightless.listed_models(manifest, image.id, lambda name: device or find_device(name), site)
     setup = None
     trials = []
     if options:

@@ -21,6 +21,7 @@ from vllm_kiln.proving.front_end import started_front_end
 from vllm_kiln.proving.injecting import Injection
 from vllm_kiln.proving.placement import Placement, SmokeOptions, on_the_cpu, place
 from vllm_kiln.proving.setup import SmokeSetup
+from vllm_kiln.proving.team_programs import FindDevice
 from vllm_kiln.site.site import Site
 
 # An image has only the name of a model's folder, after this.
@@ -64,7 +65,7 @@ class Trial:
     @property
     def obstacle(self) -> str:
         if self.setup is None:
-            return "its folder is not on this machine; give --device with the device that lists it"
+            return "its folder is not on this machine; give --images the folder that has its device file"
         return self.setup.placement.limited_by if self.setup.placement.level == "static" else ""
 
     def skipped(self, reason: str) -> list[Check]:
@@ -96,13 +97,14 @@ def lists_folders(manifest: Manifest) -> bool:
     return any(name.startswith(_FOLDER) for name in manifest.spec.smoke.models)
 
 
-def listed_models(manifest: Manifest, image_id: str, in_device_file: Sequence[str], site: Site) -> list[str]:
+def listed_models(manifest: Manifest, image_id: str, find_device: FindDevice, site: Site) -> list[str]:
     """The image's `smoke.models`, with each folder's path where the device file or an earlier test gives it."""
     names = list(filter(None, manifest.spec.smoke.models))
     if not lists_folders(manifest):
         return names
     memo = site.cache.folder("origins") / f"{value_sha256(image_id)[:32]}.models"
-    folders = list(filter(os.path.isabs, in_device_file))
+    device = find_device(manifest.device)
+    folders = list(filter(os.path.isabs, device.spec.smoke.models)) if device else []
     if folders:
         write_atomically(memo, json.dumps(folders))
     with suppress(OSError, ValueError):

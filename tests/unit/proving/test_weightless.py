@@ -47,12 +47,14 @@ def vllm(monkeypatch):
 def smoke(kiln, engine, vllm, images, tmp_path, monkeypatch):  # noqa: F811
     monkeypatch.setenv("KILN_STATE_HOME", str(tmp_path / "state"))
 
-    def test(*words, device="", parent="cpu", expect=0):
+    def test(*words, device="", parent="cpu", has_file=True, expect=0):
         images.add("team", f'extends = "{parent}"\n{device}', BIG)
         document = json.dumps(device_document(images.load("team")) | {"runtime_patches": []})
         engine.files["/opt/kiln/device.json"] = {"device.json": document}
         report = tmp_path / "report.json"
-        outcome = kiln("smoke", "--images", images, "--image", "it", "--report", report, *words)
+        outcome = kiln(
+            "smoke", *(["--images", images] if has_file else []), "--image", "it", "--report", report, *words
+        )
         assert outcome.code == expect, outcome.err
         return outcome, json.loads(report.read_text())["images"][0] if report.exists() else None
 
@@ -67,7 +69,7 @@ def ask(smoke, images):
 @pytest.fixture
 def promise(smoke):
     def test(*words, device="", **more):
-        return smoke("--device", "team", *words, device=f'smoke.models = ["big"]\n{device}', **more)
+        return smoke(*words, device=f'smoke.models = ["big"]\n{device}', **more)
 
     return test
 
@@ -160,15 +162,15 @@ def test_a_listed_model_gets_the_devices_flags_and_not_those_of_the_small_model(
 
 
 def test_a_listed_folder_is_never_looked_for_on_a_hub(smoke):
-    outcome, evidence = smoke(device='smoke.models = ["big"]')
+    outcome, evidence = smoke(device='smoke.models = ["big"]', has_file=False)
     assert statuses(evidence)["architecture (big)"] == "skipped"
     assert evidence["without_weights"] == []
     assert "its folder is not on this machine" in outcome.out
 
 
-def test_a_listed_folder_is_found_again_with_no_device(promise, smoke):
+def test_a_listed_folder_is_found_again_with_no_device_file(promise, smoke):
     promise("--no-weights")
-    _, evidence = smoke("--no-weights", device='smoke.models = ["big"]')
+    _, evidence = smoke("--no-weights", device='smoke.models = ["big"]', has_file=False)
     assert statuses(evidence)["architecture (big)"] == "passed"
 
 
