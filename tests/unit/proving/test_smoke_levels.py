@@ -23,7 +23,7 @@ from vllm_kiln.proving import companions, server_checks, verdicts
 from vllm_kiln.proving import prove as proving
 from vllm_kiln.proving.known_answers import known_answers
 from vllm_kiln.proving.questions import Reply, Step
-from vllm_kiln.proving.server import ServerLostError
+from vllm_kiln.proving.server import Server, ServerLostError
 from vllm_kiln.proving.setup import SmokeSetup
 
 NPU = "vllm_ascend.platform.NPUPlatform"
@@ -105,6 +105,8 @@ class FakeEngine(FakeApi):
             return self.encoded
         self.encoded = request.get("prompt") or request["messages"][0]["content"]
         return known_answers().answers[0].prompt_ids
+
+    flags = Server.flags
 
     def read_file(self, path):
         return None
