@@ -3,16 +3,35 @@ import json
 import pytest
 
 from support.devices import DeviceFolder, docker, run_kiln, run_python
-from support.engine import FIXTURE_DEVICE, READ_PATCH, build
+from support.engine import FIXTURE_DEVICE, FIXTURE_OS, READ_PATCH, build
 from support.mirror import wheel
 from support.registry import releases_of
 
 PUSH = ("--no-smoke", "--accept-evidence=static", "--push")
 PULLS = {"KILN_PULL": "missing"}  # From the registry on loopback, the only one that these builds name.
 
+LOST_OS = FIXTURE_OS.replace("fixture-os", "lost-os")
+DEVICE = FIXTURE_DEVICE.replace(FIXTURE_OS, LOST_OS)
+
 
 def layers(image):
     return json.loads(docker("inspect", "--format={{json .RootFS.Layers}}", image))
+
+
+@pytest.fixture
+def build_release(tmp_path):
+    """Builds the release, on an OS image whose name is gone afterwards."""
+
+    def run(*options):
+        folder = DeviceFolder(tmp_path / "release")
+        folder.add("fixture", DEVICE)
+        docker("tag", FIXTURE_OS, LOST_OS)
+        try:
+            return build(folder, "fixture", *options)[1]
+        finally:
+            docker("rmi", LOST_OS)
+
+    return run
 
 
 @pytest.fixture
@@ -21,7 +40,7 @@ def friday(tmp_path):
     folder = DeviceFolder(tmp_path / "clone")
 
     def edit(more, files=None):
-        device = FIXTURE_DEVICE.replace("fixture-os", "absent-os").replace('"stub" }', f'"stub"{more[0]} }}')
+        device = DEVICE.replace('"stub" }', f'"stub"{more[0]} }}')
         folder.add("fixture", f"{device}    {more[1]}\n", files)
         return folder
 
@@ -30,10 +49,10 @@ def friday(tmp_path):
 
 @pytest.mark.parametrize("engine", ["auto", pytest.param("classic", marks=pytest.mark.large)])
 def test_only_the_patch_and_the_wheel_go_on_top_as_the_next_revision(
-    images, friday, repo, relay, tmp_path, engine
+    build_release, friday, repo, relay, tmp_path, engine
 ):
     name = relay.via(repo)
-    _, first = build(images, "fixture", *PUSH, name)
+    first = build_release(*PUSH, name)
     file, content = wheel("team-parser", "1.0")
     clone = friday(
         (', patches = ["slow.patch"]', f'python.packages = ["./{file}"]'),
@@ -56,8 +75,8 @@ def test_only_the_patch_and_the_wheel_go_on_top_as_the_next_revision(
 
 
 @pytest.mark.large
-def test_a_hotfix_of_a_hotfix_replaces_its_patch(images, friday, first_build):
-    release = first_build[1]["image"]
+def test_a_hotfix_of_a_hotfix_replaces_its_patch(build_release, friday):
+    release = build_release("--no-smoke")["image"]
     for seconds in (30, 45):
         clone = friday((', patches = ["slow.patch"]', ""), {"slow.patch": READ_PATCH.format(seconds)})
         release = build(clone, "fixture", "--from", release, "--no-smoke")[1]["image"]
