@@ -62,14 +62,15 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         folder = DeviceFolder(Path(scratch, "images"))
         kiln = Kiln(folder.path)
-        sound = built(kiln, folder, "bench-sound", [])
         for group in groups:
+            sound = built(kiln, folder, "bench-sound", [])
             result = summary(kiln.compare(sound, built(kiln, folder, f"bench-{group[0]}", group)))
             missed = [name for name in group if seeded_regressions.EXPECTED[name] not in result["blocking"]]
             figures["seeded"].append({"regressions": group, "missed": missed, **result})
             save()
+        cpu = kiln.build("cpu", no_smoke=True).image
         for _ in range(arguments.runs):
-            figures["with_itself"].append(summary(kiln.compare(sound, sound)))
+            figures["with_itself"].append(summary(kiln.compare(cpu, cpu)))
             figures["totals"] = totals(figures["with_itself"])
             save()
     print(json.dumps({key: value for key, value in figures.items() if key != "with_itself"}, indent=2))

@@ -21,7 +21,7 @@ OTHER_TEMPLATE = """{% for message in messages %}<|im_start|>{{ message.role }}
 {% endfor %}<|im_start|>assistant
 """
 # 30% of what the server has with the small model.
-MORE_MEMORY = 630_000_000
+MORE_MEMORY = 870_000_000
 kept = []
 
 

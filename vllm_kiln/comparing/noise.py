@@ -64,7 +64,7 @@ def measure(figure: Figure, rounds: Rounds) -> Measurement:
     outcome: Outcome = "noisy"
     if change > limit and len(confirming) >= ROUNDS_TO_BLOCK:
         outcome = "worse"
-    elif change < -limit:
+    elif change < -max(limit, _MUST_BE_SEEN):  # No second round confirms a gain, so it must be a clear one.
         outcome = "better"
     elif change <= floor and change + noise < _MUST_BE_SEEN:
         outcome = "same"

@@ -16,7 +16,7 @@ from vllm_kiln.host.machine import Machine
 from vllm_kiln.proving.setup import SmokeSetup
 
 ROLES: tuple[Role, ...] = ("old", "new", "old")
-_TRIALS = 9
+_TRIALS = 7
 # Two more servers must fit, and the new image may need more than the old one.
 _MEMORY_FOR_THE_OTHERS = 2.5
 _FLOAT32_BYTES = 4

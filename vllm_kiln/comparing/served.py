@@ -90,8 +90,10 @@ class ServedComparison:
         with seat.running.asked() as server:
             if seat.place == 0:
                 self._choose_prompts(server, seat.running.setup)
-            # The old image's second server takes the prompts in batches, which shows how much its rounding varies.
-            replies = self._ask(server, seat.running.role, self._prompts, in_turn=seat.place < 2)
+            if seat.place < 2:
+                replies = self._ask(server, seat.running.role, self._prompts)
+            else:
+                replies = self._ask_again(server)
             routes = names.working_routes(server, self._seen[0].routes if self._seen else ())
             metrics = names.metrics_in(names.metrics_page(server))
             self._seen.append(_Seen(replies, metrics, routes, engine_config(server.processes()).dtype or ""))
@@ -118,6 +120,12 @@ class ServedComparison:
             )
 
         return ask_all(server, with_constraints(prompts, server), show, in_turn=in_turn)
+
+    def _ask_again(self, server: Server) -> Replies:
+        """Where the two images differ, the old one answers in batches, which shows how much it varies by itself."""
+        old, new = (seen.replies for seen in self._seen)
+        differing = [prompt for prompt in self._prompts if old[prompt.name] != new[prompt.name]]
+        return old | self._ask(server, "old", differing, in_turn=False)
 
     def _unanswered(self, old: Replies) -> list[Finding]:
         """What the old image refuses cannot show a regression."""

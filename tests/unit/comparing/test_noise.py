@@ -9,7 +9,7 @@ from vllm_kiln.comparing.noise import BETWEEN_TOKENS, CACHE_CAPACITY, PEAK_MEMOR
 def busy_round(chance, slowdown, jitter=0.06):
     """The machine's speed drifts by a factor of two, and another program now and then stalls one request."""
     trials = []
-    for _ in range(9):
+    for _ in range(7):
         machine = chance.uniform(1, 2)
         times = [
             machine * chance.lognormvariate(0, jitter) * (3 if chance.random() < 0.05 else 1) for _ in "abc"
