@@ -90,10 +90,9 @@ class ServedComparison:
         with seat.running.asked() as server:
             if seat.place == 0:
                 self._choose_prompts(server, seat.running.setup)
-            if seat.place < 2:
-                replies = self._ask(server, seat.running.role, self._prompts)
-            else:
-                replies = self._ask_again(server)
+            is_old_again = seat.place == 2
+            role = seat.running.role
+            replies = self._ask_again(server) if is_old_again else self._ask(server, role, self._prompts)
             routes = names.working_routes(server, self._seen[0].routes if self._seen else ())
             metrics = names.metrics_in(names.metrics_page(server))
             self._seen.append(_Seen(replies, metrics, routes, engine_config(server.processes()).dtype or ""))
