@@ -4,6 +4,7 @@ import pytest
 
 from support.devices import run_kiln
 from support.site import this_site
+from vllm_kiln import Kiln
 from vllm_kiln.devices.catalog import Catalog
 from vllm_kiln.downloads.models import fetch_model
 
@@ -17,8 +18,11 @@ def cpu_build(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def cpu_image(cpu_build):
-    return cpu_build[1]["image"]
+def cpu_image(request):
+    """The tests of faults bring their own smoke tests, so a run of only those does not wait for one more."""
+    if all(item.get_closest_marker("faults") for item in request.session.items):
+        return Kiln().build("cpu", locked=True, no_smoke=True).image
+    return request.getfixturevalue("cpu_build")[1]["image"]
 
 
 @pytest.fixture(scope="session")
