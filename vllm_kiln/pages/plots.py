@@ -40,7 +40,6 @@ _STYLE = {
 @dataclass(frozen=True)
 class Plots:
     measurements: list[str]
-    """One for each measurement. It is empty where each image has only one sample."""
     differences_by_position: str = ""
     differences_by_answer: str = ""
 
@@ -48,8 +47,8 @@ class Plots:
 def plots_of(comparison: Comparison, site: Site) -> Plots:
     """matplotlib takes its folders only from the variables of its process, so it runs in a child."""
     has_differences = any(pair.differences for pair in comparison.answers)
-    if not has_differences and not any(map(_has_spread, comparison.measurements)):
-        return Plots([""] * len(comparison.measurements))
+    if not has_differences and not comparison.measurements:
+        return Plots([])
     folder = str(site.cache.folder("matplotlib"))
     variables = {
         "MPLCONFIGDIR": folder,
@@ -61,15 +60,11 @@ def plots_of(comparison: Comparison, site: Site) -> Plots:
     return replace(site, environment={**site.environment, **variables}).call_in_child(_draw, comparison)
 
 
-def _has_spread(measurement: Measurement) -> bool:
-    return max(len(measurement.old), len(measurement.new)) > 1
-
-
 def _draw(_: Site, comparison: Comparison) -> Plots:
     import matplotlib.style
 
     matplotlib.style.use(["default", _STYLE])  # The default undoes a matplotlibrc in the current folder.
-    measurements = [_samples(figure) if _has_spread(figure) else "" for figure in comparison.measurements]
+    measurements = list(map(_samples, comparison.measurements))
     if not any(pair.differences for pair in comparison.answers):
         return Plots(measurements)
     return Plots(measurements, _differences_by_position(comparison), _differences_by_answer(comparison))
@@ -82,7 +77,7 @@ def _samples(measurement: Measurement) -> str:
     for height, (name, samples) in enumerate(rows.items()):
         colour = _NEW if name == "new" else _OLD
         shown = samples[:: 1 + len(samples) * len(rows) // _MOST_POINTS]
-        heights = [height + (number % 5 - 2) * 0.07 for number in range(len(shown))]
+        heights = [height + ((number + 2) % 5 - 2) * 0.07 for number in range(len(shown))]
         axes.plot(shown, heights, "o", color=colour, alpha=0.45, markersize=4.5, markeredgewidth=0)
         axes.vlines(median(samples), height - 0.34, height + 0.34, color=colour, linewidth=2)
     axes.set_yticks(range(len(rows)), list(rows))

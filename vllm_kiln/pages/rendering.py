@@ -5,7 +5,6 @@ import re
 import shlex
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from statistics import median
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from markupsafe import Markup
@@ -41,7 +40,6 @@ def render(results: verdicts.Results, plots_of: Callable[[Comparison], Plots]) -
         flags=lambda words: shlex.join(redact_arguments(list(words))),
         megabytes=megabytes,
         split_at_difference=_split_at_difference,
-        typical=lambda samples: median(samples) if samples else None,
         worst_first=_worst_first,
     )
     environment.globals.update(plots_of=plots_of, verdict_of_image=verdicts.of_image)

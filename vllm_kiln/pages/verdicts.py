@@ -20,7 +20,7 @@ Tone = Literal["good", "limited", "bad"]
 _MOST_NAMES = 8
 _KINDS = {
     "answers": "answers",
-    "parsing": "tool calls or other parsed output",
+    "parsing": "parsing",
     "metrics": "metrics",
     "routes": "API routes",
     "packages": "packages",
