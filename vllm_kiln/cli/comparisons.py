@@ -28,10 +28,10 @@ def comparison_text(comparison: Comparison) -> str:
 
 
 def _table(measurements: list[Measurement]) -> list[str]:
-    rows = [("", "FIGURE", "OLD", "NEW", "WORSE BY", "LIMIT")]
+    rows = [("", "FIGURE", "OLD", "NEW", "CHANGE", "LIMIT")]
     for entry in measurements:
         old, new = entry.usual_amounts
-        rows.append((entry.outcome, entry.name, old, new, f"{entry.change:+.0%}", f"{entry.limit:.0%}"))
+        rows.append((entry.outcome, entry.name, old, new, f"{entry.change:+.0%}", f"{entry.limit:+.0%}"))
     widths = [max(9, *map(len, column)) for column in zip(*rows, strict=True)]
     return ["  " + " ".join(map(str.ljust, row, [width + 1 for width in widths])).rstrip() for row in rows]
 

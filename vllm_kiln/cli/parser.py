@@ -378,7 +378,7 @@ def _testing(verb: Parser) -> None:
     _flag(group, "--checks FILE", "your own requests, with what each answer must hold")
     _flag(group, "--run COMMAND", "your own test program; it gets the live server in OPENAI_BASE_URL")
     _flag(group, "--require none|static|cpu|device", "fail below this evidence level")
-    _flag(group, "--timeout S", "the seconds that the whole test may take (default: 600)", type=_seconds)
+    _flag(group, "--timeout S", "the seconds for which each server may run (default: 600)", type=_seconds)
     _flag(group, "--cards 0,1", "the cards to test on", type=_cards)
     _flag(group, "--keep", "keep the server's container")
     _report(group)

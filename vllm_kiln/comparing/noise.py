@@ -31,6 +31,11 @@ class Figure:
     """A smaller change never blocks, however quiet the machine is."""
     more_is_better: bool = False
 
+    @property
+    def sign(self) -> int:
+        """That of a change for the worse."""
+        return -1 if self.more_is_better else 1
+
 
 FIRST_TOKEN = Figure("speed", "time-to-first-token", "s", 0.10)
 BETWEEN_TOKENS = Figure("speed", "time-between-tokens", "s", 0.10)
@@ -75,22 +80,20 @@ def measure(figure: Figure, rounds: Rounds) -> Measurement:
         old=[_rounded(trial.old) for trial in trials],
         old_again=[_rounded(trial.old_again) for trial in trials],
         new=[_rounded(trial.new) for trial in trials],
-        change=round(math.expm1(change), 4),
-        limit=round(math.expm1(limit), 4),
+        change=round(math.expm1(figure.sign * change), 4),
+        limit=round(math.expm1(figure.sign * limit), 4),
         outcome=outcome,
     )
 
 
 def is_suspected(figure: Figure, rounds: Rounds) -> bool:
     """Whether the figure looks worse, and another round may confirm that."""
-    measurement = measure(figure, rounds)
-    return measurement.outcome == "noisy" and measurement.change > figure.floor
+    change = median(_changes(figure, [trial for round_ in rounds for trial in round_]))
+    return measure(figure, rounds).outcome == "noisy" and change > math.log1p(figure.floor)
 
 
 def as_finding(measurement: Measurement) -> Finding:
-    direction = "worse" if measurement.change > 0 else "better"
-    size = max(measurement.change, 1 / (1 + measurement.change) - 1)
-    detail = f"It is {size:.0%} {direction}, and the limit is {measurement.limit:.0%}."
+    detail = f"It changes by {measurement.change:+.0%}, and the limit is {measurement.limit:+.0%}."
     if measurement.outcome == "noisy":
         detail += " The samples vary too much to judge it. Compare on a quieter machine."
     return Finding(
@@ -105,8 +108,7 @@ def as_finding(measurement: Measurement) -> Finding:
 
 def _changes(figure: Figure, trials: Sequence[Trial]) -> list[float]:
     """Positive where the new image did worse than the middle of the two old servers."""
-    sign = -1 if figure.more_is_better else 1
-    return [sign * math.log(trial.new / math.sqrt(trial.old * trial.old_again)) for trial in trials]
+    return [figure.sign * math.log(trial.new / math.sqrt(trial.old * trial.old_again)) for trial in trials]
 
 
 def _noise(trials: Sequence[Trial], changes: Sequence[float]) -> float:

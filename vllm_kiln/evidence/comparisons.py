@@ -62,9 +62,9 @@ class Measurement(Record):
     """From a second server of the old image. Its distance from `old` is the noise."""
     new: list[float]
     change: float
-    """How much worse the new image is. 0.25 means 25%, and a negative value means better."""
+    """From the old image to the new one, as the median of the trials. 0.25 means 25% more."""
     limit: float
-    """The largest `change` that is not a regression."""
+    """The `change` at which a regression begins. It is negative for a figure of which more is better."""
     outcome: Outcome
 
     @property
