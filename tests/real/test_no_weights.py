@@ -6,6 +6,7 @@ import pytest
 
 from support.devices import docker, run_kiln
 from support.large_models import CONFIGS, HERMES_CALL, LLAMA_CALL, write_model
+from vllm_kiln.proving import written_answers
 
 TOOLS = ("--enable-auto-tool-choice", "--tool-call-parser")
 # For each model: how its template writes a call, and the flags with which it is deployed.
@@ -34,6 +35,38 @@ ranks = {bytes(encoding._inner.decode_bytes([number])): number for number in ran
 converter = TikTokenConverter(extra_special_tokens=[encoding.decode([number]) for number in range(199998, 200013)])
 converter.load_tiktoken_bpe = lambda _: ranks
 print(converter.converted().to_str())
+"""
+PARSE_EACH = """
+import json, re, sys
+from transformers import AutoTokenizer
+from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
+from vllm.parser import ParserManager
+job = json.loads(sys.argv[1])
+tokenizer = AutoTokenizer.from_pretrained("/model")
+texts = " ".join([*job["calls"].values(), *job["thoughts"].values()])
+tokenizer.add_tokens(re.findall(r"<[^<>= ]+>|\\[/?THINK]", texts))
+
+def parse(text, tools, **names):
+    request = ChatCompletionRequest(messages=[{"role": "user", "content": "?"}], tools=tools)
+    kind = ParserManager.get_parser(enable_auto_tools=bool(tools), tokenizer=tokenizer, **names)
+    parser = kind(tokenizer, request.tools, chat_template_kwargs={"thinking": not tools, "enable_thinking": not tools})
+    ids = tokenizer.encode(text, add_special_tokens=False)
+    return parser.parse(text, request, enable_auto_tools=bool(tools), model_output_token_ids=ids)
+
+read = {"calls": {}, "thoughts": {}}
+for name, text in job["calls"].items():
+    try:
+        calls = parse(text, [job["tool"]], tool_parser_name=name)[2] or []
+        read["calls"][name] = [[call.name, json.loads(call.arguments)] for call in calls]
+    except Exception as error:
+        read["calls"][name] = repr(error)
+for name, text in job["thoughts"].items():
+    try:
+        reasoning, content, _ = parse(text, None, reasoning_parser_name=name)
+        read["thoughts"][name] = ["The sky is grey" in reasoning, content.strip()]
+    except Exception as error:
+        read["thoughts"][name] = repr(error)
+print(json.dumps(read))
 """
 # The shares of the chosen experts are swapped. The smoke test's own model has no experts, so it cannot see that.
 WRONG_ROUTING = """
@@ -161,3 +194,19 @@ def test_a_build_tests_the_models_that_its_device_lists(images, folder_of, tmp_p
     assert evidence["evidence"] == "cpu"
     assert {check["name"]: check["status"] for check in evidence["checks"]}["miniature (phi-4)"] == "passed"
     assert "the real weights of phi-4 never ran" in output
+
+
+@pytest.mark.large
+def test_each_written_format_is_read_by_the_parsers_that_the_table_names(cpu_image, folder_of):
+    calls = {name: text for text, names in written_answers._TOOL_CALLS.items() for name in names}
+    thinkers = [name for names in written_answers._REASONING.values() for name in names]
+    job = {"calls": calls, "thoughts": {name: written_answers.reasoning_text(name) for name in thinkers}}
+    # These read the token ids of gpt-oss, and its own test has them.
+    del job["calls"]["openai"], job["thoughts"]["openai_gptoss"]
+    job["tool"] = written_answers.WEATHER_TOOL
+    run = ["run", "--rm", "--pull=never", "--network=none", f"--volume={folder_of('phi-4')}:/model:ro"]
+    printed = docker(*run, "--entrypoint=python", cpu_image, "-c", PARSE_EACH, json.dumps(job))
+    read = json.loads(printed.splitlines()[-1])
+
+    assert read["calls"] == {name: [["get_weather", {"city": "Paris"}]] for name in job["calls"]}
+    assert read["thoughts"] == {name: [True, written_answers.ANSWER] for name in job["thoughts"]}

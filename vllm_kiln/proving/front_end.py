@@ -184,6 +184,15 @@ def _launch(engine: Engine, setup: SmokeSetup) -> Launch:
     return replace(launch, purpose="front-end", copies={**launch.copies, **files}, environment=environment)
 
 
+def tokenize(server: Server, text: str) -> list[int]:
+    answer = _post(
+        server, "/tokenize", {"model": server.model_name, "prompt": text, "add_special_tokens": False}
+    )
+    if not isinstance(answer, dict) or "tokens" not in answer:
+        raise BadReplyError(f"/tokenize gave no tokens: {str(answer)[:300]}")
+    return list(answer["tokens"])
+
+
 def render(server: Server, chat: Mapping[str, Any]) -> list[int]:
     """The token ids that the model would be given."""
     answer = _post(server, "/v1/chat/completions/render", {**chat, "model": server.model_name})
@@ -212,8 +221,7 @@ def parse_reasoning(server: Server, text: str) -> dict[str, Any]:
 
 def _derender(server: Server, chat: Mapping[str, Any], text: str) -> dict[str, Any]:
     """The message that a client would get, had the model answered `chat` with `text`."""
-    written = server.field_of("/tokenize", {"prompt": text, "add_special_tokens": False}, "tokens")
-    choice = {"index": 0, "token_ids": written, "finish_reason": "stop"}
+    choice = {"index": 0, "token_ids": tokenize(server, text), "finish_reason": "stop"}
     request = {
         "model": server.model_name,
         "chat_request": {**chat, "model": server.model_name},

@@ -14,6 +14,7 @@ from vllm_kiln.proving.front_end import (
     parse_reasoning,
     parse_tool_call,
     render,
+    tokenize,
 )
 from vllm_kiln.proving.questions import CHAT, BadReplyError, CheckError
 from vllm_kiln.proving.server import Server
@@ -137,6 +138,7 @@ def _flags(reading: Reading, setup: SmokeSetup) -> Check:
 
 
 def _prompts(server: Server, reading: Reading, setup: SmokeSetup) -> Check:
+    tokenize(server, CHAT.prompt)  # A release that lacks this route is skipped here, and not failed below.
     file = setup.model.folder / "tokenizer.json"
     is_used = file.is_file() and not reading.has_other_tokenizer
     tokenizer = prompts.read_tokenizer(file.read_bytes() if is_used else None)

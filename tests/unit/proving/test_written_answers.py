@@ -34,7 +34,7 @@ class FakeServer:
     def field_of(self, path, request, key):
         if path == "/detokenize":
             return "".join(map(chr, request["tokens"]))
-        return list(map(ord, request.get("prompt") or self.template(request)))
+        return list(map(ord, self.template(request)))
 
     def template(self, request):
         text = json.dumps(request["tools"])
@@ -47,6 +47,10 @@ class FakeServer:
         (request,) = requests
         if request["path"].endswith("/render"):
             return [{"status": 200, "body": '{"token_ids": [1]}'}]
+        if request["path"] == "/tokenize":
+            return [
+                {"status": 200, "body": json.dumps({"tokens": list(map(ord, request["body"]["prompt"]))})}
+            ]
         if self.parse is None:
             return [{"status": 404, "body": ""}]
         text = "".join(map(chr, request["body"]["generate_response"]["choices"][0]["token_ids"]))
