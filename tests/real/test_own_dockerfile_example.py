@@ -15,6 +15,7 @@ from support.containers import healthy, logs_of
 from support.devices import CHECKOUT, docker, run_kiln, run_python
 from support.site import this_site
 from vllm_kiln._util.platforms import parse_platform
+from vllm_kiln import Kiln
 from vllm_kiln.building.assembling import Assembly
 from vllm_kiln.building.preparing import prepare, resolve_for_build
 from vllm_kiln.devices.catalog import Catalog
@@ -107,6 +108,24 @@ def test_an_image_that_we_did_not_build_is_scored_and_its_clashes_are_shown(kiln
     assert ("needs triton" in output, "requirements" in having("skipped", image)) == (True, True)
     assert having("passed", image) >= {"entrypoint", "known-answers", "team-run", "shutdown"}
     assert "with lent kernels" in output
+
+
+@pytest.mark.faults
+def test_a_move_that_forgets_the_old_images_parser_is_found_with_no_weights(
+    vendor, cpu_image, smoke_model, tmp_path
+):
+    flags = '["/models/old", "--port", "80", "--enable-auto-tool-choice", "--tool-call-parser", "hermes"]'
+    old = docker_build("vllm-kiln/test:with-parser", "-", text=f"FROM {vendor}\nCMD {flags}\n")
+    model = shutil.copytree(
+        smoke_model.folder, tmp_path / "model", ignore=shutil.ignore_patterns("*.safetensors")
+    )
+    try:
+        comparison = Kiln().compare(old, cpu_image, model=model)
+    finally:
+        docker("rmi", old)
+    assert comparison.old.serve_flags[:3] == ["--enable-auto-tool-choice", "--tool-call-parser", "hermes"]
+    assert not comparison.served
+    assert "parsing/tool-call" in [finding.full_name for finding in comparison.blocking]
 
 
 @pytest.mark.faults
