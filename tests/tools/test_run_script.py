@@ -102,3 +102,8 @@ def test_run_script_is_open_if_the_user_says_so(script):
 def test_run_script_turns_usage_reporting_off_unless_asked_for(script):
     assert "VLLM_NO_USAGE_STATS=1" in started_with(script, "a/b")
     assert "VLLM_NO_USAGE_STATS=0" in started_with(script, "a/b", VLLM_NO_USAGE_STATS="0")
+
+
+def test_run_script_keeps_the_compile_caches_in_the_volume_that_serve_uses(tmp_path):
+    words = started_with(script_of(Catalog().load("cpu-native"), tmp_path), "org/name")
+    assert "kiln-cpu-native-cache-10001:/home/kiln/.cache/vllm" in words

@@ -568,6 +568,7 @@ class Kiln:
         timeout: float | None = None,
         memory: str | None = None,
         cpus: float | None = None,
+        cache_size: str | None = None,
         vllm_arguments: Sequence[str] = (),
     ) -> Running:
         """Start a serving container, and leave it running once it is ready."""
@@ -593,6 +594,7 @@ class Kiln:
         timeout: float | None = None,
         memory: str | None = None,
         cpus: float | None = None,
+        cache_size: str | None = None,
         vllm_arguments: Sequence[str] = (),
     ) -> str:
         """What `serve` would start, as a `docker run` or `podman run` line, a Compose file or Kubernetes manifests."""

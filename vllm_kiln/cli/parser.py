@@ -227,6 +227,7 @@ def _serve(verb: Parser) -> None:
     _flag(verb, "--print docker|podman|compose|k8s", "print this form, and start nothing", dest="form")
     _flag(verb, "--memory SIZE", "with --print k8s: the pod's memory, such as 16Gi (default: by the model)")
     _flag(verb, "--cpus N", "with --print k8s: the pod's cores (default: 2)", type=float)
+    _flag(verb, "--cache-size SIZE", "with --print k8s: the compile caches' volume, such as 20Gi; 0 for none")
     _flag(verb, "--timeout S", "the seconds to wait until it is ready (default: 1800)", type=_seconds)
     verb.set_defaults(vllm_arguments=())
 

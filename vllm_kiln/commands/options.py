@@ -217,4 +217,5 @@ class ServeOptions(Options):
     timeout: PositiveFloat = 1800
     memory: str = Field(default="", pattern=r"^([1-9]\d{0,6}[MG]i)?$")
     cpus: PositiveFloat = 2
+    cache_size: str = Field(default="", pattern=r"^(0|[1-9]\d{0,6}[MG]i)?$")
     vllm_arguments: tuple[str, ...] = ()

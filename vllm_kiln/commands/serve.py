@@ -26,6 +26,7 @@ from vllm_kiln.site.site import Site
 _FORMS = ("docker", "podman", "compose", "k8s")
 _SERVER_GIB = 3
 _SMALLEST_POD_GIB = 8
+_CACHE_SIZE = "20Gi"
 
 
 def serve(workspace: Workspace, name: str, model: str, options: ServeOptions) -> Running:
@@ -56,7 +57,13 @@ def serve_config(workspace: Workspace, name: str, model: str, form: str, options
     service = _check_service(workspace, request, machine)
     if form == "k8s":
         memory = options.memory or _pod_memory(request, workspace.site)
-        return kubernetes_manifests(service, memory, options.cpus)
+        cache_size = _cache_size(request, options)
+        if cache_size:
+            workspace.progress.note(
+                f"note: A claim of {cache_size} keeps the compile caches. It needs a default StorageClass, "
+                "and serves one node. To do without it, add --cache-size 0."
+            )
+        return kubernetes_manifests(service, memory, options.cpus, cache_size)
     traits = Traits.presumed(machine, is_podman=form == "podman")
     return compose_file(service, traits) if form == "compose" else run_command(service, traits)
 
@@ -97,6 +104,13 @@ def _not_built_error(workspace: Workspace, request: Request, options: ServeOptio
         words.append("--rehearse")
     remedy = f"Build it with `{workspace.site.command} {shlex.join(words)}`, or name another with --image."
     return UnavailableError(f"{request.image} is not on this engine.", remedy)
+
+
+def _cache_size(request: Request, options: ServeOptions) -> str:
+    """Empty for no claim. The portable kernels compile nothing."""
+    default = "0" if request.device.spec.serve.portable else _CACHE_SIZE
+    size = options.cache_size or default
+    return "" if size == "0" else size
 
 
 def _pod_memory(request: Request, site: Site) -> str:

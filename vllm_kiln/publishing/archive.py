@@ -24,6 +24,7 @@ from vllm_kiln.errors import PublishError
 from vllm_kiln.evidence.records import Evidence
 from vllm_kiln.evidence.rules import judge
 from vllm_kiln.host.hardware import Hardware
+from vllm_kiln.host.volumes import COMPILE_CACHE_FOLDER, MODELS_FOLDER, compile_cache_volume, models_volume
 from vllm_kiln.host.wiring import container_port, fixed_flags, node_entries, sees_all_cards
 from vllm_kiln.oci.tars import (
     BLOCK,
@@ -164,7 +165,9 @@ def run_script(image: str, manifest: Manifest) -> str:
         paths=_host_paths(hardware),
         sees_all_cards=sees_all_cards(hardware),
         fixed_flags=fixed_flags(hardware),
-        models_volume=f"kiln-models-{serve.user.partition(':')[0]}",
+        models_volume=f"{models_volume(serve.user)}:{MODELS_FOLDER}",
+        cache_volume=f"{compile_cache_volume(f'vllm-kiln/{manifest.device}', serve.user)}:{COMPILE_CACHE_FOLDER}",
+        compiles=not serve.portable,
         port=container_port(serve.args),
         reports_usage=manifest.spec.env.get("VLLM_NO_USAGE_STATS", "1") != "1",
     )

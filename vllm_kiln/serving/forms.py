@@ -1,4 +1,4 @@
-"""A service as a `docker run` or `podman run` line, a Compose file, or a Kubernetes Deployment and Service."""
+"""A service as a `docker run` or `podman run` line, a Compose file, or a Kubernetes manifests."""
 
 import shlex
 from typing import Any
@@ -7,6 +7,7 @@ from vllm_kiln._util.yaml_text import dump, literal, present
 from vllm_kiln.engine.launch import Access, run_flags
 from vllm_kiln.engine.traits import Traits
 from vllm_kiln.errors import UsageError
+from vllm_kiln.host.volumes import COMPILE_CACHE_FOLDER
 from vllm_kiln.serving.service import API_KEY, Service
 
 _PROBE_SECONDS = 10
@@ -66,7 +67,8 @@ def compose_file(service: Service, traits: Traits) -> str:
     return dump({"services": {service.name: present(container)}, "volumes": volumes})
 
 
-def kubernetes_manifests(service: Service, memory: str, cpus: float) -> str:
+def kubernetes_manifests(service: Service, memory: str, cpus: float, cache_size: str) -> str:
+    """With no `cache_size`, the compile caches last only as long as the pod."""
     labels = {"app.kubernetes.io/name": service.name}
     metadata = {"name": service.name, "labels": labels}
     deployment = {
@@ -74,25 +76,31 @@ def kubernetes_manifests(service: Service, memory: str, cpus: float) -> str:
         # A rolling update would wait for cards that the old pod still uses.
         "strategy": {"type": "Recreate"},
         "selector": {"matchLabels": labels},
-        "template": {"metadata": {"labels": labels}, "spec": _pod(service, memory, cpus)},
+        "template": {"metadata": {"labels": labels}, "spec": _pod(service, memory, cpus, bool(cache_size))},
     }
     ports = [{"name": "api", "port": service.request.port, "targetPort": "api"}]
     exposure: dict[str, Any] = {"selector": labels, "ports": ports}
     if _wants_ipv6(service):
         exposure["ipFamilyPolicy"] = "PreferDualStack"
-    return dump(
+    documents = [
         {"apiVersion": "apps/v1", "kind": "Deployment", "metadata": metadata, "spec": deployment},
         {"apiVersion": "v1", "kind": "Service", "metadata": metadata, "spec": exposure},
-    )
+    ]
+    if cache_size:
+        claim = {"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": cache_size}}}
+        documents.append(
+            {"apiVersion": "v1", "kind": "PersistentVolumeClaim", "metadata": metadata, "spec": claim}
+        )
+    return dump(*documents)
 
 
 def _wants_ipv6(service: Service) -> bool:
     return ":" in service.request.host
 
 
-def _pod(service: Service, memory: str, cpus: float) -> dict[str, Any]:
+def _pod(service: Service, memory: str, cpus: float, has_claim: bool) -> dict[str, Any]:
     wiring = service.wiring
-    volumes = _pod_volumes(service)
+    volumes = _pod_volumes(service, has_claim)
     probe = {
         "httpGet": {"path": "/health", "port": "api", "scheme": service.scheme.upper()},
         "periodSeconds": _PROBE_SECONDS,
@@ -118,18 +126,25 @@ def _pod(service: Service, memory: str, cpus: float) -> dict[str, Any]:
         ],
     }
     scheduler = service.request.device.spec.hardware.kubernetes_scheduler
-    groups = [int(group) for group in wiring.groups if group.isdecimal()]
     return {
         # The variables that name a namespace's Services can collide with vLLM's own, such as VLLM_PORT.
         "enableServiceLinks": False,
         "automountServiceAccountToken": False,
         **present({"hostIPC": wiring.host_ipc, "schedulerName": scheduler}),
-        "securityContext": present(
-            {"seccompProfile": {"type": "RuntimeDefault"}, "supplementalGroups": groups}
-        ),
+        "securityContext": _pod_security(service, has_claim),
         "containers": [present(container)],
         "volumes": [{"name": f"volume-{index}", **source} for index, source in enumerate(volumes.values())],
     }
+
+
+def _pod_security(service: Service, has_claim: bool) -> dict[str, Any]:
+    groups = [int(group) for group in service.wiring.groups if group.isdecimal()]
+    security = present({"seccompProfile": {"type": "RuntimeDefault"}, "supplementalGroups": groups})
+    if has_claim:
+        # A new volume belongs to root. The policy spares later starts a walk through all of its files.
+        uid, _, gid = service.request.device.spec.serve.user.partition(":")
+        security |= {"fsGroup": int(gid or uid), "fsGroupChangePolicy": "OnRootMismatch"}
+    return security
 
 
 def _container_security(service: Service) -> dict[str, Any]:
@@ -172,7 +187,7 @@ def _pod_resources(service: Service, memory: str, cpus: float) -> dict[str, Any]
     return {"requests": requests, "limits": {resource: len(cards)} if cards else requests}
 
 
-def _pod_volumes(service: Service) -> dict[str, dict[str, Any]]:
+def _pod_volumes(service: Service, has_claim: bool) -> dict[str, dict[str, Any]]:
     # What is optional may be on this machine and not on the node.
     paths = [path for path in service.request.device.spec.hardware.mounts if not path.startswith("?")]
     volumes: dict[str, dict[str, Any]] = {path: {"hostPath": {"path": path}} for path in paths}
@@ -180,6 +195,8 @@ def _pod_volumes(service: Service) -> dict[str, dict[str, Any]]:
         kind = "File" if source.is_file() else "Directory"
         volumes[target] = {"hostPath": {"path": str(source), "type": kind}}
     volumes |= {target: {"emptyDir": {}} for target in service.volumes}
+    if has_claim:
+        volumes[COMPILE_CACHE_FOLDER] = {"persistentVolumeClaim": {"claimName": service.name}}
     if size := service.wiring.shared_memory:
         volumes["/dev/shm"] = {"emptyDir": {"medium": "Memory", "sizeLimit": f"{size.upper()}i"}}
     return volumes

@@ -13,6 +13,13 @@ from vllm_kiln.devices.catalog import Device
 from vllm_kiln.engine.launch import Launch, Port
 from vllm_kiln.errors import UsageError
 from vllm_kiln.host.machine import Machine
+from vllm_kiln.host.volumes import (
+    COMPILE_CACHE_FOLDER,
+    MODELS_FOLDER,
+    compile_cache_volume,
+    models_volume,
+    service_name,
+)
 from vllm_kiln.host.wiring import Wiring, choose_cards, container_port, parallel_arguments, wire
 from vllm_kiln.serving.model_source import ModelSource, require_readable
 from vllm_kiln.site.settings import NO_PROXY_VARIABLES, PROXY_VARIABLES
@@ -20,7 +27,6 @@ from vllm_kiln.site.site import XET_SWITCH
 
 API_KEY = "VLLM_API_KEY"
 _NO_USAGE_STATS = "VLLM_NO_USAGE_STATS"
-_CACHE = "/home/kiln/.cache"
 _CONFIG = "/etc/vllm-config.yaml"
 _COPIED_SWITCHES = (_NO_USAGE_STATS, "DO_NOT_TRACK", "HF_HUB_OFFLINE", XET_SWITCH)
 # These may contain passwords, so their values are passed at the start and never printed.
@@ -152,23 +158,21 @@ def plan_service(request: Request, machine: Machine, environment: Mapping[str, s
     if needs_key or request.must_be_closed:
         variables[serve_flags.KEY_REQUIRED] = "1"
     if model.hub == "modelscope":
-        variables |= {"VLLM_USE_MODELSCOPE": "true", "MODELSCOPE_CACHE": f"{_CACHE}/huggingface/modelscope"}
+        variables |= {"VLLM_USE_MODELSCOPE": "true", "MODELSCOPE_CACHE": f"{MODELS_FOLDER}/modelscope"}
     network = [name for name in _HUB_NETWORK_VARIABLES if model.hub and environment.get(name)]
-    name = _service_name(request.device)
-    # A cache that root has filled is closed to other users, so each has its own.
-    uid = spec.serve.user.partition(":")[0]
-    volumes = {f"{_CACHE}/huggingface": f"kiln-models-{uid}"} if model.hub else {}
+    volumes = {MODELS_FOLDER: models_volume(spec.serve.user)} if model.hub else {}
+    volumes[COMPILE_CACHE_FOLDER] = compile_cache_volume(request.device.repository, spec.serve.user)
     shown = redact_arguments(given) if request.form else given
     return Service(
         request=request,
-        name=name,
+        name=service_name(request.device.repository),
         arguments=(*model.arguments, *added, *parallel_arguments(cards, effective), *shown),
         wiring=wire(spec.hardware, cards, machine, spec.serve.user, worker_count(effective)),
         environment=variables,
         passed_names=(*serve_flags.SECRET_VARIABLES.values(), *network),
         secrets=secrets,
         needs_key=needs_key,
-        volumes=volumes | {f"{_CACHE}/vllm": f"{name}-cache-{uid}"},
+        volumes=volumes,
         container_port=container_port(effective),
         effective=tuple(effective),
         config_mount=config_mount,
@@ -185,12 +189,6 @@ def _model_flags(model: ModelSource, effective: Sequence[str]) -> list[str]:
     return [
         f"{flag}={value}" for flag, value in defaults.items() if value and not flag_value(effective, flag)
     ]
-
-
-def _service_name(device: Device) -> str:
-    """A name that both Compose and Kubernetes accept."""
-    name = device.repository.removeprefix("vllm-")
-    return re.sub(r"[^a-z0-9]+", "-", name)[:50].rstrip("-")
 
 
 def _needs_key(request: Request, effective: Sequence[str], key: str | None) -> bool:

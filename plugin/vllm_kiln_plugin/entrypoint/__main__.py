@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 from .. import fips, last_words, manifest, serve_flags
-from . import StartError, access, home, launch, patches, preflight, scripts, state, supervisor
+from . import StartError, access, caches, home, launch, patches, preflight, scripts, state, supervisor
 from .limits import read_limits
 
 USAGE = """\
@@ -67,6 +67,8 @@ def _serve(arguments: list[str]) -> None:
     preflight.check(plan)
     plan.notes += patches.confirm(plan.environment, manifest.home())
     environment = {**plan.environment, **home.settle(plan.environment)}
+    is_root_chosen = bool(plan.environment.get(caches.ROOT))
+    plan.notes += caches.place(environment, manifest.home(), is_root_chosen=is_root_chosen)
     environment |= state.start(plan.command, environment)
     for note in plan.notes:
         _say(note)

@@ -42,7 +42,7 @@ def misplaced_cache(environment: dict[str, str]) -> list[str]:
 def settle(environment: Mapping[str, str]) -> dict[str, str]:
     """Make sure that the user has a name and a writable home. Returns the variables to change."""
     scratch = Path(environment.get("TMPDIR") or "/tmp")
-    if not _writable(scratch):
+    if not is_writable(scratch):
         raise StartError(
             f"UID {os.getuid()} cannot write to {scratch}, which vLLM needs. "
             f"Add --tmpfs {scratch} to docker run, or mount an emptyDir there in Kubernetes."
@@ -50,7 +50,7 @@ def settle(environment: Mapping[str, str]) -> dict[str, str]:
     changes = _user_name(environment)
     home = Path(environment.get("HOME") or "/nonexistent")
     cache = home / ".cache"
-    if _writable(home) and (_writable(cache) or not os.path.lexists(cache)):
+    if is_writable(home) and (is_writable(cache) or not os.path.lexists(cache)):
         return changes
     fallback = scratch / f"vllm-kiln-home-{os.getuid()}"
     fallback.mkdir(mode=0o700, exist_ok=True)
@@ -63,9 +63,9 @@ def settle(environment: Mapping[str, str]) -> dict[str, str]:
 def _mounted(cache: Path, environment: Mapping[str, str]) -> list[tuple[str, Path]]:
     """Caches under the old home. Docker makes the parents of a mount as root, so this case is common."""
     folders = [("VLLM_CACHE_ROOT", cache / "vllm"), ("MODELSCOPE_CACHE", cache / "modelscope/hub")]
-    found = [(name, path) for name, path in folders if _writable(path)]
+    found = [(name, path) for name, path in folders if is_writable(path)]
     hugging_face = cache / "huggingface"
-    if _writable(hugging_face):
+    if is_writable(hugging_face):
         found.append(("HF_HOME", hugging_face))
     elif "HF_HOME" not in environment:
         # HF_HOME itself must stay writable, for a model's own code and for download logs.
@@ -83,7 +83,7 @@ def _user_name(environment: Mapping[str, str]) -> dict[str, str]:
     return {}
 
 
-def _writable(folder: Path) -> bool:
+def is_writable(folder: Path) -> bool:
     try:
         with tempfile.TemporaryFile(dir=folder):
             return True

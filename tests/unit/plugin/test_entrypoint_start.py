@@ -75,7 +75,7 @@ def test_an_unusable_folder_is_explained(tmp_path, executed, monkeypatch, capsys
 def test_a_read_only_home_moves_but_keeps_its_models(tmp_path, monkeypatch, read_only, variable, target):
     models = tmp_path / "home/.cache/huggingface"
     (models / "hub").mkdir(parents=True)
-    monkeypatch.setattr(home, "_writable", lambda path: path.is_dir() and path.name not in read_only)
+    monkeypatch.setattr(home, "is_writable", lambda path: path.is_dir() and path.name not in read_only)
     changes = home.settle(
         {"HOME": str(tmp_path / "home"), "TMPDIR": str(tmp_path), "USER": "u", "LOGNAME": "u"}
     )
