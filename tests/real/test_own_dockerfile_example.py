@@ -14,8 +14,8 @@ import pytest
 from support.containers import healthy, logs_of
 from support.devices import CHECKOUT, docker, run_kiln, run_python
 from support.site import this_site
-from vllm_kiln._util.platforms import parse_platform
 from vllm_kiln import Kiln
+from vllm_kiln._util.platforms import parse_platform
 from vllm_kiln.building.assembling import Assembly
 from vllm_kiln.building.preparing import prepare, resolve_for_build
 from vllm_kiln.devices.catalog import Catalog

@@ -402,7 +402,7 @@ class Kiln:
         from vllm_kiln.commands import compare, options
 
         with self._workspace.command():
-            given = options.CompareOptions.among({**locals(), "report": None})
+            given = options.CompareOptions.among(locals())
             return compare.compare(self._workspace, old, new, given)
 
     @_known_keywords

@@ -1,6 +1,7 @@
 """Compare a tested image with the one that it is to replace, and put the result into its evidence.
 
-`publishing/comparisons.py` then decides whether the image may be released.
+`publishing/comparisons.py` then decides whether the image may be released. Every build makes a gate and few use it, so
+the code that compares and the registry's client are imported where they are needed.
 """
 
 from __future__ import annotations
@@ -10,7 +11,6 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 from vllm_kiln.building.manifest import read_manifest
-from vllm_kiln.commands.credentials import login_of
 from vllm_kiln.commands.options import (
     AcceptingOptions,
     AgainstOptions,
@@ -30,14 +30,10 @@ from vllm_kiln.evidence.comparisons import LATEST, NOT_COMPARED, Comparison, Sid
 from vllm_kiln.evidence.records import Evidence
 from vllm_kiln.proving.history import History
 from vllm_kiln.proving.placement import SmokeOptions
-from vllm_kiln.publishing.comparisons import last_release
-from vllm_kiln.publishing.published import fetch_published
-from vllm_kiln.publishing.registry_tags import image_to_test
-from vllm_kiln.registry.references import parse_image
-from vllm_kiln.registry.repository import Repository
 
 if TYPE_CHECKING:
     from vllm_kiln.commands.compare import Terms
+    from vllm_kiln.registry.repository import Repository
 
 # A server of a comparison waits for two others, and its model may be a large one.
 _LEAST_TIMEOUT = 1800
@@ -132,6 +128,7 @@ class ComparisonGate:
     ) -> Comparison | None:
         """None if the image is the last release itself."""
         from vllm_kiln.commands.compare import prepare_match
+        from vllm_kiln.publishing.comparisons import last_release
 
         image = engine.find(evidence.id)
         assert image is not None
@@ -166,6 +163,11 @@ class ComparisonGate:
 
     def _old_image(self, engine: Engine, name: str) -> Image:
         """The login of a push is for that registry, and goes to no other."""
+        from vllm_kiln.commands.credentials import login_of
+        from vllm_kiln.publishing.published import fetch_published
+        from vllm_kiln.publishing.registry_tags import image_to_test
+        from vllm_kiln.registry.references import parse_image
+
         if name in self._old_images:
             return self._old_images[name]
         if self.repository and name.startswith((f"{self.repository.name}@", f"{self.repository.name}:")):

@@ -1,6 +1,6 @@
 """From a command's flags to its registry login, its signer and the signer that it trusts."""
 
-from vllm_kiln.commands.options import RegistryOptions, SigningOptions, TrustOptions
+from vllm_kiln.commands.options import LoginOptions, SigningOptions, TrustOptions
 from vllm_kiln.errors import UsageError
 from vllm_kiln.publishing.signing import Signer, Verifier
 from vllm_kiln.registry.access import Login
@@ -9,14 +9,14 @@ from vllm_kiln.registry.repository import Repository
 from vllm_kiln.site.site import Site
 
 
-def login_of(options: RegistryOptions) -> Login | None:
+def login_of(options: LoginOptions) -> Login | None:
     if bool(options.username) != (options.password is not None):
         raise UsageError("--username and --password-stdin go together.", "Give both, or use `docker login`.")
     password = options.password() if callable(options.password) else options.password
     return Login(options.username, password) if password else None
 
 
-def open_repository(reference: Reference, options: RegistryOptions, site: Site) -> Repository:
+def open_repository(reference: Reference, options: LoginOptions, site: Site) -> Repository:
     return Repository(reference, site, login_of(options))
 
 

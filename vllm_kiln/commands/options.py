@@ -41,11 +41,14 @@ class RenderOptions(PlanOptions):
     locked: bool = False
 
 
-class RegistryOptions(Options):
-    report: Path | None = None
+class LoginOptions(Options):
     username: str = ""
     password: str | Callable[[], str] | None = Field(default=None, repr=False)
     """A function is called only if a login is needed."""
+
+
+class RegistryOptions(LoginOptions):
+    report: Path | None = None
 
     def model_post_init(self, _: Any) -> None:
         if self.report and self.report.is_dir():
@@ -66,7 +69,7 @@ class AgainstOptions(AcceptingOptions):
     prompts: PathText = ""
 
 
-class CompareOptions(AcceptingOptions, RegistryOptions, PageOptions):
+class CompareOptions(AcceptingOptions, LoginOptions, PageOptions):
     device: str = ""
     model: PathText = ""
     prompts: PathText = ""
