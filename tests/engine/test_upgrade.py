@@ -8,7 +8,8 @@ import pytest
 
 from support.devices import KILN, docker, run_kiln, run_python
 from support.engine import build
-from support.mirror import vllm_release
+from support.git_host import GitHost, Repository
+from support.mirror import tarball, vllm_release, vllm_tree
 from support.upgrades import Weekly
 from vllm_kiln import Kiln, SmokeError
 from vllm_kiln.proving.history import History
@@ -87,3 +88,26 @@ def test_the_weekly_jobs_propose_the_upgrade(images, folder, tmp_path, service):
     message = weekly.git("log", "-1", "--format=%B", branch)
     assert message.startswith("Upgrade `moving` from vLLM 0.32.0 to 0.32.1\n")
     assert ("\n## Packages\n" in message, "not known" in message) == (True, False)
+
+
+@pytest.mark.large
+def test_a_pull_request_is_in_the_image_until_a_release_has_it(images, mirror, first_build, tmp_path):
+    tree = vllm_tree(["kiln-fixture-web"])
+    fix = {"vllm/timeouts.py": "CONNECT = 1\nREAD = 9\nWRITE = 3\n"}
+    fixed = {f"vllm-0.32.0.1/{path}": text for path, text in (tree | fix).items()}
+    mirror.publish(("vllm-0.32.0.1.tar.gz", tarball(fixed, "gz")))
+    folder = images.add("pulled", 'extends = "fixture"\n\n[vllm]  # Kept.\n')
+    with GitHost() as host:
+        host.replies["/org/vllm/pull/1.diff"] = Repository(tmp_path / "vllm", tree).commit(fix)
+        added = Kiln(images).add_patch(
+            "pulled", f"{host.url}/org/vllm/pull/1", base_image=first_build[1]["image"]
+        )
+    read_timeout = "from vllm.timeouts import READ; print(READ)"
+    assert run_python(build(images, "pulled", "--no-smoke")[1]["id"], read_timeout) == "9"
+
+    result = Kiln(images).upgrade("pulled", vllm="0.32.0.1", drop_upstream_patches=True, no_smoke=True)
+    assert result.dropped_patches == ["vllm-pr-1"]
+    assert run_python(result.evidence.id, read_timeout) == "9"
+    assert (folder / "device.toml").read_text().endswith('# Kept.\npatches = []\nversion = "0.32.0.1"\n')
+    assert added.file.exists()
+    assert build(images, "pulled", "--locked", "--no-smoke")[1]["id"] == result.evidence.id

@@ -211,3 +211,38 @@ def test_an_upgrade_stops_at_a_parents_patch_for_the_old_release(upgrade, images
     assert line in upgrade("--vllm=1.2", device="child", expect=4).err
     images.add("child", f'extends = "d"\n[vllm]\n{line}')
     upgrade("--vllm=1.2", "--dry-run", device="child")
+
+
+@pytest.fixture
+def fixed_release(upgrade, site_mirror):
+    """The words to try a release that has the change in fix.patch."""
+    site_mirror.publish(stub_release("1.3"))
+    return "--vllm=1.3"
+
+
+def test_it_offers_to_drop_a_patch_that_the_release_has(upgrade, fixed_release):
+    outcome = upgrade(fixed_release, expect=4)
+    assert "already has `fix`. To drop that from the device, give `--drop-upstream-patches`." in outcome.out
+    assert "give --drop-upstream-patches" in outcome.err
+
+
+def test_a_dry_run_says_which_patches_would_be_dropped(upgrade, fixed_release):
+    words = [fixed_release, "--dry-run", "--drop-upstream-patches"]
+    assert upgrade(*words, "--json")["dropped_patches"] == ["fix"]
+    assert "To be dropped from the device" in upgrade(*words).out
+
+
+def test_no_patch_is_dropped_if_the_upgrade_fails(upgrade, fixed_release):
+    assert "No Docker engine" in upgrade(fixed_release, "--drop-upstream-patches", expect=3).err
+
+
+def test_a_patch_in_conflict_is_never_dropped(upgrade):
+    assert upgrade("--vllm=1.4", "--drop-upstream-patches", "--json", expect=4)["dropped_patches"] == []
+
+
+def test_a_child_that_stays_behind_does_not_lose_the_patch(upgrade, images, fixed_release):
+    words = [fixed_release, "--dry-run", "--drop-upstream-patches"]
+    images.add("stays", 'extends = "d"\nvllm.version = "1.0"')
+    assert "stays inherits fix from d" in upgrade(*words, expect=2).err
+    images.add("stays", 'extends = "d"\nvllm.version = "1.0"\nvllm.patches = ["../d/fix.patch"]')
+    upgrade(*words)

@@ -18,6 +18,7 @@ from vllm_kiln.errors import KilnError, UsageError, suggestion
 
 if TYPE_CHECKING:
     from vllm_kiln.ci.matrix import Entry
+    from vllm_kiln.commands.add_patch import AddedPatch
     from vllm_kiln.commands.clean import Cleaning
     from vllm_kiln.commands.differences import Difference
     from vllm_kiln.commands.states import State
@@ -623,6 +624,26 @@ class Kiln:
             return patches.list_patches(self._workspace, selectors)
 
     @_known_keywords
+    def add_patch(
+        self,
+        device: str,
+        address: str,
+        *,
+        reverse: bool = False,
+        update: bool = False,
+        drop: Sequence[str] = (),
+        target: str | None = None,
+        base_image: str | None = None,
+        platform: str | None = None,
+    ) -> AddedPatch:
+        """Save the diff of a pull request, a commit or any URL beside the device file, and list it there."""
+        from vllm_kiln.commands import add_patch, options
+
+        with self._workspace.command():
+            given = options.AddPatchOptions.among(locals())
+            return add_patch.add_patch(self._workspace, device, address, given)
+
+    @_known_keywords
     def check_patches(
         self,
         device: str,
@@ -671,6 +692,7 @@ class Kiln:
         *,
         vllm: str | None = None,
         dry_run: bool = False,
+        drop_upstream_patches: bool = False,
         platform: str | None = None,
         engine: Literal["auto", "buildkit", "classic"] | None = None,
         no_smoke: bool = False,
@@ -702,6 +724,7 @@ class Kiln:
         *,
         vllm: str | None = None,
         dry_run: bool = False,
+        drop_upstream_patches: bool = False,
         platform: str | None = None,
         engine: Literal["auto", "buildkit", "classic"] | None = None,
         no_smoke: bool = False,

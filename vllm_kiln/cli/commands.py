@@ -180,6 +180,9 @@ class Commands:
         if missing:
             raise UnavailableError(f"Something needed is missing: {', '.join(dict.fromkeys(missing))}.")
 
+    def patches_add(self, device: Sequence[str], address: str, **flags: Any) -> None:
+        _show(summaries.added_patch(self._kiln.add_patch(",".join(device), address, **flags)))
+
     def patches_list(self, device: Sequence[str], json: bool) -> None:
         patches = self._kiln.patches(*device)
         facts = [asdict(patch) for patch in patches]

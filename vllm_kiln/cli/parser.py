@@ -238,10 +238,24 @@ def _doctor(verb: Parser) -> None:
 
 
 def _patches(verb: Parser) -> None:
-    """List patches, check them against a release, or export a tree's changes"""
-    actions = {"list": _patches_list, "check": _patches_check, "export": _patches_export}
+    """Add a pull request as a patch, list patches, check them, or export a tree's changes"""
+    actions = {"add": _patches_add, "list": _patches_list, "check": _patches_check, "export": _patches_export}
     # An action's values replace the command's, so an --images on either side needs a name of its own.
     _commands(verb, "action", actions, "more_images")
+
+
+def _patches_add(action: Parser) -> None:
+    """Save a pull request, commit or diff beside the device file, and list it there"""
+    _flag(action, "address URL", "on GitHub, GitLab or Gitee, or of any diff")
+    _flag(action, "--device D...", "a device of your own", required=True)
+    _flag(action, "--reverse", "undo that change")
+    _flag(action, "--update", "replace the diff that was saved from this URL before")
+    _flag(
+        action, "--drop PATH...", "leave out its changes to this file outside the package; * matches any text"
+    )
+    _flag(action, "--target PACKAGE", "the import name of the package to patch (default: by its paths)")
+    _flag(action, "--base-image REF", "check it against what this image has installed")
+    _flag(action, "--platform P", "whose lock to use (default: this machine's)")
 
 
 def _patches_list(action: Parser) -> None:
@@ -275,6 +289,7 @@ def _upgrade(verb: Parser) -> None:
     _flag(verb, "--device D...", "the device", required=True)
     _flag(verb, "--vllm VERSION", "a release, or `latest` (default: latest)")
     _flag(verb, "--dry-run", "report on the patches, flags and packages; build and write nothing")
+    _flag(verb, "--drop-upstream-patches", "take the patches that the new release has out of the device")
     _flag(verb, "--json", "print JSON in place of Markdown")
     _flag(verb, "--platform P", "the one to build and test (default: this machine's)")
     _flag(

@@ -28,6 +28,7 @@ from vllm_kiln.evidence.records import (
 from vllm_kiln.evidence.scans import by_origin
 
 if TYPE_CHECKING:
+    from vllm_kiln.commands.add_patch import AddedPatch
     from vllm_kiln.devices.catalog import Device
     from vllm_kiln.locking.device_locks import LockState
     from vllm_kiln.patching.checking import Description, PatchReport
@@ -322,6 +323,19 @@ def patch_report(report: PatchReport) -> str:
         lines.append(f"  {'changed' if fit.moved else 'ok':<9} the portable kernels  (adapter {fit.adapter})")
         lines += [" " * 14 + line for line in (*fit.moved, *fit.doubts)]
     return "\n".join(lines)
+
+
+def added_patch(added: AddedPatch) -> str:
+    if added.status == "current":
+        return f"{added.file} already has the diff of {added.origin}. Nothing was changed."
+    rows = {
+        "From": added.origin,
+        "Fits": f"{added.package} {added.version}" if added.version else "not checked",
+        "Changes": first_few(added.changed, _MOST_FILES),
+        "Left out": first_few(added.left_out, _MOST_FILES),
+        "Listed in": str(added.device_file),
+    }
+    return _block(f"{added.status.capitalize()} {added.file}. Read it before you build.", rows)
 
 
 def exported_patch(export: Export, device: Device) -> str:

@@ -199,9 +199,19 @@ class BuildOptions(PlanOptions, SmokeOptions, PublishOptions, AgainstOptions, Pa
         return bool(self.builder or self.cache_from or self.cache_to)
 
 
+class AddPatchOptions(Options):
+    reverse: bool = False
+    update: bool = False
+    drop: tuple[str, ...] = ()
+    target: str = ""
+    base_image: Text | None = None
+    platform: str | None = None
+
+
 class UpgradeOptions(SmokeOptions, AgainstOptions):
     vllm: str = "latest"
     dry_run: bool = False
+    drop_upstream_patches: bool = False
     platform: str | None = None
     engine: Literal["auto", "buildkit", "classic"] = "auto"
     no_smoke: bool = False

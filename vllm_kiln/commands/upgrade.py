@@ -25,6 +25,7 @@ from vllm_kiln.evidence.records import Evidence
 from vllm_kiln.locking.lock_file import lock_text
 from vllm_kiln.planning.plan import plan_image
 from vllm_kiln.proving.history import latest_tag
+from vllm_kiln.upgrading.dropping import after_dropping, refuse_if_still_needed, with_offer, without_patches
 from vllm_kiln.upgrading.editing import check_writable, content_of, with_version, written
 from vllm_kiln.upgrading.moving import Move, check_upgradable, followers
 from vllm_kiln.upgrading.report import Size, Upgrade, moved_packages
@@ -49,24 +50,25 @@ def try_upgrade(workspace: Workspace, name: str, options: UpgradeOptions) -> Upg
         return result.but(status="current")
     try:
         with workspace.explaining_errors():
-            for findings in _run_steps(workspace, move, build_options, dry_run=options.dry_run):
+            for findings in _run_steps(workspace, move, build_options, options):
                 result = result.but(**findings)
     except KilnError as error:
-        return result.failed(error)
+        return result.failed(with_offer(error, result.patches))
     return result
 
 
 def _build_options(options: UpgradeOptions) -> BuildOptions:
     """A smoke test that this host has to skip must not pass for a proof of the new release."""
     usual_level = "static" if options.no_smoke else "cpu"
-    values = options.model_dump(exclude={"vllm", "dry_run"})
+    values = options.model_dump(exclude={"vllm", "dry_run", "drop_upstream_patches"})
     return BuildOptions.of(values | {"require": options.require or usual_level, "locked": True})
 
 
 def _run_steps(
-    workspace: Workspace, move: Move, options: BuildOptions, *, dry_run: bool
+    workspace: Workspace, move: Move, options: BuildOptions, asked: UpgradeOptions
 ) -> Iterator[dict[str, Any]]:
     """Yield what each step adds to the report."""
+    dry_run = asked.dry_run
     device = move.device
     platform = move.locker.platform
     lock_paths = move.lock_paths
@@ -78,10 +80,11 @@ def _run_steps(
     gate = ComparisonGate(workspace, options)
     gate.check(None)
     workspace.progress.timings.clear()
-    patches = move.patches()
+    patches, dropped = after_dropping(move.patches(), is_asked=asked.drop_upstream_patches)
     size_before = move.size_before()
     yield {
         "patches": patches.patches,
+        "dropped_patches": dropped,
         "removed_flags": move.removed_flags(options.vllm_arguments),
         "size": Size(before=size_before),
         "files": list(map(str, earlier)),
@@ -94,10 +97,13 @@ def _run_steps(
     engine = None if dry_run else connect(workspace.site)
     builder = asked_builder(engine, options.engine) if engine else None
     locks = {target: move.lock(target) for target in lock_paths}
-    patches = move.patches(locks[platform])
+    patches, dropped = after_dropping(move.patches(locks[platform]), is_asked=asked.drop_upstream_patches)
+    yield {"dropped_patches": dropped}
     yield {"patches": patches.patches, "packages": moved_packages(move.locker.state().lock, locks[platform])}
     if patches.error:
         raise patches.error
+    refuse_if_still_needed(device, dropped, workspace.catalog)
+    device, edited = without_patches(device, edited, dropped)
     if engine is None:
         return
 

@@ -1,1 +1,1 @@
-"""Lists patches, checks them against releases, and exports a tree as a diff. The plugin judges them."""
+"""Lists and checks patches, and makes them from pull requests and trees. The plugin judges them."""

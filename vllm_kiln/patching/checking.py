@@ -103,8 +103,12 @@ class PatchReport(Record):
     """The `Device`, whose file an error names."""
 
     @property
+    def failing(self) -> list[PatchFinding]:
+        return [found for found in self.patches if found.fails_build]
+
+    @property
     def error(self) -> KilnError | None:
-        failing = [found.id for found in self.patches if found.fails_build]
+        failing = [found.id for found in self.failing]
         if failing:
             return BuildError(
                 f"A build would fail on {', '.join(failing)}.", how_to_settle(self.checked, failing)

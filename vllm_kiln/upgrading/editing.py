@@ -1,10 +1,10 @@
-"""Set the version in a device file, and write it together with its locks or not at all."""
+"""Edit a device file as its author would, and write it together with other files or not at all."""
 
 import json
 import os
 import re
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from difflib import SequenceMatcher
 from pathlib import Path
@@ -15,39 +15,94 @@ from tomlkit.exceptions import TOMLKitError
 
 from vllm_kiln._util.files import replacing
 from vllm_kiln._util.user_files import decode_text, user_path
+from vllm_kiln.devices.values import patch_id
 from vllm_kiln.errors import UsageError
 
 _LINE = re.compile(r"[^\r\n]*(?:\r\n?|\n)|[^\r\n]+")
 
 
 def with_version(content: bytes, version: str, name: str) -> bytes:
-    """The device file with that `vllm.version`. It keeps its encoding, and each line keeps its ending."""
+    """The device file with that `vllm.version`."""
+    by_hand = f'Set version = "{version}" under [vllm] yourself, and build.'
+    return _rewritten(content, name, by_hand, lambda text: _with_value(text, "version", version))
+
+
+def with_entry(content: bytes, key: str, entry: str, name: str) -> bytes:
+    """The device file with one more entry at the end of that list under [vllm]."""
+    by_hand = f"Write {key} = [] under [vllm] yourself, and run this again."
+    return _rewritten(content, name, by_hand, lambda text: _with_entry(text, key, entry))
+
+
+def without_patch(content: bytes, patch: str, name: str) -> bytes:
+    """The device file with no source patch of that id in `vllm.patches`."""
+    by_hand = f"Take {patch} out of vllm.patches yourself, and run this again."
+    return _rewritten(content, name, by_hand, lambda text: _without_patch(text, patch))
+
+
+def _rewritten(content: bytes, name: str, by_hand: str, edit: Callable[[str], str]) -> bytes:
+    """The file keeps its encoding, and each line keeps its ending."""
     try:
-        edited = _edited(decode_text(content, name), version)
+        edited = edit(decode_text(content, name))
     except TOMLKitError as error:
-        remedy = f'Set version = "{version}" under [vllm] yourself, and build.'
-        raise UsageError(f"{name} cannot be edited: {error}", remedy) from None
+        raise UsageError(f"{name} cannot be edited: {error}", by_hand) from None
     encoding = json.detect_encoding(content)
     return _with_line_endings_of(content.decode(encoding), edited).encode(encoding)
 
 
-def _edited(text: str, version: str) -> str:
+def _with_value(text: str, key: str, value: str | list[str]) -> str:
     document: Any = tomlkit.parse(text)
     if "vllm" not in document:
         gap = "\n" * (2 - min(2, len(text) - len(text.rstrip("\n"))))
-        return f'{text}{gap}[vllm]\nversion = "{version}"\n'
+        return f"{text}{gap}[vllm]\n{tomlkit.dumps({key: value})}"
     wanted = document.unwrap()
-    earlier = document["vllm"].get("version")
-    if earlier == version:
+    earlier = document["vllm"].get(key)
+    if earlier == value:
         return text
-    wanted["vllm"]["version"] = version
+    wanted["vllm"][key] = value
     is_literal = earlier is not None and earlier.as_string().startswith("'")
     before = tomlkit.dumps(document)
-    document["vllm"]["version"] = tomlkit.string(version, literal=is_literal)
-    for edited in _with_same_change(text, before, tomlkit.dumps(document)):
+    document["vllm"][key] = tomlkit.string(value, literal=is_literal) if isinstance(value, str) else value
+    return _first_that_means(wanted, _with_same_change(text, before, tomlkit.dumps(document)))
+
+
+def _with_entry(text: str, key: str, entry: str) -> str:
+    document: Any = tomlkit.parse(text)
+    entries = document.get("vllm", {}).get(key)
+    if entries is None:
+        return _with_value(text, key, [entry])
+    wanted = document.unwrap()
+    wanted["vllm"][key].append(entry)
+    before = tomlkit.dumps(document)
+    entries.append(entry)
+    return _first_that_means(wanted, _with_same_change(text, before, tomlkit.dumps(document)))
+
+
+def _without_patch(text: str, patch: str) -> str:
+    """tomlkit would delete the comment beside an entry too, so the entry is cut out of the text."""
+    document: Any = tomlkit.parse(text)
+    for position, entry in enumerate(document["vllm"]["patches"]):
+        if patch_id(entry) == patch and not entry.endswith(".py"):
+            wanted = document.unwrap()
+            del wanted["vllm"]["patches"][position]
+            shorter = _first_that_means(wanted, _without_item(text, entry.as_string()))
+            return _without_patch(shorter, patch)  # It may be listed twice.
+    return text
+
+
+def _without_item(text: str, item: str) -> Iterator[str]:
+    """Each way to cut it out of a list, the tidiest first."""
+    item = re.escape(item)
+    whole_line = rf"^[ \t]*(?:,[ \t]*)?{item}[ \t]*,?[ \t]*\n"
+    for pattern in (whole_line, rf"{item}\s*,[ \t]*", rf",[ \t]*{item}", rf"{item}[ \t]*"):
+        for found in re.finditer(pattern, text, re.MULTILINE):
+            yield text[: found.start()] + text[found.end() :]
+
+
+def _first_that_means(wanted: object, texts: Iterable[str]) -> str:
+    for text in texts:
         with suppress(TOMLKitError):
-            if tomlkit.parse(edited).unwrap() == wanted:
-                return edited
+            if tomlkit.parse(text).unwrap() == wanted:
+                return text
     raise TOMLKitError("another key would change too.")
 
 
@@ -86,9 +141,7 @@ def content_of(path: Path) -> bytes | None:
 def check_writable(path: Path) -> None:
     real = user_path(path)
     if not all(os.access(part, os.W_OK) for part in (real, real.parent) if part.exists()):
-        raise UsageError(
-            f"{path} cannot be written.", "Check its permissions and its folder's, or use --dry-run."
-        )
+        raise UsageError(f"{path} cannot be written.", "Check its permissions and its folder's.")
 
 
 @contextmanager
@@ -97,8 +150,8 @@ def written(files: Mapping[Path, bytes], earlier: Mapping[Path, bytes | None]) -
     changed = [path for path in files if content_of(path) != earlier[path]]
     if changed:
         raise UsageError(
-            f"{changed[0]} was changed during the upgrade, so nothing was written.",
-            "Run it again. The finished layers are kept.",
+            f"{changed[0]} was changed in the meantime, so nothing was written.",
+            "Run the command again. Any finished layers are kept.",
         )
     try:
         for path, content in files.items():

@@ -15,6 +15,7 @@ from vllm_kiln.evidence.comparisons import Comparison
 from vllm_kiln.evidence.records import Evidence, describe_checks, megabytes
 from vllm_kiln.locking.lock_file import Lock
 from vllm_kiln.patching.checking import PatchFinding
+from vllm_kiln.upgrading.dropping import FLAG, droppable
 from vllm_kiln.upgrading.flags import RemovedFlag
 
 # GitHub refuses a description of more than 65,536 characters.
@@ -57,6 +58,8 @@ class Upgrade(Record):
     to: str
     status: Literal["upgraded", "current", "dry-run", "failed"] = "dry-run"
     patches: list[PatchFinding] = []
+    dropped_patches: list[str] = []
+    """The ids of those that are taken out of the device, or would be, because the new release has them."""
     packages: list[MovedPackage] | None = None
     removed_flags: list[RemovedFlag] | None = None
     size: Size = Size()
@@ -111,6 +114,7 @@ def _paragraphs(upgrade: Upgrade) -> Iterator[str]:
     if upgrade.evidence:
         yield from _comparison(upgrade.comparison)
     yield from _patches(upgrade.patches)
+    yield from _upstream_patches(upgrade)
     yield from _flags(upgrade.removed_flags)
     yield from _packages(upgrade.packages)
 
@@ -181,6 +185,17 @@ def _patches(patches: Sequence[PatchFinding]) -> Iterator[str]:
         if patch.fails_build or (patch.in_range and patch.read and patch.status != "ok"):
             yield f"About {_code(patch.id)}:"
             yield _block(patch.detail)
+
+
+def _upstream_patches(upgrade: Upgrade) -> Iterator[str]:
+    if ids := droppable(upgrade.patches):
+        yield f"The new release already has {_listed(ids)}. To drop that from the device, give {_code(FLAG)}."
+    if upgrade.dropped_patches:
+        outcome = "Dropped" if upgrade.status == "upgraded" else "To be dropped"
+        yield (
+            f"{outcome} from the device by {_code(FLAG)}, because the new release has the change: "
+            f"{_listed(upgrade.dropped_patches)}. A patch's file is kept. Delete it once no device lists it."
+        )
 
 
 def _flags(removed: Sequence[RemovedFlag] | None) -> Iterator[str]:

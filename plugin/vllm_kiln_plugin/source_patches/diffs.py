@@ -30,6 +30,7 @@ class FileChange:
     mode: str = ""
     unsupported: str = ""  # An error only if the file is in the package.
     names: tuple[str, str] | None = None  # What each side calls the file, even where it is absent.
+    old_mode: str = ""
 
     @property
     def paths(self) -> list[str]:
@@ -128,8 +129,9 @@ class _Reader:
         if modes & {"120000", "160000"}:
             unsupported = "a symlink or submodule"
         mode = fields.get("new file mode") or fields.get("new mode", "")
+        old_mode = fields.get("deleted file mode") or fields.get("old mode", "")
         copied = "copy from" in fields
-        return FileChange(old, new, hunks, copied, mode, unsupported, names)
+        return FileChange(old, new, hunks, copied, mode, unsupported, names, old_mode)
 
     def plain_change(self) -> FileChange:
         old, existed = _name(self.take())
@@ -197,13 +199,19 @@ def _git_lines(change: FileChange) -> Iterator[str]:
     yield f"diff --git a/{change.old or change.new} b/{change.new or change.old}\n"
     if not (change.old and change.new):
         kind = "deleted" if change.old else "new"
-        yield f"{kind} file mode {change.mode or 100644}\n"
-    elif change.old != change.new:
+        yield f"{kind} file mode {change.mode or change.old_mode or 100644}\n"
+    elif change.old_mode and change.mode:
+        yield f"old mode {change.old_mode}\nnew mode {change.mode}\n"
+    if change.old and change.new and change.old != change.new:
         verb = "copy" if change.copied else "rename"
         yield f"{verb} from {change.old}\n{verb} to {change.new}\n"
+    old = f"a/{change.old}" if change.old else "/dev/null"
+    new = f"b/{change.new}" if change.new else "/dev/null"
+    if change.unsupported:  # Its content is not text, or not known. Written like this, it stays unsupported.
+        yield f"Binary files {old} and {new} differ\n"
+        return
     if change.hunks:
-        yield f"--- a/{change.old}\n" if change.old else "--- /dev/null\n"
-        yield f"+++ b/{change.new}\n" if change.new else "+++ /dev/null\n"
+        yield f"--- {old}\n+++ {new}\n"
     for hunk in change.hunks:
         yield f"{hunk.heading}\n"
         for line in hunk.lines:

@@ -37,6 +37,7 @@ class Patch:
     changes: tuple[FileChange, ...]  # Their paths start with the target's name.
     modes: tuple[tuple[str, int], ...]  # The files that the diff gives a mode.
     notices: tuple[str, ...]
+    outside: tuple[str, ...]  # The changed files outside the target, which are left out.
     lost: tuple[str, ...]  # Changed files outside the target that matter to an image, and that `Drop` lacks.
     is_guess: bool  # Its paths name no package for certain, so only the installed ones can tell.
     is_plain: bool  # Its paths are as git writes them at the top of a checkout, and it has no `Drop` line.
@@ -249,6 +250,7 @@ def parse_patch(text: str, patch_id: str, target: str = "") -> Patch:
         changes=tuple(kept),
         modes=_modes(inside),
         notices=tuple(notices),
+        outside=tuple(outside),
         lost=_lost(outside, header),
         is_guess=is_guess,
         is_plain=_is_as_git_writes(written, changes) and "drop" not in header,

@@ -80,6 +80,6 @@ def test_an_interrupt_puts_every_file_back(files, tmp_path):
 def test_an_edit_made_meanwhile_is_not_lost(files, tmp_path):
     earlier = contents(files)
     (tmp_path / "real").write_bytes(b"mine")
-    with pytest.raises(UsageError, match="changed during the upgrade"), written(files, earlier):
+    with pytest.raises(UsageError, match="changed in the meantime"), written(files, earlier):
         pass
     assert list(contents(files).values()) == [None, b"mine"]
