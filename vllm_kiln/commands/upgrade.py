@@ -1,5 +1,6 @@
 """Move a device to another vLLM: check its patches, lock, build and test, and only then edit its files."""
 
+import hashlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -23,7 +24,7 @@ from vllm_kiln.errors import KilnError
 from vllm_kiln.evidence.comparisons import Comparison, Side, not_compared
 from vllm_kiln.evidence.records import Evidence
 from vllm_kiln.locking.lock_file import lock_text
-from vllm_kiln.planning.plan import plan_image
+from vllm_kiln.planning.plan import Plan, plan_image
 from vllm_kiln.proving.history import latest_tag
 from vllm_kiln.upgrading.dropping import after_dropping, refuse_if_still_needed, with_offer, without_patches
 from vllm_kiln.upgrading.editing import check_writable, content_of, with_version, written
@@ -108,7 +109,7 @@ def _run_steps(
         return
 
     gate.find_typed_image(engine)
-    plan = plan_image(device, platform)
+    plan = _as_edited(plan_image(device, platform), edited)
     build, error = build_and_test(engine, plan, builder, options, locks[platform])
     yield {"evidence": build.evidence, "size": Size(before=size_before, after=build.evidence.size)}
     save_report(options.report, [build.evidence])
@@ -129,6 +130,14 @@ def _run_steps(
     with written(files, earlier), _restoring_on_failure(engine, latest_tag(engine, device, platform)):
         make_last_build(engine, plan, build)
     yield {"status": "upgraded"}
+
+
+def _as_edited(plan: Plan, content: bytes) -> Plan:
+    """The image's label must name the device file as it will be written, or the next build gives another image."""
+    hashes = dict(plan.inputs.device_file_hashes)
+    own_file = next(iter(hashes))
+    hashes[own_file] = hashlib.sha256(content).hexdigest()
+    return replace(plan, inputs=replace(plan.inputs, device_file_hashes=hashes))
 
 
 def _compare_with_todays(
