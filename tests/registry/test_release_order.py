@@ -129,3 +129,18 @@ def test_both_shipped_pipelines_ask_the_registry(kiln, cpu_candidate, repo, tmp_
     (script,) = yaml.safe_load((CHECKOUT / "examples/gitlab/gitlab-ci.yml").read_text())["select"]["script"]
     run_script(script, {"KILN_REPO": repo, "KILN_DEVICES": "cpu"}, cwd=tmp_path)
     assert "nothing to build" in yaml.safe_load((tmp_path / "images.yml").read_text())
+
+
+def test_a_commit_or_a_tree_leaves_the_tags_of_its_version_alone(kiln, candidate, repo):
+    release = candidate(source=commit(1))
+    kiln("promote", release)
+    of_commit = candidate(source=commit(2), vllm_label="gffff00000", vllm_commit="ffff" + "0" * 36)
+    kiln("promote", of_commit)
+    of_earlier_letter = candidate(source=commit(3), vllm_label="gaaaa00000")
+    kiln("promote", of_earlier_letter)
+    tags = releases_of(repo)
+    assert tags["card-0.32.0"] == release.digest
+    assert tags["card-0.32.0_gffff00000-r1"] == of_commit.digest
+    assert tags["card-latest"] == of_earlier_letter.digest
+    assert "card-0.32.0-r2" not in tags
+    kiln("verify", f"{repo}:card-0.32.0_gffff00000-r1")

@@ -50,6 +50,13 @@ def describe_patches(files: Sequence[Path]) -> list[dict[str, Any]]:
     return list(answer["patches"])
 
 
+def is_in_range(version: str, wanted: str) -> bool:
+    """As a build judges a patch's range. Raises InvalidVersion."""
+    from vllm_kiln_plugin.source_patches import ranges  # A rendered context's downloader lacks it.
+
+    return ranges.is_in_range(version, wanted)
+
+
 @contextmanager
 def as_usage_errors() -> Iterator[None]:
     try:

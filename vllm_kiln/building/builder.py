@@ -61,7 +61,7 @@ def _build_with(builder: Builder, plan: Plan, root: Image, origin: Origin, no_ca
 
 
 def _tag_prefix(plan: Plan) -> str:
-    version = re.sub(r"[^\w.]", "-", plan.device.spec.vllm.version)[:100]
+    version = re.sub(r"[^\w.]", "-", plan.device.labelled_vllm)[:100]
     return f"{plan.device.repository}:{version}"
 
 

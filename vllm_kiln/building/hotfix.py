@@ -274,7 +274,7 @@ def _lock(locker: Locker, released: HotfixBase, *, locked: bool) -> Lock:
 
 
 def _lock_misfits(released: Lock, wanted: Lock) -> Iterator[str]:
-    parts = ("conda", "vllm", "steps", "model")
+    parts = ("conda", "vllm", "vllm_tree", "steps", "model")
     yield from (part for part in parts if getattr(released, part) != getattr(wanted, part))
     kept = {file.name for file in wanted.python}
     yield from (f"{file.name}, which it lacks" for file in released.python if file.name not in kept)

@@ -122,6 +122,8 @@ class Manifest(Record):
     rehearsal: bool = False
     runtime_patches: tuple[str, ...] = ()
     patches: tuple[_Patch, ...] = ()
+    vllm_commit: str = ""
+    vllm_label: str = ""
     torch: dict[str, str] = {}
     model: _Model | None = None
     lent: bool = False
@@ -141,6 +143,8 @@ class Manifest(Record):
         spec = self.spec
         return {
             "vllm_version": spec.vllm.version,
+            "vllm_commit": self.vllm_commit,
+            "vllm_label": self.vllm_label,
             "torch": self.torch,
             "top_evidence": top_level(has_accelerator=bool(spec.hardware.name), portable=spec.serve.portable),
             "release_platforms": list(spec.publish.platforms),

@@ -126,7 +126,9 @@ def _finish_lock(plan: Plan, site: Site, *, writes: bool) -> LockState:
 
 
 def _allow_stale_render(locker: Locker, state: LockState) -> None:
-    if state.inputs.direct or state.inputs.model:  # Only this machine can fetch those.
+    inputs = state.inputs
+    # Only this machine can fetch or check those.
+    if inputs.direct or inputs.model or inputs.vllm_commit or inputs.has_tree_on_wheel:
         raise locker.stale_error(state)
     locker.check_indexes()
     locker.site.progress.note(

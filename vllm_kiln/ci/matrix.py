@@ -71,7 +71,7 @@ def matrix_entry(device: Device, service: str, site: Site) -> Entry:
         plan = plan_image(Locker(device, platform, site).with_local_source(), platform)
         inputs = current_input_hash(plan.inputs, site)
         runner = spec.ci.runner or own_builder or _HOSTED_RUNNERS[service][platform.architecture]
-        tag = Tags(device.name, spec.vllm.version).candidate(str(platform), inputs)
+        tag = Tags(device.name, plan.device.labelled_vllm).candidate(str(platform), inputs)
         builds.append(
             Build(str(platform), _labels(runner, platform), _labels(card_runner, platform), inputs, tag)
         )
@@ -93,9 +93,12 @@ def _labels(labels: Sequence[str], platform: Platform) -> list[str]:
     return [label.replace("{arch}", platform.architecture) for label in labels]
 
 
-def is_released(device: Device, entry: Entry, repository: Repository, tags: Sequence[str]) -> bool:
+def is_released(
+    device: Device, entry: Entry, repository: Repository, tags: Sequence[str], site: Site
+) -> bool:
     """Whether the device's last release was built from today's inputs. A candidate does not count."""
-    release = last_release(repository, Tags(device.name, device.spec.vllm.version), tags)
+    device = Locker(device, parse_platform(entry.builds[0].platform), site).with_local_source()
+    release = last_release(repository, Tags(device.name, device.labelled_vllm), tags)
     wanted = {(build.platform, build.inputs) for build in entry.builds}
     return release is not None and wanted <= release.inputs
 

@@ -287,7 +287,7 @@ def _patches_export(action: Parser) -> None:
 def _upgrade(verb: Parser) -> None:
     """Move a device to another vLLM release, if it builds and passes its tests there"""
     _flag(verb, "--device D...", "the device", required=True)
-    _flag(verb, "--vllm VERSION", "a release, or `latest` (default: latest)")
+    _flag(verb, "--vllm VERSION", "a release, `latest`, `nightly` or a commit (default: latest)")
     _flag(verb, "--dry-run", "report on the patches, flags and packages; build and write nothing")
     _flag(verb, "--drop-upstream-patches", "take the patches that the new release has out of the device")
     _flag(verb, "--json", "print JSON in place of Markdown")

@@ -68,6 +68,7 @@ def tested(evidence: Evidence, timings: Mapping[str, float], serving: str) -> st
         "Patches": f"{', '.join(evidence.patches_run)} ran" if evidence.patches_run else "",
         "Skipped": _skipped_patches(evidence),
         "Not run": _files_not_imported(evidence),
+        "vLLM": _unreleased_vllm(evidence),
         "PyTorch": _torch_pair(evidence),
         "Checks": describe_checks(evidence.checks) + reused,
         "Model": f"{evidence.model} in {evidence.dtype}" if evidence.dtype else evidence.model,
@@ -237,9 +238,11 @@ def dry_run(plan: Plan, lock: LockState, flags: Mapping[str, Any]) -> str:
         "Layers": "hotfix" if hotfix_of else ", ".join(layer.name for layer in plan.layers),
         "Lock": state,
         "Checks": checks,
-        "Push": f"{flags['push']}, as {Tags(name, spec.vllm.version).series}-*" if flags["push"] else "",
+        "Push": f"{flags['push']}, as {Tags(name, plan.device.labelled_vllm).series}-*"
+        if flags["push"]
+        else "",
     }
-    return _block(f"{name}: would build vLLM {spec.vllm.version} for {plan.platform}", rows)
+    return _block(f"{name}: would build vLLM {plan.device.labelled_vllm} for {plan.platform}", rows)
 
 
 def running(server: Running) -> str:
@@ -264,7 +267,7 @@ def device_facts(device: Device) -> dict[str, Any]:
         "description": spec.description,
         "built_in": device.built_in,
         "extends": [file.parent.name for file in device.chain[1:]],
-        "vllm": spec.vllm.version,
+        "vllm": f"commit {spec.vllm.commit[:9]}" if spec.vllm.commit else spec.vllm.version,
         "base": spec.base.image or spec.base.os_image,
         "hardware": spec.hardware.name,
         "rehearsable": bool(spec.rehearsal.stand_in),
@@ -358,6 +361,11 @@ def _block(title: str, rows: Mapping[str, str]) -> str:
 
 def _row(name: str, text: str) -> str:
     return f"  {name:<9} {' '.join(text.split())}"
+
+
+def _unreleased_vllm(evidence: Evidence) -> str:
+    commit = f", commit {evidence.vllm_commit}" if evidence.vllm_commit else ""
+    return f"{evidence.labelled_vllm}{commit}" if evidence.vllm_label else ""
 
 
 def _torch_pair(evidence: Evidence) -> str:

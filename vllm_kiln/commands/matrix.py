@@ -27,7 +27,7 @@ def matrix(
     # Some registries refuse a repository that is still to be made.
     tags = repository.tags(may_be_hidden=True)
     pairs = zip(devices, entries, strict=True)
-    return [entry for device, entry in pairs if not is_released(device, entry, repository, tags)]
+    return [entry for device, entry in pairs if not is_released(device, entry, repository, tags, site)]
 
 
 def gitlab_pipeline(

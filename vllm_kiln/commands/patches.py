@@ -91,6 +91,11 @@ def export_patches(
         raise UsageError(f"{device.name} is built in, so nothing is written beside it.", "Give --out DIR.")
     if os.path.lexists(folder) and not folder.is_dir():
         raise UsageError(f"{folder} is not a folder.", "Give --out a folder.")
+    if device.spec.vllm.commit:
+        raise UsageError(
+            f"{device.name} is based on a commit, and an export is the difference from a release.",
+            f"Write the diff with git: `git diff {device.spec.vllm.commit} -- vllm`.",
+        )
     release = Releases(workspace.site).published("vllm", device.spec.vllm.version)
     export = prepare_export(tree, release, folder, workspace.cache)
     if export.not_exportable:

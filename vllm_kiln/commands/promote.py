@@ -105,7 +105,7 @@ def _with_accepted_changes(image: Published, gate: ComparisonGate, releasing: Re
 
 
 def _check_aliases_moved(result: Release) -> None:
-    tags = Tags(result.images[0].device, result.images[0].vllm_version)
+    tags = Tags(result.images[0].device, result.images[0].labelled_vllm)
     if result.left and not {tags.series, tags.latest} <= set(result.tags):
         raise PublishError(
             "\n".join(["The aliases were not all moved back.", *result.left]),

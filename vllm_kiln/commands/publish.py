@@ -42,7 +42,7 @@ class Destination:
         """Refuse now what would be refused after a long build."""
         if device.rehearsal:
             raise rehearsal_error(device.repository)
-        Tags(device.name, device.spec.vllm.version)  # A name that no tag can have is refused here.
+        Tags(device.name, device.labelled_vllm)  # A name that no tag can have is refused here.
         check_licence(device.name, device.spec.publish.redistributable or self._options.allow_redistribution)
         self.comparisons.check(device)
         policy = gate_of(self._workspace, device.name, device.spec.scan).policy

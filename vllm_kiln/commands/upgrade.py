@@ -16,7 +16,6 @@ from vllm_kiln.commands.outputs import save_report
 from vllm_kiln.commands.patches import chosen_versions
 from vllm_kiln.commands.plan import plan_one
 from vllm_kiln.commands.workspace import Workspace
-from vllm_kiln.devices.variants import with_keys
 from vllm_kiln.engine.builders import asked_builder
 from vllm_kiln.engine.client import Engine, Image
 from vllm_kiln.engine.connecting import connect
@@ -27,8 +26,8 @@ from vllm_kiln.locking.lock_file import lock_text
 from vllm_kiln.planning.plan import Plan, plan_image
 from vllm_kiln.proving.history import latest_tag
 from vllm_kiln.upgrading.dropping import after_dropping, refuse_if_still_needed, with_offer, without_patches
-from vllm_kiln.upgrading.editing import check_writable, content_of, with_version, written
-from vllm_kiln.upgrading.moving import Move, check_upgradable, followers
+from vllm_kiln.upgrading.editing import check_writable, content_of, written
+from vllm_kiln.upgrading.moving import Move, check_upgradable, followers, names_a_commit
 from vllm_kiln.upgrading.report import Size, Upgrade, moved_packages
 
 
@@ -41,7 +40,9 @@ def upgrade(workspace: Workspace, name: str, options: UpgradeOptions) -> Upgrade
 
 def try_upgrade(workspace: Workspace, name: str, options: UpgradeOptions) -> Upgrade:
     redact_arguments(list(options.vllm_arguments))
-    wanted = chosen_versions([f"vllm=={options.vllm}"])["vllm"]
+    wanted = options.vllm
+    if not names_a_commit(wanted):
+        wanted = chosen_versions([f"vllm=={wanted}"])["vllm"]
     build_options = _build_options(options)
     check_upgradable(workspace.catalog.one(name), writes=not options.dry_run)
     build_options = for_the_engine(workspace, build_options)
@@ -74,7 +75,7 @@ def _run_steps(
     platform = move.locker.platform
     lock_paths = move.lock_paths
     earlier = {path: content_of(path) for path in (*lock_paths.values(), device.file)}
-    edited = with_version(earlier[device.file] or b"", move.new, str(device.file))
+    edited = move.edited(earlier[device.file] or b"")
     if not dry_run:
         for path in earlier:
             check_writable(path)
@@ -168,7 +169,7 @@ def _compare_with_todays(
 def _image_before(workspace: Workspace, engine: Engine, move: Move, options: BuildOptions) -> Image:
     """The device as its files have it today. Its layers are usually there already."""
     platform = move.locker.platform
-    plan = plan_image(with_keys(move.locker.device, "vllm", version=move.old), platform)
+    plan = plan_image(move.device_before, platform)
     audit_only = BuildOptions(platform=options.platform, engine=options.engine, locked=True, no_smoke=True)
     build, _ = build_and_test(engine, plan, asked_builder(engine, options.engine), audit_only)
     image = engine.find(build.evidence.id)

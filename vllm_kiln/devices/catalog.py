@@ -17,6 +17,7 @@ from vllm_kiln._util import paths
 from vllm_kiln._util.files import file_sha256
 from vllm_kiln._util.platforms import Platform
 from vllm_kiln._util.user_files import user_path
+from vllm_kiln._util.version import with_label
 from vllm_kiln.devices.locked_parents import BuiltInParent, locked_parent
 from vllm_kiln.devices.reading import inconsistencies, merge, read_spec
 from vllm_kiln.devices.schema import Base, Spec
@@ -29,6 +30,7 @@ from vllm_kiln.host.machine import Machine
 
 FILE_NAME = "device.toml"
 DEEPEST_CHAIN = 16
+_COMMIT_LENGTH = 40
 _CPU_FLAGS = {"avx2": "avx2", "avx512": "avx512f", "amx": "avx512_bf16"}
 IMAGE_NAME = re.compile(r"[a-z0-9]+([._-][a-z0-9]+)*")
 _SETTINGS_FILE = re.compile(r"([^.]+)(\.(to?ml?|tmol|ya?ml|json|ini|cfg|conf|txt))*")
@@ -64,6 +66,10 @@ class Device:
     """The system packages that only those files list."""
     source_pin: str = ""
     """For a vLLM that was fetched from an address: a hash of the address, `@`, and the content's pin."""
+    commit_is_resolved: bool = False
+    """Only then is `vllm.commit` a full id, and `vllm.version` that commit's version."""
+    takes_a_wheel: bool = False
+    """Its vLLM is a compiled wheel, or would be if it named no source of its own."""
     parent: BuiltInParent | None = None
     """What a user's device takes from the built-in ones, for its lock to remember."""
     on_todays_parent: Device | None = None
@@ -100,6 +106,33 @@ class Device:
                 f"Run `upgrade --device {self.name}`. To stay on vLLM {self.spec.vllm.version} without it, write "
                 f"remove_patches = {json.dumps(lost)} under [vllm] in {self.file}.",
             )
+
+    @property
+    def has_tree_on_wheel(self) -> bool:
+        """Whether a source tree's Python files are put on top of the compiled wheel that the tree is based on."""
+        return self.takes_a_wheel and self.spec.vllm.has_source_tree and not self.spec.compiles_kernels
+
+    @property
+    def vllm_commit(self) -> str:
+        """The commit that its vLLM was fetched at. Failing that, the one that it is or is based on."""
+        return self._fetched_commit or self.spec.vllm.commit
+
+    @property
+    def vllm_label(self) -> str:
+        """What tells its vLLM from the release of the same version, in tags. A release has none."""
+        parts = [f"g{self.vllm_commit[:9]}"] if self.vllm_commit else []
+        if self.spec.vllm.has_source_tree and not self._fetched_commit:
+            parts.append("tree")
+        return ".".join(parts)
+
+    @property
+    def labelled_vllm(self) -> str:
+        return with_label(self.spec.vllm.version, self.vllm_label)
+
+    @property
+    def _fetched_commit(self) -> str:
+        pin = self.source_pin.partition("@")[2]
+        return pin if len(pin) == _COMMIT_LENGTH else ""
 
     def leaves_open(self, key: str) -> bool:
         """The user brought a base, and the key still has a value that was chosen for another one."""
@@ -264,8 +297,9 @@ class Catalog:
             nearest_first = own_files[::-1]
             versions = (self._spec_in(file).vllm.version for file in nearest_first)
             own_version = next(filter(None, versions), "")
+            own_commit = _nearest_commit([self._spec_in(file) for file in nearest_first])
             users_files = [file for file in nearest_first if not _is_built_in(file)]
-            locked = locked_parent(todays_parent, inherited, users_files, own_version)
+            locked = locked_parent(todays_parent, inherited, users_files, own_version, own_commit)
         if locked is None:
             return self._device(name, chain, self._merged(inherited, own_files, problems), todays_parent)
 
@@ -298,6 +332,7 @@ class Catalog:
             "size_budget": specs[0].size_budget,
             "hardware": _with_kernels_needs(spec),
             "base": _with_nearest_origin(spec.base, specs, name),
+            "vllm": spec.vllm.model_copy(update={"commit": _nearest_commit(specs)}),
         }
         return Device(
             name,
@@ -311,6 +346,7 @@ class Catalog:
             chosen_keys=frozenset(_keys_chosen_for_base(users_specs)),
             dropped_patches=_removed_patches(users_specs),
             own_system=frozenset(_system_packages(adding_specs) - _system_packages(inherited_specs)),
+            takes_a_wheel=_nearest_kind_of_source(specs) == "wheel",
             parent=parent,
         )
 
@@ -366,6 +402,16 @@ def _without_removals(spec: Spec, patches: Sequence[str]) -> Spec:
     removals = [entry for entry in spec.vllm.remove_patches if patch_id(entry) not in ids]
     vllm = spec.vllm.model_copy(update={"remove_patches": removals})
     return spec.model_copy(update={"vllm": vllm})
+
+
+def _nearest_commit(specs: Sequence[Spec]) -> str:
+    """A file that names a release leaves its parent's commit."""
+    return next((spec.vllm.commit for spec in specs if spec.vllm.commit or spec.vllm.version), "")
+
+
+def _nearest_kind_of_source(specs: Sequence[Spec]) -> str:
+    written = [spec.vllm.source for spec in specs if "source" in spec.vllm.model_fields_set]
+    return next((source for source in written if isinstance(source, str)), "")
 
 
 def _patch_files_in(specs: Sequence[Spec]) -> frozenset[str]:

@@ -65,6 +65,7 @@ def _is_shipped(patch: str) -> bool:
 
 class _Inputs(Record):
     vllm_version: str
+    vllm_commit: str = ""
 
 
 class _Lock(Record):
@@ -75,7 +76,7 @@ class _Lock(Record):
 
 
 def locked_parent(
-    today: BuiltInParent, spec: Spec, users_files: Sequence[Path], own_version: str
+    today: BuiltInParent, spec: Spec, users_files: Sequence[Path], own_version: str, own_commit: str
 ) -> tuple[BuiltInParent, Spec] | None:
     """The parent as the nearest lock has it, if that is not the parent of today, whose merged keys are `spec`."""
     nearest = _nearest_lock(users_files)
@@ -89,6 +90,8 @@ def locked_parent(
         return None
     try:
         user_moved_it = (own_version or then.version) != lock.inputs.vllm_version
+        if own_commit:
+            user_moved_it = not lock.inputs.vllm_commit.startswith(own_commit)
         if user_moved_it or (then.version == today.version and not then.has_pins):
             return None
         return then, then.laid_over(spec)

@@ -149,7 +149,12 @@ def merge(parent: AnyTable, child: AnyTable, problems: list[str], prefix: str = 
 
 
 def inconsistencies(spec: Spec) -> Iterator[str]:
-    if not spec.vllm.version:
+    if spec.vllm.commit and spec.vllm.source == "base":
+        yield (
+            "vllm.commit: this device takes vLLM from its base image, so a commit cannot choose it. "
+            "Name a base.image that has that commit, or add the change with `patches add`."
+        )
+    if not (spec.vllm.version or spec.vllm.commit):
         yield 'vllm.version: is missing. Set it, or start from another device: extends = "cpu".'
     if spec.vllm.source == "base" and not spec.base.image:
         yield 'vllm.source: "base" needs base.image.'

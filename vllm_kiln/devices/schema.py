@@ -130,7 +130,11 @@ class Vllm(Table):
     """Which vLLM to install, and how to patch it."""
 
     version: VersionText = ""
-    """The vLLM release, in quotes, as in `"0.32.0"`. Every device must set or inherit it."""
+    """The vLLM release, in quotes, as in `"0.32.0"`. Every device must set or inherit it, or a `commit`."""
+    commit: Annotated[
+        str, matching(r"[0-9a-fA-F]{7,40}", "a commit id of 7 to 40 characters"), AfterValidator(str.lower)
+    ] = ""
+    """A commit on vLLM's main branch, in place of a release. The image gets vLLM's own wheel of that commit."""
     source: Annotated[Literal["base", "wheel", "sdist"] | VllmTree, BeforeValidator(_source)] = "sdist"
     """Where vLLM comes from: the index's sdist or wheel, the vendor's base, or a `[vllm.source]` table."""
     base_versions: list[VersionText] = []
@@ -151,6 +155,11 @@ class Vllm(Table):
     @property
     def tree(self) -> VllmTree | None:
         return self.source if isinstance(self.source, VllmTree) else None
+
+    @property
+    def has_source_tree(self) -> bool:
+        """A `[vllm.source]` table names a tree or a source archive, and not a wheel."""
+        return self.tree is not None and not self.tree.path.endswith(".whl")
 
 
 class Kernels(Table):
@@ -457,6 +466,5 @@ class Spec(Table):
     @property
     def compiles_kernels(self) -> bool:
         """A wheel or a base brings kernels that are already compiled."""
-        tree = self.vllm.tree
-        has_source = self.vllm.source == "sdist" or (tree is not None and not tree.path.endswith(".whl"))
+        has_source = self.vllm.source == "sdist" or self.vllm.has_source_tree
         return bool(self.kernels.instruction_sets) and has_source

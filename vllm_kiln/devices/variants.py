@@ -34,6 +34,17 @@ def with_keys(device: Device, table: str, **keys: Any) -> Device:
     return replace(device, spec=spec, on_todays_parent=on_todays_parent)
 
 
+def with_built_commit(device: Device, commit: str, version: str) -> Device:
+    """Fill in what `vllm.commit` stands for. The device stays on the parent that it has."""
+    vllm = device.spec.vllm.model_copy(update={"commit": commit, "version": version})
+    return replace(device, spec=device.spec.model_copy(update={"vllm": vllm}), commit_is_resolved=True)
+
+
+def with_other_vllm(device: Device, version: str, commit: str) -> Device:
+    """On that release or, with a full `commit`, on that commit and its version."""
+    return replace(with_keys(device, "vllm", version=version, commit=commit), commit_is_resolved=True)
+
+
 def with_vllm_source(device: Device, source: str) -> Device:
     """Take a path, an address, or `git+ADDRESS[@REF]` as pip writes it."""
     if "://" in source and contains_password(source):

@@ -21,14 +21,7 @@ def tree_of(commit: str, site: Site) -> Path:
 def fetch_commit(address: str, wanted: str, package: str, site: Site) -> str:
     """Return the commit that `wanted` names. Its files are then at `tree_of` it, with their submodules."""
     site.refuse_if_offline(f"{package} at {wanted}")
-    if not shutil.which("git"):
-        raise UnavailableError(
-            "A git source needs git.", "Install git, or name a folder or an archive instead."
-        )
-    variables = {"GIT_TERMINAL_PROMPT": "0"}
-    if address.startswith("http") and login_in(address):
-        variables |= _login_variables(address, site)
-        address = without_login(address)
+    address, variables = _for_git(address, site)
     with site.cache.scratch() as scratch:
         clone = scratch / "tree"
         clone.mkdir()
@@ -43,8 +36,7 @@ def fetch_commit(address: str, wanted: str, package: str, site: Site) -> str:
         def fetch(*words: str) -> None:
             exit_code, output = git(*words)
             if exit_code:
-                problem = f"{address} cannot be fetched:\n{last_lines(output, 4)}"
-                raise UnavailableError(problem, "Check the address and git's own login.")
+                raise _not_fetched(address, output)
 
         git("init", "--quiet")
         git("remote", "add", "--", "origin", address)
@@ -52,6 +44,8 @@ def fetch_commit(address: str, wanted: str, package: str, site: Site) -> str:
             wanted = "FETCH_HEAD"
         else:  # Some servers hand out no single commit, and none an abbreviated one.
             fetch("fetch", "--quiet", "--tags", "--", "origin", _ALL_BRANCHES)
+            if succeeds("rev-parse", "--verify", "--quiet", f"refs/remotes/all/{wanted}"):
+                wanted = f"refs/remotes/all/{wanted}"
         if not succeeds("checkout", "--quiet", "--detach", wanted):
             raise UsageError(
                 f"{address} has no {wanted}.", f"Correct the ref, or run `lock --upgrade-package {package}`."
@@ -61,6 +55,36 @@ def fetch_commit(address: str, wanted: str, package: str, site: Site) -> str:
         commit = git("rev-parse", "HEAD")[1].strip()
         _move_into_cache(clone, commit, site)
     return commit
+
+
+def commits_starting_with(address: str, start: str, site: Site) -> list[str]:
+    """The full ids, among the commits of all branches and tags. Where the server allows it, no file is fetched."""
+    site.refuse_if_offline(f"the commit {start}")
+    address, variables = _for_git(address, site)
+    with site.cache.scratch() as scratch:
+        clone = ["git", "clone", "--quiet", "--bare", "--filter=tree:0", "--", address, "history"]
+        exit_code, output = site.run(clone, scratch, **variables)
+        if exit_code:
+            raise _not_fetched(address, output)
+        _, commits = site.run(["git", "--git-dir=history", "rev-list", "--all"], scratch)
+    return [commit for commit in commits.split() if commit.startswith(start)]
+
+
+def _for_git(address: str, site: Site) -> tuple[str, dict[str, str]]:
+    """The address without its login, and the variables to run git with."""
+    if not shutil.which("git"):
+        raise UnavailableError(
+            "A git source needs git.", "Install git, or name a folder or an archive instead."
+        )
+    variables = {"GIT_TERMINAL_PROMPT": "0"}
+    if address.startswith("http") and login_in(address):
+        return without_login(address), variables | _login_variables(address, site)
+    return address, variables
+
+
+def _not_fetched(address: str, output: str) -> UnavailableError:
+    problem = f"{address} cannot be fetched:\n{last_lines(output, 4)}"
+    return UnavailableError(problem, "Check the address and git's own login.")
 
 
 def _login_variables(address: str, site: Site) -> dict[str, str]:

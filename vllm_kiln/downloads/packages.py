@@ -15,6 +15,7 @@ from packaging.version import Version
 
 from vllm_kiln.downloads.indexes import Indexes, OfferedFile, by_version
 from vllm_kiln.downloads.store import LockedFile, OnBytes, Store
+from vllm_kiln.downloads.vllm_commits import CommitWheel, wheel_address
 from vllm_kiln.errors import BuildError, KilnError, UnavailableError
 from vllm_kiln.site.site import Site
 
@@ -98,6 +99,10 @@ class Packages(Store):
     def _fetch_one(self, locked: LockedFile, on_bytes: OnBytes) -> str:
         if "/" in locked.file:
             return self.download(f"{self.conda_channel}/{locked.file}", locked.sha256, on_bytes)
+        if isinstance(locked, CommitWheel):
+            return self.download(
+                wheel_address(locked.commit, locked.file, self.site), locked.sha256, on_bytes
+            )
         failure: KilnError = UnavailableError(
             f"No configured index offers {locked.file} with its locked hash.",
             f"Name a mirror that has it in kiln.toml, or choose again: lock --upgrade-package {locked.name}",

@@ -21,7 +21,7 @@ from vllm_kiln._util.files import write_atomically
 from vllm_kiln._util.masking import redact
 from vllm_kiln._util.tables import Record, first_problem
 from vllm_kiln._util.user_files import as_text
-from vllm_kiln._util.version import __version__
+from vllm_kiln._util.version import __version__, with_label
 from vllm_kiln.errors import UsageError
 from vllm_kiln.evidence.comparisons import Comparison
 from vllm_kiln.evidence.scans import Scan
@@ -215,6 +215,10 @@ class Evidence(Record):
     timings: dict[str, float] = {}
     reused: bool = False
     vllm_version: str = ""
+    vllm_commit: str = ""
+    """The commit of a vLLM that is no release. For a local tree, it is the `vllm.commit` that the tree is based on."""
+    vllm_label: str = ""
+    """What follows the version in its tags if its vLLM is no release, such as `g1a2b3c4d5` or `tree`."""
     torch: dict[str, str] = {}
     """The version that its vLLM `asked` for and the `installed` one, where the tool chose it."""
     inputs: str = ""
@@ -240,6 +244,10 @@ class Evidence(Record):
     tags: list[str] = []
     left: list[str] = []
     """What the registry did not allow, such as moving an alias. The release is whole without it."""
+
+    @property
+    def labelled_vllm(self) -> str:
+        return with_label(self.vllm_version, self.vllm_label)
 
     def reaches(self, level: Level) -> bool:
         return LEVELS.index(self.evidence) >= LEVELS.index(level)

@@ -39,7 +39,8 @@ from vllm_kiln.locking.lock_summary import describe_changes, describe_date_limit
 from vllm_kiln.locking.locked_model import lock_model
 from vllm_kiln.locking.requirement_options import check_options, check_sources
 from vllm_kiln.locking.source_reader import SourceReader
-from vllm_kiln.locking.vllm_source import fetch_tree
+from vllm_kiln.locking.vllm_commit import on_its_commit
+from vllm_kiln.locking.vllm_source import check_wheel_version, fetch_tree
 from vllm_kiln.site.site import Site
 
 
@@ -212,7 +213,7 @@ class Locker:
         device = self.device
         if device.parent is None or device.on_todays_parent or device.overridden or device.rehearsal:
             return False
-        if any(read_spec(file)[0].vllm.version for file in device.users_files):
+        if device.spec.vllm.commit or any(read_spec(file)[0].vllm.version for file in device.users_files):
             return False
         return not any(self._is_on_its_release(lock) for _, lock in self._users_locks())
 
@@ -367,7 +368,22 @@ class Locker:
         for file in requirements_files(self.device):
             check_options(file, lock)
 
+    def on_its_commit(self) -> "Locker":
+        """With the full id and the version of the device's `vllm.commit`, if it has one."""
+        locks = map(read_lock, filter(Path.exists, self.paths))
+        return replace(self, device=on_its_commit(self.device, locks, self.site))
+
     def with_local_source(self, *, upgrade: bool = False) -> Device:
+        """The device as it can be planned: its commit is resolved, and its vLLM's source is on this machine."""
+        device = self.on_its_commit()._with_fetched_source(upgrade=upgrade)
+        vllm = device.spec.vllm
+        if vllm.tree and not vllm.has_source_tree:
+            wheel = Path(vllm.tree.path)
+            remedy = f"Set vllm.version in {device.file} to the wheel's version, or name another wheel."
+            check_wheel_version(wheel, wheel.name, [vllm.version, *vllm.base_versions], remedy)
+        return device
+
+    def _with_fetched_source(self, *, upgrade: bool) -> Device:
         """Replace a vLLM that is named by an address with its local copy, at the pin that a lock has for it."""
         device = self.device
         tree = device.spec.vllm.tree
@@ -404,6 +420,6 @@ class Locker:
 
 def _same_vllm(state: LockState) -> LockedFile | None:
     """vLLM's file in a stale lock, if the device still has that release."""
-    if state.lock and state.lock.inputs.vllm_version == state.inputs.vllm_version:
+    if state.lock and {"vllm_version", "vllm_commit"}.isdisjoint(state.inputs.differences(state.lock.inputs)):
         return state.lock.vllm
     return None

@@ -17,6 +17,7 @@ from vllm_kiln.errors import UnavailableError, UsageError, suggestion
 from vllm_kiln.locking.lock_file import BaseContents, Lock, LockInputs
 from vllm_kiln.locking.python_files import best_wheel, lock_offer, release_files, source_release
 from vllm_kiln.locking.requirements_of_files import requirements_in
+from vllm_kiln.locking.vllm_commit import lock_commit_wheel
 
 _EXTRA_IN_MARKER = re.compile(r'extra == "([^"]+)"')
 _LIST_THEM = "Remove the extra, and list the packages that you need from it in python.packages."
@@ -62,6 +63,8 @@ def with_implied(extras: Iterable[str], package: str, requirements: Collection[R
 
 def vllm_release(inputs: LockInputs, vllm: LockedFile | None, sources: Packages) -> LockedFile:
     """A base or a tree is taken to have the extras of the release on the index."""
+    if vllm is None and inputs.vllm_commit:
+        vllm = lock_commit_wheel(inputs.vllm_commit, None, inputs.platform, sources)
     if vllm is None:
         files = release_files("vllm", Version(inputs.vllm_version).public, sources)
         vllm = lock_offer("vllm", inputs.vllm_version, source_release(files) or files[0], sources)

@@ -14,6 +14,11 @@ def check_kernels(device: Device, lock: Lock) -> None:
     version = lock.inputs.vllm_version
     if not spec.compiles_kernels:
         return
+    if lock.vllm_as_source is not None and lock.inputs.vllm_commit:
+        raise UsageError(
+            "vllm.commit gives a wheel with no sources, and this device compiles its kernels.",
+            f'Name the repository too: source = {{ git = "URL", ref = "{spec.vllm.commit}" }} under [vllm].',
+        )
     if lock.vllm_as_source is not None:
         raise UsageError(
             f"vLLM {version} has no source archive on the index, so its kernels cannot be compiled.",

@@ -19,6 +19,7 @@ from vllm_kiln._util.user_files import read_text
 from vllm_kiln.devices.locked_parents import BuiltInParent
 from vllm_kiln.devices.values import matches_any, package_name
 from vllm_kiln.downloads.store import LockedFile
+from vllm_kiln.downloads.vllm_commits import CommitWheel
 from vllm_kiln.errors import UsageError
 
 LOCK_NAME = re.compile(r"(rehearsal-)?linux-\w+\.(lock|base\.json)")
@@ -140,6 +141,15 @@ class Stacking(Frozen):
     """The packages of each further layer."""
 
 
+class TreeOnWheel(Frozen):
+    """How a vLLM tree goes on top of the compiled wheel that it is based on."""
+
+    built: list[str]
+    """The files and folders that the wheel's own build added to the package. They stay."""
+    requirements: list[str] | None = None
+    """Those of the result, if the tree changes the wheel's."""
+
+
 class LockInputs(Frozen):
     """All that decides a lock. Two devices with equal inputs can share one."""
 
@@ -147,7 +157,10 @@ class LockInputs(Frozen):
     conda: list[str] = []
     vllm_version: str
     vllm_source: str
+    vllm_commit: str = ""
     vllm_pin: str = ""
+    vllm_native_code: str = ""
+    """For a tree on a wheel: a hash of what that wheel must have been compiled from, and of the requirements."""
     vllm_requirements: list[str] = []
     """Those of a tree or file. Its other contents are no concern of the lock, so it can be edited freely."""
     vllm_constraints: list[str] = []
@@ -171,6 +184,10 @@ class LockInputs(Frozen):
     def adds_nothing(self) -> bool:
         added = (self.packages, self.local_wheels, self.direct, self.vllm_extras, self.model, self.steps)
         return self.vllm_source == "base" and not any(added)
+
+    @property
+    def has_tree_on_wheel(self) -> bool:
+        return bool(self.vllm_native_code)
 
     @property
     def listed(self) -> set[str]:
@@ -218,7 +235,8 @@ class Lock(Frozen):
     """Where those of `python` come from that no index has."""
     model: LockedModel | None = None
     vllm_build: list[LockedFile] = []
-    vllm: LockedFile | None = None
+    vllm: CommitWheel | LockedFile | None = None
+    vllm_tree: TreeOnWheel | None = None
     vllm_as_source: list[str] | None = None
     """For a release that has no source archive: its wheel's Python code is built with these requirements."""
     steps: list[LockedFile] = []
@@ -250,6 +268,8 @@ class Lock(Frozen):
         """The Python files that come from an index, and not from a path or an address that the device names."""
         own = {*self.inputs.local_wheels, *(step.wheel for step in self.inputs.steps)}
         own.update(direct.file for direct in self.direct)
+        if isinstance(self.vllm, CommitWheel):
+            own.add(self.vllm)
         return [file for file in dict.fromkeys(self.python_files) if file not in own]
 
     @property

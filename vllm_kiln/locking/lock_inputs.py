@@ -24,6 +24,7 @@ from vllm_kiln.locking.lock_file import (
     StepInput,
 )
 from vllm_kiln.locking.locked_model import model_input
+from vllm_kiln.locking.tree_on_wheel import build_digest
 from vllm_kiln.locking.vllm_source import vllm_requirements
 from vllm_kiln.site.site import Site
 
@@ -60,7 +61,7 @@ def lock_inputs(device: Device, platform: Platform, site: Site) -> LockInputs:
     spec = device.spec
     source = spec.vllm.source
     tree = Path(source.path) if not isinstance(source, str) and source.path else None
-    builds_vllm = source == "sdist" or (tree is not None and tree.suffix != ".whl")
+    builds_vllm = source == "sdist" or (spec.vllm.has_source_tree and not device.has_tree_on_wheel)
     steps = [_step_input(number, step) for number, step in enumerate(spec.steps, 1) if not step.script]
     may_build = builds_vllm or any(not step.wheel for step in steps)
     needs = vllm_requirements(tree, str(tree)) if tree else Requirements()
@@ -71,7 +72,9 @@ def lock_inputs(device: Device, platform: Platform, site: Site) -> LockInputs:
         conda=[] if spec.base.image else sorted(spec.base.conda),
         vllm_version=spec.vllm.version,
         vllm_source=source if isinstance(source, str) else "tree",
+        vllm_commit=spec.vllm.commit,
         vllm_pin=device.source_pin,
+        vllm_native_code=_native_code(device, tree),
         vllm_requirements=needs.wanted,
         vllm_constraints=needs.constraints,
         build_packages=sorted(spec.vllm.build_packages) if may_build else [],
@@ -89,6 +92,14 @@ def lock_inputs(device: Device, platform: Platform, site: Site) -> LockInputs:
         protected=sorted(spec.python.protected),
         released_before=spec.python.released_before,
     )
+
+
+def _native_code(device: Device, tree: Path | None) -> str:
+    if not (tree and device.has_tree_on_wheel):
+        return ""
+    if device.source_pin:
+        return device.source_pin.partition("@")[2]
+    return build_digest(tree) if tree.is_dir() else file_sha256(tree)
 
 
 def _allowed_hashes(device: Device, from_index: Sequence[str]) -> dict[str, list[str]]:

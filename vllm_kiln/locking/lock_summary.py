@@ -60,6 +60,8 @@ def _vllm_version(lock: Lock) -> str:
         return f"{inputs.vllm_version} (source at {inputs.vllm_pin.partition('@')[2][:12]})"
     if inputs.vllm_source == "tree":
         return f"{inputs.vllm_version} (local source)"
+    if inputs.vllm_commit:
+        return f"{inputs.vllm_version} (commit {inputs.vllm_commit[:12]})"
     if inputs.vllm_source == "base":
         return f"{inputs.vllm_version} (the base's)"
     return inputs.vllm_version

@@ -111,7 +111,7 @@ def requirements_without_cuda(wheel: Path, version: str, sources: Packages) -> l
             "No configured index has a source archive of vLLM.",
             'Name one that has in kiln.toml, or install the wheel as it is: vllm.source = "wheel".',
         )
-    older = [release for release in archives if release < Version(version)]
+    older = [release for release in archives if release <= Version(version)]
     nearest = max(older, default=min(archives))
     archive = lock_offer("vllm", str(nearest), archives[nearest], sources)
     sources.fetch([archive])

@@ -20,7 +20,15 @@ from vllm_kiln.downloads.store import LockedFile
 from vllm_kiln.errors import BuildError, UsageError
 from vllm_kiln.locking.conda_packages import GLIBC, INSTALLER, CondaPreferences, contents_of, solve_conda
 from vllm_kiln.locking.date_limit import date_exceptions
-from vllm_kiln.locking.lock_file import BaseContents, Lock, LockedDirect, LockInputs, Stacking, StepInput
+from vllm_kiln.locking.lock_file import (
+    BaseContents,
+    Lock,
+    LockedDirect,
+    LockInputs,
+    Stacking,
+    StepInput,
+    TreeOnWheel,
+)
 from vllm_kiln.locking.name_clashes import check_name_clashes
 from vllm_kiln.locking.python_files import best_file, best_wheel, lock_offer, release_files, source_release
 from vllm_kiln.locking.python_versions import resolve_versions
@@ -31,7 +39,9 @@ from vllm_kiln.locking.release_needs import (
     requirements_without_cuda,
 )
 from vllm_kiln.locking.source_reader import SourceReader
+from vllm_kiln.locking.tree_on_wheel import fit_tree
 from vllm_kiln.locking.version_query import VersionQuery
+from vllm_kiln.locking.vllm_commit import build_date, lock_commit_wheel
 from vllm_kiln.locking.vllm_source import vllm_requirements
 
 # Late enough for the fixes that follow a vLLM release, early enough to miss later breakage.
@@ -82,7 +92,10 @@ class Resolver:
         base = kept_base or self._solve_new_base(release)
         if base.conda and vllm and vllm.file.endswith(".whl"):
             vllm, _ = self._vllm(base.contents)  # The right wheel depends on the base's Python.
+        tree = self._tree_on(vllm)
         needs, as_source = self._requirements(vllm, release, base.contents)
+        if tree and tree.requirements is not None:
+            needs["vllm"] = tree.requirements
         earlier = self.previous or Lock(inputs=self.inputs, base=base.contents)
 
         additions = self._additions(self._query(needs, base, release, released_before), earlier)
@@ -102,6 +115,7 @@ class Resolver:
             python_installer=self._python_installer(base.contents),
             python=additions.python,
             vllm=vllm,
+            vllm_tree=tree,
             vllm_as_source=as_source,
             torch_asked=release.torch(self._platform) if has_conda_torch else "",
             steps=additions.steps,
@@ -135,6 +149,12 @@ class Resolver:
         else:
             needs["vllm"] = vllm_requirements(path, vllm.file).wanted
         return needs, as_source
+
+    def _tree_on(self, wheel: LockedFile | None) -> TreeOnWheel | None:
+        if not (self.inputs.has_tree_on_wheel and self.tree and wheel):
+            return None
+        self.sources.fetch([wheel])
+        return fit_tree(self.tree, wheel, self.inputs, self.sources)
 
     def _query(
         self, needs: dict[str, list[str]], base: _Base, release: ReleaseNeeds, released_before: date | None
@@ -254,7 +274,7 @@ class Resolver:
         return parse_platform(self.inputs.platform)
 
     def _release_needs(self, vllm: LockedFile | None) -> ReleaseNeeds:
-        if self.tree:
+        if self.tree and not self.inputs.has_tree_on_wheel:
             return release_needs(self.tree, str(self.tree))
         if vllm is None:
             return ReleaseNeeds()
@@ -314,10 +334,14 @@ class Resolver:
         """Return vLLM's own file, where it comes from the index, and the date cut-off."""
         inputs = self.inputs
         previous = self.previous
-        changed = {"vllm_version", "vllm_source", "released_before"}
-        if previous and not changed.intersection(inputs.differences(previous.inputs)):
+        changed = {"vllm_version", "vllm_commit", "vllm_source", "released_before"}
+        takes_wheel = inputs.vllm_source == "wheel" or inputs.has_tree_on_wheel
+        from_index = takes_wheel or inputs.vllm_source == "sdist"
+        is_same = previous and not changed.intersection(inputs.differences(previous.inputs))
+        if previous and is_same and from_index == bool(previous.vllm):
             return previous.vllm, previous.released_before
-        from_index = inputs.vllm_source in ("wheel", "sdist")
+        if inputs.vllm_commit and from_index:
+            return self._wheel_of_commit(base)
         try:
             files = release_files("vllm", inputs.vllm_version, self.sources)
         except UsageError:
@@ -332,8 +356,15 @@ class Resolver:
         wheel = best_wheel(files, base or _USUAL_BASE, inputs.platform)
         if not (wheel or base):  # Until the base is known, any wheel tells what the release needs.
             wheel = next((file for file in files if file.file.endswith(".whl")), None)
-        offer = wheel if inputs.vllm_source == "wheel" else source_release(files) or wheel
+        offer = wheel if takes_wheel else source_release(files) or wheel
         return lock_offer("vllm", inputs.vllm_version, offer, self.sources), released_before
+
+    def _wheel_of_commit(self, base: BaseContents | None) -> tuple[LockedFile, date | None]:
+        inputs = self.inputs
+        wheel = lock_commit_wheel(inputs.vllm_commit, base, inputs.platform, self.sources)
+        built = build_date(self.sources.path(wheel.sha256))
+        settled = built + _SETTLING_TIME if built else None
+        return wheel, inputs.released_before or settled
 
     def _python_installer(self, base: BaseContents) -> LockedFile:
         if self.previous and self.previous.python_installer and "uv" not in self.upgrade:

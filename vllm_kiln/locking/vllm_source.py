@@ -5,12 +5,14 @@ import os
 import re
 import tarfile
 import zipfile
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from email.message import Message
 from functools import cache, partial
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
+
+from packaging.version import InvalidVersion, Version
 
 from vllm_kiln._util.cache import is_intact
 from vllm_kiln._util.user_files import LARGEST_FILE, decode_text, read_text
@@ -44,7 +46,7 @@ def fetch_tree(tree: VllmTree, pin: str, site: Site) -> tuple[Path, str]:
 
 def vllm_requirements(source: Path, name: str) -> Requirements:
     if name.endswith(".whl"):
-        with _explaining_damage(name):
+        with explaining_damage(name):
             return Requirements(list(wheel_metadata(source).get_all("Requires-Dist", [])))
     with reading_source(source, name) as text_of:
         return common_requirements(text_of, name)
@@ -53,7 +55,7 @@ def vllm_requirements(source: Path, name: str) -> Requirements:
 @contextmanager
 def reading_source(source: Path, name: str) -> Iterator[Callable[[str], str | None]]:
     """Yield a function that reads a file of the tree or source archive."""
-    with _explaining_damage(name):
+    with explaining_damage(name):
         if source.is_dir():
             yield partial(_text_in_folder, source)
         else:
@@ -62,7 +64,7 @@ def reading_source(source: Path, name: str) -> Iterator[Callable[[str], str | No
 
 
 @contextmanager
-def _explaining_damage(name: str) -> Iterator[None]:
+def explaining_damage(name: str) -> Iterator[None]:
     try:
         yield
     except (*ARCHIVE_ERRORS, StopIteration) as error:
@@ -75,6 +77,16 @@ def common_requirements(text_of: Callable[[str], str | None], name: str) -> Requ
         if text_of(file) is not None:
             return read_requirements(file, text_of, name)
     raise UsageError(f"{name} holds no {_COMMON_REQUIREMENTS[0]}.", _REMEDY)
+
+
+def check_wheel_version(wheel: Path, name: str, expected: Sequence[str], remedy: str) -> None:
+    """Patches and tags go by the expected version. The label after `+` is for the wheel's builder to choose."""
+    with explaining_damage(name):
+        found = wheel_metadata(wheel).get("Version", "")
+    with suppress(InvalidVersion):
+        if Version(Version(found).public) in [Version(Version(version).public) for version in expected]:
+            return
+    raise UsageError(f"{name} is vLLM {found}, and not {expected[0]}.", remedy)
 
 
 def wheel_metadata(path: Path) -> Message:

@@ -95,5 +95,5 @@ def _check_patches(locker: Locker, *, fetches: bool) -> bool:
 def _is_users_choice(device: Device) -> bool:
     """A built-in device's own vLLM and patches were checked before it was released."""
     keys = {key for file in device.users_files for key in read_spec(file)[0].vllm.model_fields_set}
-    is_changed = device.overridden or bool(keys & {"version", "source", "patches"})
+    is_changed = device.overridden or bool(keys & {"version", "commit", "source", "patches"})
     return is_changed and device.spec.vllm.source != "base"

@@ -6,11 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from packaging.specifiers import SpecifierSet
-from packaging.version import InvalidVersion, Version
+from packaging.version import InvalidVersion
 from pydantic import ConfigDict, Field
 
-from vllm_kiln._util.plugin import call_plugin
+from vllm_kiln._util.plugin import call_plugin, is_in_range
 from vllm_kiln._util.tables import Record
 from vllm_kiln.devices.catalog import Device
 from vllm_kiln.devices.reading import read_spec
@@ -48,9 +47,7 @@ class Description:
 
     def covers(self, package: str, version: str) -> bool:
         try:
-            return SpecifierSet(self.versions.get(package, "")).contains(
-                Version(version).public, prereleases=True
-            )
+            return is_in_range(version, self.versions.get(package, ""))
         except InvalidVersion:
             return True  # The plugin says what is wrong with that version.
 
@@ -133,6 +130,7 @@ def how_to_settle(device: Device, failing: Sequence[str]) -> str:
 
 class PatchCheck:
     def __init__(self, locker: Locker, *, only_vllm: bool = False, next_lock: Lock | None = None) -> None:
+        locker = locker.on_its_commit()
         self.device = locker.device
         self.site = locker.site
         self._only_vllm = only_vllm

@@ -16,10 +16,12 @@ from packaging.version import Version
 from vllm_kiln.devices.values import matches_any, package_name
 from vllm_kiln.downloads.packages import Packages
 from vllm_kiln.downloads.store import LockedFile
+from vllm_kiln.downloads.vllm_commits import CommitWheel
 from vllm_kiln.errors import KilnError
 from vllm_kiln.locking.device_locks import Locker
 from vllm_kiln.locking.lock_file import Lock
 from vllm_kiln.locking.lock_inputs import local_files
+from vllm_kiln.locking.vllm_commit import lock_commit_wheel
 from vllm_kiln.patching.releases import folder_names
 
 _CONDA_NAMES = {"torch": "pytorch"}
@@ -54,7 +56,17 @@ class DevicePackages:
             name = "vllm.whl" if archive.suffix == ".whl" else "vllm.tar.gz"
             sha256 = self._store.add(archive)
             return Pin(version, LockedFile(name="vllm", version=version, file=name, sha256=sha256))
+        if vllm.commit:
+            return Pin(version, self._wheel_of_commit)
         return self._vllm_release(version)
+
+    @cached_property
+    def _wheel_of_commit(self) -> CommitWheel:
+        commit = self.device.spec.vllm.commit
+        file = self.state.lock.vllm if self.state.lock else None
+        if isinstance(file, CommitWheel) and file.commit == commit:
+            return file
+        return lock_commit_wheel(commit, None, str(self.locker.platform), self._store)
 
     def _vllm_release(self, version: str) -> Pin:
         file = self._written.vllm if self._written else None
@@ -71,6 +83,8 @@ class DevicePackages:
             locked = _pin_in_lock(canonicalize_name(package), lock) if lock else None
             return locked or self.pin(package)
         if lock and lock.vllm and vllm.source in ("sdist", "wheel"):
+            if isinstance(lock.vllm, CommitWheel):  # No index of releases has it.
+                return Pin(lock.inputs.vllm_version, lock.vllm)
             return self._vllm_release(Version(lock.vllm.version).public)
         return self.vllm
 

@@ -88,7 +88,7 @@ def _refuse_ignored_request_keys(device: Device) -> None:
     """Only for a release as published. Any other vLLM is asked in the smoke test."""
     spec = device.spec
     may_be_changed = spec.steps or spec.template or spec.files or (device.own_patches and not device.built_in)
-    if spec.vllm.source not in ("sdist", "wheel") or may_be_changed:
+    if spec.vllm.source not in ("sdist", "wheel") or spec.vllm.commit or may_be_changed:
         return
     problems = []
     for check in spec.smoke.checks:

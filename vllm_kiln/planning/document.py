@@ -27,11 +27,16 @@ def device_document(device: Device) -> dict[str, Any]:
         "device": device.name,
         "rehearsal": device.rehearsal,
         **({"base_given": True} if device.base_given else {}),
+        **_unreleased_vllm(device),
         "source_patches": list(map(patch_id, device.source_patches)),
         "runtime_patches": list(map(patch_id, device.runtime_patches)),
         "patches": patches,
         "spec": _without_paths(device.spec),
     }
+
+
+def _unreleased_vllm(device: Device) -> dict[str, str]:
+    return {"vllm_commit": device.vllm_commit, "vllm_label": device.vllm_label} if device.vllm_label else {}
 
 
 def with_locked_facts(document: Mapping[str, Any], lock: Lock | None) -> dict[str, Any]:
@@ -53,6 +58,8 @@ def _without_paths(spec: Spec) -> dict[str, Any]:
     for step in stored["steps"]:
         step.update({key: _name(step[key]) for key in ("package", "source", "script")})
     stored["vllm"]["source"] = "tree" if spec.vllm.tree else spec.vllm.source
+    if not spec.vllm.commit:
+        del stored["vllm"]["commit"]
     stored["vllm"]["patches"] = list(map(patch_id, spec.vllm.patches))
     stored["python"]["packages"] = list(map(_package_without_place, spec.python.packages))
     stored["python"]["requirements"] = list(map(_name, spec.python.requirements))

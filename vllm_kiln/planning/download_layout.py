@@ -91,7 +91,8 @@ def _vllm_layout(lock: Lock) -> Downloads:
     if lock.vllm and lock.vllm_as_source is not None:
         del layout[f"packages/{lock.vllm.file}"]
         archive = Download(lock.vllm, as_source=tuple(lock.vllm_as_source))
-        layout[f"packages/vllm-{lock.vllm.version}.tar.gz"] = archive
+        version = lock.vllm.version.partition("+")[0]  # The build gives it the device's own label.
+        layout[f"packages/vllm-{version}.tar.gz"] = archive
     return layout
 
 

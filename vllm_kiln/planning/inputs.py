@@ -73,6 +73,8 @@ def read_inputs(device: Device, platform: Platform) -> ImageInputs:
     vllm_source: InputFiles = {}
     if spec.vllm.tree and spec.vllm.tree.path:
         vllm_source = _source(Path(spec.vllm.tree.path), notices, fetched=bool(device.source_pin))
+    if device.has_tree_on_wheel:
+        vllm_source = _only_the_package(vllm_source)
     step_files = [_files_of_step(step, notices) for step in spec.steps]
     own_files = team_files(device)
     blocks = _blocks(device, platform)
@@ -102,6 +104,15 @@ def read_inputs(device: Device, platform: Platform) -> ImageInputs:
         stand_in=_stand_in(device, platform),
     )
     return replace(inputs, document={**inputs.document, "input_digests": input_digests(inputs)})
+
+
+def _only_the_package(source: InputFiles) -> InputFiles:
+    """Nothing else of a tree reaches the image. The lock answers for its native code and its requirements."""
+    return {
+        name: content
+        for name, content in source.items()
+        if name.startswith("source/tree/vllm/") or not name.startswith("source/tree/")
+    }
 
 
 def _stand_in(device: Device, platform: Platform) -> ImageInputs | None:

@@ -17,6 +17,7 @@ _IMPORTS = {
     "install_conda.sh": ("compile_bytecode.py", "strip_symbols.py"),
     "install_files.py": ("compile_bytecode.py",),
     "install_packages.py": ("compile_bytecode.py", "record_protected.py", "strip_symbols.py"),
+    "install_tree.py": ("compile_bytecode.py",),
     "layer_stream.py": ("layer_packing.py", "source_times.py", "tree_changes.py"),
     "record_protected.py": ("probe_base.py",),
     "stage_changes.py": ("tree_changes.py",),

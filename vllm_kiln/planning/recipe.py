@@ -200,8 +200,19 @@ class Recipe:
         if spec.vllm.source == "base":
             return []
         arguments = ["vllm", full_vllm_version(spec), *_assignments(spec.vllm.build_env)]
-        files = {"trim.json": _json(spec.trim.model_dump()), **self.inputs.vllm_source}
-        return [self._installing("vllm", arguments, files)]
+        files = {"trim.json": _json(spec.trim.model_dump())}
+        if self.inputs.device.has_tree_on_wheel:
+            return [self._installing("vllm", arguments, files), self._vllm_tree()]
+        return [self._installing("vllm", arguments, {**files, **self.inputs.vllm_source})]
+
+    def _vllm_tree(self) -> Command:
+        """A step of its own, so that the large layer of the wheel stays when the tree is edited."""
+        files = {**scripts("install_tree.py"), **self.inputs.vllm_source}
+        tree = self.lock.vllm_tree if self.lock else None
+        if tree:
+            files["tree.json"] = _json({**tree.model_dump(), "skip_bytecode": self._spec.trim.skip_bytecode})
+        watched = ("package:vllm", "{site}/vllm-*.dist-info", _RECORDS)
+        return Command("vllm-tree", _python("install_tree.py"), files, reads="python", watched=watched)
 
     def _device_step(self, number: int, step: Step) -> Command:
         name = step_layer(number)

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from vllm_kiln._util.version import with_label
 from vllm_kiln.devices.catalog import Device
 from vllm_kiln.devices.schema import Spec
 from vllm_kiln.devices.values import conda_name
@@ -94,7 +95,7 @@ def server_settings(device: Device) -> Settings:
     labels = {
         "org.opencontainers.image.title": f"vllm-kiln {device.name}",
         "org.opencontainers.image.description": spec.description,
-        "org.opencontainers.image.version": full_vllm_version(spec),
+        "org.opencontainers.image.version": with_label(full_vllm_version(spec), device.vllm_label),
         "io.vllm-kiln.api-key": "all-routes",
         "io.vllm-kiln.rehearsal": "true" if device.rehearsal else "false",
         "io.vllm-kiln.device": device.name,

@@ -65,7 +65,7 @@ def export(engine: Engine, proved: Proved, target: Path) -> str:
     evidence = proved.evidence
     image = proved.image
     site = engine.site
-    version = Tags(evidence.device, evidence.vllm_version).series.removeprefix(f"{evidence.device}-")
+    version = Tags(evidence.device, evidence.labelled_vllm).series.removeprefix(f"{evidence.device}-")
     is_gzip = target.name.endswith((".gz", ".tgz"))
     with (
         site.progress.step(f"Write {target}", "export"),

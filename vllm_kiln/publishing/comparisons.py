@@ -9,7 +9,7 @@ from vllm_kiln.registry.repository import Repository
 
 def last_release(repository: Repository, evidence: Evidence) -> Side | None:
     """The image that the device's `latest` alias has for this platform."""
-    whole = repository.find(Tags(evidence.device, evidence.vllm_version).latest)
+    whole = repository.find(Tags(evidence.device, evidence.labelled_vllm).latest)
     for manifest in repository.images_of(whole) if whole else ():
         config = repository.image_config(manifest)
         if str(config) == evidence.platform:

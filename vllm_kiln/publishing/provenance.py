@@ -29,6 +29,8 @@ def statement(
     if lock_sha256:
         materials.append(_material("lock", sha256=lock_sha256))
     materials += [_material(f"patch:{patch.file}", sha256=patch.sha256) for patch in manifest.patches]
+    if manifest.vllm_commit:
+        materials.append({"name": "vllm", "digest": {"gitCommit": manifest.vllm_commit}})
     parameters = {"device": manifest.device, "platform": platform}
     if run.repository:
         parameters["source"] = run.repository

@@ -234,9 +234,9 @@ def _check_index(index: OciManifest, images: list[Published]) -> None:
 
 
 def _check_release(name: str, tag: str, evidence: Evidence) -> None:
-    if not Tags(evidence.device, evidence.vllm_version).names_a_release(tag):
+    if not Tags(evidence.device, evidence.labelled_vllm).names_a_release(tag):
         raise PublishError(
-            f"{name} holds {evidence.device} with vLLM {evidence.vllm_version}.", MISMATCH_REMEDY
+            f"{name} holds {evidence.device} with vLLM {evidence.labelled_vllm}.", MISMATCH_REMEDY
         )
     if not may_be_released(evidence):
         raise PublishError(

@@ -181,11 +181,11 @@ def _newer_than(
 
 
 def _tags_of(images: Sequence[Published]) -> Tags:
-    targets = sorted({(image.evidence.device, image.evidence.vllm_version) for image in images})
+    targets = sorted({(image.evidence.device, image.evidence.labelled_vllm) for image in images})
     platforms = [image.platform for image in images]
     if len(targets) != 1 or len(set(platforms)) != len(platforms):
         listed = [
-            f"{image.evidence.device} with vLLM {image.evidence.vllm_version} for {image.platform}"
+            f"{image.evidence.device} with vLLM {image.evidence.labelled_vllm} for {image.platform}"
             for image in images
         ]
         raise PublishError(
@@ -315,7 +315,7 @@ def publish(
     evidence = proved.evidence
     progress = engine.site.progress
     signer = options.signer
-    names = Tags(evidence.device, evidence.vllm_version)
+    names = Tags(evidence.device, evidence.labelled_vllm)
     wanted = names.candidate(evidence.platform, evidence.inputs or evidence.id)
     with progress.step(f"Push {repository.name}:{wanted}", "push"), ThreadPoolExecutor(1) as pool:
         future_sbom = pool.submit(lambda: proved.sbom)

@@ -17,6 +17,7 @@ _VERSION = r"\d[\w.]*"
 class Tags:
     device: str
     vllm_version: str
+    """With its label if it is a commit or a tree, which so never takes the tags of a release."""
 
     def __post_init__(self) -> None:
         try:
@@ -52,7 +53,7 @@ class Tags:
 
     def is_newest_version(self, tags: Iterable[str]) -> bool:
         pattern = re.compile(rf"{re.escape(self.device)}-({_VERSION})-r\d+")
-        own = Version(self.vllm_version)
+        own = Version(Version(self.vllm_version).public)
         for tag in tags:
             match = pattern.fullmatch(tag)
             if match and _is_above(match[1], own):
@@ -72,6 +73,6 @@ def looks_like_a_release(tag: str) -> bool:
 
 def _is_above(spelling: str, version: Version) -> bool:
     try:
-        return Version(spelling.replace("_", "+")) > version
+        return Version(spelling.partition("_")[0]) > version  # A label says nothing about age.
     except InvalidVersion:
         return False

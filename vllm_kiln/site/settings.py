@@ -33,6 +33,8 @@ _ADDRESSES = {
     "system_mirrors": "a system mirror",
     "debian_snapshot": "the snapshot service",
     "huggingface": "the Hugging Face mirror",
+    "vllm_wheels": "the mirror of vLLM's wheels",
+    "vllm_git": "the mirror of vLLM's repository",
     "proxy": "the proxy",
 }
 # Libraries read these by themselves, unless the field replaces them.
@@ -59,6 +61,8 @@ _KEYS: dict[str, tuple[str, type]] = {
     "mirrors.dnf": ("dnf_mirror", str),
     "mirrors.debian_snapshot": ("debian_snapshot", str),
     "mirrors.huggingface": ("huggingface", str),
+    "mirrors.vllm_wheels": ("vllm_wheels", str),
+    "mirrors.vllm_git": ("vllm_git", str),
 }
 _EXPECTED: dict[type, str] = {
     str: "must be quoted text.",
@@ -93,6 +97,9 @@ class Settings:
     debian_snapshot: str = ""
     """The site's own service for the packages that have left Debian's mirrors."""
     huggingface: str = ""
+    vllm_wheels: str = ""
+    """The mirror of the index that has vLLM's wheel of each commit."""
+    vllm_git: str = ""
     ca_bundles: tuple[str, ...] = ()
     proxy: str = ""
     no_proxy: str = ""

@@ -73,7 +73,8 @@ def refuse_if_still_needed(device: Device, ids: Collection[str], catalog: Catalo
         needed: set[str] = set()
         with suppress(UsageError):  # A broken file is reported when its own device is asked for.
             child = catalog.load(name)
-            is_behind = Version(child.spec.vllm.version) < Version(device.spec.vllm.version)
+            vllm = child.spec.vllm
+            is_behind = vllm.commit or Version(vllm.version) < Version(device.spec.vllm.version)
             if is_behind and name not in moving and device.file in child.chain[1:]:
                 needed = entries.intersection(child.spec.vllm.patches)
                 for file in child.chain[: child.chain.index(device.file)]:
@@ -81,7 +82,7 @@ def refuse_if_still_needed(device: Device, ids: Collection[str], catalog: Catalo
         if needed:
             raise UsageError(
                 f"{name} inherits {', '.join(sorted(map(patch_id, needed)))} from {device.name} and stays on "
-                f"vLLM {child.spec.vllm.version}, so it would lose that change.",
+                f"vLLM {vllm.commit or vllm.version}, so it would lose that change.",
                 f"List the patch in {child.file} too, or upgrade {name} first.",
             )
 

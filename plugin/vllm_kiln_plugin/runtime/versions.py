@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 
-from packaging.specifiers import SpecifierSet
-from packaging.version import InvalidVersion, Version
+from packaging.version import InvalidVersion
 
+from ..source_patches.ranges import is_in_range
 from . import index
 from .errors import PatchError
 
@@ -22,7 +22,7 @@ def out_of_range(ranges: Mapping[str, str], version_of: Callable[[str], str]) ->
     for package, wanted in ranges.items():
         version = version_of(package)
         try:
-            if version and not SpecifierSet(wanted).contains(Version(version).public, prereleases=True):
+            if version and not is_in_range(version, wanted):
                 return f"it is for {package} {wanted}, not {version}"
         except InvalidVersion:
             raise PatchError(

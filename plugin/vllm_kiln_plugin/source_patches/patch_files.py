@@ -12,12 +12,13 @@ from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
 
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
-from packaging.version import InvalidVersion, Version
+from packaging.version import InvalidVersion
 
 from . import roots
 from .diffs import FileChange, parse_diff, write_diff
 from .errors import PatchError
 from .hunks import encode
+from .ranges import is_in_range
 
 _KEYS = ("format", "id", "target", "versions", "reason", "remove-when", "upstream", "drop")
 # Only the tool on the host reads these keys. Commit messages have them too, so alone they make no header.
@@ -73,7 +74,7 @@ class Patch:
         if not self.versions:
             return True
         try:
-            return SpecifierSet(self.versions).contains(Version(version).public, prereleases=True)
+            return is_in_range(version, self.versions)
         except InvalidVersion:
             raise PatchError(
                 f"Patch {self.id} is for {self.target} {self.versions}, but that package's version is "
