@@ -91,3 +91,17 @@ def test_a_killed_build_leaves_nothing_that_the_next_one_trusts(images):
     assert built_layers(output)[0] == "step-1"
     assert run_python(image["id"], "print(open('/opt/file').read())") == "whole"
     assert not re.search("before-step-1", docker("ps", "--all", "--format={{.Image}}"))
+
+
+def test_setup_scripts_run_after_the_steps_with_no_network_and_a_child_keeps_its_parents(images):
+    first = {"first.sh": "echo $(ls /sys/class/net) >> /opt/order"}
+    images.add("set-up", 'extends = "fixture"\npython.setup_scripts = ["first.sh"]', first)
+    text = 'extends = "set-up"\nsteps = [{ script = "step.sh" }]\npython.setup_scripts = ["second.sh"]'
+    scripts = {"step.sh": "echo step >> /opt/order", "second.sh": "echo second >> /opt/order"}
+    images.add("set-up-more", text, scripts)
+    _, image = build(images, "set-up-more", "--no-smoke")
+    assert run_python(image["id"], "print(open('/opt/order').read())").splitlines() == [
+        "step",
+        "lo",
+        "second",
+    ]

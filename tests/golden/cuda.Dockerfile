@@ -55,6 +55,10 @@ FROM dependencies AS vllm
 COPY --from=vllm-work /staged /
 RUN xargs --null rm -rf -- /.removed < /.removed
 
+# === setup-1 ===
+COPY setup-1 /inputs
+RUN ["sh", "-c", "\"$@\" && rm -rf /inputs", "sh", "python", "-B", "/inputs/install_packages.py", "script"]
+
 # === patches ===
 COPY patches /inputs
 RUN ["sh", "-c", "\"$@\" && rm -rf /inputs", "sh", "env", "PYTHONPATH=/inputs", "python", "-B", "-m", "vllm_kiln_plugin.source_patches", "apply", "/inputs/plan.json"]
@@ -65,9 +69,8 @@ RUN ["sh", "-c", "\"$@\" && rm -rf /inputs", "sh", "python", "-B", "/inputs/inst
 
 ENV HOME="/home/kiln" \
     VLLM_NO_USAGE_STATS="1" \
+    CUDA_HOME="/usr/local/cuda" \
     VLLM_USE_FLASHINFER_SAMPLER="0" \
-    VLLM_ALLREDUCE_USE_FLASHINFER="0" \
-    VLLM_USE_DEEP_GEMM="0" \
     LD_LIBRARY_PATH="/usr/local/nvidia/lib64"
 LABEL org.opencontainers.image.title="vllm-kiln cuda" \
       org.opencontainers.image.description="NVIDIA GPUs, with vLLM's official wheel" \

@@ -42,7 +42,19 @@ def test_ascend_rehearsal_installs_the_real_vendor_wheels_and_serves(images):
 @pytest.mark.large
 @pytest.mark.parametrize(
     "device",
-    ["mlu590", "rocm", "ascend-a3", "ascend310p", "xpu", "gaudi", "neuron", "metax", "hygon", "musa"],
+    [
+        "mlu590",
+        "rocm",
+        "cuda-official",
+        "ascend-a3",
+        "ascend310p",
+        "xpu",
+        "gaudi",
+        "neuron",
+        "metax",
+        "hygon",
+        "musa",
+    ],
 )
 def test_every_other_rehearsal_serves(images, device):
     image, passed = proved(images, device, "--rehearse")

@@ -11,6 +11,7 @@ from pydantic import ValidationError
 
 from vllm_kiln.building.manifest import DEVICE_FILE, LOCK_FILE, read_manifest
 from vllm_kiln.devices.catalog import Device
+from vllm_kiln.devices.locked_parents import Retired
 from vllm_kiln.devices.reading import read_spec
 from vllm_kiln.engine.client import Engine, Image
 from vllm_kiln.engine.containers import read_image_file
@@ -75,6 +76,9 @@ def hotfix_plan(plan: Plan, released: HotfixBase, site: Site, *, locked: bool) -
         site.progress.note(
             f"{name} was built before vllm-kiln added {', '.join(gained)}. Only a full build has that."
         )
+    kept = _keep_what_built_ins_lost(plan.device, document, released.document)
+    if kept:
+        site.progress.note(f"{name} keeps {', '.join(kept)}, which a full build no longer has.")
     misfits = list(_misfits(released.document, document))
     if misfits:
         raise BuildError(f"{plan.device.name} differs from {name} in: {', '.join(misfits)}.", _FULL_BUILD)
@@ -109,6 +113,7 @@ def _keep_facts_of_release(document: dict[str, Any], released: Mapping[str, Any]
     """The hotfix must describe the layers that it has, and not those that a full build would make."""
     document["rehearsal"] = released["rehearsal"]
     document["spec"]["base"] = released["spec"]["base"]
+    document["spec"]["python"]["setup_scripts"] = released["spec"]["python"].get("setup_scripts", [])
     if not released["spec"].get("publish", {}).get("redistributable", True):
         document["spec"]["publish"]["redistributable"] = False
     for key in (_DIGESTS, _BASE_GIVEN):
@@ -234,6 +239,26 @@ def _drop_what_built_ins_gained(
     spec["env"] = {name: value for name, value in spec["env"].items() if name not in names}
     spec["steps"] = [step for step in spec["steps"] if step["script"] not in scripts]
     return names
+
+
+def _keep_what_built_ins_lost(
+    device: Device, document: dict[str, Any], released: Mapping[str, Any]
+) -> list[str]:
+    """Nor must it bar a hotfix that a built-in device has lost a variable or a patch."""
+    built_in_files = [file for file in device.chain if file not in device.users_files]
+    if not built_in_files:
+        return []
+    retired = Retired.of(built_in_files[0].parent.name, device.spec)
+    spec = document["spec"]
+    released_variables = released["spec"].get("env", {})
+    variables = [name for name, value in retired.variables.items() if released_variables.get(name) == value]
+    spec["env"].update({name: released_variables[name] for name in variables})
+    lost = set(released["spec"]["vllm"]["patches"]) - set(spec["vllm"]["patches"])
+    patches = [patch for patch in retired.patches if patch in lost]
+    spec["vllm"]["patches"] += patches
+    document["source_patches"] += [patch for patch in patches if patch in released.get("source_patches", ())]
+    document["patches"] += [record for record in released.get("patches", ()) if record["id"] in patches]
+    return variables + patches
 
 
 def _misfits(released: Mapping[str, Any], wanted: Mapping[str, Any]) -> Iterator[str]:

@@ -86,6 +86,7 @@ class _Vllm(Record):
 
 class _Python(Record):
     packages: tuple[str, ...] = ()
+    setup_scripts: tuple[str, ...] = ()
 
 
 class _Step(Record):

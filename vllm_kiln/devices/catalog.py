@@ -18,7 +18,7 @@ from vllm_kiln._util.files import file_sha256
 from vllm_kiln._util.platforms import Platform
 from vllm_kiln._util.user_files import user_path
 from vllm_kiln._util.version import with_label
-from vllm_kiln.devices.locked_parents import BuiltInParent, locked_parent
+from vllm_kiln.devices.locked_parents import BuiltInParent, Retired, locked_parent
 from vllm_kiln.devices.reading import inconsistencies, merge, read_spec
 from vllm_kiln.devices.schema import Base, Spec
 from vllm_kiln.devices.secrets import stored_secrets
@@ -292,8 +292,10 @@ class Catalog:
 
         todays_parent = None
         locked = None
+        retired: list[str] = []
         if own_files and built_in_files:
             todays_parent = BuiltInParent.of(built_in_files[-1].parent.name, inherited)
+            retired = Retired.of(todays_parent.device, inherited).patches
             nearest_first = own_files[::-1]
             versions = (self._spec_in(file).vllm.version for file in nearest_first)
             own_version = next(filter(None, versions), "")
@@ -301,7 +303,8 @@ class Catalog:
             users_files = [file for file in nearest_first if not _is_built_in(file)]
             locked = locked_parent(todays_parent, inherited, users_files, own_version, own_commit)
         if locked is None:
-            return self._device(name, chain, self._merged(inherited, own_files, problems), todays_parent)
+            spec = self._merged(inherited, own_files, problems, retired)
+            return self._device(name, chain, spec, todays_parent)
 
         # Problems with today's parent do not count while the device stays on the earlier one.
         todays_spec = self._merged(inherited, own_files, problems=[])

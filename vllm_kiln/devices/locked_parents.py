@@ -12,7 +12,7 @@ from vllm_kiln._util import paths
 from vllm_kiln._util.tables import Frozen, Record, first_problem
 from vllm_kiln._util.user_files import read_text
 from vllm_kiln.devices.schema import Spec
-from vllm_kiln.devices.values import built_in_patches
+from vllm_kiln.devices.values import built_in_patches, patch_id
 from vllm_kiln.errors import UsageError
 
 # What a built-in device brings with its vLLM release.
@@ -57,6 +57,22 @@ class BuiltInParent(Frozen):
             return today.model_copy(update={key: getattr(then, key) for key in _RELEASE_KEYS})
         base = today.base.model_copy(update={"conda": then.base.conda})
         return today.model_copy(update={"base": base, "python": then.python})
+
+
+class Retired(Frozen):
+    """What a built-in device had in an earlier vllm-kiln, and has no longer. Users' files and images still name it."""
+
+    patches: list[str] = []
+    """Their ids."""
+    variables: dict[str, str] = {}
+
+    @classmethod
+    def of(cls, device: str, today: Spec) -> "Retired":
+        then = _in_first_release(device)
+        if then is None:
+            return cls()
+        variables = {name: value for name, value in then.keys.get("env", {}).items() if name not in today.env}
+        return cls(patches=list(map(patch_id, then.retired_patches)), variables=variables)
 
 
 def _is_shipped(patch: str) -> bool:

@@ -195,6 +195,8 @@ class Python(Table):
     """Ignore releases after this date, as in `2026-11-01`. The default is 14 days after vLLM's release."""
     conflicts: Annotated[list[Conflict], Adds()] = []
     """Requirements that may stay unmet, as in `"vllm-ascend needs torch"`. Any other conflict fails."""
+    setup_scripts: Annotated[list[values.OwnFile], Adds(lambda path: Path(path).name)] = []
+    """Bash scripts that run as root after the install steps, with no network."""
 
     @model_validator(mode="before")
     @classmethod

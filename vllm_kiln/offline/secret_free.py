@@ -39,7 +39,7 @@ def _without_login(url: re.Match[str]) -> str:
 def refuse_secrets(device: Device, files: Iterable[Path]) -> None:
     spec = device.spec
     build_secrets = {entry.partition(",src=")[2] for entry in spec.base.secrets}
-    scripts = {step.script for step in spec.steps}
+    scripts = {*spec.python.setup_scripts, *(step.script for step in spec.steps)}
     for file in sorted(files):
         if str(file) in build_secrets:
             raise _refusal(file, "a secret of base.secrets", "Move it out of that folder.", may_allow=False)

@@ -143,6 +143,7 @@ class _DeviceFiles:
 
 def _build_places(spec: Spec) -> list[str]:
     places = [spec.template, *spec.vllm.patches, *spec.kernels.patches, *spec.serve.start_scripts]
+    places += spec.python.setup_scripts
     for entry in (*spec.python.packages, *spec.python.constraints, *spec.vllm.build_packages):
         direct = Direct.of(entry)
         if direct:

@@ -63,6 +63,7 @@ def _without_paths(spec: Spec) -> dict[str, Any]:
     stored["vllm"]["patches"] = list(map(patch_id, spec.vllm.patches))
     stored["python"]["packages"] = list(map(_package_without_place, spec.python.packages))
     stored["python"]["requirements"] = list(map(_name, spec.python.requirements))
+    stored["python"]["setup_scripts"] = list(map(_name, spec.python.setup_scripts))
     stored["files"] = {target: _name(source) for target, source in spec.files.items() if source}
     stored["serve"]["start_scripts"] = list(map(_name, spec.serve.start_scripts))
     stored["serve"]["model"] = _model_without_place(spec.serve.model)

@@ -34,6 +34,8 @@ class ReadInputs(Protocol):
     def kernel_patches(self) -> Mapping[str, Input]: ...
     @property
     def step_files(self) -> Sequence[Mapping[str, Input]]: ...
+    @property
+    def setup_scripts(self) -> Sequence[Mapping[str, Input]]: ...
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,8 @@ def fixed_inputs(inputs: ReadInputs) -> Iterator[FixedInput]:
             if names.count(name) > 1:
                 name += f" ({names.count(name)})"
             yield FixedInput(name, _digest(files), _is_users(path))
+    for path, files in zip(spec.python.setup_scripts, inputs.setup_scripts, strict=True):
+        yield FixedInput(f"the setup script {Path(path).name}", _digest(files), _is_users(path))
     if spec.template:
         texts = {name: block.text for name, block in inputs.blocks.items()}
         name = f"the template {Path(spec.template).name}"

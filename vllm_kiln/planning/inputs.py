@@ -47,6 +47,7 @@ class ImageInputs:
     vllm_source: InputFiles
     kernel_patches: InputFiles
     step_files: Sequence[InputFiles]
+    setup_scripts: Sequence[InputFiles]
     source_patches: InputFiles
     patched_packages: Sequence[str]
     runtime_patches: InputFiles
@@ -95,6 +96,7 @@ def read_inputs(device: Device, platform: Platform) -> ImageInputs:
             f"patches/{place:02}-{file.name}": file_bytes(file) for place, file in kernel_patches
         },
         step_files=step_files,
+        setup_scripts=[_script(Path(script)) for script in spec.python.setup_scripts],
         source_patches={f"diffs/{file.name}": file_bytes(file) for file in diffs},
         # A diff whose paths name no package for certain may turn out to be vLLM's.
         patched_packages=sorted({"vllm", *(header["target"] for header in headers)}),
@@ -153,9 +155,12 @@ def _blocks(device: Device, platform: Platform) -> dict[str, Block]:
 
 def _files_of_step(step: Step, notices: list[str]) -> InputFiles:
     if step.script:
-        script = Path(step.script)
-        return {f"script/{script.name}": user_script(script)}
+        return _script(Path(step.script))
     return _source(Path(step.source), notices) if step.source else {}
+
+
+def _script(script: Path) -> InputFiles:
+    return {f"script/{script.name}": user_script(script)}
 
 
 def _source(source: Path, notices: list[str], *, fetched: bool = False) -> InputFiles:

@@ -8,6 +8,7 @@ from vllm_kiln.planning.download_layout import PACKAGES
 from vllm_kiln.planning.inputs import ImageInputs
 
 MODEL = "model"
+SETUP = "setup"
 SYSTEM = "system"
 TEAM_SYSTEM = "team-system"
 _OWN_VLLM = ("vllm.source", "vllm.build_packages", "vllm.build_env")
@@ -27,12 +28,14 @@ def step_order(inputs: ImageInputs, lock: Lock | None) -> list[str]:
         "vllm",
         "after_vllm",
     ]
-    names += [*device_steps, "patches", "plugin", "before_user"]
+    names += [*device_steps, SETUP, "patches", "plugin", "before_user"]
 
     # What a team adds goes as high as it can, which is below the first step of its own that may need it.
     needing_files = {"plugin", *inputs.blocks.keys() & {"after_vllm"}}
     if "steps" in device.own_keys:
         needing_files.update(device_steps)
+    if "python.setup_scripts" in device.own_keys:
+        needing_files.add(SETUP)
     _insert(names, MODEL, {*needing_files, "patches"})
     if "vllm.patches" in device.own_keys:
         needing_files.add("patches")

@@ -26,7 +26,7 @@ from vllm_kiln.planning.download_layout import (
 )
 from vllm_kiln.planning.inputs import ImageInputs, InputFiles
 from vllm_kiln.planning.model_steps import model_steps
-from vllm_kiln.planning.order import MODEL, SYSTEM, TEAM_SYSTEM, step_order, system_packages
+from vllm_kiln.planning.order import MODEL, SETUP, SYSTEM, TEAM_SYSTEM, step_order, system_packages
 from vllm_kiln.planning.plugin_files import part_of_plugin, plugin_wheel, scripts
 from vllm_kiln.planning.settings import HOME, full_vllm_version
 from vllm_kiln.planning.steps import BuildStep, Command, DockerfileText, Files
@@ -63,6 +63,7 @@ class Recipe:
             PACKAGES: self._added_packages(),
             MODEL: self._model(),
             "files": self._team_files(),
+            SETUP: self._setup(),
             "patches": [self._patches()],
             "plugin": [self._plugin()],
         }
@@ -220,8 +221,15 @@ class Recipe:
         files = self.inputs.step_files[number - 1]
         if not step.script:
             return self._installing(name, ["step", *variables], files)
+        return replace(self._script(name, variables, files), needs_network=True)
+
+    def _setup(self) -> list[Command]:
+        numbered = enumerate(self.inputs.setup_scripts, 1)
+        return [self._script(f"{SETUP}-{number}", [], files) for number, files in numbered]
+
+    def _script(self, name: str, variables: Sequence[str], files: InputFiles) -> Command:
         script = self._installing(name, ["script", *variables], files)
-        return replace(script, downloads_from="", downloads={}, reads="everything", needs_network=True)
+        return replace(script, downloads_from="", downloads={}, reads="everything")
 
     def _installing(self, name: str, arguments: Sequence[str], files: InputFiles | None = None) -> Command:
         """Installed wheels do not depend on the OS. What is built from source may."""

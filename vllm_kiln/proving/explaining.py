@@ -45,6 +45,7 @@ def device_changes(manifest: Manifest, skipped_patches: Sequence[str]) -> str:
         "patches": list(reversed(dict.fromkeys(patches))),  # The user's own are applied last.
         "packages": list(reversed(spec.python.packages)),
         "steps": [step.package or step.source or step.script for step in spec.steps],
+        "setup scripts": list(spec.python.setup_scripts),
         "template": [spec.template] if spec.template else [],
         "files": list(spec.files),
         "variables": list(spec.env),

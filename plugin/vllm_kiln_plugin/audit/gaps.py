@@ -9,11 +9,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from .contents import package_folders
-from .first_use import without_compiler
+from .first_use import ignored_kernels, without_compiler
 from .image import Image, Verdict, judge, listed, matches, noted
 from .loader import Loader, libraries_among
 from .optional_libraries import is_optional
 from .packages import added_packages
+from .toolkit import try_toolkit
 
 _COMPILERS = ("c++", "g++", "clang++")
 _CORE = ("vllm", "torch")
@@ -62,6 +63,11 @@ def run_time(image: Image) -> Verdict:
             gaps.stopping_some_servers.append(gap)
         else:
             gaps.problems.append(gap)
+    toolkit = try_toolkit(image)
+    is_the_bases = image.on_vendor_base or image.is_foreign
+    if toolkit.status == "failed":
+        (gaps.inherited if is_the_bases else gaps.problems).append(toolkit.detail)
+    (gaps.unjudged if image.is_foreign else gaps.problems).extend(ignored_kernels(image))
     preloads = re.findall(r"[^:\s]+", image.environment.get("LD_PRELOAD", ""))
     for entry in preloads:
         if loader.find(entry):
@@ -81,6 +87,8 @@ def run_time(image: Image) -> Verdict:
         summary = f"{count} shared libraries of {listed(examined)} were followed"
     else:
         summary = f"there is no shared library in {listed(examined)}"
+    if toolkit.status == "passed":
+        summary += f"; {toolkit.detail}"
     return judge(gaps.problems, summary, *gaps.notes(), saw_anything=bool(count or preloads or compiles))
 
 

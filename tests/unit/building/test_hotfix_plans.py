@@ -29,8 +29,28 @@ def test_only_the_users_own_new_variables_bar_a_hotfix(images):
 
     recorded = json.loads(hotfix("").layers[-1].files["device.json"])
     assert recorded["spec"]["env"] == {"TZ": "UTC"}
-    with pytest.raises(BuildError, match=r"in: env.MINE, env.VLLM_USE_DEEP_GEMM\."):
-        hotfix('env.MINE = "1"\nenv.VLLM_USE_DEEP_GEMM = "1"')
+    with pytest.raises(BuildError, match=r"in: env.CUDA_HOME, env.MINE\."):
+        hotfix('env.MINE = "1"\nenv.CUDA_HOME = "/opt/mine"')
+
+
+def test_a_release_of_cuda_from_before_its_toolkit_takes_a_hotfix_and_stays_as_it_was(images):
+    device = images.load("cuda")
+    document = device_document(device)
+    spec = document["spec"]
+    del spec["env"]["CUDA_HOME"], spec["python"]["setup_scripts"]
+    spec["env"].update(VLLM_ALLREDUCE_USE_FLASHINFER="0", VLLM_USE_DEEP_GEMM="0")
+    spec["vllm"]["patches"].append("attention-without-nvcc")
+    document["source_patches"].append("attention-without-nvcc")
+    document["patches"].append({"id": "attention-without-nvcc", "file": "a.patch", "sha256": "0" * 64})
+    image = Image("old", "sha256:1", 1, "linux/amd64", {}, ())
+    released = HotfixBase(image, document, locker(device).state().lock, None)
+    plan = hotfix_plan(plan_image(device, AMD64), released, this_site(), locked=True)
+    recorded = json.loads(plan.layers[-1].files["device.json"])
+    assert recorded["spec"]["env"] == spec["env"]
+    assert recorded["spec"]["vllm"] == spec["vllm"]
+    assert recorded["spec"]["python"]["setup_scripts"] == []
+    assert recorded["source_patches"] == document["source_patches"]
+    assert recorded["patches"] == document["patches"]
 
 
 def test_a_release_from_before_a_built_in_script_and_mount_takes_a_hotfix(images):

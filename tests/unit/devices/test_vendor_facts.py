@@ -80,7 +80,11 @@ def test_rocm_fits_only_the_integrated_gpus_that_its_base_is_built_for(host, pci
     assert Catalog().fitting(Machine(host.root)) == fitting
 
 
-def test_cuda_finds_a_mounted_driver_and_samples_without_nvcc():
+def test_both_cuda_devices_reach_a_gpu_in_the_same_way():
+    assert Catalog().load("cuda-official").spec.hardware == Catalog().load("cuda").spec.hardware
+
+
+def test_cuda_finds_a_mounted_driver_and_compiles_no_sampler():
     variables = Catalog().load("cuda").spec.env
     assert "/usr/local/nvidia/lib64" in variables["LD_LIBRARY_PATH"].split(":")
     assert variables["VLLM_USE_FLASHINFER_SAMPLER"] == "0"

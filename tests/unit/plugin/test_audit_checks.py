@@ -9,6 +9,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from support.cuda_wheels import linked_toolkit
 from vllm_kiln_plugin.audit import checks, files
 from vllm_kiln_plugin.audit.elf import read_elf
 from vllm_kiln_plugin.audit.image import Image
@@ -150,10 +151,50 @@ def test_a_package_that_compiles_on_first_use_needs_its_compiler(audit, tmp_path
     assert gap(VLLM_USE_FLASHINFER_SAMPLER="1")
     assert gap({"site/vllm/envs.py": "    VLLM_USE_FLASHINFER_SAMPLER: bool = True\n", "kit/bin/nvcc": ""})
     (tmp_path / "kit/bin/nvcc").chmod(0o755)
-    assert not gap(CUDA_HOME=f"{tmp_path}/kit") + gap(PATH=f"{tmp_path}/kit/bin")
-    assert "first use" not in audit.details["run-time"]
-    assert gap(CUDA_HOME=f"{tmp_path}/gone", PATH=f"{tmp_path}/kit/bin")
+    assert "first use" not in gap(CUDA_HOME=f"{tmp_path}/kit")
+    assert "first use" not in gap(PATH=f"{tmp_path}/kit/bin")
+    assert "first use" in gap(CUDA_HOME=f"{tmp_path}/gone", PATH=f"{tmp_path}/kit/bin")
     assert not gap(package("flashinfer_jit_cache", "1"))
+
+
+@pytest.fixture
+def with_toolkit(audit, tmp_path):
+    """Audits a toolkit that the script of `cuda` has laid out. g++ stands in for nvcc, and the linker is real."""
+    write(tmp_path, device(hardware={"gpus": True}) | package("nvidia_cuda_nvcc", "13.0"))
+    home = linked_toolkit(tmp_path)
+    return lambda changes: audit(changes, CUDA_HOME=str(home), PATH=os.defpath)
+
+
+def test_the_toolkit_compiles_and_links_a_kernel(audit, with_toolkit):
+    assert "run-time" not in with_toolkit({})
+    assert "cuda/bin/nvcc compiled a kernel, and it was linked" in audit.details["run-time"]
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"cuda/bin/nvcc": None}, "cuda has no bin/nvcc"),
+        ({"cuda/include/cuda/std/version": "#error another version"}, "#error another version"),
+        ({"cuda/lib64/libcudart.so": None}, "cannot find -lcudart"),
+        ({"cuda/lib64/stubs/libcuda.so": "/* empty */"}, "cannot be linked"),
+    ],
+)
+def test_a_broken_toolkit_fails(with_toolkit, changes, cause):
+    assert cause in with_toolkit(changes)["run-time"]
+
+
+def test_a_broken_toolkit_in_a_vendors_base_is_noted(audit, with_toolkit):
+    on_their_base = device(vendor=True, hardware={"gpus": True})
+    assert "run-time" not in with_toolkit(on_their_base | {"cuda/lib64/libcudart.so": None})
+    assert "already so in the base: the CUDA toolkit is broken" in audit.details["run-time"]
+
+
+@pytest.mark.parametrize("name", ["flashinfer-cubin", "flashinfer-jit-cache", "flashinfer-jit-cache-sm90a"])
+def test_prebuilt_kernels_must_have_flashinfers_version(audit, name):
+    assert "run-time" not in audit(
+        package("flashinfer_python", "0.7.6.post1") | package(name, "0.7.6.post1+cu130")
+    )
+    assert f"ignores {name} 0.7.6+cu130" in audit(package(name, "0.7.6+cu130"))["run-time"]
 
 
 def test_every_package_gives_way_to_a_pin_that_is_declared_as_a_conflict(audit):

@@ -1,0 +1,34 @@
+# Rendered by vllm-kiln for the device cuda-official. Edit its device.toml, not this file.
+ARG BASE_IMAGE="vllm/vllm-openai:v0.36.0"
+
+FROM ${BASE_IMAGE} AS start
+SHELL ["/bin/sh", "-c"]
+WORKDIR /home/kiln
+ENV PATH="/opt/kiln/bin:${PATH}"
+USER root
+
+# === base ===
+COPY base /inputs
+RUN ["sh", "-c", "\"$@\" && rm -rf /inputs", "sh", "bash", "-c", ". /inputs/base-environment.sh; exec \"$(type -aP python3 python | grep -vm1 ^/opt/kiln/)\" \"$@\"", "python", "-B", "/inputs/adopt_base.py", "flashinfer-*", "torch", "torchvision", "triton*", "vllm"]
+
+# === patches ===
+COPY patches /inputs
+RUN ["sh", "-c", "\"$@\" && rm -rf /inputs", "sh", "env", "PYTHONPATH=/inputs", "python", "-B", "-m", "vllm_kiln_plugin.source_patches", "apply", "/inputs/plan.json"]
+
+# === plugin ===
+COPY plugin /inputs
+RUN ["sh", "-c", "\"$@\" && rm -rf /inputs", "sh", "python", "-B", "/inputs/install_plugin.py", "10001:10001", "torch-pickler", "--inherited=torch-pickler", "--version=vllm=0.36.0"]
+
+ENV HOME="/home/kiln" \
+    VLLM_NO_USAGE_STATS="1"
+LABEL org.opencontainers.image.title="vllm-kiln cuda-official" \
+      org.opencontainers.image.description="NVIDIA GPUs, on vLLM's official image" \
+      org.opencontainers.image.version="0.36.0" \
+      io.vllm-kiln.api-key="all-routes" \
+      io.vllm-kiln.rehearsal="false" \
+      io.vllm-kiln.device="cuda-official"
+USER 10001:10001
+EXPOSE 8000
+HEALTHCHECK --interval=15s --timeout=10s --start-period=20m CMD ["python", "-m", "vllm_kiln_plugin.healthcheck"]
+ENTRYPOINT ["python", "-m", "vllm_kiln_plugin.entrypoint"]
+CMD []
