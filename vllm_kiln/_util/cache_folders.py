@@ -32,6 +32,7 @@ FOLDERS = {
     "locks": Folder("locking", "Locks that cannot be written beside their device"),
     "conda-repodata": Folder("locking", "The conda channel's index", "empties"),
     "source-metadata": Folder("locking", "What source packages require", "empties"),
+    "commit-wheels": Folder("locking", "The hash of each commit's wheel", "empties"),
     "programs": Folder("building", "Installers, unpacked from their packages"),
     "probes": Folder("building", "What each base image has"),
     "manifests": Folder("building", "Each image's account of itself"),

@@ -76,7 +76,7 @@ def lock_commit_wheel(commit: str, base: BaseContents | None, platform: str, sto
             "Its other wheels may still be building. Wait, or choose an earlier commit.",
         )
     # The index gives no hash. The note saves a second download of some hundred megabytes.
-    note = store.site.cache.folder("metadata") / f"{value_sha256(without_login(offer.address))}.sha256"
+    note = store.site.cache.folder("commit-wheels") / value_sha256(without_login(offer.address))
     sha256 = note.read_text(encoding="utf-8") if note.exists() else ""
     if not (sha256 and store.contains(sha256)):
         sha256 = store.download(offer.address, None)
