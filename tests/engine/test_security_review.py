@@ -125,7 +125,9 @@ def test_a_release_is_scanned_and_carries_its_provenance_and_vex(reviewed, copie
     assert [it for it in (PASSWORD, mirror.host, repo, str(images)) if it in text] == []
 
 
-def test_another_site_builds_the_same_bytes_with_no_network_and_can_add_a_patch(reviewed, mirror, tmp_path):
+def test_another_site_builds_the_same_bytes_with_no_network_and_can_add_a_patch(
+    reviewed, mirror, tmp_path, monkeypatch
+):
     (images, image), archive = reviewed, tmp_path / "inputs.tar"
     write_folder(SERVABLE, tmp_path / "model")
     words = ("--images", images, "--device=reviewed", "--model", tmp_path / "model")
@@ -154,6 +156,7 @@ def test_another_site_builds_the_same_bytes_with_no_network_and_can_add_a_patch(
     (folder / "device.toml").write_text(REVIEWED.format("high").replace('.patch"', '.patch", "more.patch"'))
     run_kiln("--offline", archive, "--images=source/images", "--no-smoke", **there)
     assert run_python("vllm-kiln/reviewed:latest", "from vllm.more import MORE; print(MORE)") == "1"
+    monkeypatch.setenv("KILN_CACHE_DIR", site["KILN_CACHE_DIR"])  # That store has both images' layers.
     files = Kiln().diff(image["id"], "vllm-kiln/reviewed:latest").files
     assert "/opt/conda/lib/python3.12/site-packages/vllm/more.py" in [it.name for it in files]
     assert len(files) < 20
