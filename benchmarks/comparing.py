@@ -16,8 +16,8 @@ from support.devices import DeviceFolder
 from vllm_kiln import Comparison, Kiln
 
 
-def built(kiln: Kiln, folder: Any, name: str, regressions: list[str]) -> str:
-    folder.add(name, *seeded_regressions.device_with(regressions))
+def built(kiln: Kiln, folder: Any, name: str, text: str, files: dict[str, str] | None = None) -> str:
+    folder.add(name, text, files or {})
     return kiln.build(name, no_smoke=True, locked=False).image
 
 
@@ -50,7 +50,11 @@ def main() -> None:
         default="together",
         help="put each regression into an image of its own, or all into one",
     )
+    parser.add_argument(
+        "--one-thread", action="store_true", help="give each server one thread, to share the machine"
+    )
     arguments = parser.parse_args()
+    variables = seeded_regressions.ONE_THREAD if arguments.one_thread else {}
     names = list(seeded_regressions.EXPECTED)
     groups = {"each": [[name] for name in names], "together": [names], "none": []}[arguments.seeded]
     figures: dict[str, Any] = {"format": 1, "seeded": [], "with_itself": []}
@@ -63,12 +67,15 @@ def main() -> None:
         folder = DeviceFolder(Path(scratch, "images"))
         kiln = Kiln(folder.path)
         for group in groups:
-            sound = built(kiln, folder, "bench-sound", [])
-            result = summary(kiln.compare(sound, built(kiln, folder, f"bench-{group[0]}", group)))
+            sound = built(kiln, folder, "bench-sound", *seeded_regressions.device_with([], variables))
+            worse = built(
+                kiln, folder, f"bench-{group[0]}", *seeded_regressions.device_with(group, variables)
+            )
+            result = summary(kiln.compare(sound, worse))
             missed = [name for name in group if seeded_regressions.EXPECTED[name] not in result["blocking"]]
             figures["seeded"].append({"regressions": group, "missed": missed, **result})
             save()
-        cpu = kiln.build("cpu", no_smoke=True).image
+        cpu = built(kiln, folder, "bench-cpu", f'extends = "cpu"\n{seeded_regressions.env_lines(variables)}')
         for _ in range(arguments.runs):
             figures["with_itself"].append(summary(kiln.compare(cpu, cpu)))
             figures["totals"] = totals(figures["with_itself"])

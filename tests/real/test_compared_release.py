@@ -34,7 +34,7 @@ def test_a_worse_image_stays_a_candidate_until_its_changes_are_accepted(cpu_imag
     made = []
 
     def release(regressions, *words, expect=0):
-        text, files = seeded_regressions.device_with(regressions)
+        text, files = seeded_regressions.device_with(regressions, seeded_regressions.ONE_THREAD)
         gate = 'compare = { against = "latest", prompts = "prompts.jsonl" }'
         images.add("gated", text + gate, {**files, "prompts.jsonl": "\n".join(lines)})
         options = (
@@ -62,7 +62,9 @@ def test_a_worse_image_stays_a_candidate_until_its_changes_are_accepted(cpu_imag
     assert blocking >= {seeded_regressions.EXPECTED[name] for name in SEEDED}
     assert comparison["old"]["digest"] == first["digest"]
     assert len(comparison["measurements"]) == 6
-    assert "Our secret plan is" in (tmp_path / "page.html").read_text()
+    page = (tmp_path / "page.html").read_text()
+    assert "vllm:num_requests_running" in page
+    assert "secret plan" not in page  # The page of a pushed image shows its evidence as it was published.
     assert releases_of(repo)["gated-latest"] == first["digest"]
 
     promote = ("promote", f"{repo}@{second['digest']}", "--accept-evidence=static")

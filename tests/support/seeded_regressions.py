@@ -22,18 +22,25 @@ OTHER_TEMPLATE = """{% for message in messages %}<|im_start|>{{ message.role }}
 """
 # 30% of what the server has with the small model.
 MORE_MEMORY = 870_000_000
+# vLLM's threads spin while they wait for each other, so beside another busy program one thread is the fastest.
+ONE_THREAD = {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "OMP_NUM_THREADS": "1"}
 kept = []
 
 
-def device_with(names):
+def env_lines(variables):
+    return "\n".join(f'env.{name} = "{value}"' for name, value in variables.items())
+
+
+def device_with(names, variables=None):
     """The text and the files of a device that has those regressions, and is `cpu` otherwise."""
     arguments = [
         *PARSER_FLAGS,
         *(["--chat-template", "/opt/seeded/chat.jinja"] if "template" in names else []),
     ]
+    variables = {"PYTHONPATH": "/opt/seeded", "SEEDED": ",".join(names), **(variables or {})}
     text = f"""
         extends = "cpu"
-        env = {{ PYTHONPATH = "/opt/seeded", SEEDED = "{",".join(names)}" }}
+        {env_lines(variables)}
         files = {{ "/opt/seeded/sitecustomize.py" = "seeded.py", "/opt/seeded/chat.jinja" = "chat.jinja" }}
         serve.args = {arguments!r}
     """
