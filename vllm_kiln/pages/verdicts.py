@@ -140,7 +140,8 @@ def _limits_of_image(evidence: Evidence, release: Release | None) -> Iterator[st
     if evidence.id and evidence.compares_with and not evidence.comparisons:
         yield f"Its device asks for a comparison with {evidence.compares_with}, and this result has none."
     if release and release.status == "candidate":
-        yield f"It is published as a candidate, and is not released. {release.held_back}".strip()
+        reason = release.held_back.partition("\n")[0]  # The further lines tell an engineer what to type.
+        yield f"It is published as a candidate, and is not released. {reason}".strip()
     if release and release.status == "verified" and not release.signature.startswith("valid"):
         yield "No signature was checked, so nothing shows who made this image and this evidence."
 
