@@ -11,11 +11,11 @@ import pytest
 from support.devices import KILN, docker, run_kiln, run_python
 from support.engine import (
     FILE_TREE,
-    READ_PATCH,
     build,
     build_rendered,
     built_layers,
     kiln_images,
+    never_built_patch,
     with_script,
 )
 from support.mirror import PASSWORD, wheel
@@ -76,16 +76,13 @@ def test_a_builder_gives_the_same_contents_from_the_dockerfile(images, first_bui
 
 
 def test_changed_patch_rebuilds_only_from_its_layer_and_is_named(images):
-    for seconds in (30, 60):
-        images.add(
-            "patched",
-            'extends = "fixture"\nvllm.patches = ["slow.patch"]',
-            {"slow.patch": READ_PATCH.format(seconds)},
-        )
+    for _ in range(2):
+        patch, seconds = never_built_patch()
+        images.add("patched", 'extends = "fixture"\nvllm.patches = ["slow.patch"]', {"slow.patch": patch})
         output, image = build(images, "patched", "--no-smoke")
     assert built_layers(output) == ["patches", "plugin"]
     assert "(changed: slow.patch)" in output
-    assert run_python(image["id"], "from vllm.timeouts import READ; print(READ)") == "60"
+    assert run_python(image["id"], "from vllm.timeouts import READ; print(READ)") == seconds
 
 
 def test_own_packages_need_only_a_build(images):

@@ -2,12 +2,11 @@
 
 import json
 import os
-import re
 
 import pytest
 
 from support.devices import docker, run_kiln, run_python
-from support.engine import FIXTURE_OS, READ_PATCH, build
+from support.engine import FIXTURE_OS, READ_PATCH, build, built_layers, never_built_patch
 from support.fake_hub import SERVABLE
 from support.mirror import PASSWORD, project, wheel
 from support.site import this_site
@@ -34,10 +33,6 @@ FILES = {
     "conf/private": "hidden",
     "start.sh": "echo started\r\nexit 9\r\n",
 }
-
-
-def built_layers(output):
-    return re.findall(r"^ok +Build (?:the )?(\S+)", output, re.MULTILINE)
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -67,7 +62,7 @@ def test_all_that_a_team_adds_arrives_and_the_model_survives_a_patch(images, eng
     )
     assert docker("run", "--rm", "--network=none", image["id"], check=False) == "started"
 
-    images.add(name, EVERYTHING + 'vllm.patches = ["a.patch"]', {"a.patch": READ_PATCH.format(9)})
+    images.add(name, EVERYTHING + 'vllm.patches = ["a.patch"]', {"a.patch": never_built_patch()[0]})
     assert state_of(images, name) == "stale"
     output, patched = build(images, name, "--no-smoke", f"--engine={engine}")
     assert state_of(images, name) == "built"

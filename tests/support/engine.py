@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 import subprocess
+import time
 from contextlib import contextmanager
 
 from support.devices import CHECKOUT, docker, run_kiln
@@ -46,6 +47,12 @@ READ_PATCH = """--- a/vllm/timeouts.py
 +READ = {}
  WRITE = 3
 """
+
+
+def never_built_patch():
+    """A patch that no layer has yet, and the value that it sets. The layer store outlasts a run of the tests."""
+    value = str(time.time_ns())
+    return READ_PATCH.format(value), value
 
 
 def kiln_images():
@@ -97,7 +104,7 @@ def with_script(images, name, script):
 
 
 def built_layers(output):
-    return re.findall(r"^ok +Build the (\S+) layer", output, re.MULTILINE)
+    return re.findall(r"^ok +Build (?:the )?(\S+)", output, re.MULTILINE)
 
 
 def build_rendered(context, tag, form, os_image=None):
