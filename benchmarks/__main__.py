@@ -23,6 +23,7 @@ PARTS: dict[str, Callable[[Pair], Figures]] = {
     "commands": commands.command_times,
     "publish": publishing.sizes_and_pushes,
     "start": serving.first_token,
+    "warm": serving.warm_start,
     "load": serving.under_load,
     "pull": pulling.bytes_to_pull,
 }

@@ -8,7 +8,7 @@ import os
 import statistics
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -28,7 +28,9 @@ _ARGUMENTS = (
     "--max-model-len=2048",
     f"--kv-cache-memory-bytes={1 << 30}",
 )
-_AT_ONCE, _TOKENS = 16, 64
+_NATIVE = "vllm-kiln/cpu-native:latest"
+_AT_ONCE = 16
+_TOKENS = 64
 _MEMORY = "grep -h RssAnon /proc/[0-9]*/status"
 
 
@@ -74,7 +76,7 @@ class _Server:
 
 
 @contextmanager
-def _served(image: str, seconds: Figures) -> Iterator[_Server]:
+def _served(image: str, seconds: Figures, *more_options: str) -> Iterator[_Server]:
     model = fetch_model(Catalog().load("cpu").spec.smoke.model, open_site(os.environ, Progress()))
     mounts = [f"--volume={file.resolve()}:/model/{file.name}:ro" for file in model.folder.iterdir()]
     options = [
@@ -82,6 +84,7 @@ def _served(image: str, seconds: Figures) -> Iterator[_Server]:
         "--publish=127.0.0.1::8000",
         "--env=VLLM_NO_USAGE_STATS=1",
         "--env=HF_HUB_OFFLINE=1",
+        *more_options,
     ]
     container = ""
     try:
@@ -104,20 +107,34 @@ def _answers(server: _Server) -> bool:
     return False
 
 
-def first_token(pair: Pair) -> Figures:
+def _best_starts(ours: Sequence[str], baseline: Sequence[str]) -> dict[str, float]:
     """The better of two starts, in turn, so that neither pays alone for a cold page cache."""
     best: dict[str, float] = {}
-    for name, image in [("ours", OURS), ("baseline", BASELINE)] * 2:
+    for name, (image, *options) in [("ours", ours), ("baseline", baseline)] * 2:
         seconds: Figures = {}
-        with _served(image, seconds):
+        with _served(image, seconds, *options):
             best[name] = min(float(seconds["first_token"]), best.get(name, math.inf))
-    return {"first_token": best}
+    return best
+
+
+def first_token(pair: Pair) -> Figures:
+    return {"first_token": _best_starts([OURS], [BASELINE])}
+
+
+def _build_native() -> None:
+    run(sys.executable, paths.DATA / "build.py", "--device=cpu-native", "--no-smoke")
+
+
+def warm_start(pair: Pair) -> Figures:
+    """The baseline is the same image, with its stored model information hidden."""
+    _build_native()
+    return {"warm_start": _best_starts([_NATIVE], [_NATIVE, "--tmpfs=/opt/kiln/modelinfos"])}
 
 
 def under_load(pair: Pair) -> Figures:
-    run(sys.executable, paths.DATA / "build.py", "--device=cpu-native", "--no-smoke")
+    _build_native()
     figures: Figures = {}
-    with _served("vllm-kiln/cpu-native:latest", {}) as native, _served(OURS, {}) as portable:
+    with _served(_NATIVE, {}) as native, _served(OURS, {}) as portable:
         for batch in (1, _AT_ONCE):
             # Turn by turn, since a shared host's speed drifts by more than the two differ.
             rounds = [(portable.tokens_per_second(batch), native.tokens_per_second(batch)) for _ in range(7)]

@@ -31,6 +31,13 @@ def _refuse_unguarded_apps(config: ModuleType) -> None:
     refuse_unguarded_apps(config)
 
 
+def _use_stored_model_info(model_registry: ModuleType) -> None:
+    from .model_info import install
+
+    install(model_registry)
+
+
+when_imported("vllm.model_executor.models.registry", _use_stored_model_info)
 when_imported("fastapi.applications", _guard_apps)
 when_imported("uvicorn.config", _refuse_unguarded_apps)
 

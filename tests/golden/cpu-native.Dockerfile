@@ -65,6 +65,10 @@ FROM dependencies AS vllm
 COPY --from=vllm-work /staged /
 RUN xargs --null rm -rf -- /.removed < /.removed
 
+# === model-info ===
+COPY model-info /inputs
+RUN ["sh", "-c", "\"$@\" && rm -rf /inputs", "sh", "python", "-B", "/inputs/fill_model_info.py", "/opt/kiln/modelinfos"]
+
 # === patches ===
 COPY patches /inputs
 RUN ["sh", "-c", "\"$@\" && rm -rf /inputs", "sh", "env", "PYTHONPATH=/inputs", "python", "-B", "-m", "vllm_kiln_plugin.source_patches", "apply", "/inputs/plan.json"]

@@ -1,6 +1,7 @@
 """Run a step's command in a container of the image below, and keep what it changed."""
 
 import os
+import re
 import shlex
 from dataclasses import replace
 from pathlib import Path
@@ -18,6 +19,8 @@ from vllm_kiln.planning.steps import Command
 from vllm_kiln.site.site import Site
 
 _SNAPSHOT = f"{SCRATCH}/.before.json"
+# How a step that succeeds tells the user something.
+_NOTE = re.compile(r"^vllm-kiln note: (.*)", re.MULTILINE)
 
 
 def run_command(engine: Engine, plan: Plan, step: Command, parent: Image) -> StepResult:
@@ -35,6 +38,8 @@ def run_command(engine: Engine, plan: Plan, step: Command, parent: Image) -> Ste
     if captured.failure:
         output = log.text() or captured.failure
         raise step_failure(f"The {step.name} layer", output, log, network, engine, parent)
+    for note in _NOTE.findall(log.text()):
+        site.progress.note(f"note: {note}")
     return StepResult(layers=captured.layers)
 
 

@@ -9,6 +9,7 @@ from vllm_kiln.planning.inputs import ImageInputs
 
 MODEL = "model"
 SETUP = "setup"
+MODEL_INFO = "model-info"
 SYSTEM = "system"
 TEAM_SYSTEM = "team-system"
 _OWN_VLLM = ("vllm.source", "vllm.build_packages", "vllm.build_env")
@@ -28,7 +29,8 @@ def step_order(inputs: ImageInputs, lock: Lock | None) -> list[str]:
         "vllm",
         "after_vllm",
     ]
-    names += [*device_steps, SETUP, "patches", "plugin", "before_user"]
+    # The model information is slow to make, so it goes below the patches. A server checks it against them.
+    names += [*device_steps, SETUP, MODEL_INFO, "patches", "plugin", "before_user"]
 
     # What a team adds goes as high as it can, which is below the first step of its own that may need it.
     needing_files = {"plugin", *inputs.blocks.keys() & {"after_vllm"}}

@@ -25,8 +25,17 @@ from vllm_kiln.planning.download_layout import (
     system_folder,
 )
 from vllm_kiln.planning.inputs import ImageInputs, InputFiles
+from vllm_kiln.planning.model_info_step import model_info_steps
 from vllm_kiln.planning.model_steps import model_steps
-from vllm_kiln.planning.order import MODEL, SETUP, SYSTEM, TEAM_SYSTEM, step_order, system_packages
+from vllm_kiln.planning.order import (
+    MODEL,
+    MODEL_INFO,
+    SETUP,
+    SYSTEM,
+    TEAM_SYSTEM,
+    step_order,
+    system_packages,
+)
 from vllm_kiln.planning.plugin_files import part_of_plugin, plugin_wheel, scripts
 from vllm_kiln.planning.settings import HOME, full_vllm_version
 from vllm_kiln.planning.steps import BuildStep, Command, DockerfileText, Files
@@ -64,6 +73,7 @@ class Recipe:
             MODEL: self._model(),
             "files": self._team_files(),
             SETUP: self._setup(),
+            MODEL_INFO: model_info_steps(self.inputs),
             "patches": [self._patches()],
             "plugin": [self._plugin()],
         }
