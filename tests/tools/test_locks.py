@@ -64,6 +64,14 @@ def test_lock_leaves_out_what_conda_holds_and_what_is_excluded(lock, images, mir
     assert mirror.host not in (images.path / "parent/linux-amd64.lock").read_text()
 
 
+def test_a_pattern_excludes_every_package_that_it_matches(lock, images, mirror):
+    mirror.publish(wheel("kernels", "1.0", ["Kernels_SM80>=1", "kernels-sm89", "kernels-sm90a"]))
+    mirror.publish(wheel("kernels-sm90a", "1.0"))
+    images.add("child", 'extends = "parent"\npython = { packages = ["kernels"], exclude = ["kernels-sm8*"] }')
+    lock("child")
+    assert locked(images, "child") == {"web": "1.0", "kernels": "1.0", "kernels-sm90a": "1.0"}
+
+
 @ABOUT_CONDA
 def test_password_reaches_no_file(lock, images):
     lock()

@@ -186,7 +186,7 @@ class Python(Table):
     remove_packages: list[PackagePattern] = []
     """Inherited entries of `packages` to remove."""
     exclude: Annotated[list[PackagePattern], Adds()] = []
-    """Packages to leave out, even if another package requires them."""
+    """Names or patterns of packages to leave out, even if another package requires them."""
     forbidden: Annotated[list[PackagePattern], Adds()] = []
     """Name patterns, such as `nvidia-*`. A package that matches fails the lock or the audit."""
     protected: Annotated[list[PackagePattern], Adds()] = []

@@ -1,5 +1,6 @@
 """Run uv's resolver once, and record the requirements that it was shown."""
 
+import re
 import sys
 import zipfile
 from collections.abc import Iterable, Mapping
@@ -15,6 +16,7 @@ from uv import find_uv_bin
 
 from vllm_kiln._util.platforms import parse_platform
 from vllm_kiln._util.processes import run_captured
+from vllm_kiln.devices.values import matches_any
 from vllm_kiln.errors import UsageError
 from vllm_kiln.locking.candidates import Candidate, Candidates
 from vllm_kiln.locking.extras import marker_values
@@ -24,13 +26,14 @@ from vllm_kiln.locking.version_query import Allowances, Demand, VersionQuery
 from vllm_kiln.locking.vllm_source import wheel_metadata
 
 _COMPILE = (
-    *("pip", "compile", "asked.txt", "--constraints=fixed.txt", "--excludes=excluded.txt"),
+    *("pip", "compile", "asked.txt", "--constraints=fixed.txt"),
     *("--output-file=answer.txt", "--no-annotate", "--no-header", "--quiet", "--color=never"),
     *("--no-build", "--no-config", "--no-python-downloads", "--cache-dir=cache"),
 )
 # The relay may download a large wheel before it answers.
 _VARIABLES = {"UV_HTTP_TIMEOUT": "3600", "UV_CONCURRENT_DOWNLOADS": "16"}
 _FIRST_MATCH = "unsafe-first-match"
+_END_OF_NAME = re.compile(r"[^\w.-]")  # An old release may have a line that packaging cannot parse.
 
 
 @dataclass(frozen=True)
@@ -106,7 +109,8 @@ class _Run:
         for direct in query.direct:
             fixed.append(self._own_wheel(direct.file.name, direct.file.version, direct.requires))
         asked = ["-r indexes.txt"]
-        for asker, lines in query.requirements.items():
+        for asker, all_lines in query.requirements.items():
+            lines = _not_excluded(all_lines, query)
             version = query.inputs.vllm_version if asker == "vllm" else "0"
             wheel = self._own_wheel(asker, version, lines)
             asked += lines if query.no_deps else [wheel]
@@ -115,7 +119,6 @@ class _Run:
             asked.append(self._own_wheel(file.name, file.version, metadata.get_all("Requires-Dist", [])))
         self._write("asked.txt", asked)
         self._write("fixed.txt", [*fixed, *query.constraints])
-        self._write("excluded.txt", query.inputs.exclude)
         # uv keeps the versions that it finds in its output file, where they fit.
         movable = sorted(preferred.keys() - self._own_versions.keys())
         self._write("answer.txt", [f"{name}=={preferred[name]}" for name in movable])
@@ -153,7 +156,7 @@ class _Run:
     def _metadata(self, name: str, version: str, requirements: Iterable[str]) -> str:
         lines = ["Metadata-Version: 2.1", f"Name: {name}", f"Version: {version}"]
         demands = []
-        for line in requirements:
+        for line in _not_excluded(requirements, self._query):
             try:
                 demand = Demand(name, version, Requirement(line))
             except InvalidRequirement:
@@ -190,12 +193,21 @@ class _Run:
         return versions
 
 
+def _not_excluded(lines: Iterable[str], query: VersionQuery) -> list[str]:
+    """uv's own list of exclusions takes no patterns, so it is never shown those requirements."""
+    kept = []
+    for line in lines:
+        name = _END_OF_NAME.split(line.strip())[0]
+        if not matches_any(canonicalize_name(name), query.inputs.exclude):
+            kept.append(line)
+    return kept
+
+
 def _applicable(demands: list[Demand], query: VersionQuery) -> list[Demand]:
     """The demands whose markers are true for the image, given the extras that these same demands ask for."""
     values = marker_values(query.inputs.platform, query.base.python)
-    excluded = set(map(canonicalize_name, query.inputs.exclude))
     extras: dict[str, set[str]] = {}
-    waiting = [demand for demand in demands if demand.package not in excluded]
+    waiting = demands
     found: list[Demand] = []
 
     def applies(demand: Demand) -> bool:
