@@ -22,7 +22,7 @@ from vllm_kiln.devices.catalog import Catalog
 from vllm_kiln.downloads.models import fetch_model
 from vllm_kiln.site.site import open_site
 
-_ARGUMENTS = (
+ARGUMENTS = (
     "--dtype=float32",
     "--enforce-eager",
     "--max-model-len=2048",
@@ -89,7 +89,7 @@ def _served(image: str, seconds: Figures, *more_options: str) -> Iterator[_Serve
     container = ""
     try:
         with timed(seconds, "first_token"):
-            container = run("docker", "run", *options, *mounts, image, "/model", *_ARGUMENTS)
+            container = run("docker", "run", *options, *mounts, image, "/model", *ARGUMENTS)
             server = _Server(container, run("docker", "port", container, "8000"))
             while not _answers(server):
                 if run("docker", "inspect", "--format={{.State.Running}}", container) != "true":

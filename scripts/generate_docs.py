@@ -20,7 +20,7 @@ import tomlkit
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
-from vllm_kiln._util.tables import Adds
+from vllm_kiln._util.tables import Adds, Merges
 from vllm_kiln.cli import parser as command_line
 from vllm_kiln.devices.explaining import descriptions_of
 from vllm_kiln.devices.schema import Spec
@@ -75,7 +75,7 @@ def _table_in(annotation: Any) -> type[BaseModel] | None:
 
 
 def _type_cell(field: FieldInfo) -> str:
-    adds_to_parent = any(isinstance(mark, Adds) for mark in field.metadata)
+    adds_to_parent = any(isinstance(mark, Adds | Merges) for mark in field.metadata)
     return _type_name(field.annotation) + (" **+**" if adds_to_parent else "")
 
 

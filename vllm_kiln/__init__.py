@@ -9,7 +9,7 @@ from vllm_kiln.errors import BuildError, KilnError, PublishError, SmokeError, Un
 if TYPE_CHECKING:
     from vllm_kiln._util.progress import Event
     from vllm_kiln.api import Kiln
-    from vllm_kiln.devices.catalog import Device
+    from vllm_kiln.devices.device import Device
     from vllm_kiln.engine.client import Image
     from vllm_kiln.evidence.comparisons import Comparison
     from vllm_kiln.evidence.records import Evidence
@@ -22,7 +22,7 @@ __all__ += ["BuildError", "KilnError", "PublishError", "SmokeError", "Unavailabl
 
 _MODULE_OF = {
     "Comparison": "evidence.comparisons",
-    "Device": "devices.catalog",
+    "Device": "devices.device",
     "Event": "_util.progress",
     "Evidence": "evidence.records",
     "Image": "engine.client",

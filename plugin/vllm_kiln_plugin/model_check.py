@@ -17,7 +17,7 @@ from typing import NamedTuple
 from .serve_flags import Command
 
 CONFIGS = ("config.json", "params.json", "model_index.json")
-_TOKENIZERS = ("tokenizer.json", "tokenizer.model", "tekken.json", "vocab.json", "vocab.txt")
+TOKENIZERS = ("tokenizer.json", "tokenizer.model", "tekken.json", "vocab.json", "vocab.txt")
 _LFS_POINTER = b"version https://git-lfs"
 _LARGEST_HEADER = 100_000_000
 # A file, or a repository or folder with the quantisation to choose, as in ORG/NAME:Q4_K_M.
@@ -82,7 +82,7 @@ def _folder_fault(folder: Path, command: Command) -> Fault | None:
     if command.value("load-format") in (None, "auto", "safetensors") and not command.loads_elsewhere:
         needs.append(_weights(folder, names))
     if not command.has("tokenizer") and not command.is_on("skip-tokenizer-init"):
-        needs.append([[name] for name in _TOKENIZERS if name in names])
+        needs.append([[name] for name in TOKENIZERS if name in names])
     for choices in needs:
         faults = [_first_fault(folder, files) for files in choices]
         if faults and all(faults):

@@ -199,6 +199,9 @@ class Command:
             kept += self._unset_parts(default)
         return replace(self, options=(*kept, *self.options))
 
+    def without(self, name: str) -> Command:
+        return replace(self, options=tuple(option for option in self.options if option.name != name))
+
     def overridden(self, name: str, value: str) -> Command:
         return replace(self, options=(*self.options, Option((f"--{name}", value))))
 
@@ -272,11 +275,23 @@ def parse(words: Sequence[str]) -> Command:
     return Command(positional, tuple(options), tuple(configured))
 
 
-def read_config(path: str) -> list[Option]:
-    import yaml
+def parse_over(words: Sequence[str], defaults: Sequence[str]) -> Command:
+    """With the `defaults` that it does not set itself. Those may name a --config file or a model too."""
+    command = parse(words)
+    if command.model:
+        defaults = split(defaults).without("model").words()
+    return parse(command.over(defaults).words())
 
+
+def read_config(path: str) -> list[Option]:
     if not path.endswith((".yaml", ".yml")):
         raise FlagError(f"vLLM reads a --config file only if its name ends in .yaml or .yml. Rename {path}.")
+    return read_settings(path)
+
+
+def read_settings(path: str) -> list[Option]:
+    import yaml
+
     try:
         with open(path, "rb") as file:
             config = yaml.safe_load(file)

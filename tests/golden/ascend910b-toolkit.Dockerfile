@@ -20,7 +20,7 @@ RUN python3 -m vllm_kiln.bootstrap /venv requirements.txt \
 FROM ${BASE_IMAGE} AS start
 SHELL ["/bin/sh", "-c"]
 WORKDIR /home/kiln
-ENV PATH="/opt/kiln/bin:${PATH}"
+ENV PATH="/opt/kiln/bin:${PATH:-/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin}"
 USER root
 
 # === base ===
@@ -92,7 +92,7 @@ RUN ["sh", "-c", "\"$@\" && rm -rf /inputs", "sh", "python", "-B", "/inputs/inst
 
 # === model-info ===
 COPY model-info /inputs
-RUN ["sh", "-c", "\"$@\" && rm -rf /inputs", "sh", "python", "-B", "/inputs/fill_model_info.py", "/opt/kiln/modelinfos"]
+RUN ["sh", "-c", "\"$@\" && rm -rf /inputs", "sh", "sh", "-c", "env python -B /inputs/fill_model_info.py /opt/kiln/modelinfos"]
 
 # === patches ===
 COPY patches /inputs

@@ -61,7 +61,7 @@ RUN ["sh", "-c", "\"$@\" && rm -rf /inputs", "sh", "python", "-B", "/inputs/inst
 
 # === model-info ===
 COPY model-info /inputs
-RUN ["sh", "-c", "\"$@\" && rm -rf /inputs", "sh", "python", "-B", "/inputs/fill_model_info.py", "/opt/kiln/modelinfos", "LD_LIBRARY_PATH=/usr/local/nvidia/lib64"]
+RUN ["sh", "-c", "\"$@\" && rm -rf /inputs", "sh", "sh", "-c", "env LD_LIBRARY_PATH=\"/usr/local/nvidia/lib64\" python -B /inputs/fill_model_info.py /opt/kiln/modelinfos"]
 
 # === patches ===
 COPY patches /inputs

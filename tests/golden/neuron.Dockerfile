@@ -4,7 +4,7 @@ ARG BASE_IMAGE="public.ecr.aws/neuron/pytorch-inference-vllm-neuronx:0.29.0.1.2.
 FROM ${BASE_IMAGE} AS start
 SHELL ["/bin/sh", "-c"]
 WORKDIR /home/kiln
-ENV PATH="/opt/kiln/bin:${PATH}"
+ENV PATH="/opt/kiln/bin:${PATH:-/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin}"
 USER root
 
 # === base ===
@@ -13,7 +13,7 @@ RUN ["sh", "-c", "\"$@\" && rm -rf /inputs", "sh", "bash", "-c", ". /inputs/base
 
 # === model-info ===
 COPY model-info /inputs
-RUN ["sh", "-c", "\"$@\" && rm -rf /inputs", "sh", "python", "-B", "/inputs/fill_model_info.py", "/opt/kiln/modelinfos"]
+RUN ["sh", "-c", "\"$@\" && rm -rf /inputs", "sh", "sh", "-c", "env python -B /inputs/fill_model_info.py /opt/kiln/modelinfos"]
 
 # === patches ===
 COPY patches /inputs

@@ -20,7 +20,7 @@ RUN python3 -m vllm_kiln.bootstrap /venv requirements.txt \
 FROM ${BASE_IMAGE} AS start
 SHELL ["/bin/sh", "-c"]
 WORKDIR /home/kiln
-ENV PATH="/opt/kiln/bin:${PATH}"
+ENV PATH="/opt/kiln/bin:${PATH:-/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin}"
 USER root
 
 # === base ===
@@ -49,7 +49,7 @@ RUN xargs --null rm -rf -- /.removed < /.removed
 
 # === model-info ===
 COPY model-info /inputs
-RUN ["sh", "-c", "\"$@\" && rm -rf /inputs", "sh", "python", "-B", "/inputs/fill_model_info.py", "/opt/kiln/modelinfos"]
+RUN ["sh", "-c", "\"$@\" && rm -rf /inputs", "sh", "sh", "-c", "env python -B /inputs/fill_model_info.py /opt/kiln/modelinfos"]
 
 # === patches ===
 COPY patches /inputs
@@ -65,6 +65,7 @@ RUN ["sh", "-c", "\"$@\" && rm -rf /inputs", "sh", "python", "-B", "/inputs/inst
 
 ENV HOME="/home/kiln" \
     VLLM_NO_USAGE_STATS="1" \
+    DISTRIBUTED_STRATEGY_IGNORE_MODULES="WordEmbedding,Embedding" \
     FLEX_COMPUTE="SENTIENT" \
     FLEX_DEVICE="PF" \
     MASTER_ADDR="localhost" \

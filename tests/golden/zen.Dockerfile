@@ -67,7 +67,7 @@ RUN xargs --null rm -rf -- /.removed < /.removed
 
 # === model-info ===
 COPY model-info /inputs
-RUN ["sh", "-c", "\"$@\" && rm -rf /inputs", "sh", "python", "-B", "/inputs/fill_model_info.py", "/opt/kiln/modelinfos"]
+RUN ["sh", "-c", "\"$@\" && rm -rf /inputs", "sh", "sh", "-c", "env python -B /inputs/fill_model_info.py /opt/kiln/modelinfos"]
 
 # === patches ===
 COPY patches /inputs

@@ -1,8 +1,9 @@
-"""`serve` and its printed Compose file, each starting the real `cpu` image."""
+"""`serve`, and the Compose file of the example with one service, each starting a real image."""
 
 import json
 import os
 import re
+import shutil
 import socket
 import subprocess
 import time
@@ -11,7 +12,7 @@ import uuid
 import pytest
 import requests
 
-from support.devices import KILN, docker, run_kiln
+from support.devices import CHECKOUT, KILN, docker, run_kiln
 
 KEY = "open-sesame-42"
 AWKWARD = "my $HOME $(PATH) ${x:-y} 'q' \"r\""
@@ -68,25 +69,31 @@ def test_a_death_is_explained_and_leaves_no_container(serve):
     assert not docker("ps", "-aq", f"--filter=volume=kiln-{serve[4]}-cache-10001")
 
 
-@pytest.mark.large
-def test_the_compose_file_starts_and_its_text_stays_text(serve, port, tmp_path):
-    words = [
-        *KILN,
-        *serve,
-        "--print",
-        "compose",
-        "--",
-        *SMALL,
-        "--served-model-name",
-        AWKWARD,
-        "--api-key",
-        KEY,
-    ]
+@pytest.fixture
+def chat(tmp_path, cpu_image):
+    """The flags that name the example's device for the CPU, under a name of this test's own."""
+    name = f"chat-{uuid.uuid4().hex[:8]}"
+    folder = shutil.copytree(CHECKOUT / "examples/one-service", tmp_path / "example")
+    (folder / "chat-cpu").rename(folder / name)
+    yield ["--images", str(folder), "--device", name]
+    docker("volume", "rm", f"kiln-{name}-cache-10001", check=False)
+    docker(
+        "rmi",
+        *docker("images", "--format={{.Repository}}:{{.Tag}}", f"vllm-kiln/{name}").split(),
+        check=False,
+    )
+
+
+def test_the_example_builds_and_its_compose_file_starts(chat, smoke_model, port, tmp_path):
+    shown = run_kiln("shell", *chat, "--build", "--", "sh", "-c", "command -v vllm; echo $PATH")
+    assert shown.endswith(":/opt/team/bin\n")
+    options = ["--model", str(smoke_model.folder), "--port", str(port), "--print", "compose"]
+    words = [*KILN, "serve", *chat, *options, "--", *SMALL, "--served-model-name", AWKWARD, "--api-key", KEY]
     text = subprocess.run(words, capture_output=True, text=True, check=True).stdout
     assert KEY not in text
     assert 'VLLM_NO_USAGE_STATS: "1"' in text
     (tmp_path / "compose.yaml").write_text(text)
-    compose = ["docker-compose", "-p", serve[4], "-f", str(tmp_path / "compose.yaml")]
+    compose = ["docker-compose", "-p", chat[3], "-f", str(tmp_path / "compose.yaml")]
     environment = {**os.environ, "VLLM_API_KEY": KEY, "COMPOSE_HTTP_TIMEOUT": "600"}
     try:
         subprocess.run([*compose, "up", "-d"], env=environment, check=True)
@@ -98,5 +105,6 @@ def test_the_compose_file_starts_and_its_text_stays_text(serve, port, tmp_path):
         assert state == "healthy 0", docker("logs", container)
         assert "Paris" in ask(port, AWKWARD, KEY).text
         assert ask(port, AWKWARD, "wrong").status_code == 401
+        assert "/opt/team/chat.jinja" in docker("logs", container)
     finally:
         subprocess.run([*compose, "down"], env=environment, check=True)

@@ -11,7 +11,9 @@ from support.site import this_site
 from support.strict_registry import DOCKER_TYPES, OCI_TYPES
 from vllm_kiln.oci.manifests import OciManifest, descriptor_of
 from vllm_kiln.publishing.documents import SBOM, SBOM_IMAGE_ID
-from vllm_kiln.publishing.published import attach_evidence
+from vllm_kiln.publishing.published import attach_evidence, read_published
+from vllm_kiln.publishing.signing import Signer
+from vllm_kiln.publishing.tags import Tags
 from vllm_kiln.registry.access import Login
 from vllm_kiln.registry.attachments import attach
 from vllm_kiln.registry.references import parse_repository
@@ -37,6 +39,14 @@ class Candidate:
     def digest(self):
         return self.manifest.digest
 
+    @property
+    def tag(self):
+        evidence = record("static", **self.fields)
+        return Tags(evidence.device, evidence.labelled_vllm).candidate(evidence.platform, self.digest)
+
+    def sign(self, key):
+        read_published(self.repository, self.manifest).sign(Signer(self.repository.site, str(key)))
+
     def prove(self, level, **fields):
         evidence = record(level, id=self.manifest.config_digest, **{**self.fields, **fields})
         return attach_evidence(self.repository, self.manifest, evidence)
@@ -49,7 +59,17 @@ class Candidate:
 
 @pytest.fixture
 def candidate(repo):
-    def make(level="device", *, name=repo, login=(), labels=None, has_sbom=True, is_oci=False, **fields):
+    def make(
+        level="device",
+        *,
+        name=repo,
+        login=(),
+        labels=None,
+        has_sbom=True,
+        is_oci=False,
+        tagged=False,
+        **fields,
+    ):
         reference = parse_repository(name)
         repository = Repository(reference, this_site(), Login(*login))
         labels = {"io.vllm-kiln.device": fields.get("device", "card"), **(labels or {})}
@@ -70,6 +90,8 @@ def candidate(repo):
         )
         repository.put(manifest)
         made = Candidate(repository, manifest, fields)
+        if tagged:
+            repository.put(manifest, made.tag)
         if has_sbom:
             made.add_sbom()
         if level:

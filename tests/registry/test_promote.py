@@ -27,7 +27,8 @@ def test_top_evidence_is_released_without_reading_a_layer(kiln, candidate, repo,
     assert entry["accepted"] is False
     layer = image.manifest.contents.layers[0].digest
     assert not [path for method, path, _ in relay.requests if method == "GET" and layer in path]
-    assert [path.rpartition("/")[2] for method, path, _ in relay.requests if method == "PUT"] == tags
+    written = [path.rpartition("/")[2] for method, path, _ in relay.requests if method == "PUT"]
+    assert written == [f"{image.digest.replace(':', '-')}.released", *tags]
 
 
 def test_lower_evidence_needs_the_card_or_a_flag_that_goes_on_record(kiln, candidate, repo):

@@ -34,7 +34,7 @@ def test_cosign_verifies_the_statement_and_signing_again_adds_nothing(kiln, imag
     counts = []
     for _ in range(2):
         read_published(image.repository, image.manifest).sign(Signer(this_site(), str(key)))
-        counts.append(len(list(attached(image.repository, image.manifest, SIGNATURE))))
+        counts.append(len(list(attached(image.repository, image.digest, SIGNATURE))))
     assert counts == [3, 3]  # The signature, the provenance and the SBOM.
     words = (
         "cosign",

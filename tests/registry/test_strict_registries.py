@@ -58,7 +58,7 @@ def signed_candidate(candidate, key, level="device", **fields):
     image = candidate(None, has_sbom=False, **fields)
     signer = Signer(this_site(), str(key))
     signer.sign(image.repository, [image.add_sbom(), image.prove(level)])
-    ((_, _, sbom),) = attached(image.repository, image.manifest, SBOM)
+    ((_, _, sbom),) = attached(image.repository, image.digest, SBOM)
     statements = [attestations.of_sbom(image.digest, sbom)]
     assert signer.sign_image(image.repository, image.manifest, statements) == []
     return image

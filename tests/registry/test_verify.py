@@ -128,7 +128,7 @@ def test_a_signature_counts_for_its_own_digest_and_key_only_in_each_form(candida
     repository = image.repository
     verifier = Verifier(site, str(public))
     Signer(site, str(key)).sign(repository, [signed.digest])
-    ((_, _, bundle),) = attached(repository, signed.manifest, SIGNATURE)
+    ((_, _, bundle),) = attached(repository, signed.digest, SIGNATURE)
     attach(repository, image.manifest, SIGNATURE, bundle, image.created)
 
     # A file in cosign's older format, which names its own key.

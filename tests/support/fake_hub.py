@@ -23,6 +23,7 @@ class FakeHub(ThreadingHTTPServer):
         self.tags_are_hashes = True
         self.xet_storage = ""
         """The address to which it sends a client that speaks Xet."""
+        self.refused_file = ""
         self.asked = []
         self.address = f"http://127.0.0.1:{self.server_port}"
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
@@ -61,6 +62,8 @@ class _Handler(BaseHTTPRequestHandler):
                 for name, data in files.items()
             ]
             self.reply(200, {"Code": 200, "Success": True, "Data": {"Files": listing}})
+        elif query.get("FilePath") == [self.server.refused_file]:
+            self.reply(403, {})
         elif name := query.get("FilePath", re.findall(r"/resolve/\w+/(.+)", path)):
             offer = {"Hash": "c" * 64, "Refresh-Route": f"{self.server.address}/xet-token"}
             self.reply(200, files[name[0]], xet=offer if self.server.xet_storage else None)

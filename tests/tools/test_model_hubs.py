@@ -194,6 +194,12 @@ def test_a_model_that_cannot_be_had_is_explained(name, kind, message):
         fetch(name)
 
 
+def test_one_refused_file_on_modelscope_is_no_fault_of_the_network(hub):
+    hub.refused_file = "model.safetensors"
+    with pytest.raises(UnavailableError, match="MODELSCOPE_API_TOKEN"):
+        fetch("modelscope://org/model")
+
+
 @HUBS
 def test_a_repository_without_weights_is_refused(prefix, hub):
     del hub.files["model.safetensors"], hub.files["pytorch_model.bin"]

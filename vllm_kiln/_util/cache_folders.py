@@ -37,6 +37,7 @@ FOLDERS = {
     "probes": Folder("building", "What each base image has"),
     "manifests": Folder("building", "Each image's account of itself"),
     "last-steps": Folder("building", "The inputs of each device's last build"),
+    "tree-edits": Folder("building", "The builds that edits to a vLLM tree can go on top of", "empties"),
     "builds": Folder("proving", "Each device's last build"),
     "rehearsals": Folder("proving", "Each device's last rehearsal"),
     "building": Folder("proving", "Marks of the builds that still run"),

@@ -65,6 +65,15 @@ class Adds:
     removed_by: str = ""
 
 
+@dataclass(frozen=True)
+class Merges:
+    """Marks a value that `combine` joins with the parent's. Both functions raise ValueError for a mistake."""
+
+    combine: Callable[[Any, Any], Any]
+    removed_by: str = ""
+    remove: Callable[[Any, str], Any] | None = None
+
+
 def matching(pattern: str, expectation: str) -> AfterValidator:
     def check(value: str) -> str:
         if not re.fullmatch(pattern, value):

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from vllm_kiln.commands.clean import Cleaning
     from vllm_kiln.commands.differences import Difference
     from vllm_kiln.commands.states import State
-    from vllm_kiln.devices.catalog import Device
+    from vllm_kiln.devices.device import Device
     from vllm_kiln.devices.explaining import Setting
     from vllm_kiln.engine.client import Image
     from vllm_kiln.evidence.comparisons import Comparison
@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from vllm_kiln.patching.checking import Description, PatchReport
     from vllm_kiln.patching.exporting import Export
     from vllm_kiln.planning.plan import Plan
+    from vllm_kiln.publishing.listing import Listed
     from vllm_kiln.publishing.releases import Release
     from vllm_kiln.serving.starting import Running
     from vllm_kiln.upgrading.report import Upgrade
@@ -490,6 +491,22 @@ class Kiln:
             return verify.verify(self._workspace, subject, given)
 
     @_known_keywords
+    def releases(
+        self,
+        repo: str,
+        *,
+        device: str | None = None,
+        username: str | None = None,
+        password: Password | None = None,
+    ) -> list[Listed]:
+        """The releases and candidates in a repository. Nothing is pulled, and no signature is checked."""
+        from vllm_kiln.commands import options, repositories
+
+        with self._workspace.command():
+            given = options.ReleasesOptions.among(locals())
+            return repositories.releases(self._workspace, repo, given)
+
+    @_known_keywords
     def scan(
         self,
         device: str | None = None,
@@ -571,6 +588,15 @@ class Kiln:
         cpus: float | None = None,
         cache_size: str | None = None,
         vllm_arguments: Sequence[str] = (),
+        build: bool = False,
+        base_image: AnyPath | None = None,
+        vllm_source: AnyPath | None = None,
+        name: str | None = None,
+        namespace: str | None = None,
+        replicas: int | None = None,
+        group: Sequence[int] = (),
+        username: str | None = None,
+        password: Password | None = None,
     ) -> Running:
         """Start a serving container, and leave it running once it is ready."""
         from vllm_kiln.commands import options, serve
@@ -597,6 +623,15 @@ class Kiln:
         cpus: float | None = None,
         cache_size: str | None = None,
         vllm_arguments: Sequence[str] = (),
+        build: bool = False,
+        base_image: AnyPath | None = None,
+        vllm_source: AnyPath | None = None,
+        name: str | None = None,
+        namespace: str | None = None,
+        replicas: int | None = None,
+        group: Sequence[int] = (),
+        username: str | None = None,
+        password: Password | None = None,
     ) -> str:
         """What `serve` would start, as a `docker run` or `podman run` line, a Compose file or Kubernetes manifests."""
         from vllm_kiln.commands import options, serve
@@ -604,6 +639,26 @@ class Kiln:
         with self._workspace.command():
             given = options.ServeOptions.among(locals())
             return serve.serve_config(self._workspace, device, str(model), form, given)
+
+    @_known_keywords
+    def shell(
+        self,
+        device: str,
+        command: Sequence[str] = (),
+        *,
+        image: str | None = None,
+        rehearse: bool = False,
+        cards: Sequence[int] = (),
+        build: bool = False,
+        base_image: AnyPath | None = None,
+        vllm_source: AnyPath | None = None,
+        user: str | None = None,
+    ) -> int:
+        """Run a command, or else bash, in the image with this process's input and output. Return its exit code."""
+        from vllm_kiln.commands import options, shell
+
+        given = options.ShellOptions.among(locals())
+        return shell.shell(self._workspace, device, command, given)
 
     @_known_keywords
     def doctor(self, device: str | None = None) -> Iterator[Finding]:
@@ -803,9 +858,18 @@ class Kiln:
             return diff.diff(self._workspace, a, b, given)
 
     @_known_keywords
-    def clean(self, *, dry_run: bool = False) -> Cleaning:
-        """Remove old images and downloads, and keep what the last builds need."""
-        from vllm_kiln.commands import clean
+    def clean(
+        self,
+        *,
+        dry_run: bool = False,
+        repo: str | None = None,
+        older_than: str | None = None,
+        username: str | None = None,
+        password: Password | None = None,
+    ) -> Cleaning:
+        """Remove the old images and downloads on this machine or, with `repo`, the old candidates there."""
+        from vllm_kiln.commands import clean, options
 
         with self._workspace.explaining_errors():
-            return clean.clean(self._workspace, dry_run=dry_run)
+            given = options.CleanOptions.among(locals())
+            return clean.clean(self._workspace, given)

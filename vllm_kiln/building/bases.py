@@ -16,7 +16,7 @@ from vllm_kiln._util.masking import is_secret
 from vllm_kiln._util.paths import in_image_script
 from vllm_kiln.building.builder import build_image
 from vllm_kiln.building.team_base import build_team_base, find_parent
-from vllm_kiln.devices.catalog import Device
+from vllm_kiln.devices.device import Device
 from vllm_kiln.engine.builders import asked_builder, choose_builder
 from vllm_kiln.engine.client import Engine, Image
 from vllm_kiln.engine.connecting import connect

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from vllm_kiln.building.assembling import Assembly
 from vllm_kiln.building.labels import Origin, origin_of
 from vllm_kiln.building.whole_dockerfile import build_dockerfile
-from vllm_kiln.devices.catalog import Device
+from vllm_kiln.devices.device import Device
 from vllm_kiln.engine.archives import bytes_added
 from vllm_kiln.engine.builders import Builder
 from vllm_kiln.engine.client import Engine, Image

@@ -10,7 +10,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from vllm_kiln.building.manifest import DEVICE_FILE, LOCK_FILE, read_manifest
-from vllm_kiln.devices.catalog import Device
+from vllm_kiln.devices.device import Device
 from vllm_kiln.devices.locked_parents import Retired
 from vllm_kiln.devices.reading import read_spec
 from vllm_kiln.engine.client import Engine, Image
@@ -224,7 +224,7 @@ def _drop_what_built_ins_gained(
     """A built-in device may gain variables and scripts. That must not bar the user's hotfix."""
     variables: dict[str, str] = {}
     scripts: set[str] = set()
-    for file in reversed(device.chain):
+    for file in reversed(device.files):
         if file not in device.users_files:
             built_in = read_spec(file)[0]
             variables.update(built_in.env)

@@ -7,7 +7,9 @@ from dataclasses import dataclass
 
 from vllm_kiln._util.paths import INSTALLED
 from vllm_kiln._util.version import __version__
-from vllm_kiln.devices.catalog import Device
+from vllm_kiln.devices.device import Device
+from vllm_kiln.devices.includes import files_beside
+from vllm_kiln.devices.reading import read_spec
 from vllm_kiln.engine.client import OUR_LABEL, Engine, Image
 from vllm_kiln.engine.loading import config_digest
 from vllm_kiln.errors import UsageError
@@ -100,7 +102,16 @@ def _has_uncommitted_changes(device: Device, site: Site) -> bool:
     if site.run(["git", "--no-optional-locks", "diff", "--quiet", "HEAD", "--"], folder)[0]:
         return True
     for file in device.users_files:
-        exit_code, untracked = site.run(["git", "ls-files", "--others", "--exclude-standard"], file.parent)
+        places = [file.parent] if file in device.chain else files_beside(file, read_spec(file)[0])
+        listing = [
+            "git",
+            "--literal-pathspecs",
+            "ls-files",
+            "--others",
+            "--exclude-standard",
+            *map(str, places),
+        ]
+        exit_code, untracked = site.run(listing, file.parent)
         if exit_code == 0 and untracked.strip():
             return True
     return False

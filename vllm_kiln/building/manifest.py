@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, ValidationError
 
 from vllm_kiln._util.files import write_atomically
+from vllm_kiln._util.plugin import flag_value
 from vllm_kiln._util.tables import Record, first_problem
 from vllm_kiln.devices.team_checks import TeamCheck
 from vllm_kiln.engine.client import Engine, Image
@@ -127,6 +128,8 @@ class Manifest(Record):
     vllm_label: str = ""
     torch: dict[str, str] = {}
     model: _Model | None = None
+    configured_args: tuple[str, ...] = ()
+    """As flags, what the --config file of `serve.args` says."""
     lent: bool = False
     """The tool did not build the image. This manifest was made from a probe of it."""
     spec: _Spec
@@ -137,6 +140,12 @@ class Manifest(Record):
             "smoke": self.spec.smoke.model_copy(update={"args": tuple(smoke)}),
         }
         return self.model_copy(update={"spec": self.spec.model_copy(update=tables)})
+
+    @property
+    def default_arguments(self) -> list[str]:
+        """All that the image tells vLLM by itself, in rising precedence."""
+        has_config = flag_value(self.spec.serve.args, "--config")
+        return [*(self.configured_args if has_config else ()), *self.spec.serve.args]
 
     @property
     def release_facts(self) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from vllm_kiln._util import paths
 from vllm_kiln._util.platforms import Platform, parse_platform
-from vllm_kiln.devices.catalog import Device
+from vllm_kiln.devices.device import Device
 from vllm_kiln.devices.reading import site_policy
 from vllm_kiln.errors import UnavailableError, UsageError, last_lines
 from vllm_kiln.evidence.records import Level, top_level

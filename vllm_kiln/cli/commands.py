@@ -98,10 +98,23 @@ class Commands:
         result = self._kiln.diff(**flags)
         _show(result.model_dump() if json else reports.difference(result))
 
-    def clean(self, dry_run: bool) -> None:
+    def clean(self, **flags: Any) -> None:
         from vllm_kiln.cli import reports
 
-        _show(reports.cleaning(self._kiln.clean(dry_run=dry_run), dry_run))
+        result = self._kiln.clean(**flags)
+        describe = reports.cleaning if flags["repo"] is None else reports.repository_cleaning
+        _show(describe(result, flags["dry_run"]))
+        if result.refusals:
+            raise PublishError(
+                "\n".join(result.refusals), "Exempt candidates from the registry's rule, or leave them."
+            )
+
+    def releases(self, repo: str, json: bool, **flags: Any) -> None:
+        from vllm_kiln.cli import reports
+
+        listed = self._kiln.releases(repo, **flags)
+        entries = [entry.model_dump(mode="json") for entry in listed]
+        _show({"format": 1, "releases": entries} if json else reports.releases(repo, listed))
 
     def render(self, device: Sequence[str], **flags: Any) -> None:
         plan_flags = {name: flags.pop(name) for name in _PLAN_FLAGS}
@@ -168,6 +181,9 @@ class Commands:
             print(self._kiln.serve_config(form=form, **flags), end="", flush=True)
         else:
             _show(summaries.running(self._kiln.serve(**flags)))
+
+    def shell(self, **flags: Any) -> None:
+        self._exit_code = self._kiln.shell(**flags)
 
     def doctor(self, device: str | None) -> None:
         missing = []

@@ -53,9 +53,11 @@ def parse_arguments(words: Sequence[str], program: str) -> argparse.Namespace:
         verb.error(f"{unknown[0]} is no option of {arguments.verb}.{suggestion(unknown[0], verb.flags())}")
     if arguments.verb == "build" and not (arguments.device or arguments.offline):
         verb.error("the following arguments are required: --device")
-    if passed_on and "vllm_arguments" not in arguments:
+    if "command" in arguments:
+        arguments.command = passed_on
+    elif passed_on and "vllm_arguments" not in arguments:
         verb.error(f"{arguments.verb} passes no arguments to vLLM.")
-    if passed_on:
+    elif passed_on:
         arguments.vllm_arguments = tuple(passed_on)
     if "accept_change" in arguments:
         arguments.accept_change = dict(arguments.accept_change)
@@ -66,8 +68,8 @@ def build_parser(program: str) -> tuple[Parser, dict[str, Parser]]:
     about = "Build vLLM serving images, and prove that they serve correct answers."
     parser = Parser(program, None, about, _EPILOG, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--version", action="version", version=f"vllm-kiln {__version__}")
-    verbs = [_init, _build, _list, _show, _render, _lock, _smoke, _compare, _serve, _doctor, _patches]
-    verbs += [_upgrade, _publish, _promote, _verify, _scan, _export, _matrix, _diff, _clean]
+    verbs = [_init, _build, _list, _show, _render, _lock, _smoke, _compare, _serve, _shell, _doctor, _patches]
+    verbs += [_upgrade, _publish, _promote, _verify, _releases, _scan, _export, _matrix, _diff, _clean]
     return parser, _commands(parser, "verb", {verb.__name__[1:]: verb for verb in verbs}, "images")
 
 
@@ -158,7 +160,10 @@ def _diff(verb: Parser) -> None:
 
 def _clean(verb: Parser) -> None:
     """Remove old layers and downloads, and keep what the last builds need"""
+    _flag(verb, "--repo REPO", "delete old candidates in this repository, and nothing on this machine")
+    _flag(verb, "--older-than AGE", "with --repo: how long ago a candidate was last tested (default: 30d)")
     _flag(verb, "--dry-run", "say what would be removed")
+    _login(verb)
 
 
 def _render(verb: Parser) -> None:
@@ -218,18 +223,40 @@ def _serve(verb: Parser) -> None:
     verb.epilog = _PASSED_ON
     _flag(verb, "--device D", "the device to serve on", required=True)
     _flag(verb, "--model M", f"{_MODEL} (default: the image's own)", default="")
-    _flag(verb, "--image REF", "the image to run (default: the device's latest)")
-    _flag(verb, "--rehearse", "serve from the device's rehearsal, on the CPU")
-    _flag(verb, "--cards 0,1", "the cards to use (default: the first)", type=_cards)
+    _running(verb, "build it first with no smoke test, and replace its server on this port")
     _flag(verb, "--port N", "the host's port (default: 8000)", type=_port)
     _flag(verb, "--host IP", "its address (default: 127.0.0.1)", type=_address)
     _flag(verb, "--allow-no-key", "let other machines use the server without an API key")
     _flag(verb, "--print docker|podman|compose|k8s", "print this form, and start nothing", dest="form")
-    _flag(verb, "--memory SIZE", "with --print k8s: the pod's memory, such as 16Gi (default: by the model)")
-    _flag(verb, "--cpus N", "with --print k8s: the pod's cores (default: 2)", type=float)
-    _flag(verb, "--cache-size SIZE", "with --print k8s: the compile caches' volume, such as 20Gi; 0 for none")
     _flag(verb, "--timeout S", "the seconds to wait until it is ready (default: 1800)", type=_seconds)
+    cluster = verb.add_argument_group("Kubernetes", "These go with `--print k8s`.")
+    _flag(cluster, "--name NAME", "the name of the objects, or of Compose's service (default: kiln-DEVICE)")
+    _flag(cluster, "--namespace NAME", "their namespace (default: kubectl's)")
+    _flag(cluster, "--replicas N", "the number of pods (default: 1)", type=int)
+    _flag(cluster, "--memory SIZE", "each pod's memory, such as 16Gi (default: by the model)")
+    _flag(cluster, "--cpus N", "each pod's cores (default: 2)", type=float)
+    _flag(cluster, "--cache-size SIZE", "the compile caches' volume, such as 20Gi; 0 for none")
+    _flag(cluster, "--group GID...", "the group that may open the accelerator on the nodes", type=int)
+    _login(verb)
     verb.set_defaults(vllm_arguments=())
+
+
+def _shell(verb: Parser) -> None:
+    """Open a shell in an image, with its cards and the current folder"""
+    verb.epilog = "A command after `--` runs in place of the shell. Its exit code becomes that of `shell`."
+    _flag(verb, "--device D", "the device", required=True)
+    _running(verb, "build it first, with no smoke test")
+    _flag(verb, "--user USER", "the user in the container, such as root (default: you)")
+    verb.set_defaults(command=())
+
+
+def _running(verb: Parser, building: str) -> None:
+    _flag(verb, "--image REF", "the image to run (default: the device's latest)")
+    _flag(verb, "--rehearse", "run the device's rehearsal, on the CPU")
+    _flag(verb, "--cards 0,1", "the cards to use (default: the first)", type=_cards)
+    _flag(verb, "--build", building)
+    _flag(verb, "--base-image REF", "with --build: build on this image")
+    _flag(verb, "--vllm-source PATH|URL", "with --build: build this vLLM")
 
 
 def _doctor(verb: Parser) -> None:
@@ -330,6 +357,14 @@ def _verify(verb: Parser) -> None:
     _report(verb)
     _page(verb)
     _trust(verb)
+    _login(verb)
+
+
+def _releases(verb: Parser) -> None:
+    """List the releases and candidates in a repository, and pull nothing"""
+    _flag(verb, "repo REPO", "the repository, as HOST/PATH")
+    _flag(verb, "--device D", "only those of this device, or of this glob")
+    _flag(verb, "--json", "print JSON")
     _login(verb)
 
 

@@ -1,4 +1,4 @@
-"""What `show`, `diff` and `clean` print."""
+"""What `show`, `diff`, `releases` and `clean` print."""
 
 from __future__ import annotations
 
@@ -9,13 +9,15 @@ from typing import TYPE_CHECKING, Any
 
 import tomlkit
 
+from vllm_kiln.cli.summaries import columns
 from vllm_kiln.evidence.records import megabytes
 
 if TYPE_CHECKING:
     from vllm_kiln.commands.clean import Cleaning
     from vllm_kiln.commands.differences import Change, Difference
-    from vllm_kiln.devices.catalog import Device
+    from vllm_kiln.devices.device import Device
     from vllm_kiln.devices.explaining import Setting
+    from vllm_kiln.publishing.listing import Listed
 
 _MOST_FILES = 50
 
@@ -32,11 +34,27 @@ def settings(found: Sequence[Setting]) -> str:
             values = list(group)
             if values[0].is_entry:
                 lines.append(f"{name} = [")
-                lines += [f"  {_toml(entry.value)},  # {_short(entry.file)}" for entry in values]
+                lines += [f"  {text},  # {_short(file)}" for text, file in _entry_lines(values)]
                 lines.append("]")
             else:
                 lines.append(f"{name} = {_toml(values[0].value)}  # {_short(values[0].file)}")
     return "\n".join(lines)
+
+
+def _entry_lines(entries: Sequence[Setting]) -> list[tuple[str, str]]:
+    """Each line's text and file. A flag's values stand on its line."""
+    lines: list[tuple[str, str]] = []
+    for entry in entries:
+        text = _toml(entry.value)
+        if (
+            entry.key[-1] == "args"
+            and not entry.value.startswith("--")
+            and lines
+            and lines[-1][1] == entry.file
+        ):
+            text = f"{lines.pop()[0]}, {text}"
+        lines.append((text, entry.file))
+    return lines
 
 
 def _table_of(setting: Setting) -> str:
@@ -70,7 +88,7 @@ def settings_document(device: Device, found: Sequence[Setting]) -> dict[str, Any
     return {
         "format": 1,
         "device": device.name,
-        "files": list(map(str, device.chain)),
+        "files": list(map(str, device.files)),
         "spec": spec,
         "values": values,
     }
@@ -122,6 +140,36 @@ def _change(change: Change) -> str:
         new = " ".join(other for _, other in differing)
         return f"  ~ {name} {old} -> {new}"
     return f"  ~ {name} {change.a} -> {change.b}"
+
+
+def releases(repository: str, listed: Sequence[Listed]) -> str:
+    if not listed:
+        return f"{repository} has no releases or candidates."
+    rows = [("DEVICE", "VLLM", "REVISION", "DIGEST", "TESTED", "EVIDENCE", "COMMIT", "ALIASES")]
+    for entry in listed:
+        commit, dirty, _ = entry.commit.partition("-dirty")
+        row = (
+            entry.device,
+            entry.vllm,
+            f"r{entry.revision}" if entry.revision else "candidate",
+            entry.digest[:19],
+            f"{entry.date:%Y-%m-%d %H:%M}" if entry.date else "",
+            "blocked" if entry.blocked else entry.level,
+            commit[:12] + dirty,
+            ", ".join(entry.aliases if entry.revision else [entry.tag, *entry.aliases]),
+        )
+        rows.append(row)
+    return columns(rows)
+
+
+def repository_cleaning(result: Cleaning, is_dry_run: bool) -> str:
+    verb = "Would delete" if is_dry_run else "Deleted"
+    lines = [f"{verb} {tag}" for tag in result.images]
+    lines += [f"Kept: {sentence}" for sentence in result.kept]
+    lines.append(f"{verb} {len(result.images)} candidates and {result.documents} documents.")
+    if result.images and not is_dry_run:
+        lines.append("The registry frees their layers at its next garbage collection.")
+    return "\n".join(lines)
 
 
 def cleaning(result: Cleaning, is_dry_run: bool) -> str:

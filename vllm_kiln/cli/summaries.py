@@ -29,7 +29,7 @@ from vllm_kiln.evidence.scans import by_origin
 
 if TYPE_CHECKING:
     from vllm_kiln.commands.add_patch import AddedPatch
-    from vllm_kiln.devices.catalog import Device
+    from vllm_kiln.devices.device import Device
     from vllm_kiln.locking.device_locks import LockState
     from vllm_kiln.patching.checking import Description, PatchReport
     from vllm_kiln.patching.exporting import Export
@@ -165,13 +165,18 @@ def release(result: Release) -> str:
         file = shlex.quote(Path(result.location).name)
         more["Archive"] = f"{result.location}, {os.path.getsize(result.location) / 1e9:.2f} GB"
         more["Use it"] = f"docker load --input {file} && tar -xf {file} run.sh && ./run.sh MODEL_FOLDER"
+    status = f"back on r{result.revision}" if result.moves else result.status
     blocks = []
     for evidence in result.images:
         when = f"{evidence.time:%Y-%m-%d %H:%M} UTC"
         rows = {
             "Image": f"{evidence.repository}@{evidence.digest}" if evidence.digest else evidence.image,
             "Built": "" if evidence.built_by_kiln else _NOT_OURS,
+            "Revision": f"r{result.revision}" if result.revision else "",
             "Tags": ", ".join(evidence.tags),
+            "vLLM": _unreleased_vllm(evidence) or evidence.vllm_version,
+            "Commit": evidence.own_commit,
+            "Patches": ", ".join(result.patches),
             "Evidence": _verdict(evidence),
             "Accepted": f"by a flag, in place of `{evidence.top_evidence}`" if evidence.accepted else "",
             "Emulated": describe_emulation(evidence),
@@ -184,8 +189,9 @@ def release(result: Release) -> str:
             "Weights": describe_weightless(evidence),
             "Against": " ".join(map(describe_comparison, evidence.comparisons)),
         }
-        blocks += ["", _block(f"{evidence.device} for {evidence.platform}: {result.status}", rows | more)]
-    return "\n".join([*blocks, *(_row("Left", text) for text in result.left)])
+        blocks += ["", _block(f"{evidence.device} for {evidence.platform}: {status}", rows | more)]
+    moves = [_row("Alias", text) for text in result.moves]
+    return "\n".join([*blocks, *moves, *(_row("Left", text) for text in result.left)])
 
 
 def scanned(evidence: Evidence) -> str:
@@ -284,6 +290,10 @@ def device_table(devices: Sequence[Mapping[str, Any]]) -> str:
         if state == "proved":
             state += f" ({facts['evidence']})"
         rows.append((facts["name"], facts["vllm"], state, facts["needs"] or "nothing", facts["description"]))
+    return columns(rows)
+
+
+def columns(rows: Sequence[Sequence[str]]) -> str:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 

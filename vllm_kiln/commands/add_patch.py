@@ -8,7 +8,7 @@ from typing import Literal
 from vllm_kiln._util.platforms import parse_platform
 from vllm_kiln.commands.options import AddPatchOptions
 from vllm_kiln.commands.workspace import Workspace
-from vllm_kiln.devices.catalog import Device
+from vllm_kiln.devices.device import Device
 from vllm_kiln.devices.reading import read_spec
 from vllm_kiln.devices.values import patch_id
 from vllm_kiln.errors import UsageError

@@ -13,6 +13,8 @@ from docker.errors import APIError, NotFound
 from vllm_kiln._util.cache import Cache
 from vllm_kiln._util.cache_folders import FOLDERS
 from vllm_kiln.building.manifest import LOCK_FILE
+from vllm_kiln.commands.options import CleanOptions
+from vllm_kiln.commands.repositories import prune
 from vllm_kiln.commands.workspace import Workspace
 from vllm_kiln.engine.client import OUR_LABEL, Engine, Image
 from vllm_kiln.engine.connecting import connect
@@ -34,9 +36,19 @@ class Cleaning:
     file_bytes: int = 0
     in_use: list[str] = field(default_factory=list)
     """Old images that stay, because a container uses them."""
+    documents: int = 0
+    """In a repository: how many attached documents went with the images."""
+    kept: list[str] = field(default_factory=list)
+    """In a repository: a sentence for each candidate whose age is not known."""
+    refusals: list[str] = field(default_factory=list)
+    """In a repository: what the registry would not delete."""
 
 
-def clean(workspace: Workspace, *, dry_run: bool) -> Cleaning:
+def clean(workspace: Workspace, options: CleanOptions) -> Cleaning:
+    if options.repo is not None:
+        pruned = prune(workspace, options.repo, options)
+        return Cleaning(pruned.tags, documents=pruned.documents, kept=pruned.kept, refusals=pruned.refusals)
+    dry_run = options.dry_run
     cache = workspace.cache
     result = Cleaning()
     with cache.in_use() if dry_run else cache.in_use_alone():

@@ -13,7 +13,7 @@ from vllm_kiln.comparing.compare import Match
 from vllm_kiln.comparing.contenders import contender
 from vllm_kiln.comparing.models import choose_setups
 from vllm_kiln.comparing.prompts import BUILT_IN, PromptSet, read_prompts
-from vllm_kiln.devices.catalog import Device
+from vllm_kiln.devices.device import Device
 from vllm_kiln.devices.variants import with_keys
 from vllm_kiln.engine.client import Engine, Image
 from vllm_kiln.engine.connecting import connect

@@ -20,7 +20,7 @@ from vllm_kiln.commands.options import (
     SmokeTestOptions,
 )
 from vllm_kiln.commands.workspace import Workspace
-from vllm_kiln.devices.catalog import Device
+from vllm_kiln.devices.device import Device
 from vllm_kiln.devices.schema import Compare
 from vllm_kiln.engine.client import Engine, Image
 from vllm_kiln.engine.loading import config_digest

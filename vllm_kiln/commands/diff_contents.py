@@ -16,6 +16,7 @@ from vllm_kiln._util.tables import Record
 from vllm_kiln.building.manifest import DEVICE_FILE
 from vllm_kiln.commands.layer_files import ImageLayer, layers_in_registry, layers_on_engine, record_in
 from vllm_kiln.devices.values import patch_files
+from vllm_kiln.devices.variables import HOME, expanded
 from vllm_kiln.engine.client import Engine, Image
 from vllm_kiln.engine.containers import read_image_file
 from vllm_kiln.errors import PublishError
@@ -25,7 +26,7 @@ from vllm_kiln.oci.manifests import Document, parse_document
 from vllm_kiln.patching.checking import describe
 from vllm_kiln.planning.document import with_locked_facts
 from vllm_kiln.planning.plan import Plan
-from vllm_kiln.planning.settings import image_variables
+from vllm_kiln.planning.settings import image_variables, known_base_variables
 from vllm_kiln.proving.history import History
 from vllm_kiln.publishing.published import Published
 from vllm_kiln.publishing.sbom import sbom_of
@@ -104,7 +105,11 @@ def of_device(plan: Plan, site: Site) -> Contents:
         notes.append(f"The lock {state.staleness}, so the packages that {device.name} adds are not known.")
     sections["python"] = _public({**python, "vllm": spec.vllm.version})
     sections["patches"] = _patches_in_range(spec.vllm.patches, sections["python"])
-    sections["variables"] = {"HOME": "/home/kiln", **image_variables(spec)}
+    sections["variables"] = {"HOME": HOME, **image_variables(spec)}
+    if below := known_base_variables(spec):
+        sections["variables"] = {
+            name: expanded(value, below) for name, value in sections["variables"].items()
+        }
 
     size = None
     evidence = "none"

@@ -15,7 +15,8 @@ from vllm_kiln._util.files import write_atomically
 from vllm_kiln._util.platforms import parse_platform
 from vllm_kiln._util.user_files import read_text, user_path
 from vllm_kiln.commands.workspace import Workspace
-from vllm_kiln.devices.catalog import FILE_NAME, IMAGE_NAME, Catalog, Device
+from vllm_kiln.devices.catalog import FILE_NAME, IMAGE_NAME, Catalog
+from vllm_kiln.devices.device import Device
 from vllm_kiln.devices.explaining import json_schema
 from vllm_kiln.errors import UsageError, one_of
 from vllm_kiln.locking.device_locks import Locker
@@ -86,7 +87,7 @@ def _write_files(name: str, folder: Path, parent: Device, service: str | None, s
 
 def _first_lock(name: str, folder: Path, parent: Device, site: Site) -> list[Path]:
     """A device that only CI ever builds would get no lock, and so move with each newer vllm-kiln."""
-    folders = [file.parent.parent for file in reversed(parent.users_files)]
+    folders = [own.parent for own in reversed(parent.users_folders)]
     device = Catalog([*folders, folder]).one(name)
     locker = Locker(device, parse_platform("amd64"), site)
     if locker.keep_release(locker.state()):

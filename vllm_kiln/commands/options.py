@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, IPvAnyAddress, NonNegativeInt, PositiveFloat, PositiveInt
 
-from vllm_kiln._util.tables import Options, PathText
+from vllm_kiln._util.tables import Options, PathText, matching
 from vllm_kiln.errors import UsageError
 from vllm_kiln.evidence.records import Level
 from vllm_kiln.proving.placement import SmokeOptions
@@ -21,6 +21,13 @@ _ONLY_WITH_PUSH = (
     "sarif",
 )
 Text = Annotated[str, Field(pattern=r"\S")]
+KubernetesName = Annotated[
+    str,
+    matching(
+        r"([a-z]([a-z0-9-]{0,61}[a-z0-9])?)?",
+        "up to 63 lower-case letters, digits and -, with a letter first",
+    ),
+]
 
 
 class PlanOptions(Options):
@@ -81,6 +88,20 @@ class CompareOptions(AcceptingOptions, LoginOptions, PageOptions):
 
 class DiffOptions(RegistryOptions):
     platform: str | None = None
+
+
+class ReleasesOptions(LoginOptions):
+    device: str = ""
+
+
+class CleanOptions(LoginOptions):
+    dry_run: bool = False
+    repo: str | None = None
+    older_than: Annotated[str, matching(r"(0|\d{1,5}[smhdw])?", "an age such as 30d or 12h")] = ""
+
+    def model_post_init(self, _: Any) -> None:
+        if self.repo is None and (self.older_than or self.username):
+            raise UsageError("--older-than and --username are about a registry.", "Add --repo REPO.")
 
 
 class MatrixOptions(RegistryOptions):
@@ -220,10 +241,34 @@ class UpgradeOptions(SmokeOptions, AgainstOptions):
     waive: str | None = None
 
 
-class ServeOptions(Options):
+class RunOptions(Options):
+    """Which image to run, and on which cards."""
+
     image: str = ""
     rehearse: bool = False
     cards: tuple[NonNegativeInt, ...] = ()
+    build: bool = False
+    base_image: PathText = ""
+    vllm_source: PathText = ""
+
+    def model_post_init(self, _: Any) -> None:
+        if self.build and self.image:
+            raise UsageError("--build runs the image that it builds.", "Drop --image.")
+        if (self.base_image or self.vllm_source) and not self.build:
+            raise UsageError("--base-image and --vllm-source are about building.", "Add --build.")
+
+
+class ShellOptions(RunOptions):
+    user: str = Field(default="", pattern=r"^(\w[\w.:-]*)?$")
+
+
+class ServeOptions(RunOptions, LoginOptions):
+    name: KubernetesName = ""
+    namespace: Annotated[
+        str, matching(r"([a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?)?", "the name of a namespace")
+    ] = ""
+    replicas: int = Field(default=1, ge=0, lt=2**31)
+    group: tuple[Annotated[int, Field(ge=0, lt=2**31)], ...] = ()
     host: IPvAnyAddress = Field(default="127.0.0.1", validate_default=True)
     allow_no_key: bool = False
     port: int = Field(default=8000, gt=0, lt=65536)

@@ -11,7 +11,7 @@ from packaging.version import InvalidVersion, Version
 from vllm_kiln._util.platforms import parse_platform
 from vllm_kiln._util.user_files import user_path
 from vllm_kiln.commands.workspace import AnyPath, Workspace
-from vllm_kiln.devices.catalog import Device
+from vllm_kiln.devices.device import Device
 from vllm_kiln.devices.values import built_in_patches, patch_files, patch_id
 from vllm_kiln.errors import BuildError, KilnError, UsageError, first_few, suggestion
 from vllm_kiln.locking.device_locks import Locker

@@ -9,7 +9,7 @@ from vllm_kiln._util.platforms import parse_platform
 from vllm_kiln.building.preparing import check_lock, render_context, update_lock
 from vllm_kiln.commands.options import LockOptions, PlanOptions, RenderOptions
 from vllm_kiln.commands.workspace import AnyPath, Workspace
-from vllm_kiln.devices.catalog import Device
+from vllm_kiln.devices.device import Device
 from vllm_kiln.devices.variants import as_rehearsal, with_base_image, with_vllm_source
 from vllm_kiln.errors import UsageError
 from vllm_kiln.locking.device_locks import Locker, LockState

@@ -9,7 +9,7 @@ from vllm_kiln.commands.options import PublishOptions, ReleasingOptions
 from vllm_kiln.commands.outputs import save_report
 from vllm_kiln.commands.scan_gate import gate_of, scan_before_leaving
 from vllm_kiln.commands.workspace import Workspace
-from vllm_kiln.devices.catalog import Device
+from vllm_kiln.devices.device import Device
 from vllm_kiln.engine.client import Engine
 from vllm_kiln.engine.connecting import connect
 from vllm_kiln.errors import PublishError, UsageError

@@ -8,7 +8,7 @@ from vllm_kiln.commands.options import ScanOptions
 from vllm_kiln.commands.outputs import save_report
 from vllm_kiln.commands.scan_gate import gate_of, pass_gate, recorded_policy
 from vllm_kiln.commands.workspace import Workspace
-from vllm_kiln.devices.catalog import Device
+from vllm_kiln.devices.device import Device
 from vllm_kiln.engine.client import Engine, Image
 from vllm_kiln.engine.connecting import connect
 from vllm_kiln.errors import PublishError, UnavailableError, UsageError

@@ -7,7 +7,7 @@ from pathlib import Path
 from vllm_kiln.commands.options import GateOptions
 from vllm_kiln.commands.outputs import save_report
 from vllm_kiln.commands.workspace import Workspace
-from vllm_kiln.devices.catalog import Device
+from vllm_kiln.devices.device import Device
 from vllm_kiln.devices.reading import site_policy
 from vllm_kiln.errors import UsageError
 from vllm_kiln.evidence.records import Evidence, write_output

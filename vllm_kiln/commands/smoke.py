@@ -9,7 +9,7 @@ from vllm_kiln.commands.judging import judge_run
 from vllm_kiln.commands.options import SmokeTestOptions
 from vllm_kiln.commands.outputs import page_on_failure, save_page, save_report
 from vllm_kiln.commands.workspace import Workspace
-from vllm_kiln.devices.catalog import Device
+from vllm_kiln.devices.device import Device
 from vllm_kiln.engine.client import Engine, Image
 from vllm_kiln.engine.connecting import connect
 from vllm_kiln.errors import KilnError, UsageError

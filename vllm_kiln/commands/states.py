@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Literal
 
 from vllm_kiln._util.platforms import parse_platform
 from vllm_kiln.commands.workspace import Workspace
-from vllm_kiln.devices.catalog import Device
+from vllm_kiln.devices.device import Device
 from vllm_kiln.errors import PublishError, UnavailableError, UsageError
 from vllm_kiln.evidence.records import Level
 from vllm_kiln.proving.history import History

@@ -9,6 +9,7 @@ from vllm_kiln.commands.workspace import AnyPath, Workspace
 from vllm_kiln.errors import PublishError, UsageError
 from vllm_kiln.publishing import published
 from vllm_kiln.publishing.archive import verify_archive
+from vllm_kiln.publishing.listing import release_tag_of
 from vllm_kiln.publishing.releases import Release
 from vllm_kiln.publishing.signing import Trust
 from vllm_kiln.registry.references import parse_image
@@ -45,8 +46,13 @@ def _verify_published(workspace: Workspace, name: str, options: VerifyOptions) -
     site = workspace.site
     reference = parse_image(name)
     trust = Trust.of(verifier_of(options, site), None)
-    top, images = published.verify(open_repository(reference, options, site), reference, trust)
-    tags = [reference.tag] if reference.tag else []
+    repository = open_repository(reference, options, site)
+    top, images = published.verify(repository, reference, trust)
+    evidence = images[0].evidence
+    release = None
+    if evidence.built_by_kiln:
+        release = release_tag_of(repository, top.digest, evidence.device, evidence.labelled_vllm)
+    tags = list(dict.fromkeys(filter(None, (reference.tag, release.name if release else ""))))
     return Release(
         "verified",
         f"{reference.repository}@{top.digest}",
@@ -55,6 +61,8 @@ def _verify_published(workspace: Workspace, name: str, options: VerifyOptions) -
         if trust
         else "not checked: give --key or --identity",
         provenance=_PROVENANCE[all(image.provenance for image in images)],
+        revision=release.revision if release else None,
+        patches=tuple(images[0].patches),
     )
 
 

@@ -10,7 +10,8 @@ from pathlib import Path
 from vllm_kiln._util.cache import find_cache
 from vllm_kiln._util.masking import redact
 from vllm_kiln._util.progress import Progress
-from vllm_kiln.devices.catalog import Catalog, Device
+from vllm_kiln.devices.catalog import Catalog
+from vllm_kiln.devices.device import Device
 from vllm_kiln.errors import KilnError, UnavailableError
 from vllm_kiln.site.settings import images_folders
 from vllm_kiln.site.site import Site, open_site

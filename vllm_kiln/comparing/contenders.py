@@ -6,7 +6,7 @@ from typing import Literal
 
 from vllm_kiln._util.masking import redact_arguments
 from vllm_kiln.building.manifest import Manifest
-from vllm_kiln.devices.catalog import Device
+from vllm_kiln.devices.device import Device
 from vllm_kiln.downloads.models import Model
 from vllm_kiln.engine.client import Engine, Image
 from vllm_kiln.engine.loading import config_digest

@@ -3,190 +3,32 @@
 from __future__ import annotations
 
 import difflib
-import json
 import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from fnmatch import fnmatchcase
 from itertools import takewhile
 from pathlib import Path
 
 from vllm_kiln._util import paths
-from vllm_kiln._util.files import file_sha256
-from vllm_kiln._util.platforms import Platform
 from vllm_kiln._util.user_files import user_path
-from vllm_kiln._util.version import with_label
+from vllm_kiln.devices.device import Device, is_built_in
+from vllm_kiln.devices.includes import with_includes
+from vllm_kiln.devices.lineage import Link, make_device, nearest_commit, specs_of
 from vllm_kiln.devices.locked_parents import BuiltInParent, Retired, locked_parent
 from vllm_kiln.devices.reading import inconsistencies, merge, read_spec
-from vllm_kiln.devices.schema import Base, Spec
+from vllm_kiln.devices.schema import Spec
 from vllm_kiln.devices.secrets import stored_secrets
-from vllm_kiln.devices.trimming import InheritedTrim, inherited_trims
-from vllm_kiln.devices.values import package_name, patch_files, patch_id
+from vllm_kiln.devices.values import patch_id
 from vllm_kiln.errors import UsageError, first_problems, suggestion
-from vllm_kiln.host.hardware import Hardware
 from vllm_kiln.host.machine import Machine
 
 FILE_NAME = "device.toml"
 DEEPEST_CHAIN = 16
-_COMMIT_LENGTH = 40
-_CPU_FLAGS = {"avx2": "avx2", "avx512": "avx512f", "amx": "avx512_bf16"}
 IMAGE_NAME = re.compile(r"[a-z0-9]+([._-][a-z0-9]+)*")
 _SETTINGS_FILE = re.compile(r"([^.]+)(\.(to?ml?|tmol|ya?ml|json|ini|cfg|conf|txt))*")
-
-
-@dataclass(frozen=True)
-class Device:
-    """A device file, merged with its parents."""
-
-    name: str
-    spec: Spec
-    chain: tuple[Path, ...]
-    """Its own file, then each parent's."""
-    own_patches: frozenset[str]
-    """The patch files that its own file or any of the user's files lists. They must fit; others may be out of range."""
-    overridden: bool = False
-    """The command line changed its base or source, so the lock beside its file does not apply."""
-    base_given: bool = False
-    """The command line named its base, which is then never pinned."""
-    rehearsal: bool = False
-    stand_in: Device | None = None
-    """What a rehearsal builds as its base."""
-    unstripped: tuple[str, ...] = ()
-    """The packages that were added after a parent asked for `trim.strip_symbols`. They stay as they are."""
-    inherited_trims: tuple[InheritedTrim, ...] = ()
-    own_keys: frozenset[str] = frozenset()
-    """The keys, such as `python.packages`, that the user's files set on top of the chain's first device."""
-    has_users_base: bool = False
-    """One of the user's files names its base image or Dockerfile."""
-    chosen_keys: frozenset[str] = frozenset()
-    """The keys that the user set knowing that base: in the file that names it, in a child, or by a flag."""
-    own_system: frozenset[str] = frozenset()
-    """The system packages that only those files list."""
-    source_pin: str = ""
-    """For a vLLM that was fetched from an address: a hash of the address, `@`, and the content's pin."""
-    commit_is_resolved: bool = False
-    """Only then is `vllm.commit` a full id, and `vllm.version` that commit's version."""
-    takes_a_wheel: bool = False
-    """Its vLLM is a compiled wheel, or would be if it named no source of its own."""
-    parent: BuiltInParent | None = None
-    """What a user's device takes from the built-in ones, for its lock to remember."""
-    on_todays_parent: Device | None = None
-    """If its lock keeps it on an earlier built-in parent, this is the same device on today's parent."""
-    dropped_patches: frozenset[str] = frozenset()
-    """The ids in `vllm.remove_patches` of the user's files."""
-
-    @property
-    def notices(self) -> list[str]:
-        if not (self.on_todays_parent and self.parent):
-            return []
-        version = self.spec.vllm.version
-        newer = self.on_todays_parent.spec.vllm.version
-        if version == newer:
-            return []
-        return [
-            f"{self.name} stays on vLLM {version}, as its lock has it. The built-in {self.parent.device} is now on "
-            f"{newer}. To move, run `upgrade --device {self.name}`."
-        ]
-
-    def refuse_lost_patches(self) -> None:
-        """A device that stays on an earlier release may have been locked with a patch that has since been deleted."""
-        if (
-            not (self.on_todays_parent and self.parent)
-            or self.spec.vllm.version == self.on_todays_parent.spec.vllm.version
-        ):
-            return
-        own = set(map(patch_id, self.spec.vllm.patches))
-        retired = set(map(patch_id, self.parent.retired_patches))
-        lost = sorted(retired - own - self.dropped_patches)
-        if lost:
-            raise UsageError(
-                f"{self.name} was locked with the patch {', '.join(lost)}, which vllm-kiln no longer has.",
-                f"Run `upgrade --device {self.name}`. To stay on vLLM {self.spec.vllm.version} without it, write "
-                f"remove_patches = {json.dumps(lost)} under [vllm] in {self.file}.",
-            )
-
-    @property
-    def has_tree_on_wheel(self) -> bool:
-        """Whether a source tree's Python files are put on top of the compiled wheel that the tree is based on."""
-        return self.takes_a_wheel and self.spec.vllm.has_source_tree and not self.spec.compiles_kernels
-
-    @property
-    def vllm_commit(self) -> str:
-        """The commit that its vLLM was fetched at. Failing that, the one that it is or is based on."""
-        return self._fetched_commit or self.spec.vllm.commit
-
-    @property
-    def vllm_label(self) -> str:
-        """What tells its vLLM from the release of the same version, in tags. A release has none."""
-        parts = [f"g{self.vllm_commit[:9]}"] if self.vllm_commit else []
-        if self.spec.vllm.has_source_tree and not self._fetched_commit:
-            parts.append("tree")
-        return ".".join(parts)
-
-    @property
-    def labelled_vllm(self) -> str:
-        return with_label(self.spec.vllm.version, self.vllm_label)
-
-    @property
-    def _fetched_commit(self) -> str:
-        pin = self.source_pin.partition("@")[2]
-        return pin if len(pin) == _COMMIT_LENGTH else ""
-
-    def leaves_open(self, key: str) -> bool:
-        """The user brought a base, and the key still has a value that was chosen for another one."""
-        return (self.has_users_base or self.base_given) and not self.rehearsal and key not in self.chosen_keys
-
-    @property
-    def file(self) -> Path:
-        return self.chain[0]
-
-    @property
-    def file_hashes(self) -> dict[str, str]:
-        """The hash of its own file and of each parent's, under names that are the same on any machine."""
-        hashes = {}
-        for file in self.chain:
-            prefix = "built-in/" if _is_built_in(file) else ""
-            hashes[f"{prefix}{file.parent.name}/{file.name}"] = file_sha256(file)
-        return hashes
-
-    @property
-    def repository(self) -> str:
-        return f"vllm-kiln/{self.name}{'-rehearsal' if self.rehearsal else ''}"
-
-    @property
-    def users_files(self) -> list[Path]:
-        return [file for file in self.chain if not _is_built_in(file)]
-
-    @property
-    def adds_packages(self) -> bool:
-        """Whether it has packages beyond those of the device that its chain starts from."""
-        has_own_steps = "steps" in self.own_keys and any(step.package for step in self.spec.steps)
-        return "python.packages" in self.own_keys or has_own_steps
-
-    @property
-    def runtime_patches(self) -> list[str]:
-        return [entry for entry in self.spec.vllm.patches if patch_files(entry)[0].suffix == ".py"]
-
-    @property
-    def source_patches(self) -> list[str]:
-        return [entry for entry in self.spec.vllm.patches if patch_files(entry)[0].suffix != ".py"]
-
-    def base_image(self, platform: Platform) -> str:
-        """The vendor's or the user's base image. It is empty if the tool makes its own base."""
-        base = self.spec.base
-        if platform.architecture == "arm64" and base.arm64_image:
-            return base.arm64_image
-        return base.image
-
-    @property
-    def built_in(self) -> bool:
-        return _is_built_in(self.file)
-
-
-def _is_built_in(file: Path) -> bool:
-    return file.is_relative_to(paths.BUILT_IN_DEVICES)
 
 
 def _name_key(name: str) -> str:
@@ -261,97 +103,23 @@ class Catalog:
 
     def load(self, name: str) -> Device:
         self._refuse_misnamed(name)
-        chain, problems = self._chain(self._files[_name_key(name)][0])
-        name = chain[0].parent.name.lower()
+        problems: list[str] = []
+        links = self._links(self._files[_name_key(name)][0], problems)
+        folder = links[0].file.parent
+        name = folder.name.lower()
         if not IMAGE_NAME.fullmatch(name) or len(name) > 64:
-            problems.append(
-                f"{chain[0].parent}: rename the folder: up to 64 letters and digits, joined by - or _."
-            )
+            problems.append(f"{folder}: rename the folder: up to 64 letters and digits, joined by - or _.")
         if problems:
-            raise UsageError("\n".join(problems))
-        device = self._on_its_parent(name, chain, problems)
-        for file in chain:
-            secrets = stored_secrets(self._spec_in(file), device.spec.not_secret)
-            problems += first_problems(file, list(secrets))
+            raise UsageError("\n".join(dict.fromkeys(problems)))
+        device = _on_its_parent(name, links, problems)
+        for link in links:
+            for file, spec in link.specs.items():
+                problems += first_problems(file, list(stored_secrets(spec, device.spec.not_secret)))
         if not problems:
-            problems = first_problems(chain[0], list(inconsistencies(device.spec)))
+            problems = first_problems(device.file, list(inconsistencies(device.spec)))
         if problems:
             raise UsageError("\n".join(problems))
         return device
-
-    def _spec_in(self, file: Path) -> Spec:
-        """One file's own keys. `_chain` must have read the file."""
-        return self._read[file][0]
-
-    def _on_its_parent(self, name: str, chain: list[Path], problems: list[str]) -> Device:
-        """The built-in end of the chain counts as the device's lock remembers it, or else as it is today."""
-        # Both lists are in the order of merging: a parent comes before its child.
-        built_in_files = list(takewhile(_is_built_in, reversed(chain)))
-        own_files = chain[::-1][len(built_in_files) :]
-        inherited = self._merged(Spec(), built_in_files, problems)
-
-        todays_parent = None
-        locked = None
-        retired: list[str] = []
-        if own_files and built_in_files:
-            todays_parent = BuiltInParent.of(built_in_files[-1].parent.name, inherited)
-            retired = Retired.of(todays_parent.device, inherited).patches
-            nearest_first = own_files[::-1]
-            versions = (self._spec_in(file).vllm.version for file in nearest_first)
-            own_version = next(filter(None, versions), "")
-            own_commit = _nearest_commit([self._spec_in(file) for file in nearest_first])
-            users_files = [file for file in nearest_first if not _is_built_in(file)]
-            locked = locked_parent(todays_parent, inherited, users_files, own_version, own_commit)
-        if locked is None:
-            spec = self._merged(inherited, own_files, problems, retired)
-            return self._device(name, chain, spec, todays_parent)
-
-        # Problems with today's parent do not count while the device stays on the earlier one.
-        todays_spec = self._merged(inherited, own_files, problems=[])
-        on_todays_parent = self._device(name, chain, todays_spec, todays_parent)
-        parent, parents_spec = locked
-        spec = self._merged(parents_spec, own_files, problems, parent.retired_patches)
-        return replace(self._device(name, chain, spec, parent), on_todays_parent=on_todays_parent)
-
-    def _merged(
-        self, spec: Spec, files: Sequence[Path], problems: list[str], retired: Sequence[str] = ()
-    ) -> Spec:
-        """A file may remove a `retired` patch, although there is nothing left to remove."""
-        for file in files:
-            found: list[str] = []
-            spec = merge(spec, _without_removals(self._spec_in(file), retired), found)
-            problems += first_problems(file, found)
-        return spec
-
-    def _device(self, name: str, chain: list[Path], spec: Spec, parent: BuiltInParent | None) -> Device:
-        specs = [self._spec_in(file) for file in chain]
-        users_specs = [self._spec_in(file) for file in chain if not _is_built_in(file)]
-        # The last file of the chain extends nothing, so it adds to no other device.
-        adding_count = len([file for file in chain[:-1] if not _is_built_in(file)])
-        adding_specs = specs[:adding_count]
-        inherited_specs = specs[adding_count:]
-        derived = {
-            # A budget is not inherited: a child that adds packages is meant to be larger.
-            "size_budget": specs[0].size_budget,
-            "hardware": _with_kernels_needs(spec),
-            "base": _with_nearest_origin(spec.base, specs, name),
-            "vllm": spec.vllm.model_copy(update={"commit": _nearest_commit(specs)}),
-        }
-        return Device(
-            name,
-            spec.model_copy(update=derived),
-            tuple(chain),
-            own_patches=_patch_files_in([specs[0], *users_specs]),
-            unstripped=_added_after_stripping(specs),
-            inherited_trims=inherited_trims(specs),
-            own_keys=frozenset(key for adding in adding_specs for key in _keys_set_by(adding)),
-            has_users_base=any(map(_names_a_base, users_specs)),
-            chosen_keys=frozenset(_keys_chosen_for_base(users_specs)),
-            dropped_patches=_removed_patches(users_specs),
-            own_system=frozenset(_system_packages(adding_specs) - _system_packages(inherited_specs)),
-            takes_a_wheel=_nearest_kind_of_source(specs) == "wheel",
-            parent=parent,
-        )
 
     def fitting(self, machine: Machine) -> list[str]:
         """The names of the devices whose PCI ids this host has."""
@@ -368,25 +136,35 @@ class Catalog:
             raise UsageError(f"--device {selector} names several devices.", f"Choose one of {names}.")
         return devices[0]
 
-    def _chain(self, file: Path) -> tuple[list[Path], list[str]]:
-        chain = []
-        problems = []
+    def _link(self, file: Path, problems: list[str]) -> Link:
+        def spec_in(path: Path) -> Spec:
+            if path not in self._read:
+                self._read[path] = read_spec(path)
+            spec, found = self._read[path]
+            problems.extend(found)
+            return spec
+
+        files, found = with_includes(file, spec_in)
+        problems += found
+        return Link({path: spec_in(path) for path in reversed(files)})
+
+    def _links(self, file: Path, problems: list[str]) -> list[Link]:
+        """That device, and then each parent."""
+        links = []
         while True:
-            chain.append(file)
-            if file not in self._read:
-                self._read[file] = read_spec(file)
-            spec, found = self._read[file]
-            problems += found
-            if not spec.extends:
-                return chain, problems
-            self._refuse_misnamed(spec.extends)
-            candidates = self._files.get(_name_key(spec.extends), [])
+            links.append(self._link(file, problems))
+            chain = [link.file for link in links]
+            parent = links[-1].specs[file].extends
+            if not parent:
+                return links
+            self._refuse_misnamed(parent)
+            candidates = self._files.get(_name_key(parent), [])
             if file in candidates[:-1]:  # It extends the device whose name it has taken.
                 candidates = candidates[candidates.index(file) + 1 :]
             if not candidates:
-                problem = f"there is no device {spec.extends!r}.{suggestion(spec.extends, self.names())}"
+                problem = f"there is no device {parent!r}.{suggestion(parent, self.names())}"
             elif candidates[0] in chain:
-                cycle = " -> ".join(link.parent.name for link in (*chain, candidates[0]))
+                cycle = " -> ".join(path.parent.name for path in (*chain, candidates[0]))
                 problem = f"these devices form a cycle: {cycle}. Remove one link."
             elif len(chain) == DEEPEST_CHAIN:
                 problem = (
@@ -395,7 +173,47 @@ class Catalog:
             else:
                 file = candidates[0]
                 continue
-            return chain, [*problems, f"{file}: extends: {problem}"]
+            problems.append(f"{file}: extends: {problem}")
+            return links
+
+
+def _on_its_parent(name: str, links: list[Link], problems: list[str]) -> Device:
+    """The built-in end of the chain counts as the device's lock remembers it, or else as it is today."""
+    built_in_count = len(list(takewhile(lambda link: is_built_in(link.file), reversed(links))))
+    own_links = links[: len(links) - built_in_count]
+    built_in_links = links[len(own_links) :]
+    inherited = _merged(Spec(), built_in_links, problems)
+
+    todays_parent = None
+    locked = None
+    retired: list[str] = []
+    if own_links and built_in_links:
+        todays_parent = BuiltInParent.of(built_in_links[0].file.parent.name, inherited)
+        retired = Retired.of(todays_parent.device, inherited).patches
+        own_specs = specs_of(own_links)
+        own_version = next((spec.vllm.version for spec in own_specs if spec.vllm.version), "")
+        users_files = [link.file for link in own_links if not is_built_in(link.file)]
+        locked = locked_parent(todays_parent, inherited, users_files, own_version, nearest_commit(own_specs))
+    if locked is None:
+        spec = _merged(inherited, own_links, problems, retired)
+        return make_device(name, links, spec, todays_parent)
+
+    # Problems with today's parent do not count while the device stays on the earlier one.
+    todays_spec = _merged(inherited, own_links, problems=[])
+    on_todays_parent = make_device(name, links, todays_spec, todays_parent)
+    parent, parents_spec = locked
+    spec = _merged(parents_spec, own_links, problems, parent.retired_patches)
+    return replace(make_device(name, links, spec, parent), on_todays_parent=on_todays_parent)
+
+
+def _merged(spec: Spec, links: Sequence[Link], problems: list[str], retired: Sequence[str] = ()) -> Spec:
+    """A file may remove a `retired` patch, although there is nothing left to remove."""
+    for link in reversed(links):
+        for file, own in reversed(link.specs.items()):
+            found: list[str] = []
+            spec = merge(spec, _without_removals(own, retired), found)
+            problems += first_problems(file, found)
+    return spec
 
 
 def _without_removals(spec: Spec, patches: Sequence[str]) -> Spec:
@@ -405,74 +223,6 @@ def _without_removals(spec: Spec, patches: Sequence[str]) -> Spec:
     removals = [entry for entry in spec.vllm.remove_patches if patch_id(entry) not in ids]
     vllm = spec.vllm.model_copy(update={"remove_patches": removals})
     return spec.model_copy(update={"vllm": vllm})
-
-
-def _nearest_commit(specs: Sequence[Spec]) -> str:
-    """A file that names a release leaves its parent's commit."""
-    return next((spec.vllm.commit for spec in specs if spec.vllm.commit or spec.vllm.version), "")
-
-
-def _nearest_kind_of_source(specs: Sequence[Spec]) -> str:
-    written = [spec.vllm.source for spec in specs if "source" in spec.vllm.model_fields_set]
-    return next((source for source in written if isinstance(source, str)), "")
-
-
-def _patch_files_in(specs: Sequence[Spec]) -> frozenset[str]:
-    """A file is listed by its absolute path, and a built-in patch by its id."""
-    entries = [entry for spec in specs for entry in spec.vllm.patches]
-    return frozenset(entry for entry in entries if Path(entry).is_absolute())
-
-
-def _removed_patches(specs: Sequence[Spec]) -> frozenset[str]:
-    return frozenset(patch_id(entry) for spec in specs for entry in spec.vllm.remove_patches)
-
-
-def _added_after_stripping(specs: Sequence[Spec]) -> tuple[str, ...]:
-    """The packages of the files that extend the nearest one with `trim.strip_symbols`."""
-    children = takewhile(lambda spec: not spec.trim.strip_symbols, specs)
-    return tuple(package_name(entry) for child in children for entry in child.python.packages)
-
-
-def _keys_set_by(spec: Spec) -> Iterator[str]:
-    for name in spec.model_fields_set:
-        yield name
-        table = getattr(spec, name)
-        for key in getattr(table, "model_fields_set", ()):
-            yield f"{name}.{key}"
-
-
-def _names_a_base(spec: Spec) -> bool:
-    return bool(spec.base.image or spec.base.arm64_image or spec.base.dockerfile)
-
-
-def _keys_chosen_for_base(users_specs: Sequence[Spec]) -> Iterator[str]:
-    """A parent of the file that names the base was written for another base."""
-    for spec in users_specs:
-        yield from _keys_set_by(spec)
-        if _names_a_base(spec):
-            return
-
-
-def _system_packages(specs: Sequence[Spec]) -> set[str]:
-    names: set[str] = set()
-    for spec in specs:
-        names.update(spec.system.packages, spec.system.apt, spec.system.dnf)
-    return names
-
-
-def _with_nearest_origin(base: Base, specs: Sequence[Spec], name: str) -> Base:
-    """Once it is built, a Dockerfile's image is a base like any vendor's."""
-    origins = [spec.base for spec in specs if spec.base.image or spec.base.dockerfile]
-    if origins and origins[0].dockerfile:
-        return base.model_copy(update={"image": f"vllm-kiln/base:{name}", "arm64_image": ""})
-    return base.model_copy(update={"dockerfile": ""})
-
-
-def _with_kernels_needs(spec: Spec) -> Hardware:
-    """The host needs the least of the instruction sets that the kernels are compiled for."""
-    least = [flag for name, flag in _CPU_FLAGS.items() if name in spec.kernels.instruction_sets][:1]
-    flags = list(dict.fromkeys([*least, *spec.hardware.cpu_flags]))
-    return spec.hardware.model_copy(update={"cpu_flags": flags})
 
 
 def _device_files(folder: Path) -> list[Path]:

@@ -13,8 +13,9 @@ from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 from pydantic_core import core_schema, to_jsonable_python
 
 from vllm_kiln._util.masking import redact
-from vllm_kiln._util.tables import Adds, Table
-from vllm_kiln.devices.catalog import Device
+from vllm_kiln._util.plugin import serve_flags
+from vllm_kiln._util.tables import Adds, Merges, Table
+from vllm_kiln.devices.device import Device
 from vllm_kiln.devices.reading import read_spec
 from vllm_kiln.devices.schema import Spec
 
@@ -35,16 +36,18 @@ class _Value(NamedTuple):
     key: _Key
     value: Any
     is_entry: bool = False
+    flag: tuple[str, ...] = ()
+    """For one word of a list of flags: that flag with its values."""
 
 
 def settings_of(device: Device) -> list[Setting]:
     """Every value that is not empty, with passwords masked."""
-    written = {file: list(_values(read_spec(file)[0], only_set=True)) for file in device.chain}
+    written = {file: list(_values(read_spec(file)[0], only_set=True)) for file in device.files}
     defaults = list(_values(Spec()))
 
     def origin_of(found: _Value) -> str:
         for file, values in written.items():
-            if found in values:
+            if any(_is_origin(value, found) for value in values):
                 return str(file)
         if found in defaults:
             return "default"
@@ -53,15 +56,22 @@ def settings_of(device: Device) -> list[Setting]:
     settings = []
     for found in _values(device.spec):
         origin = origin_of(found)
-        if found.value or origin != "default":
+        if found.value or found.flag or origin != "default":
             value = _masked(to_jsonable_python(found.value, exclude_none=True))
             settings.append(Setting(found.key, value, origin, found.is_entry))
     return settings
 
 
+def _is_origin(written: _Value, merged: _Value) -> bool:
+    """Merging expands a variable, so its value tells nothing."""
+    if written.key == merged.key and written.key[0] == "env":
+        return True
+    return written == merged
+
+
 def _nearest_lock(device: Device) -> str:
-    for file in device.users_files:
-        for lock in file.parent.glob("*linux-*.lock"):
+    for folder in device.users_folders:
+        for lock in folder.glob("*linux-*.lock"):
             return str(lock)
     return ""
 
@@ -80,6 +90,9 @@ def _values(table: Table, prefix: _Key = (), *, only_set: bool = False) -> Itera
         elif any(isinstance(mark, Adds) for mark in field.metadata):
             for entry in value:
                 yield _Value(key, _plain(entry), is_entry=True)
+        elif any(isinstance(mark, Merges) for mark in field.metadata):
+            for option in serve_flags.split(value).options:
+                yield from (_Value(key, word, is_entry=True, flag=option.words) for word in option.words)
         elif isinstance(value, list):
             yield _Value(key, [_plain(entry) for entry in value])
         else:

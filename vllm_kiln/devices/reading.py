@@ -9,8 +9,9 @@ from packaging.requirements import Requirement
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from vllm_kiln._util.tables import Adds, Table
+from vllm_kiln._util.tables import Adds, Merges, Table
 from vllm_kiln._util.user_files import UnquotedNumber, read_toml, user_path
+from vllm_kiln.devices import variables
 from vllm_kiln.devices.requirements import Direct
 from vllm_kiln.devices.schema import Spec
 from vllm_kiln.devices.team_checks import TeamCheck
@@ -122,13 +123,16 @@ def _all_keys(annotation: Any, prefix: tuple[str, ...]) -> Iterator[tuple[str, .
 
 
 def merge(parent: AnyTable, child: AnyTable, problems: list[str], prefix: str = "") -> AnyTable:
-    """Tables merge key by key, lists marked `Adds` grow, and anything else replaces."""
+    """Tables merge key by key, and so do values marked `Adds` or `Merges` in their ways. Anything else replaces."""
     changes: dict[str, Any] = {}
     for name, field in type(child).model_fields.items():
         inherited = getattr(parent, name)
         own = getattr(child, name)
         adds = next((mark for mark in field.metadata if isinstance(mark, Adds)), None)
-        if adds:
+        merges = next((mark for mark in field.metadata if isinstance(mark, Merges)), None)
+        if merges:
+            changes[name] = _combined(merges, inherited, child, name, problems, prefix)
+        elif adds:
             entries = {adds.identity(entry): entry for entry in inherited}
             for removed in getattr(child, adds.removed_by, []):
                 if entries.pop(adds.identity(removed), None) is None:
@@ -148,6 +152,20 @@ def merge(parent: AnyTable, child: AnyTable, problems: list[str], prefix: str = 
     return parent.model_copy(update=changes)
 
 
+def _combined(merges: Merges, value: Any, child: Table, name: str, problems: list[str], prefix: str) -> Any:
+    for removed in getattr(child, merges.removed_by, []):
+        assert merges.remove is not None
+        try:
+            value = merges.remove(value, removed)
+        except ValueError as error:
+            problems.append(f"{prefix}{merges.removed_by}: {error}")
+    try:
+        return merges.combine(value, getattr(child, name)) if name in child.model_fields_set else value
+    except ValueError as error:
+        problems.append(f"{prefix}{name}.{error}")
+        return value
+
+
 def inconsistencies(spec: Spec) -> Iterator[str]:
     if spec.vllm.commit and spec.vllm.source == "base":
         yield (
@@ -162,6 +180,8 @@ def inconsistencies(spec: Spec) -> Iterator[str]:
         yield 'base.conda: names no Python. Add "python", or start from another device: extends = "cpu".'
     if spec.compiles_kernels and not (spec.base.image or spec.base.keep_headers):
         yield 'kernels.instruction_sets: compiling needs base.keep_headers and a compiler: extends = "cpu-native".'
+    if "PATH" not in variables.plain_references(spec.env.get("PATH", "$PATH")):
+        yield 'env.PATH: must keep the image\'s own folders, which have its Python. Write it as "/your/bin:${PATH}".'
     version = spec.vllm.version or "0"
     for entry in spec.python.packages:
         name = package_name(entry)

@@ -317,8 +317,12 @@ class Serve(Table):
     """A model to put in the image and serve by default: `ORG/NAME[@REVISION]`, `modelscope://ORG/NAME` or a folder."""
     start_scripts: Annotated[list[values.OwnFile], Adds(lambda path: Path(path).name)] = []
     """Bash scripts that are sourced in order at each start, before the server."""
-    args: ServeArguments = []
+    args: values.MergedArguments = []
     """Default arguments for `vllm serve`. Arguments given to `docker run` override them."""
+    remove_args: list[values.Flag] = []
+    """Inherited flags of `args` to remove, as in `["--enforce-eager"]`."""
+    extra_flags: Annotated[list[values.Flag], Adds()] = []
+    """Flags that your patch or plugin, or the vendor, adds to vLLM. They are not taken for typing mistakes."""
     kv_cache_share: Annotated[float, Field(ge=0, lt=1)] = 0.0
     """The share of the container's memory to use for the KV cache on a CPU, such as `0.25`."""
     platform_class: Line = ""
@@ -343,8 +347,10 @@ class Smoke(Table):
         Adds(lambda check: check.name),
     ] = []
     """Your own checks: the tables below, or the path of a file that has them as `[[checks]]`."""
-    args: ServeArguments = []
+    args: values.MergedArguments = []
     """More arguments for `vllm serve`, in the test only."""
+    remove_args: list[values.Flag] = []
+    """Inherited flags of `args` to remove."""
     card_model: Line = ""
     """Another model to use when the test runs on a card."""
     forced_imports: list[Annotated[str, matching(r"[\w.]+", "a module's name")]] = []
@@ -416,14 +422,6 @@ class Ci(Table):
     """The free disk that a build needs, base included. A GitHub-hosted runner frees it or stops at once."""
 
 
-def _path_left_alone(variables: dict[str, str]) -> dict[str, str]:
-    if "PATH" in variables:
-        raise ValueError(
-            "PATH cannot be set here: values are plain text, and the image's python must stay on it."
-        )
-    return variables
-
-
 class Spec(Table):
     """The keys that come before the first table."""
 
@@ -431,6 +429,8 @@ class Spec(Table):
     """The version of the file format."""
     extends: Line = ""
     """The parent device, from which this one inherits its settings."""
+    include: list[values.OwnFile] = []
+    """Shared files to merge in order, after the parent and before this file. Their paths are relative to them."""
     description: Annotated[str, AfterValidator(lambda text: " ".join(text.split()))] = ""
     """One line that `list` shows. It is also the image's OCI description."""
     size_budget: Annotated[str, matching(r"(\d+(\.\d+)? ?[MG]B)?", 'a size such as "2.1 GB"')] = ""
@@ -448,8 +448,8 @@ class Spec(Table):
     steps: list[Step] = []
     hardware: Hardware = Hardware()
     rehearsal: Rehearsal = Rehearsal()
-    env: Annotated[Variables, AfterValidator(_path_left_alone)] = {}
-    """The image's environment variables. `$` is not expanded. Secrets and `PATH` are refused."""
+    env: values.ImageVariables = {}
+    """The image's environment variables. `${NAME}` is expanded, and `$$` is a dollar sign. Secrets are refused."""
     files: dict[values.Target, values.OwnPath] = {}
     """Files and folders to copy into the image, as `"/path/in/image" = "source"`. `""` removes an inherited one."""
     git_ignored: Literal["refuse", "copy", "skip"] = "refuse"

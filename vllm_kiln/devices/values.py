@@ -21,8 +21,9 @@ from pydantic import AfterValidator, BeforeValidator, ValidationInfo
 from vllm_kiln._util import paths
 from vllm_kiln._util.files import value_sha256
 from vllm_kiln._util.masking import HOW_TO_WRITE, is_misread, remember_password_in
-from vllm_kiln._util.tables import Line, matching
+from vllm_kiln._util.tables import Line, Merges, matching
 from vllm_kiln._util.user_files import read_text, user_path
+from vllm_kiln.devices import serve_arguments, variables
 from vllm_kiln.devices.requirements import ARCHIVES, Direct, Requirements, read_requirements
 from vllm_kiln.downloads.models import HUB_NAME
 from vllm_kiln.errors import UsageError, suggestion
@@ -135,7 +136,7 @@ def _exists(path: Path) -> bool:
 def _existing_path(value: str, info: ValidationInfo) -> str:
     path = _beside_file(value, info)
     if not _exists(path):
-        raise ValueError(f"{path} does not exist. Paths are relative to the device file.")
+        raise ValueError(f"{path} does not exist. Paths are relative to the file that names them.")
     return str(path)
 
 
@@ -388,3 +389,10 @@ Variables = dict[VariableName, Word]
 LabelName = Annotated[Line, matching(r"[^\s=]+", "a label's name"), AfterValidator(_label)]
 Labels = dict[LabelName, Word]
 ServeArguments = Annotated[list[Word], AfterValidator(_starting_with_a_flag)]
+MergedArguments = Annotated[
+    ServeArguments, Merges(serve_arguments.merged, "remove_args", serve_arguments.without)
+]
+Flag = Annotated[str, matching(r"--?[A-Za-z][\w-]*", 'a flag with no value, such as "--dtype"')]
+ImageVariables = Annotated[
+    dict[VariableName, Annotated[Word, AfterValidator(variables.checked)]], Merges(variables.merged)
+]

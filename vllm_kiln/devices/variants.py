@@ -10,10 +10,12 @@ from pydantic import ValidationError
 from vllm_kiln._util import paths
 from vllm_kiln._util.masking import contains_password
 from vllm_kiln._util.tables import PASSWORD_REFUSED
-from vllm_kiln.devices.catalog import Catalog, Device
+from vllm_kiln.devices.catalog import Catalog
+from vllm_kiln.devices.device import Device
 from vllm_kiln.devices.reading import merge, read_spec
 from vllm_kiln.devices.schema import Rehearsal, Step, System, VllmTree
 from vllm_kiln.devices.values import matches_any, package_name
+from vllm_kiln.devices.variables import as_plain_text
 from vllm_kiln.errors import UsageError
 from vllm_kiln.host.hardware import Hardware
 from vllm_kiln.registry.references import refuse_password_in
@@ -125,13 +127,14 @@ def _rehearsal_variables(rehearsal: Rehearsal) -> dict[str, str]:
     if rehearsal.cpu_mode:
         variables["KILN_PORTABLE"] = "0"  # The stand-in is itself an image in portable mode.
         variables.update(rehearsal.cpu_mode)
-    return variables
+    return {name: as_plain_text(value) for name, value in variables.items()}
 
 
 def _on_top_of(recipe: Device, device: Device) -> Device:
     """A user's own files go on top of the other recipe, so that their patches and packages are rehearsed."""
-    own_files = [file for file in device.chain if file not in recipe.chain]
+    own_files = [file for file in device.files if file not in recipe.files]
     spec = recipe.spec
     for file in reversed(own_files):
         spec = merge(spec, read_spec(file)[0], [])
-    return replace(device, spec=spec, chain=(*own_files, *recipe.chain))
+    own_chain = [file for file in device.chain if file in own_files]
+    return replace(device, spec=spec, chain=(*own_chain, *recipe.chain), files=(*own_files, *recipe.files))

@@ -22,7 +22,7 @@ _INDEX = ".index.json"
 _SUPPORT = (".json", ".txt", ".model", ".jinja", ".tiktoken", ".py")
 # An embedding model keeps its pooling and projection in folders such as 1_Pooling.
 _EMBEDDING_MODULE = re.compile(r"\d+_\w+/(config\.json|model\.safetensors)")
-_TOKENIZER = re.compile(r"(tokenizer|tekken)\.json|vocab\.(json|txt)|.*\.(model|tiktoken)")
+_OTHER_TOKENIZERS = (".model", ".tiktoken")
 
 
 def needed(names: Iterable[str]) -> list[str]:
@@ -63,7 +63,7 @@ def absent_parts(names: list[str], *, weights: bool = True) -> Iterator[str]:
         yield "it has no config.json"
     if weights and not any(map(_is_weights, names)):
         yield "it has no weights (*.safetensors or pytorch_model.bin)"
-    if not any(map(_TOKENIZER.fullmatch, names)):
+    if not any(name in model_check.TOKENIZERS or name.endswith(_OTHER_TOKENIZERS) for name in names):
         yield "it has no tokenizer"
 
 

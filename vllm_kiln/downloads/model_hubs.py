@@ -129,7 +129,10 @@ def _modelscope(repository: str, revision: str) -> Iterator[Any]:
             f"Install it with `{sys.executable} -m pip install modelscope-hub`, or give --model a folder.",
         ) from None
     try:
-        yield HubApi(HubConfig())
+        try:
+            yield HubApi(HubConfig())
+        except errors.FileDownloadError as error:  # It only gathers the files' own errors.
+            raise next(iter(error.failed_files.values()), error) from None
     except (errors.NotExistError, errors.InvalidParameter):
         model = f"{repository}@{revision}" if revision else repository
         raise UsageError(

@@ -138,13 +138,13 @@ def run_flags(launch: Launch, traits: Traits) -> list[str]:
         "--runtime": [wiring.runtime] if wiring.runtime else [],
         "--cap-add": wiring.capabilities,
         "--device": [*wiring.nodes, *access.cdi_names],
-        "--gpus": [_csv_line(f"device={','.join(access.gpus)}")] if access.gpus else [],
+        "--gpus": [csv_line(f"device={','.join(access.gpus)}")] if access.gpus else [],
         "--group-add": ["keep-groups"] if access.keeps_groups else access.groups,
         "--security-opt": ["label=disable"] if access.is_unconfined else [],
         "--shm-size": [wiring.shared_memory] if wiring.shared_memory else [],
         "--ulimit": ["memlock=-1:-1"] if wiring.locks_memory else [],
         "--mount": [
-            _csv_line("type=bind", f"source={source}", f"target={target}", "readonly")
+            csv_line("type=bind", f"source={source}", f"target={target}", "readonly")
             for target, source in access.binds.items()
         ],
         "-v": [*access.relabelled, *(f"{volume}:{target}" for target, volume in launch.volumes.items())],
@@ -160,7 +160,7 @@ def run_flags(launch: Launch, traits: Traits) -> list[str]:
     return flags
 
 
-def _csv_line(*fields: str) -> str:
+def csv_line(*fields: str) -> str:
     """The values of --mount and --gpus are read as a line of CSV."""
     line = io.StringIO()
     csv.writer(line).writerow(fields)

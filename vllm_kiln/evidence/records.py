@@ -249,6 +249,11 @@ class Evidence(Record):
     def labelled_vllm(self) -> str:
         return with_label(self.vllm_version, self.vllm_label)
 
+    @property
+    def own_commit(self) -> str:
+        """That of the device's repository."""
+        return self.commit or (self.source.commit if self.source else "")
+
     def reaches(self, level: Level) -> bool:
         return LEVELS.index(self.evidence) >= LEVELS.index(level)
 

@@ -1,7 +1,7 @@
 """Have vLLM inspect its model classes, all in one process, and store what is true on any machine.
 
 An image works without this, so a vLLM that cannot do it is a note and no failure.
-Usage: fill_model_info.py FOLDER [VARIABLE=VALUE...]
+Usage: fill_model_info.py FOLDER
 """
 
 import ast
@@ -204,5 +204,4 @@ if __name__ == "__main__":
         fill(Path(sys.argv[2]))
         sys.stdout.flush()
         os._exit(0)  # Python would take seconds to free all that it imported.
-    os.environ.update(assignment.partition("=")[::2] for assignment in sys.argv[2:])
     main(Path(sys.argv[1]))

@@ -2,7 +2,8 @@
 
 Only the files that differ are written, so the layer is as small as the change.
 
-Usage: install_tree.py
+Usage: install_tree.py [--only-these]
+With --only-these, the tree has only some of its files, and no other is removed.
 """
 
 import base64
@@ -11,12 +12,14 @@ import hashlib
 import json
 import os
 import re
+import sys
 import tarfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from importlib import metadata
 from importlib.util import cache_from_source
 from pathlib import Path
+from typing import Any
 
 from compile_bytecode import compile_files
 
@@ -24,10 +27,10 @@ INPUTS = Path("/inputs")
 RECORD_OF_STEP = Path("/opt/kiln/installed/vllm.json")
 # The build writes it, so it must go on saying what the metadata says.
 _VERSION_FILE = "vllm/_version.py"
+_ONLY_THESE = {"built": ["vllm"], "requirements": None, "skip_bytecode": []}
 
 
-def main() -> None:
-    plan = json.loads((INPUTS / "tree.json").read_text())
+def main(plan: Mapping[str, Any]) -> None:
     site = Path(str(metadata.distribution("vllm").locate_file("")))
     (record_file,) = site.glob("vllm-*.dist-info/RECORD")
     rows = {row[0]: row for row in csv.reader(record_file.read_text().splitlines()) if row}
@@ -116,4 +119,4 @@ def _note_uncompiled(paths: Sequence[str]) -> None:
 
 
 if __name__ == "__main__":
-    main()
+    main(_ONLY_THESE if "--only-these" in sys.argv else json.loads((INPUTS / "tree.json").read_text()))

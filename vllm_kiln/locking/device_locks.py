@@ -11,7 +11,7 @@ from packaging.utils import canonicalize_name
 from vllm_kiln._util import paths
 from vllm_kiln._util.files import value_sha256, write_atomically
 from vllm_kiln._util.platforms import Platform
-from vllm_kiln.devices.catalog import Device
+from vllm_kiln.devices.device import Device
 from vllm_kiln.devices.reading import read_spec
 from vllm_kiln.devices.schema import VllmTree
 from vllm_kiln.devices.variants import with_keys

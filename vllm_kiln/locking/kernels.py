@@ -2,7 +2,7 @@
 
 from packaging.version import Version
 
-from vllm_kiln.devices.catalog import Device
+from vllm_kiln.devices.device import Device
 from vllm_kiln.devices.values import CONDA_TORCH, conda_name, names_no_version
 from vllm_kiln.errors import UsageError
 from vllm_kiln.locking.lock_file import Lock

@@ -8,7 +8,7 @@ from packaging.utils import canonicalize_name, parse_wheel_filename
 
 from vllm_kiln._util.files import file_sha256
 from vllm_kiln._util.platforms import Platform
-from vllm_kiln.devices.catalog import Device
+from vllm_kiln.devices.device import Device
 from vllm_kiln.devices.requirements import Direct, Requirements
 from vllm_kiln.devices.schema import Step
 from vllm_kiln.devices.values import (
@@ -43,7 +43,7 @@ def direct_packages(device: Device) -> list[tuple[DirectInput, Direct]]:
     for entry in device.spec.python.packages:
         direct = None if is_local_wheel(entry) else Direct.of(entry)
         if direct:
-            found.append((direct_input(direct, device.chain), direct))
+            found.append((direct_input(direct, device.files), direct))
     return sorted(found, key=lambda pair: pair[0].origin)
 
 

@@ -9,7 +9,7 @@ from packaging.version import Version
 
 from vllm_kiln._util.files import value_sha256, write_atomically
 from vllm_kiln._util.platforms import parse_platform
-from vllm_kiln.devices.catalog import Device
+from vllm_kiln.devices.device import Device
 from vllm_kiln.devices.reading import inconsistencies, read_spec
 from vllm_kiln.devices.variants import with_built_commit
 from vllm_kiln.downloads.store import Store
@@ -46,7 +46,7 @@ def on_its_commit(device: Device, locks: Iterable[Lock], site: Site) -> Device:
 def _check_written_version(device: Device) -> None:
     """An inherited version gives way to the commit. One that stands beside the commit must be true."""
     version = device.spec.vllm.version
-    for file in device.chain:
+    for file in device.files:
         written = read_spec(file)[0].vllm
         if not written.commit:
             continue

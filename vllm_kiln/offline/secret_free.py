@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from vllm_kiln._util.plugin import secret_finding
-from vllm_kiln.devices.catalog import Device
+from vllm_kiln.devices.device import Device
 from vllm_kiln.devices.secrets import how_to_allow, names_of, secrets_in_config, secrets_in_script
 from vllm_kiln.errors import UsageError
 

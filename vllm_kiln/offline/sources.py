@@ -10,7 +10,8 @@ from vllm_kiln._util import paths
 from vllm_kiln._util.files import value_sha256
 from vllm_kiln._util.source_trees import list_tree
 from vllm_kiln._util.user_files import read_text, read_toml, user_path
-from vllm_kiln.devices.catalog import Catalog, Device
+from vllm_kiln.devices.catalog import Catalog
+from vllm_kiln.devices.device import Device
 from vllm_kiln.devices.reading import read_spec
 from vllm_kiln.devices.requirements import Direct
 from vllm_kiln.devices.schema import Spec
@@ -32,7 +33,7 @@ def source_members(device: Device, scratch: Path) -> tuple[dict[str, Path], list
     A file that must differ from the user's is written to `scratch`.
     """
     contents = _DeviceFiles(device, scratch, built_in=False).contents()
-    folders = [file.parent for file in device.users_files]
+    folders = device.users_folders
     if not contents:
         return {}, []
 
@@ -81,7 +82,7 @@ class _DeviceFiles:
 
     @property
     def _device_files(self) -> list[Path]:
-        return self._paths(map(str, self.device.chain))
+        return self._paths(map(str, self.device.files))
 
     def _paths(self, places: Iterable[str]) -> list[Path]:
         found = [Path(place) for place in places if os.path.isabs(place)]
@@ -105,7 +106,8 @@ class _DeviceFiles:
         for file in self._device_files:
             folder = user_path(file.parent)
             yield file
-            yield from (path for path in file.parent.iterdir() if LOCK_NAME.fullmatch(path.name))
+            if file in self.device.chain:
+                yield from (path for path in file.parent.iterdir() if LOCK_NAME.fullmatch(path.name))
             for requirements in read_spec(file)[0].python.requirements:
                 yield from requirements_files(Path(requirements), folder)
             checks = read_toml(file).get("smoke", {}).get("checks")

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from itertools import count
 from pathlib import Path
 
-from vllm_kiln.devices.catalog import Device
+from vllm_kiln.devices.device import Device
 from vllm_kiln.devices.values import built_in_patches, patch_files, patch_id
 from vllm_kiln.devices.variants import with_keys
 from vllm_kiln.errors import BuildError, KilnError, UsageError

@@ -2,11 +2,12 @@
 
 import textwrap
 
-from vllm_kiln.devices.catalog import Device
+from vllm_kiln.devices.device import Device
 from vllm_kiln.devices.reading import read_spec
 from vllm_kiln.errors import BuildError, UnavailableError, UsageError
 from vllm_kiln.locking.device_locks import Locker
 from vllm_kiln.patching.checking import PatchCheck, PatchFinding, how_to_settle
+from vllm_kiln.patching.flags import declared_flags, mistake_in_form, mistake_in_name, users_options
 from vllm_kiln.patching.portable import portable_fit
 from vllm_kiln.patching.releases import Releases
 
@@ -19,8 +20,33 @@ def check_before_build(locker: Locker, inputs: str, *, fetches: bool = False) ->
         return
     _check_ranges(locker)
     locker.check_extras(locker.state())
-    if all([_check_patches(locker, fetches=fetches), check_portable(locker)]):
+    if all([_check_flags(locker), _check_patches(locker, fetches=fetches), check_portable(locker)]):
         passed.touch()
+
+
+def _check_flags(locker: Locker) -> bool:
+    """Return whether they could all be checked."""
+    device = locker.device
+    options = users_options(device)
+    mistakes = [(place, mistake_in_form(option)) for place, option in options]
+    _refuse(mistakes, "")
+    if not options:
+        return True
+    try:
+        declared = declared_flags(PatchCheck(locker, only_vllm=True).own_vllm())
+    except (UnavailableError, UsageError) as error:
+        locker.site.progress.note(f"The flags of {device.name} cannot be checked ahead. {error.problem}")
+        return False
+    if declared:
+        mistakes = [(place, mistake_in_name(option, declared, device)) for place, option in options]
+        _refuse(mistakes, "If a plugin or the vendor adds that flag, list it in serve.extra_flags.")
+    return True
+
+
+def _refuse(mistakes: list[tuple[str, str]], remedy: str) -> None:
+    lines = [f"{place}: {mistake}" for place, mistake in mistakes if mistake]
+    if lines:
+        raise UsageError("\n".join(dict.fromkeys(lines)), remedy)
 
 
 def check_portable(locker: Locker) -> bool:

@@ -11,7 +11,7 @@ from pydantic import ConfigDict, Field
 
 from vllm_kiln._util.plugin import call_plugin, is_in_range
 from vllm_kiln._util.tables import Record
-from vllm_kiln.devices.catalog import Device
+from vllm_kiln.devices.device import Device
 from vllm_kiln.devices.reading import read_spec
 from vllm_kiln.devices.values import patch_files, patch_id
 from vllm_kiln.engine.connecting import connect

@@ -4,7 +4,7 @@ import re
 import shlex
 from collections.abc import Sequence
 
-from vllm_kiln.devices.catalog import Device
+from vllm_kiln.devices.device import Device
 from vllm_kiln.devices.request_keys import describe_ignored, keys_of_release
 from vllm_kiln.errors import UsageError, first_few
 from vllm_kiln.planning.team_dockerfile import TeamDockerfile

@@ -10,6 +10,7 @@ import jinja2
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from vllm_kiln._util import paths
+from vllm_kiln.devices import variables
 
 
 def _single_line(value: object) -> str:
@@ -23,6 +24,11 @@ def _single_line(value: object) -> str:
 def dockerfile_string(value: object) -> str:
     """Quote a value for ENV or LABEL."""
     return '"' + re.sub(r'(["$\\])', r"\\\1", _single_line(value)) + '"'
+
+
+def variable_value(value: str) -> str:
+    """Quote a value for ENV, and keep its references to other variables."""
+    return variables.quoted(_single_line(value))
 
 
 def label_name(name: str) -> str:
@@ -48,9 +54,8 @@ def environment() -> jinja2.Environment:
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
-    jinja.filters.update(
-        dockerfile_string=dockerfile_string, label_name=label_name, shell_word=shell_word, exec_form=exec_form
-    )
+    for function in (dockerfile_string, exec_form, label_name, shell_word, variable_value):
+        jinja.filters[function.__name__] = function
     return jinja
 
 

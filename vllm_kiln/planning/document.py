@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from vllm_kiln._util.files import value_sha256
-from vllm_kiln.devices.catalog import Device
+from vllm_kiln._util.masking import redact_arguments
+from vllm_kiln.devices.device import Device
 from vllm_kiln.devices.requirements import Direct
 from vllm_kiln.devices.schema import Spec
 from vllm_kiln.devices.values import patch_files, patch_id
@@ -15,19 +16,25 @@ from vllm_kiln.planning.context import file_bytes, identity
 from vllm_kiln.planning.fixes import declared_fixes
 from vllm_kiln.planning.team_files import MODEL_FOLDER
 
-_ONLY_FOR_THE_BUILD = {"ci", "git_ignored", "reproducible", "size_budget", "trim"}
+_ONLY_FOR_THE_BUILD: dict[str, Any] = {
+    **dict.fromkeys(("ci", "git_ignored", "include", "reproducible", "size_budget", "trim"), True),
+    "serve": {"extra_flags", "remove_args"},
+    "smoke": {"remove_args"},
+}
 
 
 def device_document(device: Device) -> dict[str, Any]:
     patches = []
     for entry in device.spec.vllm.patches:
         patches += [_patch_record(entry, file) for file in patch_files(entry)]
+    configured = redact_arguments(device.configured_arguments)
     return {
         "format": 1,
         "device": device.name,
         "rehearsal": device.rehearsal,
         **({"base_given": True} if device.base_given else {}),
         **_unreleased_vllm(device),
+        **({"configured_args": configured} if configured else {}),
         "source_patches": list(map(patch_id, device.source_patches)),
         "runtime_patches": list(map(patch_id, device.runtime_patches)),
         "patches": patches,

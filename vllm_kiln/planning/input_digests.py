@@ -7,7 +7,7 @@ from typing import Protocol
 
 from vllm_kiln._util.files import SKIPPED_FOLDERS, value_sha256
 from vllm_kiln._util.paths import BUILT_IN_DEVICES
-from vllm_kiln.devices.catalog import Device
+from vllm_kiln.devices.device import Device
 from vllm_kiln.devices.values import patch_files
 from vllm_kiln.planning.context import EmptyFolder, Input, identity
 from vllm_kiln.planning.team_context import TeamContext
@@ -90,7 +90,7 @@ def _digest(files: Mapping[str, Input]) -> str:
 
 def _dockerfile_digest(dockerfile: TeamDockerfile, device: Device) -> str:
     # Every hotfix edits the device file or a patch, and the context is often the folder that has them.
-    edited = set(device.chain)
+    edited = set(device.files)
     for entry in device.spec.vllm.patches:
         edited.update(patch_files(entry))
     contexts = {"": dockerfile.context, **dockerfile.named_folders}

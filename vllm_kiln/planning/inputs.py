@@ -9,7 +9,7 @@ from vllm_kiln._util.files import value_sha256
 from vllm_kiln._util.platforms import Platform
 from vllm_kiln._util.plugin import describe_patches
 from vllm_kiln._util.source_trees import list_tree
-from vllm_kiln.devices.catalog import Device
+from vllm_kiln.devices.device import Device
 from vllm_kiln.devices.schema import Step
 from vllm_kiln.devices.values import patch_files
 from vllm_kiln.errors import UsageError, first_few
@@ -26,7 +26,7 @@ from vllm_kiln.planning.context import (
 from vllm_kiln.planning.document import device_document
 from vllm_kiln.planning.input_digests import input_digests
 from vllm_kiln.planning.plugin_files import plugin_sources
-from vllm_kiln.planning.settings import full_vllm_version, image_variables, server_settings
+from vllm_kiln.planning.settings import empty_references, full_vllm_version, image_variables, server_settings
 from vllm_kiln.planning.team_dockerfile import TeamDockerfile
 from vllm_kiln.planning.team_files import TeamFiles, team_files
 from vllm_kiln.planning.user_template import Block, FinalSettings, UserTemplate
@@ -66,7 +66,7 @@ class ImageInputs:
 
 def read_inputs(device: Device, platform: Platform) -> ImageInputs:
     spec = device.spec
-    notices = list(device.notices)
+    notices = [*device.notices, *empty_references(spec)]
     diffs = [file for entry in device.source_patches for file in patch_files(entry)]
     headers = describe_patches(diffs)
     notices += [f"{header['id']}: {text}" for header in headers for text in header["notices"]]

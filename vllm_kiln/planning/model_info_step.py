@@ -1,5 +1,6 @@
 """The step that fills vLLM's model-information cache. The plugin's model_info.py reads what it stores."""
 
+from vllm_kiln.devices.variables import quoted
 from vllm_kiln.planning.inputs import ImageInputs
 from vllm_kiln.planning.order import MODEL_INFO
 from vllm_kiln.planning.plugin_files import scripts
@@ -8,6 +9,7 @@ from vllm_kiln.planning.steps import Command
 _FOLDER = "/opt/kiln/modelinfos"
 # They decide what vLLM imports. With all of the device's variables, any edit of them would run the step again.
 _VARIABLES = ("LD_LIBRARY_PATH", "PYTHONPATH", "VLLM_PLUGINS")
+_SPECIAL_IN_A_SHELL = '"$\\`'
 
 
 def model_info_steps(inputs: ImageInputs) -> list[Command]:
@@ -18,10 +20,12 @@ def model_info_steps(inputs: ImageInputs) -> list[Command]:
     # A rehearsal is portable too, but it is there to try the real image's steps.
     if not (inspects_apart or inputs.device.rehearsal):
         return []
-    variables = [f"{name}={spec.env[name]}" for name in _VARIABLES if name in spec.env]
+    variables = [
+        f"{name}={quoted(spec.env[name], _SPECIAL_IN_A_SHELL)}" for name in _VARIABLES if name in spec.env
+    ]
     files = {
         **scripts("fill_model_info.py"),
         "model_circumstances.py": inputs.plugin["vllm_kiln_plugin/model_circumstances.py"],
     }
-    command = ["python", "-B", "/inputs/fill_model_info.py", _FOLDER, *variables]
+    command = ["sh", "-c", " ".join(["env", *variables, "python -B /inputs/fill_model_info.py", _FOLDER])]
     return [Command(MODEL_INFO, command, files, changes_python=False, watched=(_FOLDER,))]

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-from vllm_kiln.devices.catalog import Device
+from vllm_kiln.devices.device import Device
 from vllm_kiln.locking.lock_file import Lock, step_layer
 from vllm_kiln.planning.download_layout import PACKAGES
 from vllm_kiln.planning.inputs import ImageInputs

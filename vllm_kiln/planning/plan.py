@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from vllm_kiln._util.platforms import Platform
-from vllm_kiln.devices.catalog import Device
+from vllm_kiln.devices.device import Device
 from vllm_kiln.downloads.store import LockedFile
 from vllm_kiln.locking.device_locks import Locker
 from vllm_kiln.locking.lock_file import BasePin, Lock

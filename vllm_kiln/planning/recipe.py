@@ -10,6 +10,7 @@ from typing import Any
 from vllm_kiln._util.files import value_sha256
 from vllm_kiln.devices.schema import Spec, Step
 from vllm_kiln.devices.values import patch_files, patch_id
+from vllm_kiln.devices.variables import HOME
 from vllm_kiln.downloads.store import LockedFile
 from vllm_kiln.locking.lock_file import Lock, lock_text, step_layer
 from vllm_kiln.planning import trimming
@@ -37,7 +38,7 @@ from vllm_kiln.planning.order import (
     system_packages,
 )
 from vllm_kiln.planning.plugin_files import part_of_plugin, plugin_wheel, scripts
-from vllm_kiln.planning.settings import HOME, full_vllm_version
+from vllm_kiln.planning.settings import full_vllm_version
 from vllm_kiln.planning.steps import BuildStep, Command, DockerfileText, Files
 from vllm_kiln.planning.team_files import MODEL_FOLDER
 

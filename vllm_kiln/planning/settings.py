@@ -1,15 +1,15 @@
 """What a plan changes in the image's configuration. templates/settings.j2 prints the same as instructions."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from vllm_kiln._util.version import with_label
-from vllm_kiln.devices.catalog import Device
-from vllm_kiln.devices.schema import Spec
+from vllm_kiln.devices.device import Device
+from vllm_kiln.devices.schema import DEFAULT_OS, Spec
 from vllm_kiln.devices.values import conda_name
+from vllm_kiln.devices.variables import HOME, as_plain_text, expanded, plain_references
 from vllm_kiln.oci.images import DEFAULT_PATH, Configuration
 
-HOME = "/home/kiln"
 _NO_USAGE_REPORTS = {"VLLM_NO_USAGE_STATS": "1"}
 _NANOSECONDS = 10**9
 
@@ -32,7 +32,7 @@ class Settings:
     shell: Sequence[str] = ()
     working_folder: str = ""
     variables: Mapping[str, str] = field(default_factory=dict)
-    first_on_path: str = ""
+    """As in a merged `[env]`, a value may refer to the variables of the image below."""
     labels: Mapping[str, str] = field(default_factory=dict)
     port: int = 0
     healthcheck: Healthcheck | None = None
@@ -40,9 +40,7 @@ class Settings:
 
     def applied_to(self, below: Configuration) -> Configuration:
         variables = dict(entry.partition("=")[::2] for entry in below.variables)
-        variables.update(self.variables)
-        if self.first_on_path:
-            variables["PATH"] = f"{self.first_on_path}:{variables.get('PATH', DEFAULT_PATH)}"
+        variables |= {name: expanded(value, variables) for name, value in self.variables.items()}
         result = below.but(
             user=self.user or below.user,
             shell=list(self.shell or below.shell),
@@ -79,12 +77,14 @@ def vendor_base_settings(script_variables: Mapping[str, str]) -> Settings:
 
     As the image's own variables, those of the base's scripts also reach `docker exec` and any other entrypoint.
     """
+    variables = {name: as_plain_text(value) for name, value in sorted(script_variables.items())}
+    path = variables.get("PATH", f"${{PATH:-{DEFAULT_PATH}}}")
+    variables["PATH"] = f"/opt/kiln/bin:{path}"
     return Settings(
         user="root",
         shell=("/bin/sh", "-c"),
         working_folder=HOME,
-        variables=dict(sorted(script_variables.items())),
-        first_on_path="/opt/kiln/bin",
+        variables=variables,
     )
 
 
@@ -119,6 +119,27 @@ def hotfix_settings(spec: Spec) -> Settings:
 def image_variables(spec: Spec) -> dict[str, str]:
     portable = {"KILN_PORTABLE": "1"} if spec.serve.portable else {}
     return {**portable, **spec.env}
+
+
+def known_base_variables(spec: Spec) -> Mapping[str, str] | None:
+    """The variables below the device's own. None where only a build can tell."""
+    if spec.base.image or spec.template or spec.base.os_image != DEFAULT_OS:
+        return None
+    return own_base_settings().variables
+
+
+def empty_references(spec: Spec) -> Iterator[str]:
+    """A variable that builds on itself may well be the first to set it."""
+    below = known_base_variables(spec)
+    if below is None:
+        return
+    for name, value in spec.env.items():
+        for other in plain_references(value):
+            if other not in below and other != name:
+                yield (
+                    f"env.{name} refers to ${other}, which is not set before it in the image, and so is empty. "
+                    "For a dollar sign, write $$."
+                )
 
 
 def full_vllm_version(spec: Spec) -> str:

@@ -11,7 +11,7 @@ from pathlib import Path
 from packaging.utils import canonicalize_name
 
 from vllm_kiln._util.source_trees import AllIgnoredError, SourceTree, list_tree
-from vllm_kiln.devices.catalog import Device
+from vllm_kiln.devices.device import Device
 from vllm_kiln.devices.secrets import how_to_allow, names_of, secrets_in_config
 from vllm_kiln.devices.values import matches_any, refuse_links_out
 from vllm_kiln.errors import UsageError, first_few
@@ -68,7 +68,7 @@ def _targets_and_sources(device: Device) -> Iterator[tuple[str, Path]]:
         if not source.is_dir():
             raise UsageError(f"{device.file}: files: {source} is no file or folder.", "Name one that is.")
         tree = _list_folder(device, target, source)
-        refuse_links_out(source, (*tree.files, *tree.empty_folders), device.chain)
+        refuse_links_out(source, (*tree.files, *tree.empty_folders), device.files)
         if tree.notices:
             raise UsageError(f"{device.file}: files: {tree.notices[0]}", "Correct that entry, or remove it.")
         yield target, source

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from typing import Any
 
-from vllm_kiln.devices.catalog import Device
+from vllm_kiln.devices.device import Device
 from vllm_kiln.devices.trimming import InheritedTrim
 from vllm_kiln.downloads.store import LockedFile
 from vllm_kiln.locking.lock_file import Lock

@@ -13,6 +13,7 @@ from pydantic import ValidationError
 from vllm_kiln._util.files import value_sha256, write_atomically
 from vllm_kiln._util.tables import Record
 from vllm_kiln.building.manifest import DEVICE_FILE
+from vllm_kiln.devices.variables import could_give
 from vllm_kiln.engine.client import Engine, Image
 from vllm_kiln.engine.containers import Output, run_to_end
 from vllm_kiln.engine.launch import Launch
@@ -140,6 +141,13 @@ def audit_foreign_image(engine: Engine, injection: Injection, evidence: Evidence
     return Proof(evidence, BuildError(problem, _ADD_LIBRARY))
 
 
+def _is_as_declared(declared: str, found: str) -> bool:
+    """The base image decides what a reference to one of its variables gives."""
+    with suppress(ValueError):  # An earlier vllm-kiln stored each value as plain text.
+        return declared == found or could_give(declared, found)
+    return False
+
+
 def check_settings(spec: Mapping[str, Any], config: Mapping[str, Any]) -> Check:
     """Compare the device that an image records with the `Config` of `docker inspect`."""
     serve = spec.get("serve", {})
@@ -150,7 +158,7 @@ def check_settings(spec: Mapping[str, Any], config: Mapping[str, Any]) -> Check:
     problems = [
         f"{name} should be {value!r}, but {'has another value' if name in found else 'is not set'}"
         for name, value in wanted.items()
-        if found.get(name) != value
+        if name not in found or not _is_as_declared(value, found[name])
     ]
     user = config.get("User") or "root"
     if user != serve.get("user"):

@@ -17,7 +17,7 @@ from vllm_kiln._util.cache import Cache
 from vllm_kiln._util.files import replacing, value_sha256, write_atomically
 from vllm_kiln._util.platforms import PLATFORMS, Platform
 from vllm_kiln._util.tables import Record
-from vllm_kiln.devices.catalog import Device
+from vllm_kiln.devices.device import Device
 from vllm_kiln.errors import PublishError
 from vllm_kiln.evidence.records import Evidence, now
 from vllm_kiln.evidence.rules import Verdict, judge, waive

@@ -17,7 +17,8 @@ from vllm_kiln._util.files import value_sha256
 from vllm_kiln._util.paths import in_image_script
 from vllm_kiln.building.bases import added_variables
 from vllm_kiln.building.manifest import DEVICE_FILE, Manifest, NotOursError, read_manifest
-from vllm_kiln.devices.catalog import Catalog, Device
+from vllm_kiln.devices.catalog import Catalog
+from vllm_kiln.devices.device import Device
 from vllm_kiln.devices.schema import Base, Python, Serve, Spec, Vllm
 from vllm_kiln.engine.client import Engine, Image
 from vllm_kiln.engine.containers import run_to_end
@@ -146,7 +147,9 @@ def _document(facts: Mapping[str, Any], device: Device | None) -> dict[str, Any]
         "smoke": spec.smoke,
         "rehearsal": spec.rehearsal,
     }
-    stand_in = Device(device.name if device else UNNAMED, Spec().model_copy(update=tables), (), frozenset())
+    stand_in = Device(
+        device.name if device else UNNAMED, Spec().model_copy(update=tables), (), (), frozenset()
+    )
     return device_document(stand_in) | {"lent": True}
 
 

@@ -78,7 +78,7 @@ class Placement:
 def place(manifest: Manifest, options: SmokeOptions, machine: Machine) -> Placement:
     serve = manifest.spec.serve
     hardware = manifest.spec.hardware
-    arguments = [*serve.args, *manifest.spec.smoke.args, *options.vllm_arguments]
+    arguments = [*manifest.default_arguments, *manifest.spec.smoke.args, *options.vllm_arguments]
     wants_card = bool(hardware.name) and not serve.portable and not manifest.rehearsal
     if hardware.name and not wants_card:
         hardware = Hardware(cpu_flags=hardware.cpu_flags)

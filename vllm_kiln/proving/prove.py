@@ -14,7 +14,7 @@ from vllm_kiln._util.files import file_sha256, value_sha256, write_atomically
 from vllm_kiln._util.masking import redact_arguments
 from vllm_kiln._util.version import __version__
 from vllm_kiln.building.manifest import Manifest
-from vllm_kiln.devices.catalog import Device
+from vllm_kiln.devices.device import Device
 from vllm_kiln.downloads.models import fetch_model
 from vllm_kiln.engine.client import Engine, Image
 from vllm_kiln.engine.machine import machine_of

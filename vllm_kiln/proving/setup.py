@@ -110,7 +110,7 @@ class SmokeSetup:
     @cached_property
     def arguments(self) -> list[str]:
         chosen = [*self.manifest.spec.smoke.args, *self.placement.arguments, *self.options.vllm_arguments]
-        own_template = flag_value([*self.manifest.spec.serve.args, *chosen], "--chat-template")
+        own_template = flag_value([*self.manifest.default_arguments, *chosen], "--chat-template")
         if not own_template and self.traits["continues_text"] and not self.traits["has_chat_template"]:
             chosen += ["--chat-template", questions.MINIMAL_CHAT_TEMPLATE]
         return chosen if self.asks_for_token_ids else [*chosen, "--return-tokens-as-token-ids"]

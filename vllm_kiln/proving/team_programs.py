@@ -17,7 +17,7 @@ from pathlib import Path
 from vllm_kiln._util.cache import Log
 from vllm_kiln._util.masking import redact, redact_arguments
 from vllm_kiln.building.manifest import Manifest
-from vllm_kiln.devices.catalog import Device
+from vllm_kiln.devices.device import Device
 from vllm_kiln.devices.reading import read_spec
 from vllm_kiln.engine.containers import Deadline
 from vllm_kiln.errors import UsageError, last_lines
@@ -86,7 +86,7 @@ def _is_from_an_archive(device: Device, site: Site) -> bool:
 
 def _folder_of_command(device: Device) -> Path:
     """An inherited command runs beside the file that has it."""
-    files = (file for file in device.chain if read_spec(file)[0].smoke.run)
+    files = (file for file in device.files if read_spec(file)[0].smoke.run)
     return next(files, device.file).parent
 
 

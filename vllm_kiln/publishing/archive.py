@@ -168,7 +168,7 @@ def run_script(image: str, manifest: Manifest) -> str:
         models_volume=f"{models_volume(serve.user)}:{MODELS_FOLDER}",
         cache_volume=f"{compile_cache_volume(f'vllm-kiln/{manifest.device}', serve.user)}:{COMPILE_CACHE_FOLDER}",
         compiles=not serve.portable,
-        port=container_port(serve.args),
+        port=container_port(manifest.default_arguments),
         reports_usage=manifest.spec.env.get("VLLM_NO_USAGE_STATS", "1") != "1",
     )
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from vllm_kiln.building.manifest import LOCK_FILE, Manifest, read_manifest
-from vllm_kiln.devices.catalog import Device
+from vllm_kiln.devices.device import Device
 from vllm_kiln.engine.client import Engine, Image
 from vllm_kiln.engine.containers import read_image_file
 from vllm_kiln.errors import PublishError

@@ -8,13 +8,11 @@ from dataclasses import dataclass
 from datetime import datetime
 
 from packaging.version import Version
-from pydantic import ValidationError
 
 from vllm_kiln.evidence.records import Evidence
 from vllm_kiln.evidence.sources import Source
-from vllm_kiln.publishing.documents import EVIDENCE
+from vllm_kiln.publishing.listing import evidence_of
 from vllm_kiln.publishing.tags import Tags
-from vllm_kiln.registry.attachments import attached
 from vllm_kiln.registry.repository import Repository, WithheldError
 
 
@@ -55,14 +53,12 @@ class Origin:
 
 def origin_at(repository: Repository, tag: str) -> Origin | None:
     """None if there is no such tag, or no evidence to read, which must not keep a fix from taking the tag."""
-    records = []
+    records: list[Evidence] = []
     with suppress(WithheldError):
         whole = repository.find(tag)
         manifests = repository.images_of(whole) if whole else []
         for manifest in manifests:
-            for _, _, content in attached(repository, manifest, EVIDENCE, if_readable=True):
-                with suppress(ValidationError):
-                    records.append(Evidence.model_validate_json(content))
+            records += evidence_of(repository, manifest.digest).values()
     ours = [record for record in records if record.built_by_kiln and record.vllm_version]
     return Origin.of(ours) if ours else None
 

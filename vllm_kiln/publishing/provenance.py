@@ -65,6 +65,13 @@ def is_ours(content: bytes) -> bool:
     return False
 
 
+def patches_in(content: bytes) -> list[str]:
+    """The files of the patches, in a statement that `check` has passed."""
+    materials = json.loads(content)["predicate"]["buildDefinition"]["resolvedDependencies"]
+    names = (str(material.get("name")) for material in materials if isinstance(material, dict))
+    return [name.removeprefix("patch:") for name in names if name.startswith("patch:")]
+
+
 def check(content: bytes, digests: set[str], labels: Mapping[str, str], name: str) -> None:
     """The provenance must be about that image, and agree with what the image says of itself."""
     with suppress(LookupError, TypeError, ValueError):

@@ -23,6 +23,7 @@ from vllm_kiln.publishing.documents import (
     parse_evidence,
     sbom_image_id,
 )
+from vllm_kiln.publishing.provenance import patches_in
 from vllm_kiln.publishing.refusals import MISMATCH_REMEDY, rehearsal_error
 from vllm_kiln.publishing.signing import Signer, Trust, served
 from vllm_kiln.publishing.tags import Tags, looks_like_a_release
@@ -58,6 +59,12 @@ class Published:
     def evidence(self) -> Evidence:
         """Raise if a failed test blocks the image."""
         return self.verdict.evidence(self.name)
+
+    @property
+    def patches(self) -> list[str]:
+        return list(
+            dict.fromkeys(name for content in self.provenance.values() for name in patches_in(content))
+        )
 
     def sbom(self) -> bytes:
         return content_of(self.repository, self.repository.manifest(self.sbom_digest))
@@ -163,7 +170,7 @@ def read_published(repository: Repository, manifest: OciManifest, trust: Trust |
 def _read_attached(repository: Repository, manifest: OciManifest, name: str) -> _Attached:
     """Another program's SBOM or provenance is left out."""
     found = _Attached()
-    for kind, digest, content in attached(repository, manifest, EVIDENCE, SBOM, PROVENANCE, VEX):
+    for kind, digest, content in attached(repository, manifest.digest, EVIDENCE, SBOM, PROVENANCE, VEX):
         if kind == EVIDENCE:
             found.records[digest] = parse_evidence(content, f"{digest} of {name}")
         elif kind == SBOM:

@@ -19,6 +19,8 @@ from vllm_kiln.oci.manifests import DOCKER_INDEX, DOCKER_MANIFEST, OCI_INDEX, Oc
 from vllm_kiln.publishing.comparisons import missing_comparison
 from vllm_kiln.publishing.documents import PROVENANCE, SBOM, VEX
 from vllm_kiln.publishing.gate import Proved
+from vllm_kiln.publishing.listing import release_tag_of
+from vllm_kiln.publishing.marks import claim_for_release
 from vllm_kiln.publishing.ordering import Origin, origin_at
 from vllm_kiln.publishing.published import Published, attach_evidence, read_published, statements_about
 from vllm_kiln.publishing.signing import Signer, Trust, served
@@ -55,6 +57,12 @@ class Release:
     signature: str = ""
     provenance: str = ""
     """What `verify` found of the signature and of the provenance."""
+    revision: int | None = None
+    """None for a candidate and for an archive."""
+    patches: tuple[str, ...] = ()
+    """The files that its provenance names."""
+    moves: tuple[str, ...] = ()
+    """A sentence for each alias that has come to an earlier release, as in a rollback."""
 
     @property
     def tags(self) -> list[str]:
@@ -85,6 +93,9 @@ def release(repository: Repository, images: Sequence[Published], options: Releas
     if not (released and options.is_rollback):
         _check_comparisons(repository, images, is_new=not released)
 
+    if not released:
+        for image in images:
+            claim_for_release(image)
     images = [_record_acceptance(image, signer) for image in images]
     if released:
         whole = released
@@ -100,6 +111,7 @@ def release(repository: Repository, images: Sequence[Published], options: Releas
     for image in images:
         records += image.trusted.values()
     tagged = _TaggedRelease(whole, names, revision, Origin.of(records), is_new=not released)
+    before = {} if tagged.is_new else _releases_at_aliases(repository, tagged)
     aliases, not_moved = _move_aliases(repository, tagged, existing_tags, options)
     tags = [names.release(revision), *aliases]
     left += not_moved
@@ -107,6 +119,11 @@ def release(repository: Repository, images: Sequence[Published], options: Releas
         status="already released" if released else "released",
         location=f"{repository.name}@{whole.digest}",
         images=tuple(image.evidence.at(repository.name, whole.digest, tags, left) for image in images),
+        revision=revision,
+        patches=tuple(images[0].patches),
+        moves=tuple(
+            f"{alias} moved from {before[alias]} to r{revision}" for alias in aliases if alias in before
+        ),
     )
 
 
@@ -131,6 +148,19 @@ class _TaggedRelease:
     revision: int
     origin: Origin
     is_new: bool
+
+
+def _releases_at_aliases(repository: Repository, tagged: _TaggedRelease) -> dict[str, str]:
+    """For each alias that names another image: that image's revision, as short as is clear."""
+    names = tagged.names
+    found = {}
+    for alias in (names.series, names.latest):
+        with suppress(WithheldError):
+            digest = repository.digest_at(alias)
+            if digest and digest != tagged.manifest.digest:
+                tag = release_tag_of(repository, digest, names.device)
+                found[alias] = tag.name.removeprefix(f"{names.series}-") if tag else digest
+    return found
 
 
 def _move_aliases(

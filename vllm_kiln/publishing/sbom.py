@@ -3,7 +3,7 @@
 import json
 
 from vllm_kiln._util.paths import in_image_script
-from vllm_kiln.devices.catalog import Device
+from vllm_kiln.devices.device import Device
 from vllm_kiln.engine.client import Engine, Image
 from vllm_kiln.engine.containers import run_to_end
 from vllm_kiln.engine.launch import Launch

@@ -194,7 +194,7 @@ def _rule_behind(error: RefusedError | WithheldError) -> str:
 
 
 def _bundles_of(repository: Repository, subject: OciManifest) -> list[bytes]:
-    found = attached(repository, subject, SIGNATURE, if_readable=True)
+    found = attached(repository, subject.digest, SIGNATURE, if_readable=True)
     return [content for _, _, content in found if bundles.is_bundle(content)]
 
 

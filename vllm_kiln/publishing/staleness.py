@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from vllm_kiln._util.platforms import parse_platform
 from vllm_kiln.building.manifest import read_manifest
-from vllm_kiln.devices.catalog import Device
+from vllm_kiln.devices.device import Device
 from vllm_kiln.devices.variants import with_base_image, with_vllm_source
 from vllm_kiln.engine.client import Engine
 from vllm_kiln.errors import KilnError, PublishError

@@ -2,7 +2,9 @@
 
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
+from typing import Literal
 
 from packaging.version import InvalidVersion, Version
 
@@ -11,6 +13,10 @@ from vllm_kiln.registry.references import LONGEST_TAG, TAG
 
 _HASH_LENGTH = 12
 _VERSION = r"\d[\w.]*"
+_CANDIDATE = rf"candidate\.\w+\.[0-9a-f]{{{_HASH_LENGTH}}}(\.\d+)?"
+_OF_A_VERSION = re.compile(
+    rf"(?!sha256-)(?P<device>.+)-(?P<version>{_VERSION})(-r(?P<revision>[1-9]\d*)|-(?P<candidate>{_CANDIDATE}))?"
+)
 
 
 @dataclass(frozen=True)
@@ -65,6 +71,29 @@ class Tags:
 
     def _revision(self, tag: str) -> re.Match[str] | None:
         return re.fullmatch(rf"{re.escape(self.series)}-r([1-9]\d*)", tag)
+
+
+@dataclass(frozen=True)
+class OwnTag:
+    """One of the tags that `Tags` makes, as it is read back."""
+
+    name: str
+    kind: Literal["release", "candidate", "alias"]
+    device: str
+    vllm: str = ""
+    revision: int | None = None
+
+
+def own_tag(name: str) -> OwnTag | None:
+    if found := _OF_A_VERSION.fullmatch(name):
+        with suppress(InvalidVersion):
+            vllm = str(Version(found["version"].replace("_", "+", 1)))
+            if found["revision"]:
+                return OwnTag(name, "release", found["device"], vllm, int(found["revision"]))
+            return OwnTag(name, "candidate" if found["candidate"] else "alias", found["device"], vllm)
+    if name.endswith("-latest"):
+        return OwnTag(name, "alias", name.removesuffix("-latest"))
+    return None
 
 
 def looks_like_a_release(tag: str) -> bool:

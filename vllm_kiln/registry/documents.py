@@ -54,7 +54,19 @@ def upload_as_image(
     repository: Repository, subject: OciManifest, kind: Kind, content: bytes, created: str
 ) -> OciManifest:
     """Upload its blobs. The manifest is left to the caller, since only a tag makes it found."""
-    archive = _tar_of(kind.file_name, content)
+    labels = {_TYPE_LABEL: kind.media_type, _SUBJECT_LABEL: subject.digest}
+    return _upload_file(repository, kind.file_name, content, labels, created)
+
+
+def upload_note(repository: Repository, text: str) -> OciManifest:
+    """The same for an image that is about no other."""
+    return _upload_file(repository, "note.txt", text.encode(), {}, "1970-01-01T00:00:00Z")
+
+
+def _upload_file(
+    repository: Repository, name: str, content: bytes, labels: Mapping[str, str], created: str
+) -> OciManifest:
+    archive = _tar_of(name, content)
     packed = io.BytesIO()
     with gzip.GzipFile("", "wb", fileobj=packed, mtime=0) as packer:
         packer.write(archive)
@@ -62,7 +74,7 @@ def upload_as_image(
         "created": created,
         "os": "unknown",
         "architecture": "unknown",
-        "config": {"Labels": {_TYPE_LABEL: kind.media_type, _SUBJECT_LABEL: subject.digest}},
+        "config": {"Labels": labels},
         "rootfs": {"type": "layers", "diff_ids": [digest_of(archive)]},
         "history": [{"created": created, "created_by": "vllm-kiln"}],
     }

@@ -84,6 +84,21 @@ class Repository:
         except WithheldError:
             return True
 
+    def digest_at(self, tag: str) -> str:
+        """Empty if there is no such tag. Docker Hub counts no HEAD request as a pull."""
+        answer = self.transport.request("HEAD", f"manifests/{tag}", [404, _BY_POLICY], headers=_ACCEPT)
+        digest = answer.headers.get("Docker-Content-Digest", "")
+        if answer.status == 404:
+            return ""
+        if DIGEST.fullmatch(digest):
+            return digest
+        found = self.find(tag)
+        return found.digest if found else ""
+
+    def delete(self, digest: str) -> None:
+        """Every tag that names it goes too."""
+        self.transport.request("DELETE", f"manifests/{digest}", [404])
+
     def await_manifest(self, digest: str) -> OciManifest:
         """A registry may withhold what was just pushed until it has scanned it."""
         waited = 0.0

@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterator
 from functools import partial
 
 from vllm_kiln._util.platforms import parse_platform
-from vllm_kiln.devices.catalog import Catalog, Device
+from vllm_kiln.devices.catalog import Catalog
+from vllm_kiln.devices.device import Device
 from vllm_kiln.downloads.packages import Packages, in_parallel
 from vllm_kiln.engine.builders import choose_builder
 from vllm_kiln.engine.client import DISK_REMEDY, ENGINE_ERRORS, Engine, explain_engine_error

@@ -33,7 +33,12 @@ class ModelSource:
 
 
 def model_source(text: str, serve: Serve, arguments: Sequence[str], *, elsewhere: bool) -> ModelSource:
-    """With `elsewhere`, the container may run on another machine, so the folder may be absent or incomplete here."""
+    """`arguments` are all that vLLM is told.
+
+    With `elsewhere`, the container may run on another machine, so the folder may be absent or incomplete here.
+    """
+    command = serve_flags.split(arguments)
+    text = text or command.value("model") or ""
     if serve.model and text in ("", serve.model):
         return ModelSource(os.path.basename(serve.model).partition("@")[0], is_own=True)
     if not text:
@@ -41,7 +46,6 @@ def model_source(text: str, serve: Serve, arguments: Sequence[str], *, elsewhere
             "--model is needed, as the image holds none.", "Name one, or set serve.model in the device."
         )
     path = Path(os.path.expanduser(text))
-    command = serve_flags.split([*serve.args, *arguments])
     fault = model_check.model_fault(os.path.expanduser(text), command, portable=serve.portable)
     if os.path.isdir(path):
         folder = path.resolve()

@@ -1,15 +1,14 @@
 """One description of a serving container, from which it is started and every printed form is made."""
 
 import ipaddress
-import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from vllm_kiln._util.masking import MASK, redact_arguments
-from vllm_kiln._util.plugin import as_usage_errors, flag_value, serve_flags, worker_count
-from vllm_kiln.devices.catalog import Device
+from vllm_kiln._util.plugin import flag_value, serve_flags, worker_count
+from vllm_kiln.devices.device import Device
 from vllm_kiln.engine.launch import Launch, Port
 from vllm_kiln.errors import UsageError
 from vllm_kiln.host.machine import Machine
@@ -21,13 +20,13 @@ from vllm_kiln.host.volumes import (
     service_name,
 )
 from vllm_kiln.host.wiring import Wiring, choose_cards, container_port, parallel_arguments, wire
-from vllm_kiln.serving.model_source import ModelSource, require_readable
+from vllm_kiln.serving.arguments import Arguments
+from vllm_kiln.serving.model_source import ModelSource
 from vllm_kiln.site.settings import NO_PROXY_VARIABLES, PROXY_VARIABLES
 from vllm_kiln.site.site import XET_SWITCH
 
 API_KEY = "VLLM_API_KEY"
 _NO_USAGE_STATS = "VLLM_NO_USAGE_STATS"
-_CONFIG = "/etc/vllm-config.yaml"
 _COPIED_SWITCHES = (_NO_USAGE_STATS, "DO_NOT_TRACK", "HF_HUB_OFFLINE", XET_SWITCH)
 # These may contain passwords, so their values are passed at the start and never printed.
 _HUB_NETWORK_VARIABLES = ("HF_ENDPOINT", *PROXY_VARIABLES, *NO_PROXY_VARIABLES)
@@ -42,10 +41,11 @@ class Request:
     cards: tuple[int, ...]
     host: str
     port: int
-    vllm_arguments: tuple[str, ...] = field(repr=False)
+    arguments: Arguments
     allow_no_key: bool
     form: str | None
     """The form in which it is printed, or None if it is started."""
+    name: str = ""
 
     @property
     def is_on_the_network(self) -> bool:
@@ -66,20 +66,28 @@ class Service:
     environment: Mapping[str, str]
     passed_names: tuple[str, ...]
     """Variables whose values come from whoever starts the container, and are never written down."""
-    secrets: Mapping[str, str] = field(repr=False)
-    """The values of those `passed_names` that were given as flags."""
     needs_key: bool
     """Whether VLLM_API_KEY must have a value at the start."""
     volumes: Mapping[str, str]
     """Each cache's path in the container, and its volume."""
     container_port: int
-    effective: tuple[str, ...] = field(repr=False)
-    """All that vLLM is told: the device's defaults, the --config file and the flags, in rising precedence."""
-    config_mount: Mapping[str, Path]
+
+    @property
+    def secrets(self) -> Mapping[str, str]:
+        """The values of those `passed_names` that were given as flags."""
+        return self.request.arguments.secrets
+
+    @property
+    def effective(self) -> Sequence[str]:
+        return self.request.arguments.effective
+
+    @property
+    def files(self) -> Mapping[str, Path]:
+        return self.request.arguments.files
 
     @property
     def mounts(self) -> dict[str, Path]:
-        return {**self.request.model.mounts, **self.config_mount}
+        return {**self.request.model.mounts, **self.files}
 
     @property
     def launch(self) -> Launch:
@@ -104,7 +112,7 @@ class Service:
         """For whoever starts it, or runs its printed form."""
         model = self.request.model
         form = self.request.form
-        host_path = "is a hostPath: every node needs it at that path, and the restricted profile refuses it."
+        config = self.request.arguments.unread_config
         if model.caution:
             yield model.caution
         if form and self.secrets:
@@ -114,16 +122,9 @@ class Service:
             yield f"A secret in the flags is printed as {MASK}. Put its value back before you run this."
         if form and model.hub == "modelscope":
             yield 'The image must hold ModelScope\'s client: add "modelscope" to python.packages.'
-        if form == "k8s" and model.mounts:
-            yield f"The model {host_path}"
-        if form == "k8s" and self.config_mount:
-            yield f"The --config file {host_path}"
-        if form == "k8s" and self.needs_key:
-            yield (
-                f'The pod starts only with an API key: printf %s "${API_KEY}" | '
-                f"kubectl create secret generic {self.name} --from-file={API_KEY}=/dev/stdin"
-            )
-        elif form and self.needs_key and API_KEY not in self.secrets:
+        if config and self.request.device.spec.hardware.has_cards and not self.request.cards:
+            yield f"{config} is not on this machine. If it asks for several cards, give --cards."
+        if form and form != "k8s" and self.needs_key and API_KEY not in self.secrets:
             yield f"The server starts only with an API key. Export {API_KEY} before you run this."
         if self.request.is_on_the_network and not self.has_key:
             yield f"Unless it gets {API_KEY}, anyone who reaches the server can use it."
@@ -145,10 +146,10 @@ class Service:
 def plan_service(request: Request, machine: Machine, environment: Mapping[str, str]) -> Service:
     spec = request.device.spec
     model = request.model
-    given, secrets = _without_secrets(request.vllm_arguments)
-    given, configured, config_mount = _with_config(given, spec.serve.user)
-    _refuse_conflicts(request, configured)
-    effective = [*spec.serve.args, *configured, *given]
+    given = request.arguments.given
+    effective = request.arguments.effective
+    secrets = request.arguments.secrets
+    _refuse_conflicts(request)
     cards = choose_cards(spec.hardware, request.cards, effective, machine)
     added = _model_flags(model, effective)
     # Older images report usage unless they are told not to.
@@ -162,20 +163,17 @@ def plan_service(request: Request, machine: Machine, environment: Mapping[str, s
     network = [name for name in _HUB_NETWORK_VARIABLES if model.hub and environment.get(name)]
     volumes = {MODELS_FOLDER: models_volume(spec.serve.user)} if model.hub else {}
     volumes[COMPILE_CACHE_FOLDER] = compile_cache_volume(request.device.repository, spec.serve.user)
-    shown = redact_arguments(given) if request.form else given
+    shown = redact_arguments(list(given)) if request.form else given
     return Service(
         request=request,
-        name=service_name(request.device.repository),
+        name=request.name or service_name(request.device.repository),
         arguments=(*model.arguments, *added, *parallel_arguments(cards, effective), *shown),
         wiring=wire(spec.hardware, cards, machine, spec.serve.user, worker_count(effective)),
         environment=variables,
         passed_names=(*serve_flags.SECRET_VARIABLES.values(), *network),
-        secrets=secrets,
         needs_key=needs_key,
         volumes=volumes,
         container_port=container_port(effective),
-        effective=tuple(effective),
-        config_mount=config_mount,
     )
 
 
@@ -205,13 +203,14 @@ def _needs_key(request: Request, effective: Sequence[str], key: str | None) -> b
     return True
 
 
-def _refuse_conflicts(request: Request, configured: Sequence[str]) -> None:
+def _refuse_conflicts(request: Request) -> None:
+    configured = request.arguments.configured
     if not _IMAGE_REFERENCE.fullmatch(request.image):
         raise UsageError(f"{request.image!r} is not an image reference.", "Give --image NAME[:TAG].")
     if request.cards and not request.device.spec.hardware.has_cards:
         raise UsageError(f"{request.device.repository} computes on the CPU.", "Leave --cards out.")
     for flag in ("--host", "--port", "--uds", "--model"):
-        if flag_value(request.vllm_arguments, flag) is not None:
+        if flag_value(request.arguments.given, flag) is not None:
             raise UsageError(
                 f"{flag} after `--` would make the server differ from what is published.",
                 "Use serve's own --host, --port and --model, before `--`.",
@@ -221,41 +220,6 @@ def _refuse_conflicts(request: Request, configured: Sequence[str]) -> None:
             "With the `host` or `uds` in the --config file, the published port would not reach the server.",
             "Remove it, and use serve's own --host, before `--`.",
         )
-
-
-def _with_config(arguments: list[str], user: str) -> tuple[list[str], list[str], dict[str, Path]]:
-    """Mount a --config file that is on this machine. Returns the new arguments, the file's own, and the mount."""
-    command = serve_flags.split(arguments)
-    option = command.last("config")
-    if not option or not option.value or not os.path.isfile(option.value):
-        return arguments, [], {}  # It may be in the image, or in the model's folder.
-    file = Path(option.value).resolve()
-    with as_usage_errors():
-        settings = serve_flags.read_config(option.value)
-        configured = [word for setting in settings for word in setting.words]
-    redact_arguments(configured)  # This remembers the file's secrets, so that every log masks them.
-    require_readable(file, user)
-    mounted = serve_flags.Option(("--config", _CONFIG))
-    options = [mounted if given is option else given for given in command.options]
-    return replace(command, options=tuple(options)).words(), configured, {_CONFIG: file}
-
-
-def _without_secrets(arguments: Sequence[str]) -> tuple[list[str], dict[str, str]]:
-    """Move keys from the command line, which every `ps` and log shows, into variables."""
-    command = serve_flags.split(arguments)
-    with as_usage_errors():
-        command.refuse_joined()
-    kept = list(command.positional)
-    secrets: dict[str, str] = {}
-    for option in command.options:
-        variable = serve_flags.SECRET_VARIABLES.get(option.name)
-        if not variable:
-            kept += option.words
-        elif len(option.values) != 1 or not option.value or variable in secrets:
-            raise UsageError(f"{option.flag} needs exactly one value here.", f"Give one, or set {variable}.")
-        else:
-            secrets[variable] = option.value
-    return kept, secrets
 
 
 def _with_port(host: str, port: int) -> str:

@@ -8,7 +8,6 @@ from vllm_kiln.building.manifest import read_manifest
 from vllm_kiln.engine.client import Engine, Image
 from vllm_kiln.engine.containers import Deadline, created
 from vllm_kiln.engine.launch import Launch
-from vllm_kiln.engine.transfers import pull_image
 from vllm_kiln.errors import SmokeError, UnavailableError, UsageError, last_lines
 from vllm_kiln.host.remedies import remedies_for
 from vllm_kiln.proving.server import Server, ServerLostError
@@ -31,10 +30,9 @@ class Running:
     """The host of a remote engine. `url` is as that host sees it."""
 
 
-def image_to_serve(engine: Engine, request: Request) -> Image:
+def check_image(engine: Engine, image: Image, request: Request) -> None:
     device = request.device
     platform = engine.platform
-    image = engine.local(request.image) or pull_image(engine, request.image, platform)
     if image.platform != platform:
         problem = f"{request.image} is for {image.platform}, but this engine runs {platform}."
         raise UnavailableError(problem, f"Build it with --platform {platform}.")
@@ -52,7 +50,16 @@ def image_to_serve(engine: Engine, request: Request) -> Image:
             f"An older vllm-kiln built {request.image}, so a key leaves routes such as /invocations open.",
             "Rebuild the image. To serve it with only vLLM's own check of the key, add --allow-no-key.",
         )
-    return image
+
+
+def stop_earlier(engine: Engine, request: Request) -> None:
+    """The server that `serve` started for this device on this port, if there is one."""
+    labels = ["io.vllm-kiln.purpose=serve", f"io.vllm-kiln.device={request.device.name}"]
+    for container in engine.api.containers(filters={"label": labels}):
+        if any(port.get("PublicPort") == request.port for port in container["Ports"] or ()):
+            with engine.site.progress.step(f"Stop {container['Names'][0].lstrip('/')}", "serve"):
+                engine.api.stop(container["Id"])
+                engine.api.remove_container(container["Id"], v=True)
 
 
 def start(engine: Engine, service: Service, image: Image, timeout: float) -> Running:

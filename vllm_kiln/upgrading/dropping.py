@@ -6,7 +6,8 @@ from dataclasses import replace
 
 from packaging.version import Version
 
-from vllm_kiln.devices.catalog import Catalog, Device
+from vllm_kiln.devices.catalog import Catalog
+from vllm_kiln.devices.device import Device
 from vllm_kiln.devices.reading import merge, read_spec
 from vllm_kiln.devices.schema import Spec
 from vllm_kiln.devices.values import patch_id
@@ -77,7 +78,7 @@ def refuse_if_still_needed(device: Device, ids: Collection[str], catalog: Catalo
             is_behind = vllm.commit or Version(vllm.version) < Version(device.spec.vllm.version)
             if is_behind and name not in moving and device.file in child.chain[1:]:
                 needed = entries.intersection(child.spec.vllm.patches)
-                for file in child.chain[: child.chain.index(device.file)]:
+                for file in child.files[: child.files.index(device.file)]:
                     needed -= set(read_spec(file)[0].vllm.patches)
         if needed:
             raise UsageError(
@@ -93,6 +94,6 @@ def _entries(device: Device, ids: Collection[str]) -> list[str]:
 
 def _inherited_ids(device: Device) -> set[str]:
     spec = Spec()
-    for file in reversed(device.chain[1:]):
+    for file in reversed(device.files[1:]):
         spec = merge(spec, read_spec(file)[0], [])
     return set(map(patch_id, spec.vllm.patches))

@@ -10,7 +10,8 @@ from packaging.version import Version
 from vllm_kiln._util import paths
 from vllm_kiln._util.platforms import PLATFORMS, Platform
 from vllm_kiln.building.bases import base_to_lock_against, probed_base
-from vllm_kiln.devices.catalog import Catalog, Device
+from vllm_kiln.devices.catalog import Catalog
+from vllm_kiln.devices.device import Device
 from vllm_kiln.devices.reading import inconsistencies, read_spec
 from vllm_kiln.devices.variants import with_other_vllm
 from vllm_kiln.downloads.store import Store
@@ -161,8 +162,8 @@ def followers(device: Device, catalog: Catalog) -> list[str]:
     names = []
     for name in catalog.names():
         with suppress(UsageError):  # A broken file is reported when its own device is asked for.
-            chain = catalog.load(name).chain
-            below = chain[: chain.index(device.file)] if device.file in chain else ()
+            child = catalog.load(name)
+            below = child.files[: child.files.index(device.file)] if device.file in child.chain else ()
             own = [read_spec(file)[0].vllm for file in below]
             if below and not any(vllm.version or vllm.commit for vllm in own):
                 names.append(name)

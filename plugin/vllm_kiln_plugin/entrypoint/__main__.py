@@ -79,11 +79,17 @@ def _say(text: object) -> None:
     print(f"vllm-kiln: {text}", file=sys.stderr, flush=True)
 
 
+def _has_default_model() -> bool:
+    if manifest.own_model(manifest.home()):
+        return True
+    return bool(serve_flags.parse_over([], manifest.spec(manifest.home())["serve"]["args"]).model)
+
+
 def main(arguments: list[str]) -> int:
-    if not arguments and not manifest.own_model(manifest.home()):
-        sys.stderr.write(USAGE)
-        return 2
     try:
+        if not arguments and not _has_default_model():
+            sys.stderr.write(USAGE)
+            return 2
         words = _as_vllm_arguments(arguments or ["serve"])
         if words[:1] == ["serve"] and not serve_flags.split(words).has("help"):
             _serve(words[1:])

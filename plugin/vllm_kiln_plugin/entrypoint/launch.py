@@ -37,7 +37,7 @@ def plan(
     limits: Limits,
     own_model: Mapping[str, str] | None = None,
 ) -> Launch:
-    command = serve_flags.parse(words).over(spec["serve"]["args"])
+    command = serve_flags.parse_over(words, spec["serve"]["args"])
     if own_model and command.model in (None, own_model["name"]):
         command = replace(command, positional=(own_model["folder"],))
         command = command.over([f"--served-model-name={own_model['name']}"])

@@ -77,7 +77,7 @@ def test_every_problem_is_reported_with_file_and_key(images):
         ("description = \u201cx\u201d", "typographic quotes"),
         ("format = 2", "reads format 1"),
         ('env.A = "two\\nlines"', "line break"),
-        ('env.PATH = "/x:$PATH"', "PATH cannot be set"),
+        ('env.PATH = "/x"', "must keep the image's own folders"),
         ('env.HF_TOKEN = "hf_abcdefgh"', "docker run -e HF_TOKEN"),
         ('env.INDEX = "https://me:hf_abcdefgh@mirror.example"', "password"),
         ('serve.args = ["--api-key", "hf_abcdefgh"]', "stored in the image"),

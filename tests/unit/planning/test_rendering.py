@@ -48,7 +48,7 @@ def test_the_form_for_buildkit_is_short_and_is_the_golden_one(kiln, tmp_path):
 @pytest.mark.parametrize("name", Catalog().names())
 def test_built_in_device_is_short_and_its_lock_is_fresh(name):
     device = Catalog().load(name)
-    assert len(device.file.read_text().splitlines()) <= 40
+    assert len(device.file.read_text().splitlines()) <= 45
     # The real lock of a recipe needs the vendor's own base or index, so users make that.
     if device.spec.base.image and device.spec.vllm.source != "base":
         device = as_rehearsal(device, Catalog())

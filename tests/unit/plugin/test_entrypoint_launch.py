@@ -165,3 +165,17 @@ def test_only_a_lone_portable_worker_starts_fast(words, environment, is_own_engi
     }
     planned = launch.plan(words.split(), {"KILN_PORTABLE": "1", **environment}, spec, Limits(GIB, None))
     assert ("KILN_FAST_START" in planned.environment) == is_fast
+
+
+def test_the_images_own_config_file_is_read_and_may_name_the_model(tmp_path):
+    config = tmp_path / "c.yaml"
+    config.write_text("model: org/configured\ntensor-parallel-size: 2\n")
+    command = plan("", f"--config={config}").command
+    assert command.words() == ["--config", str(config)]
+    assert command.model == "org/configured"
+    assert command.workers == 2
+
+
+@pytest.mark.parametrize(("given", "model"), [("", "default"), ("mine", "mine"), ("--model mine", "mine")])
+def test_the_users_model_replaces_the_images(given, model):
+    assert plan(given, "--model default").command.words() == [model]

@@ -23,7 +23,7 @@ GIVEN = {
     "spyre": ({"devices": ["/dev/vfio"]}, ["SPYRE_DEVICES=2,3"]),
     "xpu": ({"privileged": True, "ipc": "host"}, ["ZE_AFFINITY_MASK=2,3"]),
     "gaudi": ({"runtime": "habana", "cap_add": ["SYS_NICE"], "ipc": "host"}, ["HABANA_VISIBLE_DEVICES=2,3"]),
-    "neuron": ({"devices": ["/dev/neuron2", "/dev/neuron3"]}, []),
+    "neuron": ({"devices": ["/dev/neuron2", "/dev/neuron3"], "cap_add": ["IPC_LOCK"]}, []),
     "metax": ({"privileged": True, "ipc": "host"}, ["CUDA_VISIBLE_DEVICES=2,3"]),
     "hygon": (
         {"devices": ["/dev/kfd", "/dev/mkfd", "/dev/dri"], "cap_add": ["SYS_PTRACE"], "ipc": "host"},

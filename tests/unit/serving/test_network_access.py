@@ -44,9 +44,10 @@ def image_to_serve(monkeypatch):
 
     def ask(labels, host, allow_no_key=False):
         image = Image("team/vllm:1", "sha256:1", 1, "linux/amd64", labels, ())
-        engine = SimpleNamespace(platform=image.platform, local=lambda name: image)
+        engine = SimpleNamespace(platform=image.platform)
         request = Request(device, image.reference, ModelSource("m"), (), host, 8000, (), allow_no_key, None)
-        return starting.image_to_serve(engine, request)
+        starting.check_image(engine, image, request)
+        return image
 
     return ask
 

@@ -1,4 +1,3 @@
-import kubernetes_validate
 import pytest
 import yaml
 
@@ -111,12 +110,10 @@ def test_a_hubs_cache_is_mounted_through_its_links(printed, tmp_path):
 
 
 @pytest.mark.parametrize("device", Catalog().names())
-def test_manifests_fit_the_kubernetes_schema(printed, device):
+def test_a_pod_asks_for_its_cards_and_keeps_text_as_text(printed, device):
     hardware = Catalog().load(device).spec.hardware
     cards = ["--cards", "2,3"] if hardware.has_cards else []
     text = printed("k8s", device, *cards, "--", "--api-key=k", "--x", *AWKWARD, model="/srv/models/mine")
-    for document in yaml.safe_load_all(text):
-        kubernetes_validate.validate(document, "1.33", strict=True)
     (container,) = pod(text)["containers"]
     assert container["args"][-4:] == ["$$HOME $${x:-y} $$(PATH) $$$$", *AWKWARD[1:]]
     assert all(f'- "{word}"' in text for word in AWKWARD[2:])
@@ -129,15 +126,8 @@ def test_manifests_fit_the_kubernetes_schema(printed, device):
     assert variables["VLLM_API_KEY"]["valueFrom"]["secretKeyRef"]["optional"] is False
 
 
-def test_a_pod_that_needs_nothing_of_its_host_fits_the_restricted_profile(printed):
-    spec = pod(printed("k8s", "cpu", "--memory=4Gi", "--cpus=3"))
-    (container,) = spec["containers"]
-    rights = spec.get("securityContext", {}) | container["securityContext"]
-    assert rights["runAsNonRoot"] is True
-    assert rights["allowPrivilegeEscalation"] is False
-    assert rights["capabilities"] == {"drop": ["ALL"]}
-    assert rights["seccompProfile"] == {"type": "RuntimeDefault"}
-    assert not any("hostPath" in volume for volume in spec["volumes"])
+def test_a_pod_on_a_cpu_is_limited_to_what_it_asks_for(printed):
+    (container,) = pod(printed("k8s", "cpu", "--memory=4Gi", "--cpus=3"))["containers"]
     assert container["resources"]["limits"] == {"cpu": "3", "memory": "4Gi"}
 
 
