@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from benchmarks import building, commands, fresh_runner, inner_loop, publishing, pulling, serving
+from benchmarks import building, commands, fresh_runner, inner_loop, listing, publishing, pulling, serving
 from benchmarks.contenders import Figures, Pair, made_pair
 from vllm_kiln._util.progress import Progress
 from vllm_kiln.host.machine import Machine
@@ -24,6 +24,7 @@ PARTS: dict[str, Callable[[Pair], Figures]] = {
     "publish": publishing.sizes_and_pushes,
     "start": serving.first_token,
     "loop": inner_loop.restarts,
+    "releases": listing.many_releases,
     "warm": serving.warm_start,
     "load": serving.under_load,
     "pull": pulling.bytes_to_pull,

@@ -71,6 +71,7 @@ SHORTEST_PREFIX = {
     "trust-remote-code": "trust-rem",
     "uds": "ud",
 }
+_OPPOSITES = {"enable": "disable", "disable": "enable"}
 _SYNONYMS = {"device-memory-utilization": "gpu-memory-utilization"}
 _FLAG = re.compile(r"--?[A-Za-z][\w.+-]*(?=[\s=]|$)|--[A-Za-z][^\s=]*(?==|$)")
 # The value of one of these is free text, which may itself begin with a dash.
@@ -136,7 +137,9 @@ class Option:
     def sets(self, other: Option) -> bool:
         """Whether this is the same flag. No flag that takes JSON is the start of another."""
         takes_json = bool(self.keys) or (self.value or "").startswith("{")
-        return other.name == self.name or (takes_json and other.name.startswith(self.name))
+        return other.name in (self.name, opposite(self.name)) or (
+            takes_json and other.name.startswith(self.name)
+        )
 
 
 @dataclass(frozen=True)
@@ -177,8 +180,11 @@ class Command:
         return self.last(name) is not None
 
     def is_on(self, name: str) -> bool:
-        option = self.last(name)
-        return option is not None and not option.flag.startswith(("--no-", "--no_"))
+        for option in reversed(self.configured + self.options):
+            if option.name in (name, opposite(name)):
+                is_negated = option.flag.startswith(("--no-", "--no_"))
+                return (option.name == name) != is_negated
+        return False
 
     def value(self, name: str) -> str | None:
         option = self.last(name)
@@ -229,6 +235,12 @@ class Command:
                 if not any(keys[: len(option.keys)] == option.keys[: len(keys)] for option in given):
                     flag = ".".join((root, *keys))
                     yield Option((f"{flag}={value}",))
+
+
+def opposite(name: str) -> str:
+    """Newer releases take --disable-X for --no-enable-X, and the other way round. Any other name stays."""
+    verb, _, subject = name.partition("-")
+    return f"{_OPPOSITES[verb]}-{subject}" if verb in _OPPOSITES else name
 
 
 def split(words: Sequence[str]) -> Command:

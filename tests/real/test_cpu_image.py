@@ -9,8 +9,12 @@ import openai
 import pytest
 
 from support.containers import healthy, inspect, logs_of
-from support.devices import CHECKOUT, docker, run_kiln, run_python
+from support.devices import CHECKOUT, CPU_VLLM, docker, run_kiln, run_python
 from support.in_image import run_tests_in
+from support.site import this_site
+from vllm_kiln.devices.catalog import Catalog
+from vllm_kiln.patching.flags import Option, declared_flags, mistake_in_name
+from vllm_kiln.patching.releases import Releases
 
 KEY = "open-sesame-42"
 
@@ -184,3 +188,16 @@ def test_the_last_line_names_the_memory_limit_that_killed_the_server(cpu_image, 
         assert "limit is 900 MiB" in logs_of(name).splitlines()[-1]
     finally:
         docker("rm", "--force", name)
+
+
+def test_no_flag_of_the_real_parser_is_taken_for_a_mistake(cpu_image):
+    code = (
+        "from vllm.entrypoints.common.cli_args import make_arg_parser\n"
+        "from vllm.utils.argparse_utils import FlexibleArgumentParser\n"
+        "print(*make_arg_parser(FlexibleArgumentParser())._option_string_actions)"
+    )
+    flags = run_python(cpu_image, code).splitlines()[-1].split()
+    declared = declared_flags(Releases(this_site()).published("vllm", CPU_VLLM).folder)
+    device = Catalog().load("cpu")
+    assert len(flags) > 300
+    assert [flag for flag in flags if mistake_in_name(Option((flag,)), declared, device)] == []

@@ -144,20 +144,24 @@ class Turns:
         self._chance = chance
         self._changed = threading.Condition()
         self._running = {"clean", "promote"}
-        self._turn = chance.choice(sorted(self._running))
+        self._turn = "clean"
 
     def intercept(self, job):
         def take_turn(request):
             with self._changed:
-                self._changed.wait_for(lambda: self._turn == job or self._running == {job})
-                answer = request.forward()
-                # A write is where the order matters.
-                if self._chance.random() < (0.03 if request.command in ("GET", "HEAD") else 0.4):
+                self._wait_for_turn(job)
+                # The order matters where a job acts on what it has read.
+                is_write = request.command in ("PUT", "DELETE") and "/manifests/" in request.path
+                if is_write and self._chance.random() < 0.25:
                     self._turn = "clean" if job == "promote" else "promote"
                     self._changed.notify_all()
-                return answer
+                    self._wait_for_turn(job)
+                return request.forward()
 
         return take_turn
+
+    def _wait_for_turn(self, job):
+        self._changed.wait_for(lambda: self._turn == job or self._running == {job})
 
     def run(self, job, function):
         try:

@@ -14,6 +14,7 @@ from vllm_kiln.devices.values import patch_files
 
 _ENGINE_FLAGS = "engine/arg_utils.py"
 _SERVER_FLAGS = "entrypoints/**/cli_args.py"
+_PARSER = "utils/argparse_utils.py"
 # Every release has these. The older ones declare --config among the flags of their other commands.
 _ALWAYS = {"config", "help"}
 # How alike a known flag must be, from 0 to 1, to show that another is a typing mistake and no new flag.
@@ -36,6 +37,9 @@ def declared_flags(package: Path) -> set[str] | None:
         if not found:
             return None
         names |= {name.replace("_", "-").removeprefix("no-") for name in found}
+    parser = package / _PARSER
+    if parser.is_file() and b"EnableDisableAction" in parser.read_bytes():
+        names |= set(map(serve_flags.opposite, names))
     return names
 
 

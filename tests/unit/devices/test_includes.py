@@ -125,6 +125,12 @@ def test_flags_merge_one_by_one(images, own, expected):
     assert images.load("mine").spec.serve.args == expected.split()
 
 
+def test_disabling_a_feature_replaces_the_flag_that_enables_it(images):
+    images.add("parent", 'extends = "cpu"\nserve.args = ["--enable-lora"]')
+    images.add("mine", 'extends = "parent"\nserve.args = ["--disable-lora"]')
+    assert images.load("mine").spec.serve.args == ["--disable-lora"]
+
+
 def test_removing_a_flag_that_is_not_inherited_is_refused(images):
     images.add("mine", 'extends = "mlu370"\nserve.remove_args = ["--dtyp"]')
     with pytest.raises(UsageError, match=r"'--dtyp' is not inherited. Did you mean '--dtype'"):
