@@ -53,6 +53,7 @@ def main() -> None:
     parser.add_argument(
         "--one-thread", action="store_true", help="give each server one thread, to share the machine"
     )
+    parser.add_argument("--html", type=Path, metavar="FILE", help="where to write the last seeded comparison")
     arguments = parser.parse_args()
     variables = seeded_regressions.ONE_THREAD if arguments.one_thread else {}
     names = list(seeded_regressions.EXPECTED)
@@ -71,7 +72,7 @@ def main() -> None:
             worse = built(
                 kiln, folder, f"bench-{group[0]}", *seeded_regressions.device_with(group, variables)
             )
-            result = summary(kiln.compare(sound, worse))
+            result = summary(kiln.compare(sound, worse, html=arguments.html))
             missed = [name for name in group if seeded_regressions.EXPECTED[name] not in result["blocking"]]
             figures["seeded"].append({"regressions": group, "missed": missed, **result})
             save()

@@ -6,6 +6,7 @@ A page marks the place of each table with `<!-- generated: NAME -->` and `<!-- e
 from __future__ import annotations
 
 import argparse
+import csv
 import inspect
 import json
 import re
@@ -20,13 +21,17 @@ import tomlkit
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
+from scripts import figures
 from vllm_kiln._util.tables import Adds, Merges
 from vllm_kiln.cli import parser as command_line
+from vllm_kiln.cli.verbs import BY_TASK
 from vllm_kiln.devices.explaining import descriptions_of
 from vllm_kiln.devices.schema import Spec
 
 CHECKOUT = Path(__file__).resolve().parents[1]
 _TESTED = "docs/tested.toml"
+_SWEPT = "docs/tested-vllm.csv"
+_LEVEL_NAMES = {"cpu": "Tested on a CPU", "device": "Tested on its hardware", "rehearsal": "Rehearsed only"}
 _OPTION_HEADER = ("Option", "Meaning")
 _GROUP_PREFIX = "Options for "
 _TYPE_NAMES = {str: "string", bool: "boolean", int: "integer", float: "number", date: "date", dict: "table"}
@@ -105,10 +110,14 @@ def _default_sentence(field: FieldInfo) -> str:
 def command_tables() -> str:
     """An overview, each command's own options, then each named group of options once."""
     commands = dict(_commands(command_line.build_parser("vllm-kiln")[0]))
-    overview = [(_link(f"`{name}`"), _sentence(command.description)) for name, command in commands.items()]
+    tasks = {verb: task for task, verbs in BY_TASK.items() for verb in verbs}
+    overview = [
+        (tasks[name.split()[0]], _link(f"`{name}`"), _sentence(command.description))
+        for name, command in commands.items()
+    ]
     options = {name: _ungrouped_rows(command) for name, command in commands.items()}
     shared = [row for row in next(iter(options.values())) if all(row in rows for rows in options.values())]
-    sections = [markdown_table(("Command", "Purpose"), overview)]
+    sections = [markdown_table(("Task", "Command", "Purpose"), overview)]
     sections += ["Every command takes these options:", markdown_table(_OPTION_HEADER, shared)]
     groups: dict[str, str] = {}
     for name, command in commands.items():
@@ -181,59 +190,70 @@ def _tool_json(*words: str) -> Any:
 
 def device_table() -> str:
     rows = [
-        (
-            f"`{device['name']}`",
-            device["description"],
-            device["vllm"],
-            f"`{device['base']}`",
-            _sentence(device["needs"] or "nothing").rstrip("."),
-            "Yes" if device["rehearsable"] else "No",
-        )
+        (f"`{device['name']}`", device["description"], device["vllm"], f"`{device['base']}`")
         for device in _tool_json("list")
     ]
-    return markdown_table(("Device", "For", "vLLM", "Base image", "You supply", "Rehearsal"), rows)
+    return markdown_table(("Device", "For", "vLLM", "Base image"), rows)
 
 
-def proof_table() -> str:
-    tested, rows = tomlkit.parse((CHECKOUT / _TESTED).read_text(encoding="utf-8")).unwrap(), []
-    for device in _tool_json("list"):
-        if (record := tested.get(device["name"])) is None:
-            raise DocsError(f"The device {device['name']} needs a line in {_TESTED}.")
-        image = f"`{record['image']}`" if "image" in record else "Not built"
-        rehearsal = f"`{record['rehearsal']}`" if "rehearsal" in record else "Not run" * device["rehearsable"]
-        purpose = re.sub(r", (on|with|from|through) .*", "", device["description"])
-        name = f"[`{device['name']}`](docs/{record['page']})"
-        rows.append((name, purpose, device["vllm"], image, rehearsal))
-    return markdown_table(("Device", "For", "vLLM", "The real image", "Its rehearsal"), rows)
+def tested_table() -> str:
+    records = tomlkit.parse((CHECKOUT / _TESTED).read_text(encoding="utf-8")).unwrap()
+    recorded = {name for record in records["devices"] for name in record["names"]}
+    built_in = {device["name"] for device in _tool_json("list")}
+    if recorded != built_in:
+        raise DocsError(f"{_TESTED} and the built-in devices differ in {sorted(recorded ^ built_in)}.")
+    rows = [
+        (_code(record["names"]), _LEVEL_NAMES[record["level"]], record["details"])
+        for record in records["devices"]
+    ]
+    rows.append(_swept_releases())
+    rows += [(record["subject"], record["level"], record["details"]) for record in records["others"]]
+    return markdown_table(("Subject", "How far", "Details"), rows)
 
 
-def patch_sections() -> str:
-    """An overview, then each patch's reason, which is too long for a cell."""
+def _swept_releases() -> tuple[str, str, str]:
+    results = list(csv.DictReader((CHECKOUT / _SWEPT).read_text(encoding="utf-8").splitlines()))
+    passed = [result for result in results if result["Result"] == "passed"]
+    in_image = [result for result in passed if result["Ran in"] == "image"]
+    details = (
+        f"[{len(passed)} of {len(results)} releases](../{Path(_SWEPT).name}) passed: {len(in_image)} in an image, "
+        "and the others from the same lock on the host."
+    )
+    return f"vLLM {results[-1]['vLLM']} to {results[0]['vLLM']} on `cpu`", _LEVEL_NAMES["cpu"], details
+
+
+def patch_table() -> str:
     patches = sorted(_tool_json("patches", "list")["patches"], key=lambda patch: patch["id"])
     rows = [
         (
             f"[`{patch['id']}`](../../{Path(patch['file']).relative_to(CHECKOUT).as_posix()})",
-            patch["kind"],
             _code(name + versions for name, versions in patch["versions"].items()) or "Any version",
-            _code(patch["devices"]),
+            f"{patch['reason'].rstrip('.')}.",
         )
         for patch in patches
     ]
-    reasons = [
-        f"- **`{patch['id']}`**: {patch['reason'].rstrip('.')}.\n"
-        f"  Remove when: {patch['remove_when'].rstrip('.')}."
-        + (f" [Upstream]({patch['upstream']})" if patch["upstream"] else "")
-        for patch in patches
-    ]
-    return "\n\n".join([markdown_table(("Patch", "Kind", "Applies to", "Devices"), rows), "\n".join(reasons)])
+    return markdown_table(("Patch", "Applies to", "The problem that it fixes"), rows)
+
+
+def build_figures() -> str:
+    return markdown_table(
+        ("Measurement", "Docker", "vllm-kiln", "Dockerfile", "Ratio"), figures.paired_rows()
+    )
+
+
+def other_figures() -> str:
+    return markdown_table(("Measurement", "Result"), figures.single_rows())
 
 
 REGIONS: dict[str, tuple[str, Callable[[], str]]] = {
-    "keys": ("docs/device-file.md", key_tables),
+    "keys": ("docs/reference/device-file.md", key_tables),
     "commands": ("docs/reference/commands.md", command_tables),
     "devices": ("docs/reference/devices.md", device_table),
-    "proof": ("README.md", proof_table),
-    "patches": ("docs/reference/built-in-patches.md", patch_sections),
+    "tested": ("docs/reference/devices.md", tested_table),
+    "patches": ("docs/reference/patches.md", patch_table),
+    "build figures": ("docs/reference/performance.md", build_figures),
+    "headline figures": ("README.md", figures.headlines),
+    "other figures": ("docs/reference/performance.md", other_figures),
 }
 
 

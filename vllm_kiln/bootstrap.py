@@ -100,7 +100,7 @@ def _install(folder: Path, requirements: Path, variables: dict[str, str]) -> Non
         raise UnavailableError("This Python has neither pip nor ensurepip.", "Install python3-venv.")
     _run(
         [python, "-c", _RUN.format("bootstrap"), str(paths.DATA), str(requirements)],
-        "Check the network, or name a mirror, proxy or CA bundle in kiln.toml (docs/site-settings.md).",
+        "Check the network, or name a mirror, proxy or CA bundle in kiln.toml (docs/reference/settings.md).",
         {**os.environ, **variables, "PYTHONPATH": os.pathsep.join(pip_path)},
     )
 

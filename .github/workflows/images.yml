@@ -1,5 +1,5 @@
 # Devices that differ from their last release become candidates, and proved candidates become releases.
-# docs/how-to/ci.md lists the settings.
+# docs/guides/ci.md lists the settings.
 name: Images
 
 on:

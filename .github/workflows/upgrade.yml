@@ -1,5 +1,5 @@
 # Open a pull request for each device whose OS has updates, and for each that passes on the newest vLLM.
-# docs/how-to/ci.md lists the settings.
+# docs/guides/ci.md lists the settings.
 name: Upgrade vLLM
 
 on:

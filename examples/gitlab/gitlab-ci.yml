@@ -1,4 +1,4 @@
-# Copy this to .gitlab-ci.yml. docs/how-to/ci.md lists the variables.
+# Copy this to .gitlab-ci.yml. docs/guides/ci.md lists the variables.
 include:
   - local: examples/gitlab/runners.yml
 

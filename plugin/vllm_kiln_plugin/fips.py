@@ -33,7 +33,7 @@ def warnings() -> list[str]:
     if not switch:
         return []
     return [
-        f"WARNING: FIPS mode is on ({switch}), and {package} holds its own OpenSSL, which would abort the server. "
+        f"WARNING: FIPS mode is on ({switch}), and {package} contains its own OpenSSL, which would abort the server. "
         f"So `import {', '.join(modules)}` fails here, and so does every feature that needs it."
         for package, modules in aborting_packages().items()
     ]

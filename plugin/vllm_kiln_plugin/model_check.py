@@ -36,7 +36,7 @@ def model_fault(model: str, command: Command, *, portable: bool) -> Fault | None
     if portable and is_gguf(model):
         return Fault(
             f"{model} is a GGUF model, which the portable CPU kernels cannot load.",
-            "Use the model's unquantised safetensors weights, or a card's device, such as cuda, "
+            "Use the model's unquantised safetensors weights, or an accelerator's device, such as cuda, "
             "whose vLLM reads GGUF.",
         )
     is_path = model.startswith(("/", "./", "../", "~/")) or os.path.lexists(model)
@@ -53,7 +53,9 @@ def model_fault(model: str, command: Command, *, portable: bool) -> Fault | None
         return fault
     if is_gguf(model):
         return None
-    return Fault(f"{path} is a file, but a model is a folder.", "Give the folder that holds its config.json.")
+    return Fault(
+        f"{path} is a file, but a model is a folder.", "Give the folder that contains its config.json."
+    )
 
 
 def file_fault(path: Path) -> Fault | None:

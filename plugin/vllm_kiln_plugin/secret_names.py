@@ -53,10 +53,10 @@ _RANDOM = re.compile(r"[^\W_]{20}|[^\W_]{4}\d[^\W\d_][^\W_]{4}")
 
 
 class Kind(Enum):
-    ORDINARY = "never holds a secret"
-    CREDENTIAL = "holds a secret"
-    LIKELY = "holds a secret, unless the value is a URL, a small number or one of a model's tokens"
-    UNLIKELY = "holds a secret only if the value looks random"
+    ORDINARY = "never contains a secret"
+    CREDENTIAL = "contains a secret"
+    LIKELY = "contains a secret, unless the value is a URL, a small number or one of a model's tokens"
+    UNLIKELY = "contains a secret only if the value looks random"
 
 
 @lru_cache(maxsize=4096)

@@ -102,8 +102,7 @@ def _options(*verb):
             yield from (" ".join(f"option {name} {flag} {choice}".split()) for choice in choices)
             if flag in "".join(re.findall(r"\[.*?]", usage, re.DOTALL)):
                 yield " ".join(f"optional {name} {flag}".split())
-    listed = re.search(r"^  (?:VERB|ACTION)\n(.*?)\n\n", f"{rest}\n", re.MULTILINE | re.DOTALL)
-    for word in re.findall(r"^    (\w+)", listed[1], re.MULTILINE) if listed else ():
+    for word in re.findall(r"^  ([a-z]+)  +[A-Z]", rest, re.MULTILINE):
         yield " ".join(["verb", *verb, word])
         yield from _options(*verb, word)
 

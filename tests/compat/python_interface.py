@@ -1,4 +1,4 @@
-"""What a Python program can rely on, as one fact a line: docs/python-api.md and the plugin's `runtime`."""
+"""What a Python program can rely on, as one fact a line: docs/reference/python-api.md and the plugin's `runtime`."""
 
 import ast
 import dataclasses

@@ -1,15 +1,23 @@
 """The manual agrees with the code, and every reference to a page leads somewhere."""
 
+import json
 import re
+import shlex
 from collections import Counter
 from functools import cache
 from urllib.parse import unquote, urlsplit
 
+import jsonschema
 import pytest
+import tomlkit
 from markdown_it import MarkdownIt
 from pydantic import BaseModel
 
+from scripts import draw_pictures
 from scripts.generate_docs import CHECKOUT, REGIONS, DocsError, key_tables, with_region
+from support.manual import blocks_of
+from vllm_kiln import Kiln
+from vllm_kiln.cli.parser import parse_arguments
 
 PAGES = sorted(page for glob in ("*.md", "docs/**/*.md", "tests/**/*.md") for page in CHECKOUT.glob(glob))
 SOURCE_FOLDERS = (
@@ -109,3 +117,56 @@ def test_pages_that_the_source_names_exist():
     }
     assert named
     assert sorted(entry for entry in named if not resolves(entry[1], CHECKOUT / "README.md")) == []
+
+
+def blocks_in(language):
+    return [block for page in PAGES for block in blocks_of(page) if block.language == language]
+
+
+def test_every_command_in_the_manual_has_the_flags_that_it_shows():
+    lines = [line for block in blocks_in("sh") for line in block.text.replace("\\\n", " ").splitlines()]
+    commands = [
+        found[1] for line in lines if (found := re.match(r"(?:\S*vllm-kiln|python build\.py) ([^>]*)", line))
+    ]
+    assert len(commands) > 50
+    for command in commands:
+        parse_arguments(shlex.split(command, comments=True), "vllm-kiln")
+
+
+def test_every_device_file_in_the_manual_has_keys_that_exist():
+    schema = Kiln().schema()
+    other_files = ("# In kiln.toml", "# checks.toml")
+    devices = [block.text for block in blocks_in("toml") if not block.text.startswith(other_files)]
+    assert len(devices) > 20
+    for text in devices:
+        as_json = json.loads(json.dumps(tomlkit.parse(text).unwrap(), default=str))
+        jsonschema.validate(as_json, schema)
+
+
+def test_every_message_that_troubleshooting_quotes_is_in_the_source():
+    page = (CHECKOUT / "docs/guides/troubleshooting.md").read_text(encoding="utf-8")
+    files = (file for folder in ("vllm_kiln", "plugin") for file in (CHECKOUT / folder).rglob("*.py"))
+    source = "".join(file.read_text(encoding="utf-8") for file in files)
+    quoted = re.findall(r"(?m)^\| `([^`]+)`", page)
+    assert quoted
+    assert [message for message in quoted if message not in source] == []
+
+
+def test_the_list_of_variables_has_all_that_the_manual_names():
+    listed = (
+        (CHECKOUT / "docs/reference/settings.md").read_text(encoding="utf-8").partition("## Variables")[2]
+    )
+    manual = "".join(page.read_text(encoding="utf-8") for page in CHECKOUT.glob("docs/**/*.md"))
+    assert set(re.findall(r"KILN_[A-Z_]+", manual)) == set(re.findall(r"KILN_[A-Z_]+", listed))
+
+
+@pytest.mark.parametrize("name", draw_pictures.DRAWINGS)
+def test_picture_is_up_to_date(name, tmp_path):
+    """Only its words are compared, because another version of matplotlib may place them differently."""
+    draw_pictures.save(draw_pictures.DRAWINGS[name](), tmp_path / name)
+
+    def words_in(folder):
+        return re.findall(r"<!-- (.*) -->", (folder / name).read_text(encoding="utf-8"))
+
+    assert words_in(tmp_path)
+    assert words_in(draw_pictures.PICTURES) == words_in(tmp_path), "Run `python -m scripts.draw_pictures`."

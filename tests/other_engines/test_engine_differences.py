@@ -209,7 +209,7 @@ def test_an_image_that_was_pulled_in_part_is_named(engine, small_build, repo, tm
     docker("save", "--output", tmp_path / "base.tar", small_build[1]["image"])
     copy = ("skopeo", "--insecure-policy", "copy", "--dest-tls-verify=false", "--dest-compress-level=1")
     run(*copy, f"docker-archive:{tmp_path}/base.tar", f"docker://{repo}:1")
-    assert "holds only a part of" in run_kiln(
+    assert "has only a part of" in run_kiln(
         "smoke", "--image", f"{repo}:1", env={"KILN_PULL": "missing"}, expect=3
     )
 

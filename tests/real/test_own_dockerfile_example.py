@@ -107,7 +107,7 @@ def test_an_image_that_we_did_not_build_is_scored_and_its_clashes_are_shown(kiln
     )
     assert ("needs triton" in output, "requirements" in having("skipped", image)) == (True, True)
     assert having("passed", image) >= {"entrypoint", "known-answers", "team-run", "shutdown"}
-    assert "with lent kernels" in output
+    assert "with the portable kernels" in output
 
 
 @pytest.mark.faults

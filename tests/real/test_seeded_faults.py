@@ -25,7 +25,7 @@ ASKED = ("chat", "top-k-top-p", "concurrency", "long-prompt")
 
 
 def documented(dtype):
-    page = (CHECKOUT / "docs/reference/smoke-test.md").read_text()
+    page = (CHECKOUT / "docs/reference/checks.md").read_text()
     rows = re.findall(
         r"^\| `([a-z-]+)` \|[^|]+\|((?: (?:caught|missed|passes)[^|]*\|){3})$", page, re.MULTILINE
     )

@@ -1,6 +1,10 @@
-"""Serve each release of vLLM as a child of `cpu` that sets only its version, and write the manual's table."""
+"""Serve each release of vLLM as a child of `cpu` that sets only its version, and record the results.
+
+The three scores are each the mean difference in log-probabilities from a witness, and its limit.
+"""
 
 import argparse
+import csv
 import json
 import re
 import subprocess
@@ -11,7 +15,6 @@ from pathlib import Path
 from filelock import FileLock
 from packaging.version import Version
 
-from scripts.generate_docs import markdown_table, with_region
 from support.devices import CHECKOUT, KILN, DeviceFolder, docker
 from support.host_image import on_host
 from support.site import cache_folder, locker, this_site
@@ -21,7 +24,7 @@ from vllm_kiln.evidence.records import Check, failures
 from vllm_kiln.patching.portable import portable_fit
 from vllm_kiln.patching.releases import Releases
 
-PAGE = CHECKOUT / "docs/reference/vllm-releases.md"
+RESULTS = CHECKOUT / "docs/tested-vllm.csv"
 HEADER = (
     "vLLM",
     "Adapter",
@@ -66,7 +69,7 @@ def try_release(version, *, in_image):
     result = f"failed: {faults[0].partition(':')[0]}" if faults else "passed"
     row = [
         version,
-        f"`{adapter}`",
+        adapter,
         python,
         lock.torch["asked"],
         lock.torch["installed"],
@@ -114,8 +117,7 @@ def _distance(check):
 
 
 def documented_rows():
-    table = PAGE.read_text().partition("<!-- generated: sweep -->")[2]
-    rows = ([cell.strip() for cell in line.split("|")[1:-1]] for line in re.findall(r"(?m)^\| \d.*", table))
+    _, *rows = csv.reader(RESULTS.read_text().splitlines())
     return {row[0]: row for row in rows}
 
 
@@ -125,7 +127,8 @@ def record(row):
         rows = sorted(
             {**documented_rows(), row[0]: row}.values(), key=lambda it: Version(it[0]), reverse=True
         )
-        PAGE.write_text(with_region(PAGE.read_text(), "sweep", markdown_table(HEADER, rows)))
+        with RESULTS.open("w") as file:
+            csv.writer(file, lineterminator="\n").writerows([HEADER, *rows])
 
 
 def main():

@@ -261,7 +261,7 @@ def test_a_header_from_the_host_is_not_taken_over(add, folder):
         (Reply(LOGIN_PAGE), 2, "page of HTML"),
         (Reply(f"Sign in<pre>\n{diff()}</pre>", headers={"Content-Type": "text/html"}), 2, "page of HTML"),
         (Reply(" \n"), 2, "empty reply"),
-        (Reply('{"message": "Slow down"}'), 2, "holds no unified diff"),
+        (Reply('{"message": "Slow down"}'), 2, "contains no unified diff"),
         (Reply(b"\xff\xfe\x01"), 2, "cannot be used as a patch"),
         (Reply(diff()[:-30]), 2, "do not add up"),
         (Reply(diff(), headers={"Content-Length": "9999"}), 3, "cannot be reached"),

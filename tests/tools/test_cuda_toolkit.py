@@ -11,7 +11,7 @@ from support.mirror import wheel
 from vllm_kiln._util.paths import BUILT_IN_DEVICES
 from vllm_kiln.locking.lock_file import read_lock
 
-PAGE = (BUILT_IN_DEVICES.parent / "docs/vendors/gpus.md").read_text()
+PAGE = (BUILT_IN_DEVICES.parent / "docs/reference/devices.md").read_text()
 FLASHINFER = next(
     file.version
     for file in read_lock(BUILT_IN_DEVICES / "cuda/linux-amd64.lock").python

@@ -110,7 +110,7 @@ def test_what_an_extra_asks_for_by_address_is_not_left_out(lock):
     assert lock(packages("./own"), files).code == 0
     outcome = lock(packages("./own[all]"))
     assert outcome.code == 2
-    assert "ours asks for kit by its address" in outcome.err
+    assert "ours asks for kit by its URL" in outcome.err
 
 
 def test_a_lock_that_was_written_with_the_typo_is_refused_too(lock, images, tmp_path):

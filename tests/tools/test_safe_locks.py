@@ -198,7 +198,7 @@ def test_an_option_that_would_be_dropped_is_refused_even_with_a_fresh_lock(lock,
 @pytest.mark.parametrize("line", ["--no-index", "--trusted-host mirror.example"])
 def test_an_option_that_is_a_site_setting_is_refused_where_the_site_lacks_it(lock, line):
     lock("-r r.txt", files={"r.txt": f"web\n{line}"}, expect=2)
-    assert "is a site setting" in lock.said
+    assert "is a local setting" in lock.said
 
 
 def test_a_trusted_host_that_the_site_has_is_accepted(lock):

@@ -90,7 +90,7 @@ class _Walk:
         elif self.ignored.intersection((target, *target.parents)):
             self._tree.links_to_ignored.append(name)
         elif any(folder.is_relative_to(target) for folder in trail):
-            self._leave_out(name, "it links to a folder that holds the link itself")
+            self._leave_out(name, "it links to a folder that contains the link itself")
         elif self._fetched and not target.is_relative_to(trail[0]):
             self._leave_out(name, "it links to something outside the tree")
         else:

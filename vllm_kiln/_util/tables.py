@@ -13,8 +13,8 @@ from vllm_kiln.errors import UsageError
 
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0a-\x1f\x7f\x85\u2028\u2029]")
 PASSWORD_REFUSED = (
-    "holds an address with a password. Write the address without it. Put a download's login in ~/.netrc, "
-    "and pass the server's at run time. In a mirror's address in kiln.toml, percent-encode it: / is %2F."
+    "contains a URL with a password. Write the URL without it. Put a download's login in ~/.netrc, "
+    "and pass the server's at run time. In a mirror's URL in kiln.toml, percent-encode it: / is %2F."
 )
 AnyOptions = TypeVar("AnyOptions", bound="Options")
 PathText = Annotated[str, BeforeValidator(lambda value: str(value) if isinstance(value, Path) else value)]
@@ -45,7 +45,7 @@ class Options(BaseModel):
         try:
             return cls(**{name: value for name, value in values.items() if value is not None})
         except ValidationError as error:
-            raise UsageError(f"{first_problem(error)}.", "See docs/python-api.md.") from None
+            raise UsageError(f"{first_problem(error)}.", "See docs/reference/python-api.md.") from None
 
     @classmethod
     def among(cls: type[AnyOptions], arguments: Mapping[str, Any]) -> AnyOptions:
@@ -86,7 +86,7 @@ def matching(pattern: str, expectation: str) -> AfterValidator:
 def _one_line(value: str) -> str:
     if _CONTROL_CHARACTER.search(value):
         raise ValueError(
-            "holds a line break or control character, which a Dockerfile cannot carry. Remove it."
+            "contains a line break or control character, which a Dockerfile cannot carry. Remove it."
         )
     if contains_password(value):
         raise ValueError(PASSWORD_REFUSED)

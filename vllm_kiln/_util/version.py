@@ -1,6 +1,6 @@
 """The tool's version."""
 
-__version__ = "0.1.0"
+__version__ = "1.0.0"
 
 
 def with_label(version: str, label: str) -> str:

@@ -64,7 +64,7 @@ class Kiln:
     """All that the commands do. It prints nothing, returns values, and raises `KilnError`.
 
     A method's keywords are its command's flags: `--no-smoke` is `no_smoke=True`. `None` means the default.
-    See docs/python-api.md.
+    See docs/reference/python-api.md.
     """
 
     def __init__(

@@ -56,7 +56,7 @@ def read_release(engine: Engine, image: Image) -> HotfixBase:
         lock = Lock.model_validate_json(read(LOCK_FILE))
     except ValidationError:
         raise UsageError(
-            f"{image.reference} holds no lock that this vllm-kiln can read.",
+            f"{image.reference} contains no lock that this vllm-kiln can read.",
             "Start from an image that `build` made, with that version of vllm-kiln or a newer one.",
         ) from None
     if not document["spec"]["base"]["image"]:

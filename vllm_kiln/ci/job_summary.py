@@ -26,7 +26,7 @@ def _notes(images: Sequence[Evidence]) -> list[str]:
     for image in images:
         notes += [f"{image.device}, {check.name}: {check.detail}" for check in failures(image.checks)]
         left_undone += [f"{image.device}, left undone: {text}" for text in image.left]
-    notes += [f"{image.device} is held: {image.held}" for image in images if image.held]
+    notes += [f"{image.device} is blocked: {image.held}" for image in images if image.held]
     notes += [
         f"{image.device}, waived: {describe_waivers(image.waivers)}" for image in images if image.waivers
     ]

@@ -80,7 +80,7 @@ def tested(evidence: Evidence, timings: Mapping[str, float], serving: str) -> st
         "Time": ", ".join(f"{phase} {duration(seconds)}" for phase, seconds in timings.items())
         or "nothing to do",
         "Waived": describe_waivers(evidence.waivers),
-        "Held": f"{_BLOCKED} {evidence.held}" if evidence.held else "",
+        "Blocked": f"{_BLOCKED} {evidence.held}" if evidence.held else "",
         "Serve it": "" if evidence.evidence == "none" or evidence.held else serving,
     }
     title = evidence.device
@@ -98,7 +98,7 @@ def _verdict(evidence: Evidence) -> str:
     if evidence.without_weights and evidence.evidence == "static":
         return "static: the audit passed; no real model was served"
     if evidence.lent_kernels and evidence.evidence == "cpu":
-        verdict += " with lent kernels. Its own kernels did not run"
+        verdict += " with the portable kernels. Its own kernels did not run"
     return verdict
 
 
@@ -156,7 +156,7 @@ def serve_command(evidence: Evidence, model: str, program: str, images: Sequence
 
 def release(result: Release) -> str:
     more = {
-        "Held back": result.held_back,
+        "Candidate": result.held_back,
         "SBOM": "matches" if result.signature else "",
         "Signature": result.signature,
         "Origin": f"provenance: {result.provenance}" if result.provenance else "",
@@ -221,7 +221,7 @@ def exported_inputs(archive: Path) -> str:
         "Install": f"tar -xf {file} tool && pip install --no-index --find-links tool vllm-kiln",
         "Build": f"vllm-kiln build --offline {file}",
     }
-    return _block(f"Wrote {archive}, {archive.stat().st_size / 1e9:.2f} GB. At the other site:", rows)
+    return _block(f"Wrote {archive}, {archive.stat().st_size / 1e9:.2f} GB. On the offline machine:", rows)
 
 
 def dry_run(plan: Plan, lock: LockState, flags: Mapping[str, Any]) -> str:

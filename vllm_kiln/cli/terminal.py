@@ -9,6 +9,7 @@ from vllm_kiln._util.masking import redact
 from vllm_kiln._util.progress import Event
 
 _SECONDS_BETWEEN_ACTIVITIES = 15
+_MEGABYTE = 1e6
 
 
 def duration(seconds: float) -> str:
@@ -22,7 +23,7 @@ def printable(text: str) -> str:
 class Terminal:
     def __init__(self) -> None:
         self.timings: dict[str, float] = defaultdict(float)
-        self._last_shown = 0.0
+        self._last_shown = time.monotonic()
 
     def __call__(self, event: Event) -> None:
         text = printable(event.text)
@@ -31,23 +32,25 @@ class Terminal:
         elif event.kind == "note":
             self.show_line(text)
         elif event.kind == "activity":
-            self.show_activity(text, event.fraction)
+            is_small_transfer = event.fraction is not None and event.size < _MEGABYTE
+            if not is_small_transfer:
+                self.show_activity(text, event.fraction)
         else:
             self.timings[event.phase] += event.seconds
-            size = f"{event.size / 1e6:.0f} MB, " if event.size >= 1e6 else ""
+            size = f"{event.size / _MEGABYTE:.0f} MB, " if event.size >= _MEGABYTE else ""
             self.end_step(text, f"{size}{duration(event.seconds)}", is_ok=event.kind == "finished")
 
     def show_line(self, text: str) -> None:
+        self._last_shown = time.monotonic()
         print(text, file=sys.stderr, flush=True)
 
     def start_step(self, title: str) -> None:
-        self._last_shown = time.monotonic()
         self.show_line(f"{title} ...")
 
     def show_activity(self, text: str, fraction: float | None) -> None:
         if time.monotonic() - self._last_shown > _SECONDS_BETWEEN_ACTIVITIES:
-            self._last_shown = time.monotonic()
-            self.show_line(f"  {text}, {fraction:.0%}" if fraction else f"  {text}")
+            share = f", {fraction:.0%}" if fraction and fraction >= 0.01 else ""
+            self.show_line(f"  {text}{share}")
 
     def end_step(self, title: str, cost: str, *, is_ok: bool) -> None:
         mark = "ok" if is_ok else "failed"

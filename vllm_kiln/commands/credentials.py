@@ -22,7 +22,7 @@ def open_repository(reference: Reference, options: LoginOptions, site: Site) -> 
 
 def signer_of(options: SigningOptions, site: Site) -> Signer | None:
     if options.sign_key == "":  # An unset variable must not turn signing off.
-        raise UsageError("--sign-key is empty.", "Give a file, env://VARIABLE or a KMS address.")
+        raise UsageError("--sign-key is empty.", "Give a file, env://VARIABLE or a KMS URL.")
     if options.sign_key or options.sign_keyless:
         return Signer(site, options.sign_key or "")
     return None

@@ -46,7 +46,7 @@ def init(workspace: Workspace, name: str, extends: str | None, service: str | No
         raise UsageError(problem, f"Use up to {_LONGEST_NAME} small letters and digits, joined by - or _.")
     folder = workspace.images[-1].expanduser() if workspace.images else Path("my-images")
     if user_path(folder) == paths.BUILT_IN_DEVICES:
-        raise UsageError(f"{folder} holds the built-in devices.", "Give --images another folder.")
+        raise UsageError(f"{folder} contains the built-in devices.", "Give --images another folder.")
     catalog = Catalog([path for path in (*workspace.images, folder) if path.is_dir()])
     for other in folder.glob("*/device.toml"):
         if catalog.is_same_name(other.parent.name, name):

@@ -9,13 +9,11 @@ from vllm_kiln.proving.prove import Proof
 
 _BLOCKS = (
     "This failure blocks the image: it cannot be published, promoted, rolled back to or exported "
-    "until it passes (docs/reference/publishing.md#after-a-failed-test)."
+    "until it passes (docs/guides/troubleshooting.md#a-blocked-image)."
 )
 _BLOCKED_EARLIER = "This run does not block the image, but an earlier failure still does."
 _BLOCKS_NOTHING = "This run says nothing about the image, so it blocks nothing and proves nothing."
-_LEVELS = (
-    "`cpu` needs the smoke test. `device` needs an accelerator's image, tested on a machine with that card."
-)
+_LEVELS = "`cpu` needs the smoke test. `device` needs an accelerator's image, tested on that accelerator."
 
 
 def judge_run(engine: Engine, proof: Proof, *, require: Level | None, waiver: str | None) -> Proof:

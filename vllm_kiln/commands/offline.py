@@ -50,7 +50,7 @@ def opened_archive(
             listing = unpack_archive(path, unpacked, site)
         if len(selectors) > 1:
             raise UsageError(
-                f"{path} holds one device, {listing.device}.", "Give --device once, or leave it out."
+                f"{path} contains one device, {listing.device}.", "Give --device once, or leave it out."
             )
         install_inputs(listing, folder, engine)
 

@@ -146,7 +146,7 @@ def _how_to_supply_the_base(error: MissingBaseError, plan: Plan, site: Site) -> 
         f"Supply the base, as an image or a saved .tar or .tar.gz: {command} --base-image REF",
     ]
     if device.spec.rehearsal.stand_in:
-        lines.append(f"Or try the recipe on a stand-in, with no card: {command} --rehearse")
+        lines.append(f"Or try the recipe on a stand-in, with no accelerator: {command} --rehearse")
     problem = f"{device.name} needs its base image. {error.problem}"
     return UnavailableError(problem, "\n".join(filter(None, lines)))
 

@@ -134,5 +134,5 @@ def _tracked_tree(device: Device, given: AnyPath | None) -> Path:
         )
     tree = user_path(Path(source))
     if not os.path.isfile(tree / "vllm" / "__init__.py"):
-        raise UsageError(f"{tree} is not a vLLM tree.", "Give the folder that holds setup.py and vllm/.")
+        raise UsageError(f"{tree} is not a vLLM tree.", "Give the folder that contains setup.py and vllm/.")
     return tree

@@ -70,7 +70,7 @@ def _refuse_foreign_images(images: Sequence[Published]) -> None:
         if not all(record.built_by_kiln for record in image.trusted.values()):
             raise PublishError(
                 f"vllm-kiln did not build {image.name}, so it has no release tags to give it.",
-                "Tag it yourself, or build it through base.dockerfile (docs/how-to/move-a-dockerfile.md).",
+                "Tag it yourself, or build it through base.dockerfile (docs/guides/dockerfile.md).",
             )
 
 

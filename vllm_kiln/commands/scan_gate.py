@@ -68,7 +68,8 @@ def pass_gate(images: Sequence[Evidence], options: GateOptions) -> None:
     if options.sarif:
         if not any(image.scan for image in images):
             raise UsageError(
-                "--sarif needs a scan, and no policy is set.", "Set scan.fail_on (docs/how-to/scan.md)."
+                "--sarif needs a scan, and no policy is set.",
+                "Set scan.fail_on (docs/reference/security.md).",
             )
         write_output(options.sarif, sarif(images), "--sarif")
     for image in images:

@@ -107,7 +107,7 @@ class Match:
         )
         if old != new:
             yield Finding(
-                kind="answers", name="model", old=old, new=new, detail="The image holds another model."
+                kind="answers", name="model", old=old, new=new, detail="The image contains another model."
             )
 
     def _package_findings(self) -> Iterator[Finding]:

@@ -10,7 +10,7 @@ from vllm_kiln.evidence.comparisons import Finding, Outcome
 from vllm_kiln.proving.questions import Step
 
 NAME = "log-probabilities"
-# All are mean differences in nats. docs/reference/comparison.md has the reasons for them.
+# All are mean differences in nats. docs/reference/checks.md has the reasons for them.
 _IDENTICAL = 0.0005
 _FLOAT32_LIMIT = 0.002
 _HALF_PRECISION_FLOOR = 0.004

@@ -229,7 +229,7 @@ def _device_files(folder: Path) -> list[Path]:
     if not os.path.isdir(folder):
         raise UsageError(
             f"--images {folder}: there is no such folder.",
-            f"Give the one that holds NAME/{FILE_NAME}, with --images or as `images` in kiln.toml.",
+            f"Give the one that contains NAME/{FILE_NAME}, with --images or as `images` in kiln.toml.",
         )
     files = sorted(filter(os.path.lexists, (child / FILE_NAME for child in folder.iterdir())))
     if not files and os.path.lexists(folder / FILE_NAME):

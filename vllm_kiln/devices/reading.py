@@ -41,9 +41,7 @@ def read_checks(path: Path) -> list[TeamCheck]:
         raise UsageError(f"--checks {path}: there is no such file.", "Give a TOML file of [[checks]] tables.")
     spec, problems = _validated({"smoke": {"checks": user_path(path).name}}, user_path(path))
     if problems:
-        raise UsageError(
-            "\n".join(problems).replace("smoke.checks", "checks"), "See docs/how-to/write-checks.md."
-        )
+        raise UsageError("\n".join(problems).replace("smoke.checks", "checks"), "See docs/guides/test.md.")
     return spec.smoke.checks
 
 
@@ -53,7 +51,7 @@ def site_policy(settings: Settings) -> ScanPolicy:
     file, table = settings.scan
     spec, problems = _validated({"scan": table}, Path(file))
     if problems:
-        raise UsageError("\n".join(problems), "See docs/how-to/scan.md.")
+        raise UsageError("\n".join(problems), "See docs/reference/security.md.")
     return spec.scan
 
 
@@ -107,7 +105,7 @@ def _nearest_key(location: tuple[int | str, ...]) -> str:
         return nearest
     other_tables = [".".join(key[:-1]) for key in keys if key[-1] == typed]
     if not other_tables:
-        return " docs/device-file.md lists the keys."
+        return " docs/reference/device-file.md lists the keys."
     places = [f"under [{name}]" if name else "above the first table" for name in other_tables]
     return f" It belongs {' or '.join(places)}."
 

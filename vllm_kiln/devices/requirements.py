@@ -202,7 +202,7 @@ class _FileReader:
     def _include(self, chain: tuple[str, ...], typed: str, where: str, *, is_constraint: bool) -> None:
         if "://" in typed:
             raise UsageError(
-                f"{where} includes an address.", "Save that file beside this one, and include its path."
+                f"{where} includes a URL.", "Save that file beside this one, and include its path."
             )
         path = posixpath.normpath(posixpath.join(posixpath.dirname(chain[-1]), typed))
         longer_chain = (*chain, path)

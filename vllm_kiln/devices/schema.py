@@ -103,10 +103,10 @@ class VllmTree(Table):
 
     path: ExistingPath = ""
     """A local source tree, source archive or wheel."""
-    url: Annotated[Line, matching(r"https?://\S+", "an http(s) address"), AfterValidator(values.address)] = ""
-    """The address of a source archive or wheel."""
-    git: Annotated[Line, matching(r"[\w/.~]\S*", "a git address")] = ""
-    """The address of a git repository."""
+    url: Annotated[Line, matching(r"https?://\S+", "an http(s) URL"), AfterValidator(values.address)] = ""
+    """The URL of a source archive or wheel."""
+    git: Annotated[Line, matching(r"[\w/.~]\S*", "a git URL")] = ""
+    """The URL of a git repository."""
     ref: Annotated[str, matching(r"\w[\w./+-]*", "a branch, tag or commit")] = ""
     """The branch, tag or commit to take from `git`."""
 
@@ -292,14 +292,14 @@ class Step(Table):
 
 
 class Rehearsal(Table):
-    """How `--rehearse` tries the device with no card and no vendor's image."""
+    """How `--rehearse` tries the device with no accelerator and no vendor's image."""
 
     stand_in: Line = ""
     """The device to use as the base: one in `images/stand-ins`, such as `vllm-0.11`, or one of your own."""
     recipe: Line = ""
     """Another device to rehearse instead, when no stand-in can imitate this one's base."""
     card: Line = ""
-    """The card name that the patches see."""
+    """The accelerator name that the patches see."""
     skip_steps: list[PackagePattern] = []
     """The packages of install steps to skip, because they need the vendor's SDK or index."""
     args: ServeArguments = []
@@ -352,7 +352,7 @@ class Smoke(Table):
     remove_args: list[values.Flag] = []
     """Inherited flags of `args` to remove."""
     card_model: Line = ""
-    """Another model to use when the test runs on a card."""
+    """Another model to use when the test runs on an accelerator."""
     forced_imports: list[Annotated[str, matching(r"[\w.]+", "a module's name")]] = []
     """Modules to import when the device is for one kind of processor and the host has another."""
     forced_args: ServeArguments = []
@@ -367,7 +367,7 @@ class Smoke(Table):
     ] = []
     """Checks of features that this image does not offer. The evidence lists them as skipped."""
     needs_card: bool = False
-    """This vLLM cannot start without its card. With no card, the test is skipped and the evidence is `static`."""
+    """This vLLM starts only on its accelerator. On other hosts, the test is skipped and the evidence is `static`."""
 
 
 class AcceptedChange(Table):
@@ -417,7 +417,7 @@ class Ci(Table):
     runner: list[Line] = []
     """The labels of the runner that builds the image."""
     card_runner: list[Line] = []
-    """The labels of the runner that has the card."""
+    """The labels of the runner that has the accelerator."""
     disk: Annotated[str, matching(r"[1-9][0-9]{0,4} ?GB", 'a whole size such as "30 GB"')] = "12 GB"
     """The free disk that a build needs, base included. A GitHub-hosted runner frees it or stops at once."""
 

@@ -40,7 +40,7 @@ def stored_secrets(spec: Spec, allowed: Sequence[str]) -> Iterator[str]:
             yield f"{key}: the value of {name} would be stored in the image. {remedy}{how_to_allow(name)}"
     for script in filter(None, (spec.template, *spec.serve.start_scripts)):
         for name in names_of(secrets_in_script(Path(script)), allowed):
-            yield f"{script} holds {name}, which would be stored in the image. Remove it.{how_to_allow(name)}"
+            yield f"{script} contains {name}, which would be stored in the image. Remove it.{how_to_allow(name)}"
 
 
 def _remedy_for(key: str, name: str) -> str:

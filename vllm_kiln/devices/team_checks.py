@@ -61,7 +61,7 @@ class TeamCheck(Table):
         list[Annotated[str, matching(r"(?s).+", "some text")]],
         BeforeValidator(_as_list, str | list[str]),
     ] = []
-    """A text, or a list of texts, that the answer must hold."""
+    """A text, or a list of texts, that the answer must contain."""
     matches: Annotated[str, AfterValidator(_pattern)] = ""
     """A regular expression that must be found in the answer."""
     json_schema: Annotated[dict[str, JsonValue], AfterValidator(_schema)] = {}
@@ -82,7 +82,7 @@ class TeamCheck(Table):
     @model_validator(mode="after")
     def _can_fail(self, info: ValidationInfo) -> "TeamCheck":
         if not (self.contains or self.matches or self.json_schema or self.tool):
-            raise ValueError("say what the answer must hold: contains, matches, json_schema or tool.")
+            raise ValueError("say what the answer must contain: contains, matches, json_schema or tool.")
         if self.path == CHAT and bool(self.prompt) == ("messages" in self.request):
             raise ValueError("give exactly one of prompt and request.messages.")
         if len(json.dumps([self.prompt, self.request])) > _LARGEST_REQUEST:
@@ -161,7 +161,7 @@ def from_file(value: Any, info: ValidationInfo) -> Any:
             f"{value}: this vllm-kiln reads format 1. Write format = 1, with no quotes, or upgrade it."
         )
     if list(document) != ["checks"] or not document["checks"]:
-        raise ValueError(f"{value} must hold one or more [[checks]] tables, and nothing else.")
+        raise ValueError(f"{value} must contain one or more [[checks]] tables, and nothing else.")
     return document["checks"]
 
 

@@ -91,7 +91,7 @@ def matches_any(name: str, patterns: Iterable[str]) -> bool:
 
 def address(value: str) -> str:
     if is_misread(value):
-        raise ValueError("is not a valid address. Write it as https://HOST[:PORT]/PATH.")
+        raise ValueError("is not a valid URL. Write it as https://HOST[:PORT]/PATH.")
     return value
 
 
@@ -201,7 +201,7 @@ def _model(value: str, info: ValidationInfo) -> str:
         return value
     path = _own_path(value, info)
     if not os.path.isdir(path):
-        raise ValueError(f"{path} is a file. Give the folder that holds the model's config.json.")
+        raise ValueError(f"{path} is a file. Give the folder that contains the model's config.json.")
     return path
 
 
@@ -235,7 +235,7 @@ def _package(value: str, info: ValidationInfo) -> str:
     if entry.startswith("-"):
         raise ValueError(
             f"{entry.split()[0].partition('=')[0]} is an option of pip, and no package. "
-            "Name an index under [mirrors] in kiln.toml (docs/site-settings.md)."
+            "Name an index under [mirrors] in kiln.toml (docs/reference/settings.md)."
         )
     return _checked_entry(entry, _folder_of(info), _folder_of(info))
 
@@ -271,11 +271,11 @@ def _check_local_package(path: Path) -> None:
 
 def _check_package_address(place: str) -> None:
     if is_misread(place):
-        raise ValueError(f"has an address that is not valid. {HOW_TO_WRITE}")
+        raise ValueError(f"has a URL that is not valid. {HOW_TO_WRITE}")
     if "${" not in place and not place.startswith("git+ssh:"):
         remember_password_in(place)
     if not re.fullmatch(r"(https?|git\+(https?|ssh|file|git))://\S+|git\+file:///.+", place):
-        raise ValueError("an address must start with https://, http:// or git+, and hold no space.")
+        raise ValueError("a URL must start with https://, http:// or git+, and contain no space.")
 
 
 def read_requirements_file(file: Path, folder: Path) -> Requirements:
@@ -317,7 +317,7 @@ def _from_an_index(entry: str) -> str:
         return str(Requirement(entry))
     except InvalidRequirement:
         raise ValueError(
-            f'{entry!r} is neither a requirement such as "orjson>=3" nor a path or address.'
+            f'{entry!r} is neither a requirement such as "orjson>=3" nor a path or URL.'
         ) from None
 
 
@@ -325,7 +325,7 @@ def _requirement(value: str, info: ValidationInfo) -> str:
     entry = _package(value, info)
     if Direct.of(entry) and not is_local_wheel(entry):
         raise ValueError(
-            "only python.packages takes a project or an address. Give a requirement or a wheel's path."
+            "only python.packages takes a project or a URL. Give a requirement or a wheel's path."
         )
     return entry
 

@@ -84,7 +84,7 @@ def _for_git(address: str, site: Site) -> tuple[str, dict[str, str]]:
 
 def _not_fetched(address: str, output: str) -> UnavailableError:
     problem = f"{address} cannot be fetched:\n{last_lines(output, 4)}"
-    return UnavailableError(problem, "Check the address and git's own login.")
+    return UnavailableError(problem, "Check the URL and git's own login.")
 
 
 def _login_variables(address: str, site: Site) -> dict[str, str]:

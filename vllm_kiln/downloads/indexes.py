@@ -166,7 +166,7 @@ class Indexes:
                 self._forbade.add(index)
                 return []
             except (pypi_simple.UnsupportedContentTypeError, ValueError):
-                remedy = "An index's address usually ends in /simple."
+                remedy = "An index's URL usually ends in /simple."
                 raise UnavailableError(f"{index} does not answer as a Python index.", remedy) from None
         self._answered.add(index)
         return [

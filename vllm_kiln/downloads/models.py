@@ -95,7 +95,7 @@ def _fetch(name: str, site: Site, *, weights: bool) -> Model:
 def hub_name(name: str) -> tuple[str, ...]:
     """The hub's prefix, the repository and the revision. The first and the last may be empty."""
     if os.path.isfile(os.path.expanduser(name)):
-        raise UsageError(f"The model {name} is a file.", "Give the folder that holds its config.json.")
+        raise UsageError(f"The model {name} is a file.", "Give the folder that contains its config.json.")
     if parts := HUB_NAME.fullmatch(name):
         return parts.groups("")
     raise UsageError(
@@ -109,7 +109,7 @@ def _from_folder(folder: Path, site: Site, *, weights: bool = True) -> Model:
         if problems := model_files.problems_in(folder, weights=weights):
             raise UsageError(
                 f"The folder {folder} is not a complete model: {'; '.join(problems)}.",
-                f"Give the folder that holds a model's config.json{', weights' if weights else ''} and tokenizer.",
+                f"Give the folder that contains a model's config.json{', weights' if weights else ''} and tokenizer.",
             )
         with site.progress.step(f"Read the model {folder.name}", "model"):
             used = folder if weights else _without_weights(folder, folder.name, site.cache)

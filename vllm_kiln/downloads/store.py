@@ -28,10 +28,10 @@ if TYPE_CHECKING:
     import requests
 
 TIMEOUT = (15, 180)
-NETWORK_REMEDY = "Check the network, or name a mirror or proxy in kiln.toml (docs/site-settings.md)."
+NETWORK_REMEDY = "Check the network, or name a mirror or proxy in kiln.toml (docs/reference/settings.md)."
 CERTIFICATE_REMEDY = "Give your private CA as `ca_bundle` in kiln.toml, or in SSL_CERT_FILE."
 LOGIN_REMEDY = (
-    "Check the user name and password: in its address, in ~/.netrc, "
+    "Check the user name and password: in its URL, in ~/.netrc, "
     "or in UV_INDEX_<NAME>_USERNAME and UV_INDEX_<NAME>_PASSWORD."
 )
 ARCHIVE_ERRORS = (tarfile.TarError, zipfile.BadZipFile, zlib.error, EOFError)
@@ -101,7 +101,7 @@ class Store:
             if sha256 and found != sha256:
                 raise BuildError(
                     f"{address} has the hash {found}, but {sha256} is locked.",
-                    "The mirror holds a damaged or different file. Use another mirror, or lock again if you trust it.",
+                    "The mirror has a damaged or different file. Use another mirror, or lock again if you trust it.",
                 )
             (folder / "download").replace(self.path(found))
         return found

@@ -27,7 +27,7 @@ _PUBLIC_INDEX = "https://wheels.vllm.ai"
 _PUBLIC_REPOSITORY = "https://github.com/vllm-project/vllm"
 _FULL_ID = r"[0-9a-f]{40}"
 _LONGEST_LIST = 1 << 20
-_CHECK_THE_MIRROR = "Check mirrors.vllm_wheels in kiln.toml (docs/site-settings.md)."
+_CHECK_THE_MIRROR = "Check mirrors.vllm_wheels in kiln.toml (docs/reference/settings.md)."
 
 
 class CommitWheel(LockedFile):

@@ -37,7 +37,7 @@ def _read(wheel: OfferedFile, store: Store) -> bytes:
     except (*ARCHIVE_ERRORS, StopIteration):
         raise UnavailableError(
             f"{wheel.address} is not a wheel.",
-            "The mirror holds a damaged file. Use another mirror, or choose another version.",
+            "The mirror contains a damaged file. Use another mirror, or choose another version.",
         ) from None
 
 

@@ -80,7 +80,7 @@ def load_base(engine: Engine, path: Path) -> Image:
         raise UsageError(f"{path} cannot be the base: {error.reason}.", remedy) from None
     loaded = {image.id: image for image in filter(None, map(engine.find, names))}
     if len(loaded) != 1:
-        raise UsageError(f"{path} cannot be the base: it holds {len(loaded)} images.", remedy)
+        raise UsageError(f"{path} cannot be the base: it contains {len(loaded)} images.", remedy)
     return loaded.popitem()[1]
 
 

@@ -77,7 +77,7 @@ class Engine:
             return None
         if not found["Os"] and self.traits.has_containerd_store:
             raise UnavailableError(
-                f"The engine holds only a part of {reference}: it pulled no layer that it had in another compression.",
+                f"The engine has only a part of {reference}: it pulled no layer that it had in another compression.",
                 PARTIAL_IMAGE_REMEDY,
             )
         size = found["Size"]

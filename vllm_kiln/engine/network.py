@@ -3,7 +3,7 @@
 from vllm_kiln.site.settings import NO_PROXY_VARIABLES, PROXY_VARIABLES
 from vllm_kiln.site.site import Site
 
-MIRRORS_REMEDY = "Check `proxy`, mirrors.system and mirrors.dnf in kiln.toml (docs/site-settings.md)."
+MIRRORS_REMEDY = "Check `proxy`, mirrors.system and mirrors.dnf in kiln.toml (docs/reference/settings.md)."
 
 
 def network_settings(site: Site) -> tuple[str, dict[str, str]]:

@@ -12,7 +12,7 @@ from filelock import FileLock
 from vllm_kiln._util.platforms import Platform
 from vllm_kiln._util.processes import run_streaming
 from vllm_kiln.engine.client import Engine, Image
-from vllm_kiln.engine.transfers import pull_image
+from vllm_kiln.engine.transfers import pull_image, pull_within_a_step
 from vllm_kiln.errors import UnavailableError, last_lines
 from vllm_kiln.site.site import Site
 
@@ -30,14 +30,18 @@ def ensure_os_image(engine: Engine, reference: str, platform: Platform) -> Image
         for image in (engine.find(home_made), engine.local(reference, str(platform))):
             if image and image.platform == str(platform):
                 return image
-        try:
+        if not debian:
             return pull_image(engine, reference, str(platform))
-        except UnavailableError as error:
-            if not debian:
-                raise
-            site.progress.note(f"{error.problem}\nMaking it from Debian's packages instead.")
-        with site.progress.step(f"Make the OS image {home_made}", "base"):
-            return _make_debian(engine, debian[1], home_made, platform)
+        with site.progress.step(f"Get the OS image {reference}", "base"):
+            try:
+                return pull_within_a_step(engine, reference, str(platform))
+            except UnavailableError as error:
+                not_pulled = error.problem
+            site.progress.note(f"No registry gave {reference}, so it is made from Debian's packages.")
+            try:
+                return _make_debian(engine, debian[1], home_made, platform)
+            except UnavailableError as error:
+                raise UnavailableError(f"{not_pulled}\n{error.problem}", error.remedy) from None
 
 
 def _make_debian(engine: Engine, suite: str, tag: str, platform: Platform) -> Image:

@@ -1,4 +1,4 @@
-"""What sets one engine apart from another. docs/reference/engines-and-registries.md says how each was tested."""
+"""What sets one engine apart from another. docs/reference/devices.md says how each was tested."""
 
 import os
 import re
@@ -105,7 +105,9 @@ class Traits:
             yield Finding("engine", "missing", detail, remedy)
         if self.is_rootless and (hardware.locks_memory or hardware.privileged):
             detail = "A rootless engine cannot grant privileges, or lock more memory than its user may."
-            yield Finding("engine", "warning", detail, "If the card's container fails, use a root engine.")
+            yield Finding(
+                "engine", "warning", detail, "If the accelerator's container fails, use a root engine."
+            )
 
 
 def release_of(text: str) -> tuple[int, ...]:

@@ -25,27 +25,36 @@ _PODMAN_SETTINGS = ("/etc/containers", "registries.conf")
 
 
 def pull_image(engine: Engine, reference: str, platform: str, login: Login | None = None) -> Image:
+    with engine.site.progress.step(f"Pull {_source_to_pull(engine, reference)}", "base"):
+        return pull_within_a_step(engine, reference, platform, login)
+
+
+def pull_within_a_step(engine: Engine, reference: str, platform: str, login: Login | None = None) -> Image:
+    """For a step that has another way to get the image, so that a failed pull is not shown as its failure."""
+    source = _source_to_pull(engine, reference)
+    own_login = login.for_engine if login and source == reference else None  # A mirror has its own login.
+    try:
+        events = engine.api.pull(
+            source, platform=platform, stream=True, decode=True, auth_config=own_login or None
+        )
+        _follow(events, engine.site.progress)
+        if image := engine.find(source, platform):
+            return image
+        raise DockerException("the engine reported no image")
+    except DockerException as error:
+        raise UnavailableError(
+            f"{source} cannot be pulled: {_reason(error)}",
+            "Check the name and `docker login`, or name a mirror under [registries] in kiln.toml.",
+        ) from None
+
+
+def _source_to_pull(engine: Engine, reference: str) -> str:
     settings = engine.site.settings
-    progress = engine.site.progress
     source = settings.pull_reference(reference)
     if not settings.may_pull:
         problem = f"{source} is not on this engine, and KILN_PULL=never."
         raise UnavailableError(problem, "Load or pull it yourself.")
-    own_login = login.for_engine if login and source == reference else None  # A mirror has its own login.
-    with progress.step(f"Pull {source}", "base"):
-        try:
-            events = engine.api.pull(
-                source, platform=platform, stream=True, decode=True, auth_config=own_login or None
-            )
-            _follow(events, progress)
-            if image := engine.find(source, platform):
-                return image
-            raise DockerException("the engine reported no image")
-        except DockerException as error:
-            raise UnavailableError(
-                f"{source} cannot be pulled: {_reason(error)}",
-                "Check the name and `docker login`, or name a mirror under [registries] in kiln.toml.",
-            ) from None
+    return source
 
 
 @contextmanager

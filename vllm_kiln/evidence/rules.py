@@ -31,7 +31,7 @@ class Verdict:
     def blocking_error(self, name: str) -> PublishError | None:
         """Why the image called `name` may not be published."""
         if self.damaged:
-            return PublishError(f"{name} is held. {self.damaged[0].problem}", self.damaged[0].remedy)
+            return PublishError(f"{name} is blocked. {self.damaged[0].problem}", self.damaged[0].remedy)
         return _failure_error(self.unanswered[0], name) if self.unanswered else None
 
     def evidence(self, name: str) -> Evidence:

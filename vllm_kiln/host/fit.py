@@ -78,12 +78,14 @@ def _check_chip(hardware: Hardware, machine: Machine, others_here: Callable[[], 
     others = [found for found in machine.pci_ids() if found[:4] in vendors]
     if not others and machine.cards(hardware):
         remedy = "If it is another chip generation, use that one's device."
-        return Finding("chip", "warning", f"No PCI id confirms that the card is a {hardware.name}.", remedy)
+        return Finding(
+            "chip", "warning", f"No PCI id confirms that the accelerator is a {hardware.name}.", remedy
+        )
     wanted = f"{hardware.name} (PCI {_listed(hardware.pci_ids)})" if vendors else hardware.name
     has = f"another chip of that vendor (PCI {_listed(others)})" if others else "none"
-    remedy = "Use a host with that card, or --device cpu."
+    remedy = "Use a host with that accelerator, or --device cpu."
     if fitting := others_here():
-        remedy = f"This host's card fits --device {' or '.join(fitting)}."
+        remedy = f"This host's accelerator fits --device {' or '.join(fitting)}."
     elif others:
         remedy += " If that chip runs this image, add its id to hardware.pci_ids."
     return Finding("chip", "missing", f"The image is for {wanted}; this host has {has}.", remedy)

@@ -17,7 +17,7 @@ class Hardware(Table):
     pci_ids: list[
         Annotated[str, matching(r"[0-9a-f]{4}(:[0-9a-f*?]{1,4}){1,2}", "VENDOR:DEVICE[:SUBDEVICE]")]
     ] = []
-    """The card's PCI ids, as `VENDOR:DEVICE[:SUBDEVICE]` patterns."""
+    """The accelerator's PCI ids, as `VENDOR:DEVICE[:SUBDEVICE]` patterns."""
     card_nodes: list[HostPath] = []
     """The device nodes of each card. `{n}` becomes the card's number."""
     nodes: list[HostPath] = []
@@ -51,7 +51,7 @@ class Hardware(Table):
     kubernetes_scheduler: Line = ""
     """The pod's `schedulerName`, if the vendor's cards need a scheduler of their own."""
     driver_version_file: ImagePath = ""
-    """The file on the host that holds the driver's version."""
+    """The file on the host that contains the driver's version."""
     oldest_driver: Annotated[str, matching(r"[\d.]*", "a driver version")] = ""
     """The oldest driver version that the host may have."""
     driver_libraries: list[Line] = []
@@ -59,7 +59,7 @@ class Hardware(Table):
     cpu_flags: list[Line] = []
     """CPU flags that the host must have, such as `avx512f`."""
     cpu_vendor: Line = ""
-    """The CPU's `vendor_id`. Set it if the processor itself is the accelerator, and there is no card."""
+    """The CPU's `vendor_id`. Set it if the processor itself is the accelerator."""
     compiles_at_run_time: bool = False
     """The server compiles code as it runs, so the audit requires a compiler and Python's headers."""
 

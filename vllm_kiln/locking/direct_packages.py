@@ -70,7 +70,7 @@ def lock_direct(
     except (*ARCHIVE_ERRORS, shutil.ReadError, StopIteration):
         raise UsageError(
             f"{direct.place} is no wheel or source archive.",
-            "Check the address. A server that wants a login may have sent its login page.",
+            "Check the URL. A server that wants a login may have sent its login page.",
         ) from None
     name = canonicalize_name(metadata["Name"])
     if direct.name not in ("", name):
@@ -113,8 +113,8 @@ def _plain_requirements(
         its_extras = extras_adding(requirement)
         if not its_extras or its_extras & asked_extras:
             raise UsageError(
-                f"{asker} asks for {requirement.name} by its address, which a lock cannot hold.",
-                f'Add "{requirement.name} @ ADDRESS" to python.packages. A build tool must come from an index.',
+                f"{asker} asks for {requirement.name} by its URL, which a lock cannot contain.",
+                f'Add "{requirement.name} @ URL" to python.packages. A build tool must come from an index.',
             )
     return plain
 
@@ -162,7 +162,7 @@ def _with_variables(address: str, environment: Mapping[str, str]) -> str:
     for name in re.findall(r"\$\{(\w+)}", address):
         if not environment.get(name):
             raise UnavailableError(
-                f"An address in python.packages needs ${{{name}}}.", f"Set the variable {name}."
+                f"A URL in python.packages needs ${{{name}}}.", f"Set the variable {name}."
             )
         address = address.replace(f"${{{name}}}", environment[name])
     if not address.startswith("git+ssh:"):

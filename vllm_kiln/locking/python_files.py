@@ -24,7 +24,7 @@ def release_files(name: str, version: str, sources: Packages) -> list[OfferedFil
     wanted = Version(version)
     if wanted in releases:
         return releases[wanted]
-    remedy = "Check the site's indexes (docs/site-settings.md)."
+    remedy = "Check your Python indexes (docs/reference/settings.md)."
     if releases:
         remedy = f"The nearest versions are {nearest_versions(releases, version)}."
     raise UsageError(f"No configured index has {name} {version}.", remedy)

@@ -60,9 +60,9 @@ def check_sources(file: Requirements, settings: Settings) -> None:
     for address, where in file.indexes.items():
         if without_login(address) not in known:
             raise UsageError(
-                f"{where} names a source of packages that the site's settings do not have.",
-                "Indexes are site settings, so that a lock works with any mirror. Remove the line if you do "
-                "not need it. Or add the index to kiln.toml (docs/site-settings.md):\n"
+                f"{where} names a source of packages that your settings do not have.",
+                "Indexes are local settings, so that a lock works with any mirror. Remove the line if you do "
+                "not need it. Or add the index to kiln.toml (docs/reference/settings.md):\n"
                 f"  [mirrors]\n  extra_python = [{json.dumps(without_login(address))}]",
             )
     for option in file.options:
@@ -74,6 +74,6 @@ def check_sources(file: Requirements, settings: Settings) -> None:
 
 def _not_a_site_setting(option: Option, variable: str) -> UsageError:
     return UsageError(
-        f"{option.where}: {option.name} is a site setting, and this site does not have it.",
-        f"Remove the line, or set {variable} (docs/site-settings.md).",
+        f"{option.where}: {option.name} is a local setting, and this machine does not have it.",
+        f"Remove the line, or set {variable} (docs/reference/settings.md).",
     )

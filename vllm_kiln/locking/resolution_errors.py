@@ -156,7 +156,7 @@ def _no_usable_release(name: str, asked: str, demands: list[Demand], candidates:
     published = candidates.sources.releases(name)
     if not published:
         problem = f"A package does not exist: no configured index has {name}.\n  {asked}"
-        return UsageError(problem, "Check its spelling, and the site's indexes.")
+        return UsageError(problem, "Check its spelling, and your Python indexes.")
     if any(_any_accepts(demands, str(version)) for version in published):
         return UsageError(
             f"{asked}, but no such release has a file for Python {query.base.python} "

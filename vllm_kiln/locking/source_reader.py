@@ -165,7 +165,7 @@ class SourceReader:
         for tool in map(Requirement, tools):
             if tool.url:
                 raise UsageError(
-                    f"{archive.label} asks for the build tool {tool.name} by its address.",
+                    f"{archive.label} asks for the build tool {tool.name} by its URL.",
                     f"A build tool must come from an index. {_WHEEL_REMEDY}",
                 )
         reader = replace(self, readers_waiting=(*self.readers_waiting, archive.sha256))

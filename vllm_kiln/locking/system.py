@@ -207,7 +207,7 @@ class System:
         if parts:
             name = self.locker.device.name
             how = f"`lock --device {name} --upgrade-package os` locks what can be (docs/reference/locks.md)."
-            self._note(f"The lock of {name} does not hold its {' or its '.join(parts)}. {how}")
+            self._note(f"The lock of {name} does not contain its {' or its '.join(parts)}. {how}")
 
     def _valid_part(self, lock: Lock) -> LockedSystem:
         """The locked system packages that are still valid. The lock may be a parent's, or for another base."""

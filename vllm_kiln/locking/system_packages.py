@@ -97,7 +97,7 @@ class PackageManager:
             raise UnavailableError(
                 "\n".join([f"{problem} So the system of {self.device} was not locked.", *complaints[:6]]),
                 "Check the engine's clock, and that the mirror is up to date. If Debian's security archive is "
-                "at another URL, set mirrors.system.debian-security in kiln.toml (docs/site-settings.md).",
+                "at another URL, set mirrors.system.debian-security in kiln.toml (docs/reference/settings.md).",
             )
         warning = "warning: The lock may lack the newest updates."
         if not states:

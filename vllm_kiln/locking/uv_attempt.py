@@ -135,8 +135,8 @@ class _Run:
         for demand in _applicable(self._shown[name, version], self._query):
             if demand.requirement.url and demand.package not in self._query.own_files:
                 raise UsageError(
-                    f"{name} asks for {demand.package} by its address, which a lock cannot hold.",
-                    f'Add "{demand.package} @ ADDRESS" to python.packages, or list it in python.exclude.',
+                    f"{name} asks for {demand.package} by its URL, which a lock cannot contain.",
+                    f'Add "{demand.package} @ URL" to python.packages, or list it in python.exclude.',
                 )
         with zipfile.ZipFile(path, "w") as wheel:
             wheel.writestr(f"{name.replace('-', '_')}-{version}.dist-info/METADATA", text)

@@ -76,7 +76,7 @@ def common_requirements(text_of: Callable[[str], str | None], name: str) -> Requ
     for file in _COMMON_REQUIREMENTS:
         if text_of(file) is not None:
             return read_requirements(file, text_of, name)
-    raise UsageError(f"{name} holds no {_COMMON_REQUIREMENTS[0]}.", _REMEDY)
+    raise UsageError(f"{name} contains no {_COMMON_REQUIREMENTS[0]}.", _REMEDY)
 
 
 def check_wheel_version(wheel: Path, name: str, expected: Sequence[str], remedy: str) -> None:

@@ -79,7 +79,7 @@ def parse_document(kind: type[AnyDocument], content: bytes, what: str) -> AnyDoc
     except ValidationError as error:
         raise PublishError(
             f"{what} is malformed: {first_problem(error)}.",
-            "Check that the address is a registry's. If it is, tell whoever runs it.",
+            "Check that the URL is a registry's. If it is, tell whoever runs it.",
         ) from None
 
 

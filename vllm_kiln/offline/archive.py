@@ -103,7 +103,7 @@ def unpack_archive(path: Path, folder: Path, site: Site) -> Listing:
                     continue
                 name = posixpath.normpath(header.name)
                 if not is_plain_path(name):
-                    raise UsageError(f"{path} holds {header.name!r}, which reaches outside it.", _REMEDY)
+                    raise UsageError(f"{path} contains {header.name!r}, which reaches outside it.", _REMEDY)
                 found[name] = _unpack(content, header.mode, folder / name)
                 site.progress.moved(file.tell(), file.tell() / path.stat().st_size)
         except (tarfile.TarError, EOFError, zlib.error) as error:

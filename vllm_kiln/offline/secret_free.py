@@ -64,4 +64,4 @@ def _is_in_vllm_tree(file: Path, device: Device) -> bool:
 def _refusal(file: Path, name: str, remedy: str, *, may_allow: bool = True) -> UsageError:
     if may_allow:
         remedy += how_to_allow(name)
-    return UsageError(f"{file} holds {name}, which would be stored in the archive.", remedy)
+    return UsageError(f"{file} contains {name}, which would be stored in the archive.", remedy)

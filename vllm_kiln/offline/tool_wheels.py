@@ -54,7 +54,7 @@ def dependency_wheels(platform: Platform, packages: Packages) -> list[LockedFile
         if not offers:
             raise UnavailableError(
                 f"No configured index has a wheel of {name} {version} for {platform}, which the tool needs.",
-                "Check the site's indexes (docs/site-settings.md).",
+                "Check your Python indexes (docs/reference/settings.md).",
             )
         return {lock_offer(name, version, offer, packages) for offer in offers.values()}
 

@@ -111,7 +111,7 @@ def _misfit(
         problem = f"{origin.page} does not fit {subject}, after its other patches:\n{_indented(finding)}"
         remedy = (
             "Nothing was changed. First add the changes that it builds on, "
-            "or build a vLLM that is closer to it (docs/how-to/build-from-a-vllm-tree.md)."
+            "or build a vLLM that is closer to it (docs/guides/upgrade.md)."
         )
     elif reverse:
         problem = f"{subject} does not have the change in {origin.page}, so there is nothing to undo."

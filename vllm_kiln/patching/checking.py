@@ -119,7 +119,7 @@ def how_to_settle(device: Device, failing: Sequence[str]) -> str:
     listed_here = set(map(patch_id, read_spec(device.file)[0].vllm.patches))
     own = [name for name in failing if name in listed_here]
     inherited = [name for name in failing if name not in listed_here]
-    lines = ["Update each patch and its range of versions (docs/patches.md), or build without it."]
+    lines = ["Update each patch and its range of versions (docs/reference/patches.md), or build without it."]
     if own:
         lines.append(f"To leave out {', '.join(own)}, edit vllm.patches in {device.file}.")
     if inherited:

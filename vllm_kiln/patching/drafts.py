@@ -91,7 +91,7 @@ def _explaining(origin: Origin) -> Iterator[None]:
     except (PatchError, UnicodeError) as error:
         raise UsageError(
             f"{origin.page} cannot be used as a patch: {error}",
-            "For a change that no patch can make, see docs/how-to/build-from-a-vllm-tree.md. "
+            "For a change that no patch can make, see docs/guides/upgrade.md. "
             "To name the package, give --target.",
         ) from None
 

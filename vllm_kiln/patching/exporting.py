@@ -118,8 +118,8 @@ def _check_applies(content: bytes, changes: list[Change], release: PackageText, 
         wrong = [change.path for change in changes if made["files"].get(change.path, "") != change.new_sha256]
     if wrong:
         raise BuildError(
-            f"A diff cannot hold the change to {first_few(wrong, 5)}, so nothing was written.",
-            "It holds no binary files and no changes of line endings. Undo those, or build from the tree.",
+            f"A diff cannot contain the change to {first_few(wrong, 5)}, so nothing was written.",
+            "It contains no binary files and no changes of line endings. Undo those, or build from the tree.",
         )
 
 

@@ -35,7 +35,7 @@ _ONE_COMMIT_TAB = re.compile(rf"/(?:commits|changes)/({_SHA})")
 _SUFFIX = re.compile(r"\.(diff|patch)$")
 _VERSION_KEYS = ("diff_id", "start_sha")
 _EXAMPLE = "Give the URL of a pull request, a commit or a diff, such as https://HOST/OWNER/REPO/pull/123."
-_PRIVATE = "If the repository is private, see docs/how-to/patch-vllm.md for the URLs that take a token."
+_PRIVATE = "If the repository is private, see docs/guides/patch.md for the URLs that take a token."
 
 
 @dataclass(frozen=True)
@@ -76,14 +76,14 @@ def _split(address: str) -> SplitResult:
     """No error repeats the text, because a password in it may not be recognised as one."""
     if not re.match(r"(?i)https?://", address):
         raise UsageError(
-            "The address does not start with https:// or http://.",
+            "The URL does not start with https:// or http://.",
             f"{_EXAMPLE} List a file that you already have in vllm.patches.",
         )
     if is_misread(address) or not re.fullmatch(r"\S+", address) or not address.isprintable():
         raise UsageError("The address is not a valid URL.", f"If it has a login: {HOW_TO_WRITE}")
     parts = urlsplit(address)
     if not parts.hostname:
-        raise UsageError("The address names no host.", _EXAMPLE)
+        raise UsageError("The URL names no host.", _EXAMPLE)
     remember_password_in(address)
     for key, value in parse_qsl(parts.query):
         if may_name_secret(key):
@@ -169,7 +169,7 @@ def download_diff(origin: Origin, site: Site) -> bytes:
                 if len(content) > LARGEST_DIFF:
                     raise UsageError(
                         f"The reply from {origin.page} is larger than {LARGEST_DIFF // 10**6} MB.",
-                        "That is the limit for a diff. For a larger change, see docs/how-to/build-from-a-vllm-tree.md.",
+                        "That is the limit for a diff. For a larger change, see docs/guides/upgrade.md.",
                     )
             _refuse_other_replies(origin, bytes(content), response.headers.get("Content-Type", ""))
             return bytes(content)

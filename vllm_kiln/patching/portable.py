@@ -21,7 +21,7 @@ class PortableFit(Record):
         return BuildError(
             f"The portable kernels cannot serve vLLM {version}. It differs from what the nearest adapter, "
             f"{self.adapter}, relies on:" + "".join(f"\n  {detail}" for detail in self.moved),
-            "Choose another vllm.version, or a newer vllm-kiln (docs/reference/vllm-releases.md).",
+            "Choose another vllm.version, or a newer vllm-kiln (docs/guides/upgrade.md).",
         )
 
 

@@ -121,7 +121,7 @@ class Releases:
         self._sources.indexes.check_refusals(strict=not fitting)
         if not fitting:
             wanted = f"{package} {' or '.join(ranges)}".strip()
-            raise UsageError(f"No configured index has {wanted}.", "Check docs/site-settings.md.")
+            raise UsageError(f"No configured index has {wanted}.", "Check docs/reference/settings.md.")
         return str(max(fitting))
 
     def version_in(self, package: str, ranges: list[str]) -> str:

@@ -17,7 +17,7 @@ def _single_line(value: object) -> str:
     text = str(value)
     if found := re.search(r"[\n\r\0]", text):
         what = "a NUL character" if found[0] == "\0" else "a line break"
-        raise jinja2.TemplateRuntimeError(f"{text!r} holds {what}, which a Dockerfile cannot carry")
+        raise jinja2.TemplateRuntimeError(f"{text!r} contains {what}, which a Dockerfile cannot carry")
     return text
 
 

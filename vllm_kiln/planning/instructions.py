@@ -75,7 +75,7 @@ def read_directives(text: str) -> dict[str, str]:
 def read_instructions(text: str, escape: str = BACKSLASH) -> tuple[list[Instruction], str]:
     """Return the instructions, and the text in a form that anything can follow."""
     if "\0" in text:
-        raise InstructionError("it holds a NUL character")
+        raise InstructionError("it contains a NUL character")
     if not text:
         return [], ""
     lines = text.removesuffix("\n").split("\n")

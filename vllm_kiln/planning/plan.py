@@ -52,7 +52,7 @@ class Plan:
 
     @property
     def layers(self) -> Sequence[BuildStep]:
-        """The steps, under their name in docs/python-api.md. Most give one layer."""
+        """The steps, under their name in docs/reference/python-api.md. Most give one layer."""
         return self.steps
 
     @property

@@ -35,7 +35,9 @@ class TeamDockerfile:
         try:
             stages = Stages(text, base, platform or parse_platform(None), named)
         except InstructionError as error:
-            raise UsageError(f"{file}: {error}.", "See Your own Dockerfile in docs/device-file.md.") from None
+            raise UsageError(
+                f"{file}: {error}.", "See Your own Dockerfile in docs/reference/device-file.md."
+            ) from None
         folder = _existing_folder(base.context or file.parent, "base.context")
         ignore = Dockerignore.read(Path(f"{file}.dockerignore"), folder / ".dockerignore")
         context = TeamContext.read(folder, ignore, list(_sources(stages, "")))

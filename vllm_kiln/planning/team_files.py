@@ -130,7 +130,7 @@ def _check_file(file: Path, device: Device) -> None:
     if secret_names:
         name = secret_names[0]
         raise UsageError(
-            f"{device.file}: files: {file} holds {name}, which would be stored in the image.",
+            f"{device.file}: files: {file} contains {name}, which would be stored in the image.",
             f"Leave that file out, and mount it at run time.{how_to_allow(name)}",
         )
 
@@ -142,7 +142,7 @@ def _check_target(target: str, device: Device) -> None:
     if package and matches_any(package, device.spec.python.protected):
         raise UsageError(
             f"{where} is in the package {package}, which python.protected keeps as it is.",
-            "Copy the file elsewhere. To change that package, write a patch (docs/how-to/patch-vllm.md).",
+            "Copy the file elsewhere. To change that package, write a patch (docs/guides/patch.md).",
         )
     reserved = list(_RESERVED)
     if device.spec.serve.model:

@@ -113,7 +113,9 @@ class UserTemplate:
             arguments |= _names_set_by(instructions, "ARG")
             arguments -= _names_set_by(instructions, "ENV")
         if problems:
-            raise UsageError("\n".join(dict.fromkeys(problems)), "See Templates in docs/device-file.md.")
+            raise UsageError(
+                "\n".join(dict.fromkeys(problems)), "See Templates in docs/reference/device-file.md."
+            )
 
     def _compiled(self, tree: nodes.Template) -> jinja2.Template:
         blocks = f"The blocks are {', '.join(self._known)}."
@@ -154,7 +156,7 @@ class UserTemplate:
 
     def _error(self, line: int | None, problem: str, remedy: str = "") -> UsageError:
         where = f"{self._path}, line {line}" if line else self._path
-        return UsageError(f"{where}: {problem}", remedy or "See Templates in docs/device-file.md.")
+        return UsageError(f"{where}: {problem}", remedy or "See Templates in docs/reference/device-file.md.")
 
 
 def _constant(text: str) -> nodes.Const:

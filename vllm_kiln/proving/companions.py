@@ -75,7 +75,7 @@ def _pinned_model(site: Site) -> Model:
     except UnavailableError as error:
         raise UnavailableError(
             f"Every test also serves {stored.model}, whose answers are known. {error.problem}",
-            f"{error.remedy}\nOr set smoke.model to a folder that holds a copy of {stored.pinned_name}.".strip(),
+            f"{error.remedy}\nOr set smoke.model to a folder that contains a copy of {stored.pinned_name}.".strip(),
         ) from None
 
 

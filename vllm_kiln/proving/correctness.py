@@ -9,7 +9,7 @@ from vllm_kiln._util.tables import Record
 from vllm_kiln.evidence.records import Check, failed, passed, skipped
 from vllm_kiln.proving.questions import Reply
 
-# In nats. docs/reference/smoke-test.md has the measurements behind them.
+# In nats. docs/reference/checks.md has the measurements behind them.
 _FLOORS = {"float32": (0.002, 0.02)}
 _HALF_PRECISION_FLOOR = (0.004, 0.05)
 _MEAN_HEADROOM = 1.5

@@ -100,7 +100,7 @@ def place(manifest: Manifest, options: SmokeOptions, machine: Machine) -> Placem
     wiring = wire(hardware, cards, machine, serve.user, workers)
     if not wants_card:
         if manifest.rehearsal:
-            reason = "A rehearsal proves the recipe on a stand-in base, and uses no card."
+            reason = "A rehearsal proves the recipe on a stand-in base, and uses no accelerator."
         return Placement("cpu", reason, serve.platform_class, wiring=wiring)
     accelerator = Accelerator(
         name=hardware.name,
@@ -143,7 +143,9 @@ def _on_processor(manifest: Manifest, machine: Machine, obstacle: str, wiring: W
 def simulated(manifest: Manifest) -> list[str]:
     """Where the test differs from the image in use."""
     if manifest.lent:
-        return ["our plugin was lent to its containers, and the server had the test's flags, not the image's"]
+        return [
+            "our plugin was copied into its containers, and the server had the test's flags, not the image's"
+        ]
     if not manifest.rehearsal:
         return []
     rehearsal = manifest.spec.rehearsal
@@ -151,7 +153,7 @@ def simulated(manifest: Manifest) -> list[str]:
     if rehearsal.recipe:
         differences.append(f"the recipe is that of {rehearsal.recipe}")
     if rehearsal.card:
-        differences.append(f"the card's name is given as {rehearsal.card}")
+        differences.append(f"the accelerator's name is given as {rehearsal.card}")
     if rehearsal.skip_steps:
         differences.append(f"install steps are skipped: {', '.join(rehearsal.skip_steps)}")
     if rehearsal.args:

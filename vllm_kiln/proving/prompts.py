@@ -52,7 +52,7 @@ def check_prompts(
         messages = [{"role": "user", "content": CHAT.prompt}]
         ids = chat_ids or _encode(server, messages=messages, add_generation_prompt=True)
         problems += _chat_problems(server, tokenizer, ids, known)
-        shown.append("a chat holds the user's words")
+        shown.append("a chat contains the user's words")
     if problems:
         return failed(CHECK, "; ".join(problems))
     shown.append(

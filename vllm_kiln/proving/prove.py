@@ -38,9 +38,11 @@ from vllm_kiln.site.site import Site
 
 __all__ = ["Proof", "prove"]
 
-_NEEDS_ITS_CARD = "If this vLLM cannot start without its card, test it on a host that has one, with --device."
+_NEEDS_ITS_CARD = (
+    "If this vLLM starts only on its accelerator, test it on a host that has one, with --device."
+)
 _DECLARE_THE_CARD = (
-    "If this vLLM cannot start without its card, test it on a host that has one. To build it on other hosts with "
+    "If this vLLM starts only on its accelerator, test it on a host that has one. To build it on other hosts with "
     "the audit alone, set smoke.needs_card = true in the device file."
 )
 _NO_WEIGHTS = "--no-weights was given, so no real model was served"

@@ -132,4 +132,4 @@ def _misfits(text: str, schema: dict[str, Any]) -> Iterator[str]:
     except ValueError:
         yield "is not JSON"
     except (Unresolvable, exceptions.UnknownType) as error:
-        yield f"cannot be held against its schema: {str(error)[:200]}"
+        yield f"cannot be checked against its schema: {str(error)[:200]}"

@@ -82,7 +82,7 @@ def judge_platform(
             return failed("platform", f"the {where} runs on {process.platform}, not {expected}")
     found = serving[0].platform
     if on_card and (found == CPU_PLATFORM or (engine_config(serving).device_type == "cpu" and not nodes)):
-        return failed("platform", f"the server was given a card, but computes on the CPU ({found})")
+        return failed("platform", f"the server was given an accelerator, but computes on the CPU ({found})")
     for worker in _workers(serving):
         if nodes and not _has_opened(worker, nodes):
             return failed(

@@ -219,7 +219,7 @@ def _read(path: Path) -> _Contents:
         for member, content in read_entries(file):
             name = posixpath.normpath(member.name)
             if name in contents.sums or name in contents.links:
-                raise ValueError(f"it holds {name} twice")
+                raise ValueError(f"it contains {name} twice")
             if content is not None:
                 contents.add_file(name, content, member.size)
             elif not member.isdir():  # The engine writes a repeated layer as a link.
@@ -230,7 +230,7 @@ def _read(path: Path) -> _Contents:
 
 def _check_sums(contents: _Contents, path: Path) -> None:
     if CHECKSUMS not in contents.documents:
-        raise ValueError(f"it holds no {CHECKSUMS}")
+        raise ValueError(f"it contains no {CHECKSUMS}")
     listed = {line[66:]: line[:64] for line in contents.documents[CHECKSUMS].decode().splitlines()}
     actual = {name: digest for name, digest in contents.sums.items() if name != CHECKSUMS}
     wrong = sorted({name for name, _ in listed.items() ^ actual.items()})

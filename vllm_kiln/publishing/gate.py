@@ -112,7 +112,7 @@ def accepted_for_export(evidence: Evidence, accepts: Level | None) -> Evidence:
         return evidence
     if accepts and evidence.reaches(accepts):
         return evidence.but(accepted=True)
-    where = " on a machine with the card" if evidence.top_evidence == "device" else ""
+    where = " on a machine with the accelerator" if evidence.top_evidence == "device" else ""
     raise PublishError(
         f"{evidence.device} has `{evidence.evidence}` evidence, and an archive needs `{evidence.top_evidence}`.",
         f"Run `smoke --image {evidence.image}`{where}. "

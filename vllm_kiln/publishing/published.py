@@ -236,14 +236,14 @@ def _check_index(index: OciManifest, images: list[Published]) -> None:
     listed = [str(entry.platform) for entry in index.contents.images]
     if not images or listed != [image.platform for image in images]:
         raise PublishError(
-            f"The index {index.digest} does not hold the platforms that it lists.", MISMATCH_REMEDY
+            f"The index {index.digest} does not contain the platforms that it lists.", MISMATCH_REMEDY
         )
 
 
 def _check_release(name: str, tag: str, evidence: Evidence) -> None:
     if not Tags(evidence.device, evidence.labelled_vllm).names_a_release(tag):
         raise PublishError(
-            f"{name} holds {evidence.device} with vLLM {evidence.labelled_vllm}.", MISMATCH_REMEDY
+            f"{name} contains {evidence.device} with vLLM {evidence.labelled_vllm}.", MISMATCH_REMEDY
         )
     if not may_be_released(evidence):
         raise PublishError(

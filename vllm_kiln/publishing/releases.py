@@ -315,7 +315,7 @@ def _check_evidence(images: Sequence[Published], accepts: Level | None) -> None:
     for image in images:
         evidence = image.evidence
         if not (may_be_released(evidence) or (accepts and evidence.reaches(accepts))):
-            where = "On a machine with the card" if evidence.top_evidence == "device" else "First"
+            where = "On a machine with the accelerator" if evidence.top_evidence == "device" else "First"
             raise NotReadyError(
                 f"{evidence.device} has `{evidence.evidence}` evidence, and a release needs `{evidence.top_evidence}`.",
                 f"{where}, run `smoke --image {image.name} --require {evidence.top_evidence} --attach`; then "

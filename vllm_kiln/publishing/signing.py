@@ -342,9 +342,7 @@ def _check_cosign_and_key(key: str, site: Site) -> None:
         raise UnavailableError(problem, "Install a newer one from Sigstore.")
     # The message does not repeat the value, because the likeliest mistake is to give the key's own text.
     if key and "://" not in key and not key.startswith("pkcs11:") and not os.path.isfile(key):
-        raise UsageError(
-            "The key that was given is no file.", "Give a file, env://VARIABLE or a KMS address."
-        )
+        raise UsageError("The key that was given is no file.", "Give a file, env://VARIABLE or a KMS URL.")
 
 
 def _run_cosign(words: Sequence[str], repository: Repository, digest: str) -> tuple[int, str]:

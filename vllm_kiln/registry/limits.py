@@ -17,5 +17,5 @@ SCAN_SECONDS = 300
 def exceeded(what: str) -> PublishError:
     return PublishError(
         f"{what}, so vllm-kiln stopped reading.",
-        "No sound registry does that. Check the address, and any proxy on the way to it.",
+        "No sound registry does that. Check the URL, and any proxy on the way to it.",
     )

@@ -37,7 +37,7 @@ def refuse_password_in(reference: str) -> None:
     _, at, after = reference.partition("@")
     if at and not re.fullmatch(r"(sha\d+:)?[0-9a-fA-F]*[/\s]*", after):
         raise UsageError(
-            "An image's name cannot hold a user name or password; only a digest may follow its @.",
+            "An image's name cannot contain a user name or password; only a digest may follow its @.",
             f"{_FORM} Log in with `docker login`, or give --username with --password-stdin.",
         )
 

@@ -76,7 +76,9 @@ class Repository:
     def manifest(self, tag_or_digest: str) -> OciManifest:
         if found := self.find(tag_or_digest):
             return found
-        raise PublishError(f"{self.name} holds no {tag_or_digest}.", "Check the name, or publish it first.")
+        raise PublishError(
+            f"{self.name} contains no {tag_or_digest}.", "Check the name, or publish it first."
+        )
 
     def has(self, tag_or_digest: str) -> bool:
         try:
@@ -230,7 +232,7 @@ class Repository:
     def _begin_upload(self) -> str:
         response = self.transport.request("POST", "blobs/uploads/")
         if "Location" not in response.headers:
-            raise PublishError(f"{self.name} began no upload.", "Check that the address is a registry's.")
+            raise PublishError(f"{self.name} began no upload.", "Check that the URL is a registry's.")
         return resolve_link(response, response.headers["Location"])
 
     def _confirm(self, digest: str, content: bytes) -> bytes:

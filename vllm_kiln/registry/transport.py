@@ -139,7 +139,7 @@ class Transport:
             except requests.RequestException as error:
                 if pause is None:
                     problem = f"{host} does not answer: {_root_cause(error)}"
-                    raise PublishError(problem, f"Check the address and the network. {RERUN}") from None
+                    raise PublishError(problem, f"Check the URL and the network. {RERUN}") from None
                 self._wait(pause, f"{host} does not answer")
                 continue
             if pause is None or answer.status not in _TEMPORARY_FAULTS:
@@ -185,7 +185,7 @@ class Transport:
         realm = fields.get("realm", "")
         schemes = ("https://", "http://") if self.may_be_insecure else ("https://",)
         if not realm.startswith(schemes):
-            raise PublishError(f"{self.registry} asks for a login at {realm!r}, which is no HTTPS address.")
+            raise PublishError(f"{self.registry} asks for a login at {realm!r}, which is no HTTPS URL.")
         wanted = {"service": fields.get("service"), "scope": fields.get("scope", "").split()}
         if token := self.login.identity_token:
             grant = {"grant_type": "refresh_token", "refresh_token": token, "client_id": "vllm-kiln"}
@@ -231,7 +231,7 @@ def resolve_link(answer: HttpAnswer, link: str) -> str:
         address = urljoin(answer.address, link)
         origin_of(address)
     except ValueError:
-        raise limits.exceeded(f"{urlsplit(answer.address).netloc} sent a link that is no address") from None
+        raise limits.exceeded(f"{urlsplit(answer.address).netloc} sent a link that is no URL") from None
     return address
 
 

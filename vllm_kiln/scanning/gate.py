@@ -168,5 +168,5 @@ def refusal(name: str, findings: Sequence[Finding]) -> PublishError:
     return PublishError(
         "\n".join(lines),
         "Run `lock --upgrade` and build again, add a patch with a `Fixes:` line, or list an exception with its "
-        "reason and expiry under [[scan.exceptions]] (docs/how-to/scan.md).",
+        "reason and expiry under [[scan.exceptions]] (docs/reference/security.md).",
     )

@@ -53,7 +53,9 @@ def _check_host(device: Device | None, catalog: Catalog, machine: Machine) -> It
     if fitting:
         yield Finding("device", "ok", f"This host's PCI ids fit --device {' or '.join(fitting)}.")
     else:
-        yield Finding("device", "ok", "No device names a PCI id of this host; --device cpu needs no card.")
+        yield Finding(
+            "device", "ok", "No device names a PCI id of this host; --device cpu needs no accelerator."
+        )
     if device is None and fitting:
         device = catalog.load(fitting[0])
     if device:
@@ -73,7 +75,9 @@ def _check_engine(engine: Engine, device: Device | None, machine: Machine | None
         folder = traits.image_folder
         yield _check_disk(f"the engine's images, {folder}", shutil.disk_usage(folder).free)
     else:
-        detail = f"The disk that holds the engine's images, {traits.data_folder}, cannot be seen from here."
+        detail = (
+            f"The disk that contains the engine's images, {traits.data_folder}, cannot be seen from here."
+        )
         yield Finding("disk", "warning", detail, "Check it on the engine's host.")
     if device and device.spec.base.image and not device.spec.base.dockerfile:
         yield _check_base(engine, device)

@@ -248,7 +248,7 @@ class Workload:
         resource = self._hardware.kubernetes_resource
         if cards and not resource:
             raise UsageError(
-                f"{device.name} names no Kubernetes resource, so its pod would get no card.",
+                f"{device.name} names no Kubernetes resource, so its pod would get no accelerator.",
                 f"Set hardware.kubernetes_resource in {device.file} to the name that the device plugin offers.",
             )
         requests = {"cpu": f"{self.cpus:g}", "memory": self.memory}

@@ -43,7 +43,8 @@ def model_source(text: str, serve: Serve, arguments: Sequence[str], *, elsewhere
         return ModelSource(os.path.basename(serve.model).partition("@")[0], is_own=True)
     if not text:
         raise UsageError(
-            "--model is needed, as the image holds none.", "Name one, or set serve.model in the device."
+            "--model is needed, as the image contains no model.",
+            "Name one, or set serve.model in the device.",
         )
     path = Path(os.path.expanduser(text))
     fault = model_check.model_fault(os.path.expanduser(text), command, portable=serve.portable)

@@ -121,7 +121,7 @@ class Service:
         if form and any(MASK in word for word in self.arguments):
             yield f"A secret in the flags is printed as {MASK}. Put its value back before you run this."
         if form and model.hub == "modelscope":
-            yield 'The image must hold ModelScope\'s client: add "modelscope" to python.packages.'
+            yield 'The image must contain ModelScope\'s client: add "modelscope" to python.packages.'
         if config and self.request.device.spec.hardware.has_cards and not self.request.cards:
             yield f"{config} is not on this machine. If it asks for several cards, give --cards."
         if form and form != "k8s" and self.needs_key and API_KEY not in self.secrets:

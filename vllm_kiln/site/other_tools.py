@@ -199,7 +199,7 @@ def _uv_options(path: Path) -> dict[str, Any]:
             continue
         items = value if option in _LIST_OPTIONS and isinstance(value, list) else [value]
         if not all(isinstance(item, str) for item in items):
-            expected = "a list of quoted addresses" if option in _LIST_OPTIONS else "quoted text"
+            expected = "a list of quoted URLs" if option in _LIST_OPTIONS else "quoted text"
             raise UsageError(f"{path}: {option}: must be {expected}.")
     return options
 
@@ -234,7 +234,7 @@ def _read_condarc(path: Path) -> dict[str, Any]:
         where = f" at line {mark.line + 1}, column {mark.column + 1}" if mark else ""
         raise UsageError(f"{path}: not valid YAML{where}.", _yaml_remedy(text)) from None
     if not isinstance(document, dict):
-        raise UsageError(f"{path}: it must hold keys and their values, such as `channel_alias: ADDRESS`.")
+        raise UsageError(f"{path}: it must contain keys and their values, such as `channel_alias: URL`.")
     return document
 
 
@@ -255,12 +255,12 @@ def _mirrors(document: dict[str, Any], path: Path) -> Iterator[str]:
         if by_name and isinstance(value, dict):
             value = value.get(_CHANNEL)
         elif by_name and value not in ("null", "~"):
-            raise UsageError(f"{path}: {key}: must map each channel's name to its address.")
+            raise UsageError(f"{path}: {key}: must map each channel's name to its URL.")
         if not value:
             return []
         items: list[Any] = value if isinstance(value, list) else [value]
         if not all(isinstance(item, str) for item in items):
-            raise UsageError(f"{path}: {key}: must be an address, or a list of them.")
+            raise UsageError(f"{path}: {key}: must be a URL, or a list of them.")
         return items
 
     def listed(key: str) -> list[str]:

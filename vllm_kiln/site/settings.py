@@ -66,7 +66,7 @@ _KEYS: dict[str, tuple[str, type]] = {
 }
 _EXPECTED: dict[type, str] = {
     str: "must be quoted text.",
-    list: "must be a list of quoted addresses.",
+    list: "must be a list of quoted URLs.",
     dict: 'must be a table with both sides quoted: "name" = "https://mirror.example/path".',
 }
 
@@ -196,7 +196,7 @@ def _check_values(
             _check_address(environment.get(variable, ""), variable, _ADDRESSES[name])
     if any(map(contains_password, values.get("registries", {}).values())):
         raise UsageError(
-            f"{origins['registries']}: registries: a rewrite holds a password.", "Use `docker login`."
+            f"{origins['registries']}: registries: a rewrite contains a password.", "Use `docker login`."
         )
     if values.get("index_strategy", FIRST_INDEX) not in _STRATEGIES:
         raise UsageError(
@@ -247,7 +247,7 @@ def _system_mirrors(values: Mapping[str, Any]) -> dict[str, Any]:
 def _check_address(address: str, origin: str, subject: str) -> None:
     """The message never shows the address: where it cannot be parsed, its password cannot be found for certain."""
     if is_misread(address):
-        raise UsageError(f"{origin}: the address of {subject} is not valid.", HOW_TO_WRITE)
+        raise UsageError(f"{origin}: the URL of {subject} is not valid.", HOW_TO_WRITE)
     remember_password_in(address)
 
 
@@ -304,7 +304,9 @@ def _read_kiln_toml(path: Path) -> dict[str, Any]:
             field_name, _ = _KEYS[key]
             values[field_name] = tuple(value) if isinstance(value, list) else value
     if problems:
-        raise UsageError("\n".join(first_problems(path, problems, _with_hint)), "See docs/site-settings.md.")
+        raise UsageError(
+            "\n".join(first_problems(path, problems, _with_hint)), "See docs/reference/settings.md."
+        )
     if values.get("python_index"):
         values["no_index"] = False
     return values
@@ -338,7 +340,7 @@ def _problem_with(key: str, value: Any) -> str:
     if not isinstance(value, kind) or not all(isinstance(item, str) for item in items):
         return "must be a quoted folder, or a list of them." if key == "images" else _EXPECTED[kind]
     if any("\0" in item for item in items):
-        return "holds a null character. Remove it."
+        return "contains a null character. Remove it."
     if key.startswith("mirrors.") and not all(item.startswith(("http://", "https://")) for item in items):
         return "must start with https:// or http://."
     return ""

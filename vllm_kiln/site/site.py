@@ -55,7 +55,7 @@ class Site:
     def refuse_if_offline(self, wanted: str) -> None:
         if self.settings.offline_archive:
             raise UnavailableError(
-                f"{self.settings.offline_archive} does not hold {wanted}, which this build needs.",
+                f"{self.settings.offline_archive} does not contain {wanted}, which this build needs.",
                 "Run `export --inputs` again with this device as it is now, on a machine that has a network.",
             )
 
@@ -162,7 +162,7 @@ def combined_bundle(bundles: tuple[str, ...], cache: Cache) -> str:
         text = "\n".join(content.decode(json.detect_encoding(content), "replace").splitlines())
         if "BEGIN CERTIFICATE" not in text and bundle in bundles:
             raise UsageError(
-                f"The CA bundle {bundle} is missing or holds no PEM certificate.",
+                f"The CA bundle {bundle} is missing or contains no PEM certificate.",
                 "Correct `ca_bundle` in kiln.toml, or pip's `cert` setting.",
             )
         certificates += _CERTIFICATE.findall(text)

@@ -41,7 +41,7 @@ def added_plugins(image: Image) -> Verdict:
     return judge(
         problems,
         f"imported {listed(imported)}" if imported else "no plugin was imported",
-        noted(needing_a_card, "only a card can tell"),
+        noted(needing_a_card, "only an accelerator can tell"),
         noted(turned_off, f"the device's {VARIABLE} turns off"),
         saw_anything=bool(imported),
     )

@@ -1,6 +1,11 @@
 """vLLM's native CPU operators in plain PyTorch, so that a vLLM with no CPU kernels serves on a CPU.
 
 vLLM imports this module in every process and only logs an import error, so it needs neither torch nor vLLM.
+
+`cache.py` writes and gathers the paged cache, `batch.py` plans a step once for all layers, and `attention.py`,
+`layers.py`, `experts.py` and `sampling.py` compute. An adapter in `adapters/` binds them to a range of vLLM's
+releases. It is chosen by the modules and signatures that vLLM has, and not by the version: `eras.py` declares what
+each adapter relies on, and `fit.py` compares that with a release's source text.
 """
 
 from __future__ import annotations

@@ -9,7 +9,7 @@ from types import TracebackType
 from .. import last_words
 
 NATIVE = "the cpu-native device"
-CARD = "a card's device, such as cuda"
+CARD = "an accelerator's device, such as cuda"
 DECLINED = 69
 """EX_UNAVAILABLE: the exit code of a server that needs something that the portable kernels lack."""
 

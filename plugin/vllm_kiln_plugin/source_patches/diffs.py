@@ -189,9 +189,9 @@ def parse_diff(text: str) -> list[FileChange]:
     """Every file's change, in order. Text between them, such as a commit's message, is ignored."""
     changes = _Reader(text).changes()
     if not changes and "\x1b[" in text:
-        raise PatchError("it holds a terminal's colour codes. Make it again with `git diff --no-color`.")
+        raise PatchError("it contains a terminal's colour codes. Make it again with `git diff --no-color`.")
     if not changes:
-        raise PatchError(f"it holds no unified diff. {_REMAKE}")
+        raise PatchError(f"it contains no unified diff. {_REMAKE}")
     return changes
 
 

@@ -76,7 +76,7 @@ def _make(change: FileChange, tree: Tree) -> None:
 
 def _undo(change: FileChange, tree: Tree) -> None:
     if change.new and change.old == change.new and not is_applied(change.hunks, tree.read(change.new) or ""):
-        raise MisfitError(f"{change.new} does not hold the patch")
+        raise MisfitError(f"{change.new} does not contain the patch")
     if change.copied and change.old:
         tree.edits[change.old] = None  # Moving the copy back restores the original.
     hunks = tuple(hunk.reverse() for hunk in change.hunks)

@@ -1,4 +1,8 @@
-"""Makes the CUDA stand-ins of vllm-ascend's V2 model runner safe against errors and threads."""
+"""Makes the CUDA stand-ins of vllm-ascend's V2 model runner safe against errors and threads.
+
+Only that runner imports the patched module, so anywhere else the patch stays `armed`. The aliases stay for the life
+of the process, because vLLM uses them long after the runner is built.
+"""
 
 from __future__ import annotations
 

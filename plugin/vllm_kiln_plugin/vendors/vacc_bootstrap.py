@@ -1,4 +1,8 @@
-"""Vastai VACC: run the vendor's patching steps once in each process, in place of its own `exec_patching`."""
+"""Vastai VACC: run the vendor's patching steps once in each process, in place of its own `exec_patching`.
+
+A step that fails stops the process. Earlier `from x import y` copies of what the vendor replaced are updated, and
+the count in `.bootinfos`, in the working folder, goes up by one.
+"""
 
 from __future__ import annotations
 

@@ -1,5 +1,6 @@
 import errno
 import os
+import re
 from pathlib import Path
 
 import pytest
@@ -7,6 +8,7 @@ from docker.errors import DockerException
 
 from support.devices import CPU_VLLM
 from support.site import cache_folder
+from vllm_kiln.cli.parser import build_parser
 from vllm_kiln.commands.workspace import explained
 from vllm_kiln.engine.client import explain_engine_error
 
@@ -60,3 +62,10 @@ def test_bad_kiln_toml_lists_each_problem(kiln):
     assert outcome.code == 2
     assert "Did you mean 'proxy'?" in outcome.err
     assert "mirrors.python: must start with https://" in outcome.err
+
+
+def test_help_lists_every_command_under_a_task():
+    parser, verbs = build_parser("vllm-kiln")
+    groups = re.findall(r"(?m)^[A-Z].*:\n((?:  [a-z]+ .*\n)+)", parser.format_help())
+    assert len(groups) > 1
+    assert [line.split()[0] for group in groups for line in group.splitlines()] == list(verbs)

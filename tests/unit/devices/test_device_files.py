@@ -94,7 +94,7 @@ def test_every_problem_is_reported_with_file_and_key(images):
         ("env.HF_TOKEN = hf_abcdefgh", "Quote the value"),
         ('vllm.source.url = "https://me:hf_abcdefgh/x@mirror.example/v.tar.gz"', "~/.netrc"),
         ('vllm.source.git = "https://me:hf_abcdefgh#x@git/vllm.git"', "~/.netrc"),
-        ('vllm.source.url = "https://mirror.example:port/v.tar.gz"', "not a valid address"),
+        ('vllm.source.url = "https://mirror.example:port/v.tar.gz"', "not a valid URL"),
         ('vllm.patches = ["~nobody/x.patch"]', "neither a file"),
         ('template = "~no-such-user/x.j2"', "does not exist"),
         (f'template = "{"x" * 300}"', "name too long"),

@@ -28,7 +28,7 @@ def test_vllm_source_is_read_as_pip_would(typed, keys):
 def test_bad_vllm_source_is_explained(kiln, images, tmp_path):
     for source, expected in (
         (tmp_path / "gone", "does not exist"),
-        (tmp_path, "holds no requirements/common.txt"),
+        (tmp_path, "contains no requirements/common.txt"),
     ):
         outcome = kiln("--device", "cpu", "--dry-run", "--vllm-source", source)
         assert outcome.code == 2

@@ -42,7 +42,7 @@ def test_includes_continuations_hashes_and_a_bom_are_read_as_pip_reads_them(read
     [
         ("-r gone.txt", "more.txt: line 1 includes requirements/gone.txt, which is not there"),
         ("\n-r common.txt", "more.txt: line 2: its includes never end"),
-        ("-r https://a.example/r.txt", "includes an address"),
+        ("-r https://a.example/r.txt", "includes a URL"),
         ("a = 1", "more.txt: line 1 is not a requirement"),
         ("-e .", "more.txt: line 1 is not a requirement"),
         ("--no-such-option", "more.txt: line 1 is not a requirement"),

@@ -60,8 +60,8 @@ def test_check_notices_drift_and_a_new_export_keeps_the_header(export):
 @pytest.mark.parametrize(
     ("edits", "message"),
     [
-        ({"vllm/logo.png": "\0"}, "cannot hold the change to vllm/logo.png"),
-        ({"vllm/dos.txt": "a\nc\n"}, "cannot hold the change to vllm/dos.txt"),
+        ({"vllm/logo.png": "\0"}, "cannot contain the change to vllm/logo.png"),
+        ({"vllm/dos.txt": "a\nc\n"}, "cannot contain the change to vllm/dos.txt"),
         ({"vllm/core.py": "def ("}, "would no longer compile"),
     ],
 )

@@ -345,7 +345,7 @@ def test_with_no_card_it_runs_in_portable_mode_and_says_why(smoke, engine):
     assert found["accelerator"] is None
     assert "this host has none" in found["limited_by"]
     assert found["limited_by"] in outcome.out
-    assert "with lent kernels" in outcome.out
+    assert "with the portable kernels" in outcome.out
     assert engine.created[0]["environment"]["KILN_PORTABLE"] == "1"
     assert not engine.created[0].get("Devices")
     assert "this host has none" in smoke("ascend910b", "--require", "device", expect=5)[0].err

@@ -55,7 +55,8 @@ def test_a_tool_must_be_called_with_arguments_that_fit_it(calls, status):
 
 def test_a_schema_fetches_nothing():
     assert (
-        "cannot be held against" in answered("{}", json_schema={"$ref": "http://127.0.0.1:9/s.json"}).detail
+        "cannot be checked against"
+        in answered("{}", json_schema={"$ref": "http://127.0.0.1:9/s.json"}).detail
     )
 
 
@@ -80,7 +81,7 @@ def test_only_the_same_check_lifts_its_failure():
     ("text", "message"),
     [
         ("", "one or more"),
-        ('[[checks]]\nname = "a"\nprompt = "b"', "say what the answer must hold"),
+        ('[[checks]]\nname = "a"\nprompt = "b"', "say what the answer must contain"),
         ('[[checks]]\nname = "a"\nprompt = "b"\ncontains = ""', "not some text"),
         (
             '[[checks]]\nname = "a"\nprompt = "b"\ncontain = "c"',

@@ -79,7 +79,7 @@ def test_a_condarc_with_no_mirror_changes_nothing(text):
         (".condarc", "channels:\n\t- https://me:Zq7xW@a.example", "at line 2"),
         (".condarc", "- conda-forge", "keys and their values"),
         (".condarc", "custom_channels: [a]", "custom_channels: must map"),
-        (".condarc", "channels: [{a: b}]", "channels: must be an address"),
+        (".condarc", "channels: [{a: b}]", "channels: must be a URL"),
         (".condarc", "- " * 1000, "not valid YAML"),
         ("uv.toml", "index-strategy = 'best'", "one of first-index"),
         ("UV_INDEX_STRATEGY", "best", "one of first-index"),
