@@ -99,7 +99,8 @@ def test_own_packages_need_only_a_build(images):
 
 @pytest.mark.parametrize("engine", ["auto", "buildkit", pytest.param("classic", marks=pytest.mark.large)])
 def test_values_arrive_intact(images, engine):
-    variables = "\n".join(f"{name} = {json.dumps(value)}" for name, value in AWKWARD.items())
+    escaped = {name: value.replace("$", "$$") for name, value in AWKWARD.items()}
+    variables = "\n".join(f"{name} = {json.dumps(value)}" for name, value in escaped.items())
     images.add(
         f"text-{engine}",
         f'extends = "fixture"\ndescription = {json.dumps(AWKWARD["DOLLAR"])}\n[env]\n{variables}',

@@ -158,7 +158,7 @@ def test_tags_are_listed_page_by_page(kiln, candidate, repo, relay):
     assert "card-0.32.0-r2" in kiln("promote", relay.via(str(candidate()))).out
 
 
-def test_a_registry_with_the_referrers_api_gets_no_extra_tags(kiln, candidate, repo, relay):
+def test_a_registry_with_the_referrers_api_gets_no_tags_for_documents(kiln, candidate, repo, relay):
     referrers = {}
 
     def serve_referrers(request):
@@ -181,5 +181,6 @@ def test_a_registry_with_the_referrers_api_gets_no_extra_tags(kiln, candidate, r
     relay.intercept = serve_referrers
     image = candidate(name=relay.via(repo))
     assert kiln("promote", image).code == 0
-    assert "sha256-" not in run("oras", "repo", "tags", "--plain-http", repo)
+    tags = run("oras", "repo", "tags", "--plain-http", repo).split()
+    assert [tag.rpartition(".")[2] for tag in tags if tag.startswith("sha256-")] == ["released"]
     assert "application/vnd.vllm-kiln.evidence.v1+json" in run("oras", "discover", "--plain-http", image)

@@ -225,7 +225,7 @@ def test_a_wheels_address_and_login_stay_in_the_users_file(
         (
             project("tool", ["other @ https://team.example/other-1-py3-none-any.whl"]),
             2,
-            'Add "other @ ADDRESS"',
+            'Add "other @ URL"',
         ),
         (project("tool", is_static=False), 3, "That code is run only in a container"),
         ({"pyproject.toml": "[build-system"}, 2, "pyproject.toml cannot be used"),

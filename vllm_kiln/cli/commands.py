@@ -79,7 +79,7 @@ class Commands:
 
     def init(self, name: str, **flags: Any) -> None:
         written = self._kiln.init(name, **flags)
-        words = shlex.join(["--images", str(written[0].parent.parent), "--device", name])
+        words = shlex.join(["build", "--images", str(written[0].parent.parent), "--device", name])
         _show("\n".join([*(f"Wrote {file}" for file in written), f"Build it: {self._program} {words}"]))
 
     def show(self, device: str | None, schema: bool, json: bool) -> None:

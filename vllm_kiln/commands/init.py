@@ -65,7 +65,7 @@ def init(workspace: Workspace, name: str, extends: str | None, service: str | No
 def _write_files(name: str, folder: Path, parent: Device, service: str | None, site: Site) -> list[Path]:
     """Return the files that were written. None is, unless all can be."""
     file = folder / name / FILE_NAME
-    command = f"{site.command} {shlex.join(['--images', str(folder), '--device', name])}"
+    command = f"{site.command} {shlex.join(['build', '--images', str(folder), '--device', name])}"
     values = {"schema": SCHEMA, "parent": parent.name, "version": parent.spec.vllm.version}
     files = {file: render_template("device.toml.j2", command=" ".join(command.split()), **values)}
     if service:

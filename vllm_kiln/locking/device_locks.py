@@ -199,7 +199,7 @@ class Locker:
                 reason = f"{self.paths[0]} cannot be written: {error.strerror}"
             else:
                 self.site.progress.note(
-                    f"Wrote {self.paths[0]}. Commit it: it keeps {device.name} on vLLM {version}."
+                    f"Commit the new lock {self.paths[0]}: it keeps {device.name} on vLLM {version}."
                 )
                 return lock
         self.site.progress.note(
