@@ -1,6 +1,7 @@
 """The commands of docs/tutorial.md, run in order in one shell."""
 
 import json
+import re
 
 from support.devices import CHECKOUT, CPU_VLLM
 from support.manual import containers_of, replaced, run_steps, steps_of
@@ -15,6 +16,8 @@ def test_the_tutorial_compares_releases_and_serves_a_patched_image(device, repo,
         "docker run --detach --name tutorial-registry --publish 127.0.0.1:5000:5000 registry:2": "",
         "docker rm --force --volumes tutorial-registry": "",
         "127.0.0.1:5000/demo/vllm": repo,
+        # Timing is for the benchmark, and tests/real/test_compared_release.py compares served models.
+        "--html comparison.html": "--html comparison.html --no-weights",
         **local_server,
     }
     # Each must be used, so that a reworded page cannot make the test reach outside.
@@ -28,6 +31,9 @@ def test_the_tutorial_compares_releases_and_serves_a_patched_image(device, repo,
     digest = releases[f"{device}-latest"]
     assert releases == {f"{device}-{tag}": digest for tag in (f"{CPU_VLLM}-r1", CPU_VLLM, "latest")}
     assert f"{repo}@{digest}" in output_of("vllm-kiln verify")
+    (patches,) = re.findall(r"Patches +(.*)", output_of("vllm-kiln verify"))
+    assert "built-by" in patches
+    assert "cpu-slot-mapping" not in patches  # The build skips it on this release.
     assert "Paris" in json.loads(output_of("/v1/completions"))["choices"][0]["text"]
     assert json.loads(output_of("/version")) == {"version": f"{CPU_VLLM}+cpu", "built_by": device}
     assert containers_of(device) == []

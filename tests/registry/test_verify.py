@@ -50,7 +50,10 @@ def test_a_mismatch_fails(kiln, candidate, registry, damage, words):
 
 @pytest.mark.parametrize(
     ("level", "tag", "words"),
-    [("cpu", "card-0.32.0-r1", "set by hand"), ("device", "card-0.33.0-r1", "contains card with vLLM 0.32.0")],
+    [
+        ("cpu", "card-0.32.0-r1", "set by hand"),
+        ("device", "card-0.33.0-r1", "contains card with vLLM 0.32.0"),
+    ],
 )
 def test_a_release_tag_set_by_hand_fails(kiln, candidate, repo, level, tag, words):
     run("oras", "tag", "--plain-http", candidate(level), tag)

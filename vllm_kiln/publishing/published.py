@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
+from vllm_kiln.devices.values import patch_id
 from vllm_kiln.engine.client import Engine, Image
 from vllm_kiln.engine.transfers import pull_image
 from vllm_kiln.errors import PublishError, UnavailableError
@@ -62,9 +63,10 @@ class Published:
 
     @property
     def patches(self) -> list[str]:
-        return list(
-            dict.fromkeys(name for content in self.provenance.values() for name in patches_in(content))
-        )
+        """The provenance also names the built-in patches that the build skipped, because they are its inputs."""
+        skipped = {name for record in self.trusted.values() for name in record.patches_skipped}
+        listed = (patch_id(file) for content in self.provenance.values() for file in patches_in(content))
+        return [name for name in dict.fromkeys(listed) if name not in skipped]
 
     def sbom(self) -> bytes:
         return content_of(self.repository, self.repository.manifest(self.sbom_digest))
