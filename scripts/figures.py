@@ -84,7 +84,7 @@ def headlines() -> str:
         f"- A build with no cache takes {share('cold_build')} of the Dockerfile's time on Docker {_ENGINES[0]}.\n"
         f"- After a patch changes, a rebuild and its audit take {rebuild(old_docker)} on Docker {_ENGINES[0]}, "
         f"and {rebuild(current_docker)} on Docker {_ENGINES[1]}.\n"
-        f"- The image has {share('image_size')} of the size, "
+        f"- The compressed image has {share('image_size')} of the size, "
         f"and gives its first token in {share('first_token')} of the time."
     )
 
@@ -93,33 +93,28 @@ def single_rows() -> list[tuple[str, str]]:
     figures = _stored(_ENGINES[0])
     releases = figures["releases"]
     soak = figures["soak"]
-
-    def seconds(*names: str) -> str:
-        return "; ".join(_amount(figures[name], "s") for name in names)
-
-    def both_sides(name: str, unit: str) -> str:
-        return "; ".join(_amount(figures[name][side], unit) for side in ("ours", "baseline"))
-
-    def added(*names: str) -> str:
-        return "; ".join(_amount(figures[name]["added"], "s") for name in names)
-
+    seconds = {
+        "What `serve --build` adds to a server's start, after you edit a patch": figures["patch_restart"][
+            "added"
+        ],
+        "The same, after you edit a file of a vLLM tree": figures["tree_restart"]["added"],
+        "A build with nothing changed": figures["unchanged_build"],
+        "`patches check`": figures["patches_check"],
+        "`list`": figures["list_12"],
+        f"`releases`, in a repository of {releases['tags']:,} tags": releases["seconds"],
+        "The first token of `cpu-native`": figures["warm_start"]["ours"],
+        "The same, without its stored model information": figures["warm_start"]["baseline"],
+    }
+    rates = {
+        "One request on `cpu`": figures["portable_batch1"]["ours"],
+        "One request on `cpu-native`": figures["portable_batch1"]["baseline"],
+        "16 requests at once on `cpu`": figures["portable_batch16"]["ours"],
+        "16 requests at once on `cpu-native`": figures["portable_batch16"]["baseline"],
+    }
+    load = f"Failures in {soak['requests']} requests to `cpu`, of which a third are cancelled midway"
     return [
         ("The `cpu` image, unpacked", f"{figures['image_size']['ours_unpacked'] / 1e9:.2f} GB"),
-        (
-            "What `serve --build` adds to the server's own start, after you edit a patch; a file of a vLLM tree",
-            added("patch_restart", "tree_restart"),
-        ),
-        ("A build with nothing changed; `patches check`", seconds("unchanged_build", "patches_check")),
-        ("`--help`; `list`; `list` with 120 devices", seconds("help", "list_12", "list_120")),
-        (f"`releases`, in a repository of {releases['tags']:,} tags", _amount(releases["seconds"], "s")),
-        (
-            "The first token of `cpu-native`, with its stored model information; without it",
-            both_sides("warm_start", "s"),
-        ),
-        ("One request on `cpu`; on `cpu-native`", both_sides("portable_batch1", "tokens/s")),
-        ("16 requests at once on `cpu`; on `cpu-native`", both_sides("portable_batch16", "tokens/s")),
-        (
-            f"Failures in {soak['requests']} requests to `cpu`, of which a third are cancelled midway",
-            str(soak["errors"]),
-        ),
+        *((title, _amount(value, "s")) for title, value in seconds.items()),
+        *((title, _amount(value, "tokens/s")) for title, value in rates.items()),
+        (load, str(soak["errors"])),
     ]

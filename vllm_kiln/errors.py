@@ -81,6 +81,10 @@ def first_few(names: Sequence[str], count: int) -> str:
     return f"{shown} and {len(names) - count} more" if len(names) > count else shown
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
+
+
 def last_lines(output: str, count: int = 20) -> str:
     lines = [line.rstrip() for line in output.splitlines() if line.strip()]
     return "\n".join(f"  | {line[:300]}" for line in lines[-count:])

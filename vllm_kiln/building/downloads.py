@@ -16,7 +16,7 @@ from vllm_kiln.building.model_layers import model_files
 from vllm_kiln.building.wheel_as_source import write_as_source
 from vllm_kiln.downloads.packages import Packages
 from vllm_kiln.downloads.store import LockedFile, Store
-from vllm_kiln.errors import BuildError, KilnError
+from vllm_kiln.errors import BuildError, KilnError, counted
 from vllm_kiln.locking.device_locks import LockState
 from vllm_kiln.locking.direct_packages import store_direct
 from vllm_kiln.locking.extras import check_extras
@@ -47,7 +47,7 @@ def fetch_downloads(plan: Plan, steps: Sequence[BuildStep], packages: Packages) 
                 raise changed_meanwhile(path)
             missing.remove(file)
     if missing:
-        with packages.site.progress.step(f"Download {len(missing)} packages", "download"):
+        with packages.site.progress.step(f"Download {counted(len(missing), 'package')}", "download"):
             packages.fetch(missing)
 
 

@@ -299,7 +299,7 @@ class Rehearsal(Table):
     recipe: Line = ""
     """Another device to rehearse instead, when no stand-in can imitate this one's base."""
     card: Line = ""
-    """The accelerator name that the patches see."""
+    """The accelerator's name that the patches see."""
     skip_steps: list[PackagePattern] = []
     """The packages of install steps to skip, because they need the vendor's SDK or index."""
     args: ServeArguments = []

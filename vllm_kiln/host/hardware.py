@@ -19,23 +19,23 @@ class Hardware(Table):
     ] = []
     """The accelerator's PCI ids, as `VENDOR:DEVICE[:SUBDEVICE]` patterns."""
     card_nodes: list[HostPath] = []
-    """The device nodes of each card. `{n}` becomes the card's number."""
+    """The device nodes of each accelerator. `{n}` becomes its number."""
     nodes: list[HostPath] = []
-    """The device nodes that all cards share."""
+    """The device nodes that all accelerators share."""
     mounts: list[HostPath] = []
     """Host paths to mount read-only, such as the driver's libraries."""
     groups: list[Line] = []
     """Host groups that the container's user joins."""
     visible_variable: Annotated[str, matching(r"\w*", "a variable name")] = ""
-    """The environment variable that selects cards."""
+    """The environment variable that selects accelerators."""
     workers_per_card: PositiveInt = 1
-    """How many of vLLM's workers one card can hold, if each uses only a part of it."""
+    """How many of vLLM's workers can share one accelerator, if each uses only a part of it."""
     gpus: bool = False
-    """Pass the cards with `docker run --gpus`."""
+    """Pass the accelerators with `docker run --gpus`."""
     runtime: Annotated[str, matching(r"[\w.-]*", "a container runtime's name")] = ""
-    """The vendor's container runtime, for `--runtime`. It brings the nodes of the cards."""
+    """The vendor's container runtime, for `--runtime`. It brings the device nodes."""
     runtime_variable: Annotated[str, matching(r"\w*", "a variable name")] = ""
-    """The environment variable that tells the runtime which cards to pass."""
+    """The environment variable that tells the runtime which accelerators to pass."""
     capabilities: list[Annotated[str, matching(r"(?!CAP_)[A-Z_]+", 'a capability such as "SYS_NICE"')]] = []
     """Linux capabilities for `--cap-add`, such as `SYS_NICE`."""
     privileged: bool = False
@@ -49,7 +49,7 @@ class Hardware(Table):
     kubernetes_resource: Line = ""
     """The resource name of the vendor's Kubernetes device plugin."""
     kubernetes_scheduler: Line = ""
-    """The pod's `schedulerName`, if the vendor's cards need a scheduler of their own."""
+    """The pod's `schedulerName`, if the accelerators need a scheduler of their own."""
     driver_version_file: ImagePath = ""
     """The file on the host that contains the driver's version."""
     oldest_driver: Annotated[str, matching(r"[\d.]*", "a driver version")] = ""

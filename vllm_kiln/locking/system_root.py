@@ -11,6 +11,7 @@ from vllm_kiln.downloads.packages import Packages
 from vllm_kiln.engine import debian
 from vllm_kiln.engine.client import Engine, Image
 from vllm_kiln.engine.os_image import ensure_os_image
+from vllm_kiln.errors import counted
 from vllm_kiln.locking.device_locks import Locker
 from vllm_kiln.locking.lock_file import LockedSystem, SystemFile
 from vllm_kiln.locking.pins import image_at_pin, refuse_another_image
@@ -55,7 +56,7 @@ class SystemRoot:
             return
         site.refuse_if_offline(lacking[0].file)
         manager = manager or self.any_debians_manager()
-        with site.progress.step(f"Download {len(lacking)} system packages", "download"):
+        with site.progress.step(f"Download {counted(len(lacking), 'system package')}", "download"):
             manager.fetch(lacking)
 
     def any_debians_manager(self) -> PackageManager:

@@ -26,7 +26,7 @@ class ScanException(Table):
     reason: Annotated[Line, matching(r".*\S.*", "a reason")]
     """Why the finding is accepted. The evidence records it."""
     expires: date
-    """The last day on which the exception holds, in UTC, as in `2027-03-31`."""
+    """The last day on which the exception applies, in UTC, as in `2027-03-31`."""
 
 
 def _identity(exception: ScanException) -> str:
