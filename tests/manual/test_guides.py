@@ -90,7 +90,7 @@ def test_guide_publish(follow, device, repo):
     # The hotfix pulls its release from the test's registry. The engine already has every other image.
     output_of = follow("publish.md", f"export KILN_PULL=missing\n{UNGATED_TEAM}")
     releases = releases_of(repo)
-    assert f"{device}-{CPU_VLLM}-r2" in output_of("vllm-kiln releases")
+    assert f"{device}-latest moved from r2 to r1" in output_of("vllm-kiln releases")
     assert releases[f"{device}-latest"] == releases[f"{device}-{CPU_VLLM}-r1"]
 
 
