@@ -56,6 +56,15 @@ def add_locked(verb: ArgumentParser) -> None:
     )
 
 
+def add_engine(verb: ArgumentParser) -> None:
+    flag(
+        verb,
+        "--engine auto|buildkit|classic",
+        "build the Dockerfile with that builder; with auto, the tool makes the layers itself",
+        default="auto",
+    )
+
+
 def add_testing(verb: ArgumentParser) -> None:
     group = verb.add_argument_group("smoke test", PASSED_ON)
     flag(group, "--model M", MODEL, default="")

@@ -15,12 +15,7 @@ def _build(verb: ArgumentParser) -> None:
     shared_flags.add_devices(verb, required=False)
     shared_flags.add_locked(verb)
     flag(verb, "--offline ARCHIVE", "fetch nothing, and build from what `export --inputs` wrote")
-    flag(
-        verb,
-        "--engine auto|buildkit|classic",
-        "build the Dockerfile with that builder; with auto, the tool makes the layers itself",
-        default="auto",
-    )
+    shared_flags.add_engine(verb)
     flag(verb, "--no-cache", "build every layer and run every check again")
     flag(verb, "--no-smoke", "stop after the audit, and run no model")
     flag(verb, "--dry-run", "check the lock and the patches, say what would be built, and change nothing")
@@ -220,12 +215,7 @@ def _upgrade(verb: ArgumentParser) -> None:
     flag(verb, "--drop-upstream-patches", "take the patches that the new release has out of the device")
     flag(verb, "--json", "print JSON in place of Markdown")
     flag(verb, "--platform P", "the one to build and test (default: this machine's)")
-    flag(
-        verb,
-        "--engine auto|buildkit|classic",
-        "build the Dockerfile with that builder; with auto, the tool makes the layers itself",
-        default="auto",
-    )
+    shared_flags.add_engine(verb)
     flag(verb, "--no-smoke", "accept the new release after the audit, and run no model")
     shared_flags.add_testing(verb)
     shared_flags.add_against(verb)
