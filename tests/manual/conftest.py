@@ -3,7 +3,8 @@ import uuid
 
 import pytest
 
-from support.manual import MODEL, free_port, remove_all_of
+from support.manual import MODEL, remove_all_of
+from support.ports import free_port
 from support.site import this_site
 from vllm_kiln.devices.catalog import Catalog
 from vllm_kiln.downloads.models import fetch_model

@@ -7,7 +7,7 @@ import requests
 
 from support.devices import docker, run_kiln
 from support.engine import build
-from support.other_engines import free_port
+from support.ports import free_port
 from support.registry import releases_of, run
 from support.site import this_site
 from vllm_kiln.downloads.models import fetch_model

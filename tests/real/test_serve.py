@@ -4,7 +4,6 @@ import json
 import os
 import re
 import shutil
-import socket
 import subprocess
 import time
 import uuid
@@ -13,6 +12,7 @@ import pytest
 import requests
 
 from support.devices import CHECKOUT, KILN, docker, run_kiln
+from support.ports import free_port
 
 KEY = "open-sesame-42"
 AWKWARD = "my $HOME $(PATH) ${x:-y} 'q' \"r\""
@@ -21,9 +21,7 @@ SMALL = ("--max-model-len", "256", "--kv-cache-memory-bytes", "100000000")
 
 @pytest.fixture
 def port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    return free_port()
 
 
 @pytest.fixture

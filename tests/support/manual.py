@@ -3,7 +3,6 @@
 import os
 import re
 import shlex
-import socket
 import subprocess
 import sys
 from dataclasses import dataclass
@@ -45,12 +44,6 @@ def steps_of(page):
 def replaced(steps, substitutions):
     pattern = re.compile("|".join(map(re.escape, substitutions)))
     return [pattern.sub(lambda found: substitutions[found[0]], step) for step in steps]
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
 
 
 def run_steps(steps, folder, **variables):

@@ -20,6 +20,7 @@ from pathlib import Path
 import trustme
 
 from support.devices import CHECKOUT
+from support.ports import free_port
 from support.programs import install_conda
 from support.site import this_site
 from vllm_kiln.engine.os_image import unpack_debian_packages
@@ -70,12 +71,6 @@ class OtherEngine:
     def on_its_host(self, script):
         command = ["nsenter", f"--target={self.process.pid}", "--mount", "sh", "-ec", script]
         return subprocess.run(command, check=True, capture_output=True, text=True).stdout
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
 
 
 @contextmanager

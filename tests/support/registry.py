@@ -14,6 +14,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import bcrypt
 import trustme
 
+from support.ports import free_port
+
 USER, PASSWORD = "releaser", "registry-Pa55 word"
 LOGIN = ("--username", USER, "--password-stdin")
 BASIC = base64.b64encode(f"{USER}:{PASSWORD}".encode()).decode()
@@ -28,9 +30,7 @@ def run(*words, expect=0, **options):
 
 class Registry:
     def __init__(self, folder, secure=False, wants_certificate=False):
-        with socket.socket() as probe:
-            probe.bind(("127.0.0.1", 0))
-            self.port = probe.getsockname()[1]
+        self.port = free_port()
         self.folder, self.host = folder, f"127.0.0.1:{self.port}"
         config = {
             "version": "0.1",
